@@ -1,0 +1,36 @@
+"""The synchronization layer for Apache TVM's TIRx.
+
+``import tvm`` loads the intrinsics through an entry point, which imports this package. Every
+public name is therefore resolved on first use, so that programs which never use one pay nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .diagnostics import Finding as Finding
+    from .diagnostics import SyncError as SyncError
+    from .diagnostics import SyncWarning as SyncWarning
+
+_SUBMODULES = ("distributed", "kernels", "protocols", "sim", "testing")
+_EXPORTS = {
+    "Finding": "diagnostics",
+    "SyncError": "diagnostics",
+    "SyncWarning": "diagnostics",
+}
+
+__all__ = sorted(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f".{name}", __name__)
+    if name in _EXPORTS:
+        return getattr(importlib.import_module(f".{_EXPORTS[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_EXPORTS, *_SUBMODULES])

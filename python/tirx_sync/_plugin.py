@@ -1,0 +1,5 @@
+"""The entry point that ``import tvm`` calls."""
+
+
+def autoload() -> None:
+    """Load the plugin."""

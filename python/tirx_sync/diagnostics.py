@@ -1,0 +1,93 @@
+"""What every layer reports with: one finding type, one error and one warning."""
+
+from __future__ import annotations
+
+import linecache
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True, order=True)
+class Location:
+    """A line of the user's source. It prints as ``file:line``."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One broken rule.
+
+    Attributes
+    ----------
+    rule
+        The rule's kebab-case name, such as ``"tmem-leak"``.
+    severity
+        ``"error"`` or ``"warning"``.
+    message
+        What happened, with the offending values.
+    location
+        Where in the user's source, if known.
+    fix
+        What to change, if the message does not already say.
+    seed
+        For a finding of the simulator, the seed that replays it.
+    """
+
+    rule: str
+    severity: Severity
+    message: str
+    location: Location | None = None
+    fix: str = ""
+    seed: int | None = None
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity}: {self.message} [{self.rule}]"]
+        if self.location is not None:
+            lines[0] = f"{self.location}: {lines[0]}"
+            if source := linecache.getline(self.location.file, self.location.line).strip():
+                lines.append(f"    {source}")
+        if self.fix:
+            lines.append(f"  fix: {self.fix}")
+        if self.seed is not None:
+            lines.append(f"  replay: seed={self.seed}")
+        return "\n".join(lines)
+
+
+class SyncError(ValueError):
+    """A kernel or an argument breaks a rule. ``findings`` lists each one."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__(*findings)
+        self.findings = list(findings)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
+
+
+class SyncWarning(UserWarning):
+    """A finding that does not stop the program. It is held in ``finding``."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
+def report(findings: Iterable[Finding], *, strict: bool) -> None:
+    """Raise the errors among ``findings`` if ``strict``, and warn of everything else."""
+    errors = []
+    for finding in findings:
+        if strict and finding.severity == "error":
+            errors.append(finding)
+        else:
+            warnings.warn(SyncWarning(finding), stacklevel=3)
+    if errors:
+        raise SyncError(*errors)
