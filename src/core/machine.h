@@ -1,0 +1,143 @@
+// The simulated system: GPUs, their queues of launches, and the clusters and CTAs that are
+// resident.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "core/async.h"
+#include "core/finding.h"
+#include "core/memory.h"
+#include "core/observer.h"
+
+namespace sim {
+
+struct Cluster;
+struct Kernel;
+struct Launch;
+
+// SplitMix64. Every choice of the machine comes from one of these, so a seed fixes the run.
+class Random {
+ public:
+  explicit Random(uint64_t seed) : state_(seed) {}
+  uint64_t Next() {
+    uint64_t z = state_ += 0x9E3779B97F4A7C15;
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+    z = (z ^ z >> 27) * 0x94D049BB133111EB;
+    return z ^ z >> 31;
+  }
+  uint32_t Below(uint32_t bound) { return static_cast<uint32_t>((Next() >> 32) * bound >> 32); }
+
+ private:
+  uint64_t state_;
+};
+
+struct Cta {
+  Cta(Cluster& cluster, uint32_t rank);
+
+  Machine& machine;
+  Launch& launch;
+  Cluster& cluster;
+  const uint32_t rank;  // In the cluster.
+  const Dim3 id;        // %ctaid.
+  // Indexed by shared address without the rank. Valid from `kSharedStart`.
+  std::vector<uint8_t> shared;
+  std::vector<std::unique_ptr<Warp>> warps;
+  uint32_t live_warps = 0;
+  Extensions state;
+
+  bool exited() const { return live_warps == 0; }
+  void Wake(const void* key);
+};
+
+struct Cluster {
+  Cluster(Launch& launch, uint64_t index);
+
+  Launch& launch;
+  const uint64_t index;  // In the grid of clusters.
+  const Dim3 id;         // %clusterid.
+  uint32_t slot = 0;     // Which of the GPU's places for a cluster it holds.
+  std::vector<std::unique_ptr<Cta>> ctas;
+  AsyncQueue async;
+  Extensions state;
+};
+
+struct LaunchConfig {
+  int device = 0;
+  Dim3 grid, block, cluster;  // `grid` counts CTAs.
+  uint32_t dynamic_shared = 0;
+  bool explicit_cluster = false;
+  bool cooperative = false;
+};
+
+struct Launch : LaunchConfig {
+  Launch(Machine& machine, std::shared_ptr<const Kernel> kernel, const LaunchConfig& config);
+
+  Machine& machine;
+  const std::shared_ptr<const Kernel> kernel;
+  uint64_t id = 0;  // Unique in the machine.
+  std::vector<uint8_t> params;
+  std::vector<uint64_t> variables;  // The address of each of the module's global variables.
+  uint32_t capacity = 0;            // How many clusters fit on the GPU at once.
+  bool begun = false;
+  std::vector<uint32_t> unstarted;  // Indices of clusters.
+  std::vector<uint32_t> free_slots;
+  uint32_t resident = 0;
+
+  Dim3 clusters() const { return {grid.x / cluster.x, grid.y / cluster.y, grid.z / cluster.z}; }
+  uint32_t shared_bytes() const;
+  // Removes a cluster that has not started, picked at random, and returns its index.
+  uint32_t TakeUnstarted();
+};
+
+struct MachineConfig {
+  uint64_t seed = 0;
+  int devices = 1;
+  uint32_t sm_count = 0;
+  uint32_t resident_ctas = 0;  // Per GPU. Zero for as many as would fit on hardware.
+  uint64_t max_steps = 0;      // Warp instructions in one `Synchronize`.
+  uint64_t max_memory = 0;     // Bytes that the simulator may allocate.
+};
+
+class Machine {
+ public:
+  explicit Machine(const MachineConfig& config);
+  ~Machine();
+
+  const MachineConfig config;
+  Random random;
+  GlobalMemory memory;
+  std::unique_ptr<Observer> observer;  // Usually null; test it before building an event.
+  std::vector<Finding> findings;
+  std::string output;  // Of printf.
+
+  uint64_t steps = 0;    // Warp instructions executed.
+  uint64_t changes = 0;  // Rises when memory or a synchronization object changes.
+  uint64_t idle_ns = 0;  // Time skipped while every thread slept.
+  uint64_t next_id = 0;
+  uint64_t Now() const { return steps + idle_ns; }
+
+  // Each GPU runs its launches in order, and concurrently with the other GPUs.
+  std::vector<std::deque<std::unique_ptr<Launch>>> streams;
+  std::vector<std::unique_ptr<Cluster>> resident;
+
+  // Checks a launch and queues it. Each argument holds the bytes of one parameter.
+  void Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,
+               const std::vector<std::string>& args);
+  // Runs every queued launch to its end. Calls `poll`, which may throw, a few times a second.
+  // If anything throws, the remaining work is dropped.
+  void Synchronize(void (*poll)());
+
+  // Whether `rule` has not yet been reported at `inst`. Asking marks it as reported.
+  bool FirstReport(const std::string& rule, const Inst& inst);
+
+ private:
+  const std::vector<uint64_t>& Variables(const Kernel& kernel, int device);
+
+  std::map<std::pair<std::string, const Inst*>, bool> reported_;
+  std::map<std::pair<std::shared_ptr<const void>, int>, std::vector<uint64_t>> variables_;
+};
+
+}  // namespace sim
