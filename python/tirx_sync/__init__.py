@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from .diagnostics import Finding as Finding
     from .diagnostics import SyncError as SyncError
     from .diagnostics import SyncWarning as SyncWarning
+    from .toolchain import emit as emit
 
 _SUBMODULES = ("distributed", "kernels", "protocols", "sim", "testing")
 _EXPORTS = {
     "Finding": "diagnostics",
     "SyncError": "diagnostics",
     "SyncWarning": "diagnostics",
+    "emit": "toolchain",
 }
 
 __all__ = sorted(_EXPORTS)

@@ -58,4 +58,6 @@ TCGEN05 = Feature(("sm_100a", "sm_103a", "sm_110a", "sm_100f", "sm_110f"))
 TCGEN05_SHIFT = Feature(("sm_100a", "sm_103a", "sm_110a"))
 TCGEN05_I8 = Feature(("sm_100a", "sm_110a"))
 TCGEN05_SCALE_D = Feature(("sm_100a", "sm_103a", "sm_100f"))
-MULTIMEM_FP8 = Feature(("sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a", "sm_100f", "sm_110f"))
+MULTIMEM_FP8 = Feature(
+    ("sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a", "sm_100f", "sm_110f")
+)

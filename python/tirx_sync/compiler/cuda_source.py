@@ -1,0 +1,42 @@
+"""TVM's build, stopped at CUDA source whether or not the machine has a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import tvm
+
+_FORCE_FALLBACK = "TVM_COMPILE_FORCE_FALLBACK"
+_environment_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def _source_only() -> Iterator[None]:
+    """Keep TVM from compiling for the GPU that is present. It has only this switch."""
+    with _environment_lock:
+        previous = os.environ.get(_FORCE_FALLBACK)
+        os.environ[_FORCE_FALLBACK] = "1"
+        try:
+            yield
+        finally:
+            if previous is None:
+                del os.environ[_FORCE_FALLBACK]
+            else:
+                os.environ[_FORCE_FALLBACK] = previous
+
+
+def build(func: tvm.tirx.PrimFunc | tvm.IRModule, arch: str) -> tuple[tvm.runtime.Module, str]:
+    """The host module of ``func``, and the CUDA source of its kernels."""
+    target = tvm.target.Target({"kind": "cuda", "arch": arch})
+    with target, _source_only():
+        host = tvm.tirx.build(func, target, pipeline="tirx")
+    sources = [module.inspect_source() for module in host.imports if module.kind == "cuda"]
+    if len(sources) != 1:
+        raise ValueError(
+            f"func must have kernels for exactly one CUDA target, got {len(sources)}; "
+            "a kernel starts with T.device_entry()"
+        )
+    return host, sources[0]
