@@ -5,6 +5,7 @@ They come from NVIDIA's wheels or, failing that, from a system toolkit. None nee
 
 from __future__ import annotations
 
+import collections
 import functools
 import importlib.util
 import os
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from .diagnostics import Finding, Location, SyncError
+from .line_info import relocate
 
 SOURCE_NAME = "tvm_kernels.cu"
 
@@ -34,6 +36,9 @@ _HEAVY_INCLUDE = re.compile(
     r"|cooperative_groups\.h|cuda_fp\d+\.h|cuda_bf16\.h)>)",
     re.MULTILINE,
 )
+
+# NVRTC defines a thousand constants of the C++ library in every module, used or not.
+_LIBRARY_CONSTANT = re.compile(r"^\.global \.align \d+ \.\w+ (_ZN\w+).*;\n", re.MULTILINE)
 
 # What TVM's CUDA expects from the host headers that NVRTC lacks.
 _HOST_DEFINITIONS = (
@@ -96,11 +101,21 @@ def load_nvrtc() -> Any:
 
 
 def compile_ptx(cuda: str, arch: str, *, line_info: bool = False) -> str:
-    """Compile CUDA source to PTX, with ``.loc`` directives if ``line_info``."""
-    nvrtc = load_nvrtc()
-    options = [f"--gpu-architecture={arch.replace('sm', 'compute')}"]
+    """Compile CUDA source to PTX.
+
+    With ``line_info``, its ``.loc`` directives name the Python lines that are marked in ``cuda``.
+    """
     if line_info:
-        options.append("--generate-line-info")
+        ptx = relocate(_compile_ptx(cuda, arch, "--generate-line-info"), cuda, SOURCE_NAME)
+    else:
+        ptx = _compile_ptx(cuda, arch)
+    mentions = collections.Counter(re.findall(r"_ZN\w+", ptx))
+    return _LIBRARY_CONSTANT.sub(lambda match: match[0] if mentions[match[1]] > 1 else "", ptx)
+
+
+def _compile_ptx(cuda: str, arch: str, *extra_options: str) -> str:
+    nvrtc = load_nvrtc()
+    options = [f"--gpu-architecture={arch.replace('sm', 'compute')}", *extra_options]
     return _text(_run_nvrtc(cuda, arch, options, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)[0])
 
 
@@ -111,7 +126,7 @@ def compile_cubin(cuda: str, arch: str) -> tuple[bytes, str]:
     try:
         return _run_nvrtc(cuda, arch, options, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     except _AssemblerError as error:
-        raise _explain_ptxas(str(error), compile_ptx(cuda, arch)) from None
+        raise _explain_ptxas(str(error), _compile_ptx(cuda, arch)) from None
 
 
 def assemble(ptx: str, arch: str) -> bytes:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 
 import tvm
 
+from . import source_lines
+
 _FORCE_FALLBACK = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = threading.RLock()
 
@@ -28,10 +30,15 @@ def _source_only() -> Iterator[None]:
                 os.environ[_FORCE_FALLBACK] = previous
 
 
-def build(func: tvm.tirx.PrimFunc | tvm.IRModule, arch: str) -> tuple[tvm.runtime.Module, str]:
-    """The host module of ``func``, and the CUDA source of its kernels."""
+def build(
+    func: tvm.tirx.PrimFunc | tvm.IRModule, arch: str, *, line_info: bool = False
+) -> tuple[tvm.runtime.Module, str]:
+    """The host module of ``func``, and the CUDA source of its kernels.
+
+    With ``line_info``, comments in the source give the user's line for each statement.
+    """
     target = tvm.target.Target({"kind": "cuda", "arch": arch})
-    with target, _source_only():
+    with target, _source_only(), source_lines.marked(line_info):
         host = tvm.tirx.build(func, target, pipeline="tirx")
     sources = [module.inspect_source() for module in host.imports if module.kind == "cuda"]
     if len(sources) != 1:

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import os
+from collections.abc import Callable, Iterator
 
 import tvm
+import tvm_ffi
+from tvm import tirx
 
 from ..diagnostics import Location
+from ..line_info import mark_for
+
+Rule = Callable[[tirx.Stmt, tvm_ffi.StructuralMutator], tirx.Stmt]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = tuple(
@@ -16,6 +24,19 @@ _LIBRARIES = tuple(
         *(os.path.join(_PACKAGE, name) for name in ("compiler", "intrinsics", "protocols")),
     )
 )
+_KERNEL_ATTRIBUTES = ("tirx.device_entry", "thread_extent")
+_MARKED = (
+    tirx.Bind,
+    tirx.BufferStore,
+    tirx.Evaluate,
+    tirx.For,
+    tirx.IfThenElse,
+    tirx.TilePrimitiveCall,
+    tirx.While,
+)
+_SKIP_EXPRESSIONS = (tvm.ir.Expr, lambda expr, _mutator: expr)
+
+_marking = contextvars.ContextVar("marking", default=False)
 
 
 def location(span: tvm.ir.Span | tvm.ir.SequentialSpan | None) -> Location | None:
@@ -29,3 +50,51 @@ def location(span: tvm.ir.Span | tvm.ir.SequentialSpan | None) -> Location | Non
     if span is None or span.source_name is None or span.source_name.name.startswith(_LIBRARIES):
         return None
     return Location(str(span.source_name.name), span.line)
+
+
+@contextlib.contextmanager
+def marked(on: bool = True) -> Iterator[None]:
+    """Within this, the CUDA that TVM generates has the user's lines in comments."""
+    token = _marking.set(on)
+    try:
+        yield
+    finally:
+        _marking.reset(token)
+
+
+def add_marks(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Under :func:`marked`, put a mark before each statement of the kernels in ``func``.
+
+    A mark is a statement because TVM's passes drop spans, most of all from tile primitives.
+    """
+    if not _marking.get():
+        return func
+    return rewrite_kernels(func, _MARKED, _mark)
+
+
+def rewrite_kernels(func: tirx.PrimFunc, types: tuple[type, ...], rule: Rule) -> tirx.PrimFunc:
+    """Apply ``rule`` to the statements of ``types`` that run on the device. It owns descent."""
+
+    def find_kernel(stmt: tirx.Stmt, mutator: tvm_ffi.StructuralMutator) -> tirx.Stmt:
+        if _starts_kernel(stmt):
+            return tvm_ffi.structural_mutate(stmt, [(types, rule), _SKIP_EXPRESSIONS])
+        return mutator.default_mutate(stmt)
+
+    callbacks = [((tirx.AttrStmt, tirx.For), find_kernel), _SKIP_EXPRESSIONS]
+    return func.with_body(tvm_ffi.structural_mutate(func.body, callbacks), func.span)
+
+
+def _starts_kernel(stmt: tirx.Stmt) -> bool:
+    if isinstance(stmt, tirx.For):
+        return stmt.kind == tirx.ForKind.THREAD_BINDING
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key in _KERNEL_ATTRIBUTES
+
+
+def _mark(stmt: tirx.Stmt, mutator: tvm_ffi.StructuralMutator) -> tirx.Stmt:
+    where = None if _starts_kernel(stmt) else location(stmt.span)
+    # A call in its body would keep TVM from vectorizing a loop.
+    if not (isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.VECTORIZED):
+        stmt = mutator.default_mutate(stmt)
+    if where is None:
+        return stmt
+    return tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("void", mark_for(where))), stmt])

@@ -1,0 +1,69 @@
+"""Carry the user's Python lines through CUDA source into PTX.
+
+They travel as comments in the CUDA, so they cannot change the instructions that NVRTC emits.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+
+from .diagnostics import Location
+
+_MARK = re.compile(r' *//@ (".*"):(\d+) ')
+_FILE = re.compile(r'^\s*\.file\s+(\d+) "(.*)".*\n', re.MULTILINE)
+_LOC = re.compile(r"\.loc\s+(\d+ \d+ \d+)(?:, function_name \S+, inlined_at (\d+ \d+ \d+))?")
+_INLINED_NAMES = re.compile(r"\s*\.section\s+\.debug_str\s*\{[^}]*\}")
+
+
+def mark_for(where: Location) -> str:
+    """The start of a CUDA comment which says that the lines after it came from ``where``."""
+    return f"//@ {json.dumps(where.file)}:{where.line} "
+
+
+def _read_marks(cuda: str) -> dict[int, Location]:
+    """The Python line for each line of CUDA that has one. A mark lasts until its function ends."""
+    origins = {}
+    current = None
+    for number, line in enumerate(cuda.split("\n"), 1):
+        if match := _MARK.match(line):
+            current = Location(json.loads(match[1]), int(match[2]))
+        elif line.startswith("}"):
+            current = None
+        if current is not None:
+            origins[number] = current
+    return origins
+
+
+def relocate(ptx: str, cuda: str, cuda_name: str) -> str:
+    """Make each ``.loc`` in ``ptx`` name the Python line that is marked in ``cuda``.
+
+    Inlined code takes the line of its call, and code that has no Python line takes line 0.
+    """
+    origins = _read_marks(cuda)
+    cuda_files = {index for index, path in _FILE.findall(ptx) if path.endswith(cuda_name)}
+    names = dict.fromkeys(where.file for where in origins.values()) or {cuda_name: None}
+    indices = {name: index for index, name in enumerate(names, 1)}
+    resolved: dict[str, Location | None] = {}
+
+    def rewrite(match: re.Match[str]) -> str:
+        position, caller = match.groups()
+        file, line, _ = position.split()
+        if caller is not None:
+            where = resolved.get(caller)
+        else:
+            where = origins.get(int(line)) if file in cuda_files else None
+        resolved[position] = where
+        return f".loc\t{indices[where.file]} {where.line} 0" if where else ".loc\t1 0 0"
+
+    code = _LOC.sub(rewrite, _INLINED_NAMES.sub("", _FILE.sub("", ptx)))
+    files = (f'\t.file\t{index} "{_escape(name)}"\n' for name, index in indices.items())
+    return code.rstrip() + "\n" + "".join(files)
+
+
+def _escape(name: str) -> str:
+    return "".join(
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}"
+        for byte in os.fsencode(name)
+    )
