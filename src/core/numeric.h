@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 
 #include "core/types.h"
@@ -14,14 +15,24 @@ enum class Rounding : uint8_t { kNearestEven, kZero, kDown, kUp, kNearestAway };
 double DecodeFloat(Type type, uint64_t bits);
 
 // Rounds `value` once into the scalar float format `type`. Overflow gives the largest finite value
-// if `saturate` is set or the format has no infinity. NaN gives the format's canonical NaN, or its
-// largest value if it has none. A tf32 result fills the upper 19 bits of a word.
+// if `saturate` is set or the format has no infinity, except that ue8m0 overflows to NaN. NaN gives
+// the format's canonical NaN, or its largest value if it has none. Unsigned formats drop the sign.
+// A tf32 result fills the upper 19 bits of a word.
 uint64_t EncodeFloat(Type type, double value, Rounding rounding = Rounding::kNearestEven,
                      bool saturate = false);
 
+// The same for an integer, which a double might not hold.
+uint64_t EncodeInteger(Type type, bool negative, uint64_t magnitude, Rounding rounding);
+
 // `a + b`, with any inexactness kept in the last bit, so that `EncodeFloat` to a narrower format
 // rounds the exact sum once.
-double AddToOdd(double a, double b);
+inline double AddToOdd(double a, double b) {
+  double sum = a + b, b_part = sum - a;
+  double error = (a - (sum - b_part)) + (b - b_part);  // NaN if the sum is not finite.
+  uint64_t bits = std::bit_cast<uint64_t>(sum);
+  uint64_t overshot = (bits ^ std::bit_cast<uint64_t>(error)) >> 63;
+  return std::bit_cast<double>(std::fabs(error) > 0 ? (bits - overshot) | 1 : bits);
+}
 
 inline float BF16ToFloat(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
@@ -54,8 +65,15 @@ inline float FlushSubnormal(float value) {
 }
 
 // PTX's min and max: a NaN operand is ignored, and -0 is less than +0.
-double MinNumber(double a, double b);
-double MaxNumber(double a, double b);
+template <class T>
+T MinNumber(T a, T b) {
+  return (b != b) | (a < b) | ((a == b) & (std::copysign(T{1}, a) < 0)) ? a : b;
+}
+
+template <class T>
+T MaxNumber(T a, T b) {
+  return -MinNumber(-a, -b);
+}
 
 enum class ReduceOp : uint8_t { kAdd, kMin, kMax, kInc, kDec, kAnd, kOr, kXor, kExch };
 

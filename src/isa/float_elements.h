@@ -1,0 +1,71 @@
+// How arithmetic reads and writes one element of each float type, with .ftz, .sat and .relu.
+#pragma once
+
+#include <algorithm>
+
+#include "core/numeric.h"
+#include "isa/lanewise.h"
+
+namespace sim {
+
+// Bits of `Inst::mode`. A family's own begin at `kFirstFreeFlag`.
+enum FloatFlag : uint32_t { kFlush = 1, kSaturate = 2, kRelu = 4, kFirstFreeFlag = 8 };
+
+// Takes `modifier` if this form of the instruction may have it, and sets `flag`.
+inline bool TakeFlag(Decoder& d, bool allowed, std::string_view modifier, uint32_t flag) {
+  bool present = allowed && d.Accept(modifier);
+  if (present) d.inst.mode |= flag;
+  return present;
+}
+
+// `.sat` clamps to [0, 1] and makes NaN zero. `.relu` clamps from below and keeps NaN.
+template <class T>
+T Clamp(Mode mode, T value) {
+  bool to_zero = ((mode & kSaturate) & !(value > 0)) | ((mode & kRelu) & (value <= 0));
+  return to_zero ? 0 : (mode & kSaturate) & (value > 1) ? 1 : value;
+}
+
+// What the element types share: the bits of one, and flushing a subnormal to zero.
+template <class Word_, int kWidth, Word_ kExponent>
+struct ElementBits {
+  using Word = Word_;
+  static constexpr int kBits = kWidth;
+  static constexpr Word kSign = Word{1} << (kWidth - 1);
+  static Word Flush(Mode mode, Word x) {
+    return x & ((x & kExponent) ? ~Word{0} : mode & kFlush ? kSign : ~Word{0});
+  }
+};
+
+struct F16 : ElementBits<uint32_t, 16, 0x7C00> {
+  static float Read(Mode m, Word x) { return F16ToFloat(Flush(m, x)); }
+  static Word Write(Mode m, float x) { return Flush(m, FloatToF16(Clamp(m, x))); }
+};
+
+struct BF16 : ElementBits<uint32_t, 16, 0x7F80> {
+  static float Read(Mode m, Word x) { return BF16ToFloat(Flush(m, x)); }
+  static Word Write(Mode m, float x) { return Flush(m, FloatToBF16(Clamp(m, x))); }
+};
+
+struct F32 : ElementBits<uint32_t, 32, 0x7F800000> {
+  static float Read(Mode m, Word x) { return std::bit_cast<float>(Flush(m, x)); }
+  static Word Write(Mode m, float x) {
+    x = Clamp(m, x);
+    return x != x ? 0x7FFFFFFF : Flush(m, std::bit_cast<Word>(x));
+  }
+};
+
+struct F64 : ElementBits<uint64_t, 64, 0x7FF0000000000000> {
+  static double Read(Mode, Word x) { return std::bit_cast<double>(x); }
+  static Word Write(Mode, double x) { return std::bit_cast<Word>(x); }
+};
+
+// `make(Element{})` for the element of `type`.
+template <class Make>
+Handler ForElement(Type type, Make make) {
+  Type element = Info(type).element;
+  if (element == Type::kF16) return make(F16{});
+  if (element == Type::kBF16) return make(BF16{});
+  return element == Type::kF32 ? make(F32{}) : make(F64{});
+}
+
+}  // namespace sim

@@ -1,0 +1,29 @@
+#include "isa/lanewise.h"
+
+namespace sim {
+namespace {
+
+template <class Word>
+[[gnu::always_inline]] inline void BlendRow(Word* __restrict to, const Word* __restrict from,
+                                            Mask lanes) {
+  if (std::has_single_bit(lanes)) {
+    to[FirstLane(lanes)] = from[FirstLane(lanes)];
+    return;
+  }
+  for (Word lane = 0; lane < kWarpSize; ++lane) {
+    Word chosen = -(Word{lanes} >> lane & 1);
+    to[lane] = (from[lane] & chosen) | (to[lane] & ~chosen);
+  }
+}
+
+}  // namespace
+
+SIM_VECTORIZED void Blend(uint32_t* to, const uint32_t* from, Mask lanes) {
+  BlendRow(to, from, lanes);
+}
+
+SIM_VECTORIZED void Blend(uint64_t* to, const uint64_t* from, Mask lanes) {
+  BlendRow(to, from, lanes);
+}
+
+}  // namespace sim

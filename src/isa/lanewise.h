@@ -1,0 +1,150 @@
+// Turns a function of one lane's values into a handler for a warp.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "core/decoder.h"
+#include "core/warp.h"
+
+namespace sim {
+
+__extension__ using Int128 = __int128;
+__extension__ using UInt128 = unsigned __int128;
+
+// The value of the low bits of `bits` in the integer type `type`.
+inline Int128 IntegerValue(Type type, uint64_t bits) {
+  return IsSigned(type) ? Int128{SignExtend(bits, Bits(type))} : Int128{bits & LowBits(Bits(type))};
+}
+
+// `value`, limited to what an integer of that width and signedness holds.
+inline Int128 ClampInteger(Int128 value, unsigned bits, bool is_signed) {
+  Int128 high = LowBits(bits - is_signed), low = is_signed ? -high - 1 : 0;
+  return value < low ? low : value > high ? high : value;
+}
+
+// Takes a destination and `sources` sources, all of `type`, which becomes the instruction's type.
+inline void TakeOperands(Decoder& d, Type type, int sources) {
+  d.inst.type = type;
+  d.Dst(type);
+  for (int i = 0; i < sources; ++i) d.Src(type);
+}
+
+// Copies `lanes` of the row `from` into the row `to`.
+void Blend(uint32_t* to, const uint32_t* from, Mask lanes);
+void Blend(uint64_t* to, const uint64_t* from, Mask lanes);
+
+// As the first parameter of a `Lanewise` function, receives `Inst::mode`.
+struct Mode {
+  uint32_t bits;
+  bool operator&(uint32_t flags) const { return bits & flags; }
+};
+
+namespace detail {
+
+template <class T>
+using WordOf = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+
+template <class T>
+T FromWord(WordOf<T> word) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return std::bit_cast<T>(word);
+  } else {
+    return static_cast<T>(word);
+  }
+}
+
+template <class T>
+WordOf<T> ToWord(T value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return std::bit_cast<WordOf<T>>(value);
+  } else {
+    return static_cast<WordOf<T>>(value);
+  }
+}
+
+// Supplies one parameter of a `Lanewise` function.
+template <class T>
+struct Column {
+  const WordOf<T>* row;
+  Column(const Warp& warp, const Inst&, const Operand*& next) : row(warp.Row<WordOf<T>>(*next++)) {}
+  T operator[](int lane) const { return FromWord<T>(row[lane]); }
+};
+
+template <>
+struct Column<Mode> {
+  Mode mode;
+  Column(const Warp&, const Inst& inst, const Operand*&) : mode{inst.mode} {}
+  Mode operator[](int) const { return mode; }
+};
+
+template <class F, class D, class... S>
+struct Rows {
+  [[gnu::always_inline]] Rows(WordOf<D>* out, Column<S>... in) {
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kWarpSize; ++lane) out[lane] = ToWord<D>(F{}(in[lane]...));
+  }
+};
+
+template <class F, class D, class... S>
+[[gnu::flatten]] SIM_VECTORIZED void RunRows(Warp& warp, const Inst& inst, Mask lanes) {
+  alignas(32) WordOf<D> result[kWarpSize];
+  const Operand* next = inst.ops.data() + 1;
+  Rows<F, D, S...>{result, Column<S>(warp, inst, next)...};  // Braces evaluate left to right.
+  WordOf<D>* row = warp.Row<WordOf<D>>(inst.ops[0]);
+  if (lanes != kAllLanes) return Blend(row, result, lanes);
+#pragma GCC unroll 32
+  for (int lane = 0; lane < kWarpSize; ++lane) row[lane] = result[lane];
+}
+
+template <class F, class D, class... S>
+constexpr Handler RowsHandler(D (F::*)(S...) const) {
+  return RunRows<F, D, S...>;
+}
+
+template <class F, size_t... kSource>
+void RunEach(Warp& warp, const Inst& inst, Mask lanes) {
+  for (int lane : Lanes(lanes)) {
+    auto result = F{}(inst, warp.Get(inst.ops[kSource + 1], lane)...);
+    warp.Set(inst.ops[0], lane, static_cast<uint64_t>(result));
+  }
+}
+
+template <class F, class D, class... S>
+constexpr Handler EachHandler(D (F::*)(const Inst&, S...) const) {
+  return []<size_t... kSource>(std::index_sequence<kSource...>) -> Handler {
+    return RunEach<F, kSource...>;
+  }(std::index_sequence_for<S...>{});
+}
+
+}  // namespace detail
+
+// The handler for `d = f(a, b, ...)`, as one vectorized loop. `f` captures nothing, and its types
+// say how wide each operand is. It also runs on inactive lanes, so no input may make it misbehave.
+template <class F>
+constexpr Handler Lanewise(F) {
+  return detail::RowsHandler(&F::operator());
+}
+
+// The handler for `d = f(inst, a, b, ...)` on each active lane, with the sources zero-extended to
+// 64 bits. One such function serves every type of an instruction that is rare or cannot vectorize.
+template <class F>
+constexpr Handler EachLane(F) {
+  return detail::EachHandler(&F::operator());
+}
+
+// `make(T{})`, where T is uint64_t for a 64-bit `type` and otherwise uint32_t.
+template <class Make>
+Handler ForWord(Type type, Make make) {
+  return Bits(type) > 32 ? make(uint64_t{}) : make(uint32_t{});
+}
+
+// `make(T{})`, where T is the C++ type of `type`, an integer of 16 to 64 bits.
+template <class Make>
+Handler ForInteger(Type type, Make make) {
+  if (Bits(type) == 16) return IsSigned(type) ? make(int16_t{}) : make(uint16_t{});
+  if (Bits(type) == 32) return IsSigned(type) ? make(int32_t{}) : make(uint32_t{});
+  return IsSigned(type) ? make(int64_t{}) : make(uint64_t{});
+}
+
+}  // namespace sim
