@@ -1,1 +1,5 @@
-"""Assertions on generated code."""
+"""Assertions on generated code. They need no GPU."""
+
+from .assertions import assert_cuda, assert_ptx, assert_sass
+
+__all__ = ["assert_cuda", "assert_ptx", "assert_sass"]
