@@ -36,6 +36,13 @@ class Resources:
     spill_load_bytes: int
     stack_bytes: int
 
+    def __str__(self) -> str:
+        return (
+            f"{self.registers} registers, {self.shared_bytes} bytes of static shared memory, "
+            f"{self.stack_bytes} bytes of stack, {self.spill_store_bytes} bytes of spill stores, "
+            f"{self.spill_load_bytes} bytes of spill loads"
+        )
+
 
 class Emitted:
     """Every stage of a compiled kernel, each made on first use. See :func:`emit`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from . import listing
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from ..toolchain import Emitted
 
-    Kernel = tvm.tirx.PrimFunc | tvm.IRModule
+    Kernel: TypeAlias = tvm.tirx.PrimFunc | tvm.IRModule
 
 Pattern = str | re.Pattern[str]
 

@@ -1,0 +1,92 @@
+"""The ``tirx-sync`` command. It exits with 1 for a faulty kernel and 2 for a faulty command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .arch import Arch
+from .diagnostics import SyncError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except SyncError as error:
+        print(error, file=sys.stderr)
+        return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tirx-sync", description="Compile and check TIRx kernels."
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("tirx-sync")
+    )
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+
+    emit = commands.add_parser("emit", help="print a kernel's CUDA, PTX, SASS or resources")
+    emit.add_argument("kernel", metavar="FILE.py[:KERNEL]", help="a prim_func or an IRModule")
+    emit.add_argument("--arch", type=_arch, default="sm_100a", help="default: %(default)s")
+    emit.add_argument(
+        "--stage",
+        choices=("cuda", "ptx", "cubin", "sass", "resources"),
+        default="ptx",
+        help="default: %(default)s",
+    )
+    emit.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
+    emit.set_defaults(run=_emit, error=emit.error)
+
+    doctor = commands.add_parser("doctor", help="show versions, the toolchain and the GPUs")
+    doctor.set_defaults(run=_doctor)
+    return parser
+
+
+def _arch(name: str) -> str:
+    try:
+        return str(Arch.parse(name))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+# Each command imports what it needs, so that --help is quick and doctor survives a broken TVM.
+
+
+def _emit(args: argparse.Namespace) -> int:
+    from . import kernel_files
+    from .toolchain import emit
+
+    if args.stage == "cubin" and args.output is None and sys.stdout.isatty():
+        args.error("a cubin is binary; give --output FILE")
+    try:
+        kernels = kernel_files.load(args.kernel)
+    except kernel_files.UsageError as error:
+        args.error(str(error))
+    if len(kernels) > 1:
+        args.error(f"name one kernel, as {args.kernel}:KERNEL; the file has {', '.join(kernels)}")
+    (kernel,) = kernels.values()
+    code = emit(kernel, args.arch)
+    if args.stage == "resources":
+        result = "".join(f"{name}: {used}\n" for name, used in code.resources_by_kernel.items())
+    else:
+        result = getattr(code, args.stage)
+    data = result.encode() if isinstance(result, str) else result
+    if args.output is None:
+        sys.stdout.buffer.write(data)
+        return 0
+    try:
+        args.output.write_bytes(data)
+    except OSError as error:
+        args.error(f"cannot write {args.output}: {error.strerror}")
+    return 0
+
+
+def _doctor(_args: argparse.Namespace) -> int:
+    from . import doctor
+
+    return doctor.run()
