@@ -6,13 +6,15 @@ namespace {
 template <class Word>
 [[gnu::always_inline]] inline void BlendRow(Word* __restrict to, const Word* __restrict from,
                                             Mask lanes) {
-  if (std::has_single_bit(lanes)) {
+  if (lanes == kAllLanes) {
+    for (int lane = 0; lane < kWarpSize; ++lane) to[lane] = from[lane];
+  } else if (std::has_single_bit(lanes)) {
     to[FirstLane(lanes)] = from[FirstLane(lanes)];
-    return;
-  }
-  for (Word lane = 0; lane < kWarpSize; ++lane) {
-    Word chosen = -(Word{lanes} >> lane & 1);
-    to[lane] = (from[lane] & chosen) | (to[lane] & ~chosen);
+  } else {
+    for (Word lane = 0; lane < kWarpSize; ++lane) {
+      Word chosen = -(Word{lanes} >> lane & 1);
+      to[lane] = (from[lane] & chosen) | (to[lane] & ~chosen);
+    }
   }
 }
 

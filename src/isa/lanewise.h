@@ -23,6 +23,17 @@ inline Int128 ClampInteger(Int128 value, unsigned bits, bool is_signed) {
   return value < low ? low : value > high ? high : value;
 }
 
+// `Warp::Get` and `Warp::Set` for operands of up to 128 bits.
+inline UInt128 GetWide(const Warp& warp, const Operand& op, int lane) {
+  UInt128 high = op.bits > 64 ? warp.U64(op)[kWarpSize + lane] : 0;
+  return high << 64 | warp.Get(op, lane);
+}
+
+inline void SetWide(const Warp& warp, const Operand& op, int lane, UInt128 value) {
+  warp.Set(op, lane, static_cast<uint64_t>(value));
+  if (op.bits > 64) warp.U64(op)[kWarpSize + lane] = static_cast<uint64_t>(value >> 64);
+}
+
 // Takes a destination and `sources` sources, all of `type`, which becomes the instruction's type.
 inline void TakeOperands(Decoder& d, Type type, int sources) {
   d.inst.type = type;
@@ -89,7 +100,7 @@ struct Rows {
 template <class F, class D, class... S>
 [[gnu::flatten]] SIM_VECTORIZED void RunRows(Warp& warp, const Inst& inst, Mask lanes) {
   alignas(32) WordOf<D> result[kWarpSize];
-  const Operand* next = inst.ops.data() + 1;
+  [[maybe_unused]] const Operand* next = inst.ops.data() + 1;
   Rows<F, D, S...>{result, Column<S>(warp, inst, next)...};  // Braces evaluate left to right.
   WordOf<D>* row = warp.Row<WordOf<D>>(inst.ops[0]);
   if (lanes != kAllLanes) return Blend(row, result, lanes);
