@@ -1,6 +1,7 @@
 // tcgen05.alloc, dealloc and relinquish_alloc_permit.
 #include <algorithm>
 
+#include "tensor/issue.h"
 #include "tensor/tmem.h"
 
 namespace sim {
@@ -41,7 +42,7 @@ bool TryReserve(const Agent& agent, const CtaGroup& group, uint32_t columns) {
 }
 
 void Alloc(Warp& warp, const Inst& inst, Mask lanes) {
-  if (!WholeWarp(warp, inst, lanes)) return;
+  if (!WholeWarp(warp, inst, lanes, kPartialTmemWarp)) return;
   Agent agent{warp, 0, inst};
   CtaGroup group(agent, inst.mode);
   Tmem& tmem = Tmem::Of(warp.cta);
@@ -65,7 +66,7 @@ void Alloc(Warp& warp, const Inst& inst, Mask lanes) {
 }
 
 void Dealloc(Warp& warp, const Inst& inst, Mask lanes) {
-  if (!WholeWarp(warp, inst, lanes)) return;
+  if (!WholeWarp(warp, inst, lanes, kPartialTmemWarp)) return;
   Agent agent{warp, 0, inst};
   CtaGroup group(agent, inst.mode);
   uint32_t column = UniformValue(agent, inst.ops[0], "the TMEM address");
@@ -82,7 +83,7 @@ void Dealloc(Warp& warp, const Inst& inst, Mask lanes) {
 }
 
 void Relinquish(Warp& warp, const Inst& inst, Mask lanes) {
-  if (!WholeWarp(warp, inst, lanes)) return;
+  if (!WholeWarp(warp, inst, lanes, kPartialTmemWarp)) return;
   CtaGroup checked({warp, 0, inst}, inst.mode);
   Tmem::Of(warp.cta).relinquished_at = &inst;
 }

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/numeric.h"
+#include "tensor/issue.h"
 #include "tensor/tmem.h"
 
 namespace sim {
@@ -95,7 +96,7 @@ uint32_t ReduceRegisters(const Warp& warp, const Inst& inst, int thread) {
 }
 
 void LoadTmem(Warp& warp, const Inst& inst, Mask lanes) {
-  if (!WholeWarp(warp, inst, lanes)) return;
+  if (!WholeWarp(warp, inst, lanes, kPartialTmemWarp)) return;
   const auto& f = inst.Attached<Fragment>();
   ForEachWord(warp, inst, inst.ops.back(), inst.ops.data(), AccessKind::kRead,
               [packed = f.packed](uint32_t& reg, const uint32_t* cells) {
@@ -108,7 +109,7 @@ void LoadTmem(Warp& warp, const Inst& inst, Mask lanes) {
 }
 
 void StoreTmem(Warp& warp, const Inst& inst, Mask lanes) {
-  if (!WholeWarp(warp, inst, lanes)) return;
+  if (!WholeWarp(warp, inst, lanes, kPartialTmemWarp)) return;
   ForEachWord(warp, inst, inst.ops[0], &inst.ops[1], AccessKind::kWrite,
               [packed = inst.Attached<Fragment>().packed](uint32_t reg, uint32_t* cells) {
                 cells[0] = packed ? reg & 0xFFFF : reg;

@@ -2,6 +2,16 @@
 
 namespace sim {
 
+bool WholeWarp(Warp& warp, const Inst& inst, Mask lanes, const char* rule) {
+  if (!warp.Converge(inst, lanes)) return false;
+  if (lanes != kAllLanes) {
+    Fail({warp, FirstLane(lanes), inst}, rule,
+         Str("only lanes ", LaneList(lanes), " execute it, and it needs the whole warp"),
+         "Guard it by warp, not by thread.");
+  }
+  return true;
+}
+
 Lanes MulticastRanks(const Agent& agent, uint64_t mask) {
   size_t size = agent.warp.cta.cluster.ctas.size();
   if (mask == 0 || mask >> size) {
@@ -25,6 +35,18 @@ unsigned TakeSourceFormat(Decoder& d) {
   return d.ExpectOneOf({"b4x16_p64", "b6x16_p32"}) ? 6 : 4;
 }
 
+void TakeSharedSpace(Decoder& d) {
+  bool remote = d.ExpectOneOf({"shared::cluster", "shared::cta", "shared"}) == 0;
+  d.inst.space = remote ? Space::kSharedCluster : Space::kShared;
+}
+
+bool TakeReceivers(Decoder& d) {
+  d.Address();
+  bool multicast = d.inst.space == Space::kSharedCluster && d.Accept("multicast::cluster");
+  if (multicast) d.Src(Type::kB16);
+  return multicast;
+}
+
 ReduceOp TakeReduceOp(Decoder& d) {
   return ReduceOp(d.ExpectOneOf({"add", "min", "max", "inc", "dec", "and", "or", "xor"}));
 }
@@ -32,6 +54,22 @@ ReduceOp TakeReduceOp(Decoder& d) {
 void RequireMultiple(const Agent& agent, uint64_t size, uint32_t unit) {
   if (size % unit == 0) return;
   Fail(agent, "misaligned-access", Str("the size, ", size, " bytes, is not a multiple of ", unit));
+}
+
+bool Reduction::IsValid() const {
+  bool integer = !IsFloat(type) && Bits(type) >= 32;
+  switch (op) {
+    case ReduceOp::kAdd:
+      return integer || IsFloat(type);
+    case ReduceOp::kMin:
+    case ReduceOp::kMax:
+      return integer || type == Type::kF16 || type == Type::kBF16;
+    case ReduceOp::kInc:
+    case ReduceOp::kDec:
+      return type == Type::kU32;
+    default:
+      return integer;
+  }
 }
 
 void Deposit(const Agent& agent, const Ref& to, const uint8_t* from, uint64_t size,
@@ -55,16 +93,21 @@ Order BulkOrder(bool reduces) {
   return reduces ? Order{Sem::kRelaxed, Scope::kGpu, Proxy::kAsync} : Order{.proxy = Proxy::kAsync};
 }
 
-Receivers::Receivers(const Agent& agent, Cta& destination, const Ref& barrier,
-                     std::optional<uint64_t> mask, bool pair) {
+Receivers::Receivers(const Agent& agent, Cta& destination, size_t barrier_op, bool multicast,
+                     bool pair) {
+  const Warp& warp = agent.warp;
+  const Operand* ops = &agent.inst.ops[barrier_op];
+  Space space = agent.inst.space == Space::kGeneric ? Space::kGeneric : Space::kSharedCluster;
+  Ref barrier = ResolveMBarrier(agent, space, warp.Address(ops[0], agent.lane));
+  uint64_t mask = multicast ? warp.Get(ops[1], agent.lane) : Bit(destination.rank);
   uint32_t free_bit = pair ? 1 : 0;
-  if (!mask && (destination.rank | free_bit) != (barrier.cta->rank | free_bit)) {
+  if (!multicast && (destination.rank | free_bit) != (barrier.cta->rank | free_bit)) {
     Fail(agent, "mbarrier-space",
          Str("the data goes to ", Describe(destination), ", but the mbarrier is in ",
              Describe(*barrier.cta)),
          "Signal an mbarrier of the CTA that receives the data, or its peer's with cta_group::2.");
   }
-  for (uint32_t rank : MulticastRanks(agent, mask.value_or(Bit(destination.rank)))) {
+  for (uint32_t rank : MulticastRanks(agent, mask)) {
     ctas.push_back(destination.cluster.ctas[rank].get());
     barriers_.push_back(
         MBarrierIn(agent, barrier, (rank & ~free_bit) | (barrier.cta->rank & free_bit)));

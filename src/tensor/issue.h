@@ -1,4 +1,4 @@
-// What the instructions that start asynchronous work have in common.
+// What the copy and matrix instructions have in common as they decode and issue.
 #pragma once
 
 #include <optional>
@@ -16,6 +16,28 @@ void IssuePerLane(Warp& warp, const Inst& inst, Mask lanes) {
   for (int lane : Lanes(lanes)) Defer(std::make_unique<Op>(warp, lane, inst));
 }
 
+template <AsyncKind kKind>
+void DecodeCommitGroup(Decoder& d) {
+  d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
+    CommitGroup(warp, inst, lanes, kKind);
+  };
+}
+
+template <AsyncKind kKind>
+void DecodeWaitGroup(Decoder& d) {
+  d.Attach(kKind == AsyncKind::kBulkGroup && d.Accept("read"));
+  int64_t keep = d.Immediate();
+  if (keep < 0 || keep > INT32_MAX) d.Refuse(Str("it cannot leave ", keep, " groups pending"));
+  d.inst.mode = keep;
+  d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
+    WaitGroup(warp, inst, lanes, kKind, inst.mode, inst.Attached<bool>());
+  };
+}
+
+// For the instructions that a whole warp executes together. Returns true once all 32 lanes have
+// come, and faults with `rule` if some never can.
+bool WholeWarp(Warp& warp, const Inst& inst, Mask lanes, const char* rule = "partial-warp");
+
 constexpr Order kReleaseToCluster{Sem::kRelease, Scope::kCluster};
 
 // The ranks that a multicast mask names. Faults if the cluster lacks one, or if there are none.
@@ -30,6 +52,12 @@ void TakeCachePolicy(Decoder& d);
 // Takes `.b8x16` and its source format, if present. Returns the bits of a source element.
 unsigned TakeSourceFormat(Decoder& d);
 
+// Takes the destination's `.shared::cta` or `.shared::cluster` into `inst.space`.
+void TakeSharedSpace(Decoder& d);
+
+// Takes the operands that `Receivers` reads. Returns whether the copy is a multicast.
+bool TakeReceivers(Decoder& d);
+
 ReduceOp TakeReduceOp(Decoder& d);
 
 // Faults unless `size` is a multiple of `unit`.
@@ -40,6 +68,9 @@ struct Reduction {
   ReduceOp op;
   Type type;
   bool flush = false;  // Of f32 subnormals.
+
+  // Whether the ISA has this operation for this type.
+  bool IsValid() const;
 };
 
 // Declares the access, then writes or reduces `size` bytes into `to`.
@@ -52,8 +83,9 @@ Order BulkOrder(bool reduces);
 // The CTAs that receive a copy into shared memory, and the mbarriers that count its bytes.
 class Receivers {
  public:
-  // `mask` is that of a multicast. With `pair`, the mbarrier may be in the receiver's peer.
-  Receivers(const Agent& agent, Cta& destination, const Ref& barrier, std::optional<uint64_t> mask,
+  // Operand `barrier` is the mbarrier, and the next is the mask of a multicast. With `pair`, the
+  // mbarrier may be in the receiver's peer.
+  Receivers(const Agent& agent, Cta& destination, size_t barrier, bool multicast,
             bool pair = false);
   void Signal(const Agent& agent, uint32_t bytes) const;
 

@@ -99,16 +99,6 @@ CtaGroup::CtaGroup(const Agent& agent, int size) : size(size) {
 
 int TakeCtaGroup(Decoder& d) { return 1 + d.ExpectOneOf({"cta_group::1", "cta_group::2"}); }
 
-bool WholeWarp(Warp& warp, const Inst& inst, Mask lanes) {
-  if (!warp.Converge(inst, lanes)) return false;
-  if (lanes != kAllLanes) {
-    Fail({warp, FirstLane(lanes), inst}, "tmem-partial-warp",
-         Str("only lanes ", LaneList(lanes), " execute it, and it needs the whole warp"),
-         "Guard it by warp, not by thread.");
-  }
-  return true;
-}
-
 uint32_t UniformValue(const Agent& agent, const Operand& op, std::string_view what) {
   const uint32_t* row = agent.warp.U32(op);
   for (int lane = 1; lane < kWarpSize; ++lane) {

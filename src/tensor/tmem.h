@@ -12,6 +12,7 @@ namespace sim {
 
 constexpr uint32_t kTmemLanes = 128;
 constexpr uint32_t kTmemColumns = 512;
+constexpr const char* kPartialTmemWarp = "tmem-partial-warp";
 
 struct TmemAddress {
   uint32_t lane = 0, column = 0;
@@ -78,10 +79,6 @@ struct CtaGroup {
 
 // Takes `.cta_group::N` and returns N.
 int TakeCtaGroup(Decoder& d);
-
-// For the instructions that a whole warp executes together. Returns true once all 32 lanes have
-// come, and faults if some never can.
-bool WholeWarp(Warp& warp, const Inst& inst, Mask lanes);
 
 // The value of an operand that must be the same in all lanes. `what` names it in the fault.
 uint32_t UniformValue(const Agent& agent, const Operand& op, std::string_view what);
