@@ -1,0 +1,1 @@
+"""Run single instructions on many operands, in the simulator and on a GPU."""
