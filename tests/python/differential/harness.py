@@ -16,7 +16,7 @@ _BLOCK, _CASES_PER_KERNEL = 128, 64
 class Case:
     """``code`` reads ``INPUTS`` and writes ``OUTPUTS``, which start as zero.
 
-    It may use ``%lane``, and 32 bytes of its own at each of ``%global``, ``%shared`` and ``%local``.
+    It may use ``%lane``, and its own 32 bytes at ``%global``, ``%shared`` and ``%local``.
     """
 
     code: str
