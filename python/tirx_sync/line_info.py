@@ -58,11 +58,12 @@ def relocate(ptx: str, cuda: str, cuda_name: str) -> str:
         return f".loc\t{indices[where.file]} {where.line} 0" if where else ".loc\t1 0 0"
 
     code = _LOC.sub(rewrite, _INLINED_NAMES.sub("", _FILE.sub("", ptx)))
-    files = (f'\t.file\t{index} "{_escape(name)}"\n' for name, index in indices.items())
+    files = (f'\t.file\t{index} "{escape(name)}"\n' for name, index in indices.items())
     return code.rstrip() + "\n" + "".join(files)
 
 
-def _escape(name: str) -> str:
+def escape(name: str) -> str:
+    """``name`` as it stands between the quotes of a C or PTX string."""
     return "".join(
         chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}"
         for byte in os.fsencode(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import tvm
 import tvm_ffi
@@ -13,8 +13,7 @@ from tvm import tirx
 
 from ..diagnostics import Location
 from ..line_info import mark_for
-
-Rule = Callable[[tirx.Stmt, tvm_ffi.StructuralMutator], tirx.Stmt]
+from . import device_code
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = tuple(
@@ -24,7 +23,6 @@ _LIBRARIES = tuple(
         *(os.path.join(_PACKAGE, name) for name in ("compiler", "intrinsics", "protocols")),
     )
 )
-_KERNEL_ATTRIBUTES = ("tirx.device_entry", "thread_extent")
 _MARKED = (
     tirx.Bind,
     tirx.BufferStore,
@@ -34,7 +32,6 @@ _MARKED = (
     tirx.TilePrimitiveCall,
     tirx.While,
 )
-_SKIP_EXPRESSIONS = (tvm.ir.Expr, lambda expr, _mutator: expr)
 
 _marking = contextvars.ContextVar("marking", default=False)
 
@@ -69,29 +66,11 @@ def add_marks(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """
     if not _marking.get():
         return func
-    return rewrite_kernels(func, _MARKED, _mark)
-
-
-def rewrite_kernels(func: tirx.PrimFunc, types: tuple[type, ...], rule: Rule) -> tirx.PrimFunc:
-    """Apply ``rule`` to the statements of ``types`` that run on the device. It owns descent."""
-
-    def find_kernel(stmt: tirx.Stmt, mutator: tvm_ffi.StructuralMutator) -> tirx.Stmt:
-        if _starts_kernel(stmt):
-            return tvm_ffi.structural_mutate(stmt, [(types, rule), _SKIP_EXPRESSIONS])
-        return mutator.default_mutate(stmt)
-
-    callbacks = [((tirx.AttrStmt, tirx.For), find_kernel), _SKIP_EXPRESSIONS]
-    return func.with_body(tvm_ffi.structural_mutate(func.body, callbacks), func.span)
-
-
-def _starts_kernel(stmt: tirx.Stmt) -> bool:
-    if isinstance(stmt, tirx.For):
-        return stmt.kind == tirx.ForKind.THREAD_BINDING
-    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key in _KERNEL_ATTRIBUTES
+    return device_code.rewrite(func, _MARKED, _mark)
 
 
 def _mark(stmt: tirx.Stmt, mutator: tvm_ffi.StructuralMutator) -> tirx.Stmt:
-    where = None if _starts_kernel(stmt) else location(stmt.span)
+    where = None if device_code.starts_kernel(stmt) else location(stmt.span)
     # A call in its body would keep TVM from vectorizing a loop.
     if not (isinstance(stmt, tirx.For) and stmt.kind == tirx.ForKind.VECTORIZED):
         stmt = mutator.default_mutate(stmt)
