@@ -1,0 +1,181 @@
+"""What an intrinsic's rule builds with: TVM's own instructions, scratch storage and control flow.
+
+A rule runs twice. While tracing, its code is thrown away and only its checks count. In lowering,
+the target is known and its code replaces the call.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import tvm
+from tvm import tirx
+from tvm.backend.cuda import op as cuda
+from tvm.backend.cuda.ptx import PTXNamespace
+
+from ..arch import Arch, Feature
+
+Expr: TypeAlias = Any
+"""A TVM expression, or a Python number that stands for one."""
+Code: TypeAlias = Any
+"""A statement, a call, ``None``, or a list of these."""
+Request = Literal["cooperative", "no_restrict", "shared_scratch", "strict_tmem"]
+"""What a rule may ask of the kernel as a whole."""
+
+STOCK_PTX = PTXNamespace()
+
+
+class BrokenRule(ValueError):
+    """A bad argument or target. The registry adds the intrinsic's name and the user's line."""
+
+    def __init__(self, message: str, rule: str = "bad-argument", fix: str = "") -> None:
+        super().__init__(message)
+        self.rule = rule
+        self.fix = fix
+
+
+@dataclass
+class Expansion:
+    """The surroundings of one run of one rule."""
+
+    arch: Arch | None = None
+    span: tvm.ir.Span | None = None
+    requests: set[Request] = field(default_factory=set)
+    prologue: list[tirx.Stmt] = field(default_factory=list)
+
+    def run(self, rule: Callable[[], Code], *, returns_value: bool) -> Any:
+        """The expression or the statement that ``rule`` makes."""
+        token = _current.set(self)
+        try:
+            code = rule()
+            return code if returns_value else _block([self.prologue, code])
+        finally:
+            _current.reset(token)
+
+
+_current: contextvars.ContextVar[Expansion] = contextvars.ContextVar("tirx_sync.expansion")
+
+
+def target() -> Arch | None:
+    """The kernel's target, or ``None`` while it is not known."""
+    return _current.get().arch
+
+
+def require(feature: Feature, what: str = "it") -> None:
+    if (arch := target()) is not None and not feature.on(arch):
+        raise BrokenRule(
+            f"{what} needs {feature}, but the target is {arch}",
+            "unsupported-target",
+            f'compile for Target({{"kind": "cuda", "arch": "{feature.targets[0]}"}})',
+        )
+
+
+def request(what: Request) -> None:
+    _current.get().requests.add(what)
+
+
+def with_span(call: tvm.ir.Call, span: tvm.ir.Span | None) -> tvm.ir.Call:
+    return tvm.ir.Call(call.op, call.args, call.attrs, call.ty_args, span, call.ty)
+
+
+def _statements(code: Code) -> Iterator[tirx.Stmt]:
+    if isinstance(code, list):
+        for part in code:
+            yield from _statements(part)
+    elif isinstance(code, tvm.ir.Call):
+        span = _current.get().span
+        yield tirx.Evaluate(with_span(code, span), span)
+    elif code is not None:
+        yield code
+
+
+def _block(code: Code) -> tirx.Stmt:
+    statements = list(_statements(code)) or [tirx.Evaluate(0)]
+    return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
+
+
+def dotted(*parts: str | bool | None) -> str:
+    """An opcode from its parts, leaving out the absent ones."""
+    return ".".join(part for part in parts if isinstance(part, str) and part)
+
+
+def ptx(opcode: str, *operands: Expr, pred: Expr = None) -> tvm.ir.Call:
+    """An instruction that TVM has."""
+    return STOCK_PTX[opcode](*operands, pred=pred)
+
+
+_C_TYPES = {"r": "uint32_t", "l": "uint64_t"}
+
+
+def asm(
+    opcode: str,
+    template: str,
+    *inputs: Expr,
+    outputs: Sequence[Expr] = (),
+    flag: Expr = None,
+    pred: Expr = None,
+) -> tvm.ir.Call:
+    """An instruction that TVM lacks, as a CUDA helper.
+
+    Each ``$`` in ``template`` is the next of ``outputs``, then of ``inputs``; ``?`` is ``flag``
+    as a predicate. Operands are 32-bit or 64-bit integers, or pointers.
+    """
+    conditions = {
+        name: value for name, value in (("flag", flag), ("run", pred)) if value is not None
+    }
+    operands = [*outputs, *inputs, *(tirx.Cast("uint32", c) for c in conditions.values())]
+    parameters, constraints = [], []
+    for i, operand in enumerate(operands):
+        pointer = isinstance(operand.ty, tvm.ir.PointerType)
+        letter = "l" if pointer or operand.ty.dtype.bits == 64 else "r"
+        written = i < len(outputs)
+        parameters.append(f"{'const void*' if pointer else _C_TYPES[letter]}{'&' * written} a{i}")
+        constraints.append(f'"{"=" * written}{letter}"(a{i})')
+    numbers = iter(range(len(operands)))
+    text = re.sub(r"\$", lambda _: f"%{next(numbers)}", template).replace("?", "flag")
+    setup = "".join(f".reg .pred {c}; setp.ne.b32 {c}, %{next(numbers)}, 0;\\n" for c in conditions)
+    guard = "@run " if pred is not None else ""
+    name = "tirx_sync_" + re.sub(r"\W+", "_", f"{opcode} {guard}{text.replace('[', 'm')}").strip(
+        "_"
+    )
+    source = (
+        f"__forceinline__ __device__ void {name}({', '.join(parameters)}) {{\n"
+        f'  asm volatile("{{\\n{setup}{guard}{opcode} {text};\\n}}"\n'
+        f"    : {', '.join(constraints[: len(outputs)])}\n"
+        f'    : {", ".join(constraints[len(outputs) :])} : "memory");\n}}\n'
+    )
+    return cuda.cuda_func_call(name, *operands, source_code=source)
+
+
+def scratch(dtype: str, count: int = 1, scope: Literal["local", "shared"] = "local") -> tirx.Buffer:
+    """Storage that lasts for this one call."""
+    if scope == "shared":
+        request("shared_scratch")
+    buffer = tirx.decl_buffer((count,), dtype, "sync_tmp", scope=scope, data_alignment=16)
+    before(tirx.AllocBuffer(buffer))
+    return buffer
+
+
+def before(statement: tirx.Stmt) -> None:
+    """Put ``statement`` ahead of the code that the rule returns."""
+    _current.get().prologue.append(statement)
+
+
+def assign(element: tvm.ir.TensorLoad, value: Expr) -> tirx.Stmt:
+    return tirx.BufferStore(element.source, value, element.indices, _current.get().span)
+
+
+def when(condition: Expr, code: Code) -> Code:
+    """``code`` under ``condition``. ``None`` means always."""
+    if condition is None:
+        return code
+    return tirx.IfThenElse(condition, _block(code), None, _current.get().span)
+
+
+def spin(attempt: Code, failed: Expr) -> Code:
+    """Run ``attempt`` until it leaves ``failed`` false."""
+    return [attempt, tirx.While(failed, _block(attempt), _current.get().span)]

@@ -1,0 +1,121 @@
+"""Replace each intrinsic with what its rule makes, for the kernel's target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ..arch import Arch
+from ..diagnostics import Finding, SyncError
+from .expansion import Expansion, Request, with_span
+from .registry import INTRINSICS, Intrinsic
+
+REQUESTS = "tirx_sync.requests"
+"""The attribute that marks a lowered kernel, and lists what its rules asked for."""
+
+_LAUNCH_PARAMS = "tirx.kernel_launch_params"
+_COOPERATIVE = "tirx.use_cooperative_launch"
+_NO_GPU = "sm_50"  # What Target("cuda") falls back to.
+_SWIZZLE_ALIGNMENT = 1024
+
+
+def target_arch(func: tirx.PrimFunc) -> Arch | None:
+    """The target that ``func`` is bound to, or ``None`` if that is not known."""
+    target = func.attrs.get("target")
+    name = (
+        str(target.attrs.get("arch", _NO_GPU)) if target and target.kind.name == "cuda" else _NO_GPU
+    )
+    return None if name == _NO_GPU else Arch.parse(name)
+
+
+def requests_of(func: tirx.PrimFunc) -> set[str] | None:
+    """What a lowered kernel asked for. ``None`` if it never used the plugin."""
+    requests = func.attrs.get(REQUESTS)
+    return None if requests is None else set(map(str, requests))
+
+
+def _intrinsic_of(node: Any) -> Intrinsic | None:
+    if isinstance(node, tvm.ir.Call) and isinstance(op := node.op, tvm.ir.Op):
+        return INTRINSICS.get(op.name)
+    return None
+
+
+def _uses_intrinsics(func: tirx.PrimFunc) -> bool:
+    calls: list[tvm.ir.Call] = []
+    tvm_ffi.structural_walk(func.body, (tvm.ir.Call, calls.append))
+    return any(map(_intrinsic_of, calls))
+
+
+def lower_func(func: tirx.PrimFunc, arch: Arch | None) -> tirx.PrimFunc:
+    """``func`` in TVM's own ops. A kernel that has no intrinsic is returned as it is."""
+    if not _uses_intrinsics(func):
+        return func
+    requests: set[Request] = set()
+    findings: list[Finding] = []  # An exception would lose its type on the way out through C++.
+
+    def expand(node: Any) -> Any:
+        is_statement = isinstance(node, tirx.Evaluate)
+        call = node.value if is_statement else node
+        intrinsic = _intrinsic_of(call)
+        if intrinsic is None or bool(intrinsic.returns) == is_statement:
+            return node
+        span = call.span or node.span
+        try:
+            code = intrinsic.expand(call.args, Expansion(arch, span, requests))
+        except ValueError as error:
+            findings.append(intrinsic.finding(error, span))
+            return node
+        return code if is_statement else with_span(code, span)
+
+    body = tvm_ffi.structural_map(
+        func.body, [(tirx.Evaluate, expand), (tvm.ir.Call, expand)], order="post"
+    )
+    if findings:
+        raise SyncError(*dict.fromkeys(findings))
+    if "shared_scratch" in requests:
+        body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, _keep_dynamic_shared_aligned))
+    func = func.with_body(body, func.span)
+    if "cooperative" in requests:
+        params = [*map(str, func.attrs.get(_LAUNCH_PARAMS, ())), _COOPERATIVE]
+        func = func.with_attr(_LAUNCH_PARAMS, list(dict.fromkeys(params)))
+    return func.with_attr(REQUESTS, sorted(requests | (requests_of(func) or set())))
+
+
+def _keep_dynamic_shared_aligned(alloc: tirx.AllocBuffer) -> tirx.AllocBuffer:
+    """Dynamic shared memory follows static, so scratch would shift its swizzled tiles."""
+    if alloc.buffer.scope() != "shared.dyn":
+        return alloc
+    annotations = {**alloc.annotations, "buffer_data_alignment": tirx.const(_SWIZZLE_ALIGNMENT)}
+    return tirx.AllocBuffer(alloc.buffer, annotations, alloc.span)
+
+
+def lower(func: tirx.PrimFunc, arch: str) -> tirx.PrimFunc:
+    """Apply the intrinsics' rules, and nothing else.
+
+    Parameters
+    ----------
+    func
+        The kernel.
+    arch
+        The target, such as ``"sm_100a"``.
+
+    Returns
+    -------
+    PrimFunc
+        The kernel in TVM's own ops, for reading or for other TIRx tools.
+
+    Raises
+    ------
+    SyncError
+        If the target lacks one of its instructions.
+
+    Examples
+    --------
+    >>> print(tirx_sync.lower(kernel, "sm_100a").script())
+    """
+    if not isinstance(func, tirx.PrimFunc):
+        raise TypeError(f"func must be a PrimFunc, got {type(func).__name__}")
+    return lower_func(func, Arch.parse(arch))

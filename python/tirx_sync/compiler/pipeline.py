@@ -1,0 +1,65 @@
+"""Our passes, around those of TVM's ``"tirx"`` pipeline."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
+
+from . import source_lines
+from .lowering import lower_func, requests_of, target_arch
+
+
+def _prepare(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Everything that happens to a kernel before TVM sees it."""
+    return source_lines.add_marks(lower_func(func, target_arch(func)))
+
+
+def _drop_restrict(mod: tvm.IRModule, hosts: list[str]) -> tvm.IRModule:
+    """Keep the compiler from reading synchronized data through the non-coherent cache.
+
+    TVM marks every kernel pointer ``__restrict__`` when it splits ``hosts`` from their kernels.
+    """
+    kernel_name = re.compile(f"({'|'.join(map(re.escape, hosts))})_kernel(_\\d+)?")
+    for name, func in mod.functions_items():
+        if kernel_name.fullmatch(name.name_hint):
+            mod[name] = func.without_attr("tirx.noalias")
+    return mod
+
+
+@tvm.transform.module_pass(opt_level=0, name="tirx_sync.Pipeline")
+class _Pass:
+    def __init__(self, stock: tvm.transform.Pass) -> None:
+        self.stock = stock
+
+    def transform_module(self, mod: tvm.IRModule, _: Any) -> tvm.IRModule:
+        aliased = []
+        for name, func in mod.functions_items():
+            if not isinstance(func, tirx.PrimFunc):
+                continue
+            if not (prepared := _prepare(func)).same_as(func):
+                mod = mod.clone()
+                mod[name] = prepared
+            if "no_restrict" in (requests_of(prepared) or ()):
+                aliased.append(str(func.attrs.get("global_symbol", name.name_hint)))
+        mod = self.stock(mod)
+        return _drop_restrict(mod, aliased) if aliased else mod
+
+
+class _Pipeline(_Pass):
+    def __call__(self, mod: tvm.IRModule) -> tvm.IRModule:
+        # Called through C++ like other passes, it would turn a SyncError into a RuntimeError.
+        return self.transform_module(mod, None)
+
+
+def install() -> None:
+    stock_factory = PIPELINE_MAP["tirx"]
+
+    def factory(**kwargs: Any) -> tuple[Any, ...]:
+        stock, *finalizers = stock_factory(**kwargs)
+        return (_Pipeline(stock), *finalizers)
+
+    register_tir_pipeline("tirx", factory)
