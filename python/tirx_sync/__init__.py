@@ -10,6 +10,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._plugin import load as load
+    from .compiler.lowering import lower as lower
+    from .compiler.options import options as options
     from .diagnostics import Finding as Finding
     from .diagnostics import SyncError as SyncError
     from .diagnostics import SyncWarning as SyncWarning
@@ -21,6 +24,9 @@ _EXPORTS = {
     "SyncError": "diagnostics",
     "SyncWarning": "diagnostics",
     "emit": "toolchain",
+    "load": "_plugin",
+    "lower": "compiler.lowering",
+    "options": "compiler.options",
 }
 
 __all__ = sorted(_EXPORTS)

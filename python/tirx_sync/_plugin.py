@@ -1,5 +1,63 @@
 """The entry point that ``import tvm`` calls."""
 
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+
+_SUPPORTED_TVM = "0.27"
+
 
 def autoload() -> None:
-    """Load the plugin."""
+    """Load the plugin unless it is switched off. Nothing here may break ``import tvm``."""
+    import tvm
+
+    if os.environ.get("TIRX_SYNC_AUTOLOAD") == "0" or getattr(tvm, "_RUNTIME_ONLY", False):
+        return
+    try:
+        load()
+    except ImportError as error:
+        warnings.warn(str(error), stacklevel=2)
+
+
+def load() -> None:
+    """Add the intrinsics to ``T.ptx`` and their passes to the ``"tirx"`` pipeline.
+
+    ``import tvm`` does this by itself unless ``TIRX_SYNC_AUTOLOAD=0``. Calling it again is
+    harmless.
+
+    Raises
+    ------
+    ImportError
+        If the installed TVM is not a supported version.
+    """
+    import tvm
+
+    if tvm.__version__.split(".")[:2] != _SUPPORTED_TVM.split("."):
+        raise ImportError(
+            f"tirx-sync is not loaded: it needs apache-tvm {_SUPPORTED_TVM}, and this is "
+            f"{tvm.__version__}. Run: pip install 'apache-tvm=={_SUPPORTED_TVM}.*'"
+        )
+    _install()
+
+
+@functools.cache
+def _install() -> None:
+    from .compiler import layouts, overlay, pipeline, wheels
+    from .intrinsics import (  # noqa: F401  (importing a family registers it)
+        barrier,
+        descriptors,
+        kernel,
+        mbarrier,
+        mma,
+        multimem,
+        red,
+        semaphore,
+        tcgen05,
+    )
+
+    overlay.install()
+    layouts.install()
+    pipeline.install()
+    wheels.install()

@@ -1,0 +1,117 @@
+"""Fences, the cluster barrier, and finding one thread or another CTA's shared memory."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from ..arch import SM70, SM90
+from ..compiler import stock
+from ..compiler.expansion import BrokenRule, Code, Expr, dotted, ptx, require
+from ..compiler.operands import address, choice, flag, integer
+from ..compiler.registry import intrinsic
+from .ordering import Scope, check_scope, reads_shared_data
+
+CLUSTER_RANKS = range(16)
+
+_MAP_SHARED_RANK = """
+__forceinline__ __device__ uint64_t tirx_sync_map_shared_rank(const void* ptr, uint32_t rank) {
+  uint64_t mapped;
+  asm volatile("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(ptr), "r"(rank));
+  return mapped;
+}
+"""
+
+
+@intrinsic("fence", needs=SM70)
+def fence(sem: Literal["sc", "acq_rel", "acquire", "release"], scope: Scope) -> Code:
+    """Order this thread's memory accesses, as seen within ``scope``.
+
+    Examples
+    --------
+    >>> T.ptx.fence("acq_rel", "gpu")
+    """
+    if choice("sem", sem, ("sc", "acq_rel", "acquire", "release")) in ("acquire", "release"):
+        require(SM90, f"sem={sem!r}")
+    if check_scope(scope) != "cta":
+        reads_shared_data()
+    return ptx(f"fence.{sem}.{scope}")
+
+
+@intrinsic("fence.proxy_async", needs=SM90)
+def proxy_async(space: Literal["", "global", "shared::cta", "shared::cluster"] = "") -> Code:
+    """Order this thread's ordinary accesses to ``space`` against those of TMA and the MMA.
+
+    Examples
+    --------
+    >>> T.ptx.fence.proxy_async("shared::cta")
+    """
+    choice("space", space, ("", "global", "shared::cta", "shared::cluster"))
+    return ptx(dotted("fence.proxy.async", space))
+
+
+@intrinsic("fence.mbarrier_init", needs=SM90)
+def mbarrier_init() -> Code:
+    """Release this thread's ``mbarrier.init`` calls to the cluster. A barrier must follow.
+
+    Examples
+    --------
+    >>> T.ptx.fence.mbarrier_init()
+    """
+    return ptx("fence.mbarrier_init.release.cluster")
+
+
+@intrinsic("barrier.cluster.arrive", needs=SM90)
+def cluster_arrive(sem: Literal["", "release", "relaxed"] = "", aligned: bool = True) -> Code:
+    """Arrive at the cluster's barrier. It releases unless ``sem="relaxed"``.
+
+    With ``aligned``, all threads of the warp make the same call.
+
+    Examples
+    --------
+    >>> T.ptx.barrier.cluster.arrive("relaxed")
+    """
+    choice("sem", sem, ("", "release", "relaxed"))
+    return ptx(dotted("barrier.cluster.arrive", sem, flag("aligned", aligned) and "aligned"))
+
+
+@intrinsic("barrier.cluster.wait", needs=SM90)
+def cluster_wait(acquire: bool = False, aligned: bool = True) -> Code:
+    """Wait until every thread of the cluster has arrived.
+
+    The wait always acquires; ``acquire`` only spells that out in the PTX.
+
+    Examples
+    --------
+    >>> T.ptx.barrier.cluster.wait(acquire=True)
+    """
+    modifiers = flag("acquire", acquire) and "acquire", flag("aligned", aligned) and "aligned"
+    return ptx(dotted("barrier.cluster.wait", *modifiers))
+
+
+@intrinsic("elect_sync", needs=SM90, returns="uint32")
+def elect_sync() -> Code:
+    """Nonzero in one lane of the warp, all of whose lanes must make the call.
+
+    Examples
+    --------
+    >>> if T.ptx.elect_sync():
+    ...     T.ptx.mbarrier.arrive(bar.ptr_to([0]))
+    """
+    return stock.elect_sync()
+
+
+@intrinsic("map_shared_rank", needs=SM90, returns="uint64")
+def map_shared_rank(ptr: Expr, rank: Expr) -> Code:
+    """The generic address of ``ptr``'s place in the shared memory of the cluster's CTA ``rank``.
+
+    Examples
+    --------
+    >>> T.ptx.red(T.ptx.map_shared_rank(count.ptr_to([0]), 0), 1, scope="cluster")
+    """
+    pointer = address("ptr", ptr, "shared")
+    if not pointer.is_pointer:
+        raise BrokenRule("ptr must be a pointer, got a 32-bit shared address")
+    operands = pointer.expr, integer("rank", rank, "uint32", CLUSTER_RANKS)
+    return stock.func_call(
+        "tirx_sync_map_shared_rank", *operands, source_code=_MAP_SHARED_RANK, return_type="uint64"
+    )

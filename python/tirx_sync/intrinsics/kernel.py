@@ -1,0 +1,30 @@
+"""Requests that concern the whole kernel. Protocols make them; they emit no instruction."""
+
+from __future__ import annotations
+
+from ..compiler.expansion import Code, request
+from ..compiler.registry import intrinsic
+
+
+@intrinsic("_kernel.cooperative")
+def require_cooperative_launch() -> Code:
+    """Launch so that a grid which cannot be resident all at once is an error."""
+    request("cooperative")
+
+
+@intrinsic("_kernel.no_restrict")
+def no_restrict() -> Code:
+    """Leave ``__restrict__`` off the kernel's pointers, so that no load is ``ld.global.nc``."""
+    request("no_restrict")
+
+
+@intrinsic("_kernel.align_dynamic_shared")
+def align_dynamic_shared() -> Code:
+    """Keep dynamic shared memory 1024-aligned, though static shared memory precedes it."""
+    request("shared_scratch")
+
+
+@intrinsic("_kernel.strict_tmem")
+def strict_tmem() -> Code:
+    """Make the checker's errors about tensor memory allocation stop ``tvm.compile``."""
+    request("strict_tmem")
