@@ -37,6 +37,7 @@ class AsyncOp {
  private:
   friend class AsyncQueue;
   uint64_t due_ = 0;
+  bool ordered_ = false;
   bool source_read_ = false;
   uint32_t group_[kWarpSize] = {};
 };
@@ -45,7 +46,7 @@ class AsyncOp {
 class AsyncQueue {
  public:
   bool empty() const { return pending_.empty(); }
-  void Add(std::unique_ptr<AsyncOp> op);
+  void Add(std::unique_ptr<AsyncOp> op, bool after_earlier);
   // Completes what is due once the cluster has run `steps` more instructions.
   void Advance(uint64_t steps);
   // Completes the next operation, however far off it is.

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -91,7 +92,8 @@ template <class... Parts>
   return out;
 }
 
-// "0-3, 8" for the mask 0x10F.
+// "0-3, 8" for the rising numbers 0, 1, 2, 3, 8, or for the mask 0x10F.
+std::string RangeList(std::span<const uint32_t> numbers);
 std::string LaneList(Mask lanes);
 
 }  // namespace sim

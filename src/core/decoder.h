@@ -88,7 +88,7 @@ class Decoder {
 
  private:
   int Vector(Type type, int count, Fit fit, bool written);
-  void BindAddress(const ptx::Value& address);
+  void BindAddress(const ptx::Value& base, bool generic);
 
   Linker& linker_;
   const ptx::Statement& statement_;

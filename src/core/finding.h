@@ -34,6 +34,9 @@ std::string Describe(const Cta& cta);
 Finding MakeFinding(const Inst& inst, std::string rule, Severity severity, std::string message,
                     std::string fix = "");
 
+// Refuses a program or a launch, with no instruction to blame.
+[[noreturn]] void Reject(std::string rule, std::string message, std::string fix = "");
+
 // Stops the run. The message becomes "<opcode> by <agent>: <message>".
 [[noreturn]] void Fail(const Agent& agent, std::string rule, const std::string& message,
                        std::string fix = "");

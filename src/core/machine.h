@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "core/async.h"
@@ -17,6 +18,7 @@ namespace sim {
 struct Cluster;
 struct Kernel;
 struct Launch;
+class SpinProbe;
 
 // SplitMix64. Every choice of the machine comes from one of these, so a seed fixes the run.
 class Random {
@@ -53,16 +55,25 @@ struct Cta {
 };
 
 struct Cluster {
-  Cluster(Launch& launch, uint64_t index);
+  Cluster(Launch& launch, uint64_t index, uint32_t slot);
 
   Launch& launch;
   const uint64_t index;  // In the grid of clusters.
   const Dim3 id;         // %clusterid.
-  uint32_t slot = 0;     // Which of the GPU's places for a cluster it holds.
+  const uint32_t slot;   // Which of the GPU's places for a cluster it holds.
   std::vector<std::unique_ptr<Cta>> ctas;
   AsyncQueue async;
   Extensions state;
+
+  bool exited() const;
 };
+
+// The sizes of the GPU that a module's `.target` stands for.
+struct GpuModel {
+  uint32_t sm_count, threads_per_sm, ctas_per_sm;
+  uint32_t shared_per_sm;  // With the KiB that each CTA reserves.
+};
+GpuModel ModelOf(int sm);
 
 struct LaunchConfig {
   int device = 0;
@@ -77,17 +88,19 @@ struct Launch : LaunchConfig {
 
   Machine& machine;
   const std::shared_ptr<const Kernel> kernel;
+  GpuModel gpu;
   uint64_t id = 0;  // Unique in the machine.
   std::vector<uint8_t> params;
   std::vector<uint64_t> variables;  // The address of each of the module's global variables.
+  uint64_t grid_workspace = 0;      // The address of a cooperative launch's barrier.
   uint32_t capacity = 0;            // How many clusters fit on the GPU at once.
-  bool begun = false;
   std::vector<uint32_t> unstarted;  // Indices of clusters.
-  std::vector<uint32_t> free_slots;
-  uint32_t resident = 0;
 
   Dim3 clusters() const { return {grid.x / cluster.x, grid.y / cluster.y, grid.z / cluster.z}; }
+  Dim3 CtaId(Dim3 cluster_id, uint32_t rank) const;
   uint32_t shared_bytes() const;
+  // The host memory that one resident cluster takes.
+  uint64_t cluster_bytes() const;
   // Removes a cluster that has not started, picked at random, and returns its index.
   uint32_t TakeUnstarted();
 };
@@ -95,7 +108,7 @@ struct Launch : LaunchConfig {
 struct MachineConfig {
   uint64_t seed = 0;
   int devices = 1;
-  uint32_t sm_count = 0;
+  uint32_t sm_count = 0;       // Zero for that of the kernel's target.
   uint32_t resident_ctas = 0;  // Per GPU. Zero for as many as would fit on hardware.
   uint64_t max_steps = 0;      // Warp instructions in one `Synchronize`.
   uint64_t max_memory = 0;     // Bytes that the simulator may allocate.
@@ -114,14 +127,14 @@ class Machine {
   std::string output;  // Of printf.
 
   uint64_t steps = 0;    // Warp instructions executed.
-  uint64_t changes = 0;  // Rises when memory or a synchronization object changes.
+  uint64_t changes = 0;  // Rises when an mbarrier, an allocation or a queue of work changes.
   uint64_t idle_ns = 0;  // Time skipped while every thread slept.
   uint64_t next_id = 0;
-  uint64_t Now() const { return steps + idle_ns; }
+  SpinProbe* probe = nullptr;  // Set while one runs. It stops the clock.
+  uint64_t Now() const;
 
   // Each GPU runs its launches in order, and concurrently with the other GPUs.
   std::vector<std::deque<std::unique_ptr<Launch>>> streams;
-  std::vector<std::unique_ptr<Cluster>> resident;
 
   // Checks a launch and queues it. Each argument holds the bytes of one parameter.
   void Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,
@@ -130,13 +143,17 @@ class Machine {
   // If anything throws, the remaining work is dropped.
   void Synchronize(void (*poll)());
 
+  // Refuses to go on if `bytes` more would pass `config.max_memory`.
+  void CheckMemoryLimit(uint64_t bytes, std::string_view what) const;
+
   // Whether `rule` has not yet been reported at `inst`. Asking marks it as reported.
   bool FirstReport(const std::string& rule, const Inst& inst);
 
  private:
   const std::vector<uint64_t>& Variables(const Kernel& kernel, int device);
 
-  std::map<std::pair<std::string, const Inst*>, bool> reported_;
+  std::set<std::pair<const Inst*, std::string>> reported_;
+  std::set<std::shared_ptr<const Kernel>> kernels_;  // Kept alive, since events point into them.
   std::map<std::pair<std::shared_ptr<const void>, int>, std::vector<uint64_t>> variables_;
 };
 

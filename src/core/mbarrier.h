@@ -10,6 +10,7 @@ struct MBarrier {
   int32_t pending = 0;
   int32_t tx = 0;
   uint64_t phase = 0;  // How many phases have completed.
+  bool operator==(const MBarrier&) const = default;
 };
 
 // Checks that `address` is an aligned word of shared memory. The `Ref` may be kept until the
@@ -25,7 +26,7 @@ void MBarrierExpectTx(const Agent& agent, const Ref& ref, uint32_t bytes);
 void MBarrierCompleteTx(const Agent& agent, const Ref& ref, uint32_t bytes, Order order);
 // Makes the current phase wait for one more arrival.
 void MBarrierAddPending(const Agent& agent, const Ref& ref);
-// Whether the phase of that parity has completed. If not, `lanes` sleep until it may have.
+// Whether the phase of that parity has completed.
 bool MBarrierTest(const Agent& agent, Mask lanes, const Ref& ref, uint32_t parity);
 
 }  // namespace sim

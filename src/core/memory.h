@@ -86,6 +86,9 @@ void Touch(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind, O
 uint8_t* Access(const Agent& agent, Space space, uint64_t address, uint64_t size, uint32_t align,
                 AccessKind kind, Order order);
 
+// Flags `agent` if `ref` lies in another CTA that has exited.
+void CheckOwnerIsAlive(const Agent& agent, const Ref& ref);
+
 // The shared::cluster address of `address`'s offset in the CTA of rank `rank`.
 constexpr uint32_t MapShared(uint64_t address, uint32_t rank) {
   return rank << kRankShift | static_cast<uint32_t>(address & LowBits(kRankShift));

@@ -26,6 +26,7 @@ struct Operand {
   uint8_t bits = 1;
   bool negated = false;  // `!p`.
   bool written = false;
+  bool is_address = false;
   int64_t displacement = 0;  // Of an address, `[base + displacement]`.
 };
 
@@ -42,6 +43,7 @@ struct Inst {
   std::vector<Operand> ops;  // In the order that the decoder took them.
   Operand guard;
   bool guarded = false;
+  bool reads_clock = false;
   Type type = Type::kB32;
   Space space = Space::kGeneric;
   Order order;

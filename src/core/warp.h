@@ -18,6 +18,8 @@ struct Extension {
   virtual ~Extension() = default;
   // Called when the CTA's last thread has exited. May fault.
   virtual void OnCtaExit(Cta&) {}
+  // Called on the state of a CTA and of its cluster, once `warp.live` has lost the lanes.
+  virtual void OnThreadExit(Warp&, const Inst&) {}
 };
 
 class Extensions {
@@ -31,6 +33,7 @@ class Extensions {
     return static_cast<T&>(*slots_.emplace_back(&key, std::make_unique<T>()).second);
   }
   void OnCtaExit(Cta& cta);
+  void OnThreadExit(Warp& warp, const Inst& inst);
 
  private:
   std::vector<std::pair<const void*, std::unique_ptr<Extension>>> slots_;
@@ -43,8 +46,6 @@ struct Wait {
   // Completes "... waits for " in a deadlock report.
   std::string (*describe)(const Warp&, const Wait&) = nullptr;
   uint64_t a = 0, b = 0;  // For `describe`.
-  // Set for lanes that only sleep between polls. The scheduler may wake them at any time.
-  bool dozing = false;
 };
 
 // Lanes that share a program counter.
@@ -125,17 +126,36 @@ class Warp {
   // instructions that pass the same `members` and `key`.
   bool Rendezvous(const Inst& inst, Mask lanes, Mask members, uint64_t key, Parties& parties);
 
+  // Ends the warp's turn, and lets about `nanoseconds` pass before its next.
+  void Sleep(uint32_t nanoseconds);
+
+  // Lanes that go round a loop twice, poll the same values and write nothing begin to doze: they
+  // rest until one of those values changes or nothing else can run. This only saves time.
+  void NotePoll(const uint8_t* data, uint64_t size);
+  void NoteWrite() { polls_.clear(); }
+
   // For the scheduler.
-  // Runs at most `budget` instructions and returns how many ran. Marks each in `visited`, if given.
-  uint32_t Run(uint32_t budget, uint8_t* visited = nullptr);
-  bool Ready() const;
-  bool WakeDozing();
+  uint32_t stall = 0;  // How many of its turns to skip.
+  // Runs at most `budget` instructions.
+  void Run(uint32_t budget);
+  bool ready() const { return ready_ != 0; }
+  bool dozing() const { return !watched_.empty(); }
+  bool WatchedValueChanged() const;
+  void WakeDozing();
   const std::vector<Path>& paths() const { return paths_; }
-  const Inst& InstAt(uint32_t pc) const { return code_[pc]; }
 
  private:
-  void Move(Mask lanes, const Path& to);
-  bool SwitchPath();
+  struct Poll {
+    const uint8_t* data;
+    uint64_t size, value;
+    bool operator==(const Poll&) const = default;
+  };
+
+  void Remove(Mask lanes);
+  void Add(const Path& path);
+  void Move(const Path& to);
+  bool SwitchPath(Mask preferred);
+  bool ShouldDoze();
 
   uint8_t* banks_[2];
   const Inst* code_;
@@ -143,8 +163,13 @@ class Warp {
   uint32_t pc_ = 0;
   Mask active_ = 0;
   uint32_t switch_pc_ = 0;  // On reaching this, the running path merges with or yields to another.
-  Mask starved_ = 0;        // Ready lanes that the last `Run` never came to.
+  Mask ready_ = 0;          // The lanes in `paths_` that wait for nothing.
+  Mask starved_ = 0;        // Lanes that have been ready for `starved_for_` instructions.
+  uint64_t starved_for_ = 0;
+  uint64_t stop_ = 0;  // The machine's step at which the turn ends.
+  uint64_t wake_time_ = 0;
   std::vector<Path> paths_;
+  std::vector<Poll> polls_, previous_polls_, watched_;
   std::unique_ptr<uint8_t[]> registers_;
   std::unique_ptr<uint8_t[]> local_;
   uint32_t local_bytes_;

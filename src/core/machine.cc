@@ -1,0 +1,107 @@
+#include "core/machine.h"
+
+#include "core/kernel.h"
+#include "core/scheduler.h"
+#include "core/spin_probe.h"
+
+namespace sim {
+namespace {
+
+Allocation& AllocateZeros(Machine& machine, std::string name, int device, uint64_t size) {
+  machine.CheckMemoryLimit(size, name);
+  Allocation& allocation = machine.memory.Allocate(std::move(name), device, size);
+  std::memset(allocation.data, 0, size);
+  allocation.poisoned = false;
+  return allocation;
+}
+
+void Initialize(const ptx::Module& module, const ptx::Variable& variable,
+                const std::vector<uint64_t>& addresses, uint8_t* data) {
+  for (const ptx::Value& value : variable.initializer) {
+    std::optional<uint64_t> bits;
+    if (value.is_literal()) {
+      bits = ptx::LiteralBits(value, variable.type);
+    } else if (auto it = module.variable_index.find(value.name);
+               it != module.variable_index.end() && addresses[it->second]) {
+      bits = addresses[it->second] + value.bits;
+    }
+    if (!bits) {
+      Reject("unsupported", Str("PTX line ", variable.line, ": the initializer of ", variable.name,
+                                " may hold only literals and the addresses of global variables"));
+    }
+    std::memcpy(data, &*bits, std::min(Bytes(variable.type), 8u));
+    data += Bytes(variable.type);
+  }
+}
+
+}  // namespace
+
+Machine::Machine(const MachineConfig& config)
+    : config(config), random(config.seed), streams(config.devices) {}
+
+Machine::~Machine() = default;
+
+uint64_t Machine::Now() const { return (probe ? probe->first_step() : steps) + idle_ns; }
+
+void Machine::CheckMemoryLimit(uint64_t bytes, std::string_view what) const {
+  if (bytes <= config.max_memory && memory.owned_bytes() <= config.max_memory - bytes) return;
+  Reject("memory-limit",
+         Str(what, " would take ", bytes, " bytes, beside ", memory.owned_bytes(),
+             " in buffers; the simulator may use ", config.max_memory),
+         "raise max_memory, lower resident_ctas, or shrink the problem");
+}
+
+bool Machine::FirstReport(const std::string& rule, const Inst& inst) {
+  return reported_.emplace(&inst, rule).second;
+}
+
+const std::vector<uint64_t>& Machine::Variables(const Kernel& kernel, int device) {
+  const auto key = std::pair(kernel.module, device);
+  if (auto it = variables_.find(key); it != variables_.end()) return it->second;
+  const ptx::Module& module = *kernel.module;
+  std::vector<uint64_t> addresses(module.variables.size());
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    const ptx::Variable& variable = module.variables[i];
+    if (variable.kind == ptx::Variable::kShared || variable.is_extern) continue;
+    Allocation& allocation = AllocateZeros(*this, Str(variable.name), device, variable.size);
+    allocation.read_only = variable.kind == ptx::Variable::kConst;
+    addresses[i] = allocation.address;
+    Initialize(module, variable, addresses, allocation.data);
+  }
+  return variables_[key] = std::move(addresses);
+}
+
+void Machine::Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,
+                      const std::vector<std::string>& args) {
+  auto launch = std::make_unique<Launch>(*this, kernel, config);
+  if (args.size() != kernel->parameters.size()) {
+    Reject("invalid-launch", Str(kernel->name(), " takes ", kernel->parameters.size(),
+                                 " arguments, got ", args.size()));
+  }
+  launch->params.resize(kernel->parameter_bytes);
+  for (size_t i = 0; i < args.size(); ++i) {
+    const auto [variable, offset] = kernel->parameters[i];
+    if (args[i].size() != variable->size) {
+      Reject("invalid-launch", Str("argument ", i, " of ", kernel->name(), " must have ",
+                                   variable->size, " bytes, got ", args[i].size()));
+    }
+    std::copy(args[i].begin(), args[i].end(), launch->params.begin() + offset);
+  }
+  launch->variables = Variables(*kernel, config.device);
+  if (config.cooperative) {
+    launch->grid_workspace = AllocateZeros(*this, "the grid's barrier", config.device, 8).address;
+  }
+  kernels_.insert(std::move(kernel));
+  streams.at(config.device).push_back(std::move(launch));
+}
+
+void Machine::Synchronize(void (*poll)()) {
+  try {
+    Scheduler(*this, poll).Run();
+  } catch (...) {
+    for (auto& stream : streams) stream.clear();
+    throw;
+  }
+}
+
+}  // namespace sim

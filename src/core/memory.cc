@@ -1,0 +1,217 @@
+#include "core/memory.h"
+
+#include "core/kernel.h"
+#include "core/machine.h"
+#include "core/spin_probe.h"
+
+namespace sim {
+namespace {
+
+std::string Offset(std::string_view name, int64_t offset) {
+  if (offset == 0) return std::string(name);
+  return Str(name, offset < 0 ? " - " : " + ", Hex{offset < 0 ? -uint64_t(offset) : offset});
+}
+
+// Compilers mangle a kernel's own `x` as `_ZZ<length><kernel>E<length>x`.
+std::string_view SourceName(std::string_view name) {
+  if (!name.starts_with("_ZZ")) return name;
+  for (size_t length = 1; length < name.size(); ++length) {
+    const std::string_view head = name.substr(0, name.size() - length);
+    if (head.ends_with(Str("E", length))) return name.substr(head.size());
+  }
+  return name;
+}
+
+std::string SharedName(const Cta& cta, uint64_t offset) {
+  const Placement* owner = nullptr;
+  for (const Placement& placement : cta.launch.kernel->shared) {
+    if (placement.offset <= offset) owner = &placement;
+  }
+  if (!owner) return Str("shared address ", Hex{offset});
+  return Str("shared ", Offset(SourceName(owner->variable->name), offset - owner->offset));
+}
+
+[[noreturn]] void OutOfBounds(const Agent& agent, uint64_t size, const std::string& where) {
+  Fail(agent, "out-of-bounds", Str("the ", size, " bytes at ", where),
+       "check the index, and guard the threads that have no element");
+}
+
+bool Fits(uint64_t offset, uint64_t size, uint64_t limit) {
+  return offset <= limit && size <= limit - offset;
+}
+
+[[gnu::cold, noreturn]] void BadGlobal(const Agent& agent, uint64_t address, uint64_t size) {
+  const Allocation* buffer = agent.warp.machine.memory.Find(address);
+  if (!buffer) {
+    const char* hint = address < 1 << 20 ? " (a null pointer, or an address in another space)" : "";
+    OutOfBounds(agent, size, Str(Hex{address}, " are in no global buffer", hint));
+  }
+  const std::string where = Offset(buffer->name, address - buffer->address);
+  if (!buffer->replicas.empty()) {
+    Fail(agent, "multimem-address", Str(where, " is a multicast address"),
+         "use a multimem instruction, or one GPU's own address");
+  }
+  if (!buffer->data) OutOfBounds(agent, size, Str(where, " have been freed"));
+  OutOfBounds(agent, size, Str(where, " are outside the buffer, which has ", buffer->size, " bytes"));
+}
+
+Ref ResolveGlobal(const Agent& agent, uint64_t address, uint64_t size) {
+  const Allocation* buffer = agent.warp.machine.memory.Find(address);
+  if (!buffer || !buffer->data || !Fits(address - buffer->address, size, buffer->size)) {
+    BadGlobal(agent, address, size);
+  }
+  return {buffer->data + (address - buffer->address), Space::kGlobal, address, nullptr, buffer};
+}
+
+[[gnu::cold]] Cta& OtherCta(const Agent& agent, Space space, uint32_t address) {
+  Cta& own = agent.warp.cta;
+  const uint32_t rank = address >> kRankShift;
+  if (rank >= own.cluster.ctas.size()) {
+    Fail(agent, "out-of-bounds",
+         Str("the shared address ", Hex{address}, " names rank ", rank, " in a cluster of ",
+             own.cluster.ctas.size()));
+  }
+  if (space == Space::kSharedCluster) return *own.cluster.ctas[rank];
+  const bool is_mbarrier = agent.inst.origin->opcode.starts_with("mbarrier");
+  const bool is_arrive = agent.inst.origin->opcode.starts_with("mbarrier.arrive");
+  Flag(agent,
+       is_arrive ? "mbarrier-remote-arrive" : is_mbarrier ? "mbarrier-remote-wait" : "remote-address",
+       Severity::kError,
+       Str("the address ", Hex{address}, " belongs to rank ", rank,
+           ", but this form reaches only the CTA's own shared memory, at rank ", own.rank),
+       "use the .shared::cluster form, or this CTA's own address");
+  return own;
+}
+
+[[gnu::cold, noreturn]] void BadShared(const Agent& agent, const Cta& cta, uint32_t offset,
+                                       uint64_t size) {
+  OutOfBounds(agent, size,
+              Str(SharedName(cta, offset), " are outside the block's ",
+                  cta.shared.size() - kSharedStart, " bytes of shared memory, of which ",
+                  cta.launch.dynamic_shared, " are dynamic"));
+}
+
+Ref ResolveShared(const Agent& agent, Space space, uint32_t address, uint64_t size) {
+  Cta* cta = &agent.warp.cta;
+  if (address >> kRankShift != cta->rank) cta = &OtherCta(agent, space, address);
+  const uint32_t offset = address & LowBits(kRankShift);
+  if (offset < kSharedStart || !Fits(offset, size, cta->shared.size())) {
+    BadShared(agent, *cta, offset, size);
+  }
+  return {&cta->shared[offset], Space::kShared, offset, cta};
+}
+
+Ref ResolvePrivate(const Agent& agent, Space space, uint64_t address, uint64_t size) {
+  const bool local = space == Space::kLocal;
+  std::vector<uint8_t>& params = agent.warp.cta.launch.params;
+  const uint64_t limit = local ? agent.warp.local_bytes() : params.size();
+  const Ref ref{local ? agent.warp.Local(agent.lane) : params.data(), space, address};
+  if (!Fits(address, size, limit)) {
+    OutOfBounds(agent, size, Str(Describe(ref), " are outside that space's ", limit, " bytes"));
+  }
+  return {ref.data + address, space, address};
+}
+
+[[gnu::cold, noreturn]] void Misaligned(const Agent& agent, const Ref& ref, uint32_t align) {
+  Fail(agent, "misaligned-access", Str(Describe(ref), " is not aligned to ", align, " bytes"),
+       "align the buffer and the index, or use a narrower access");
+}
+
+[[gnu::cold, noreturn]] void ReadOnly(const Agent& agent, const Ref& ref) {
+  Fail(agent, "read-only", Str(Describe(ref), " is read-only"));
+}
+
+}  // namespace
+
+Allocation& GlobalMemory::Add(Allocation allocation, uint64_t skew) {
+  if (allocation.size >= uint64_t{1} << (kSlotShift - 1)) {
+    Reject("memory-limit", Str(allocation.name, " has ", allocation.size,
+                               " bytes; a buffer must be smaller than 32 GiB"));
+  }
+  allocation.address = kBase + (slots_.size() << kSlotShift) + skew;
+  return *slots_.emplace_back(std::make_unique<Allocation>(std::move(allocation)));
+}
+
+Allocation& GlobalMemory::Allocate(std::string name, int device, uint64_t size) {
+  Allocation allocation;
+  allocation.name = std::move(name);
+  allocation.device = device;
+  allocation.size = size;
+  allocation.poisoned = true;
+  allocation.storage = std::make_unique_for_overwrite<uint8_t[]>(size);
+  allocation.data = allocation.storage.get();
+  std::memset(allocation.data, kPoison, size);
+  owned_bytes_ += size;
+  return Add(std::move(allocation));
+}
+
+void GlobalMemory::Free(uint64_t address) {
+  Allocation* allocation = Find(address);
+  if (!allocation) return;
+  if (allocation->storage) owned_bytes_ -= allocation->size;
+  allocation->storage.reset();
+  allocation->data = nullptr;
+  allocation->replicas.clear();
+}
+
+std::string Describe(const Ref& ref) {
+  switch (ref.space) {
+    case Space::kGlobal:
+      return Offset(ref.allocation->name, ref.address - ref.allocation->address);
+    case Space::kShared:
+      return Str(SharedName(*ref.cta, ref.address), " of ", Describe(*ref.cta));
+    case Space::kTensor:
+      return Str("TMEM lane ", ref.address / 4 / 512, ", column ", ref.address / 4 % 512, " of ",
+                 Describe(*ref.cta));
+    default:
+      return Str(ref.space == Space::kLocal ? "local" : "parameter", " address ", Hex{ref.address});
+  }
+}
+
+Ref Resolve(const Agent& agent, Space space, uint64_t address, uint64_t size, uint32_t align) {
+  if (space == Space::kGeneric) {
+    const uint64_t window = address & -kWindowSize;
+    space = window == kSharedWindow  ? Space::kSharedCluster
+            : window == kLocalWindow ? Space::kLocal
+            : window == kParamWindow ? Space::kParam
+                                     : Space::kGlobal;
+    if (space != Space::kGlobal) address -= window;
+  }
+  const bool shared = space == Space::kShared || space == Space::kSharedCluster;
+  const Ref ref = space == Space::kGlobal ? ResolveGlobal(agent, address, size)
+                  : shared                ? ResolveShared(agent, space, address, size)
+                                          : ResolvePrivate(agent, space, address, size);
+  if (address & (align - 1)) Misaligned(agent, ref, align);
+  return ref;
+}
+
+void CheckOwnerIsAlive(const Agent& agent, const Ref& ref) {
+  if (ref.cta == &agent.warp.cta || !ref.cta->exited()) return;
+  Flag(agent, "exited-cta", Severity::kError, Str(Describe(ref), " is gone: that block has exited"),
+       "end the kernel with a cluster barrier, or have the block wait for this access");
+}
+
+void Touch(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind, Order order) {
+  Machine& machine = agent.warp.machine;
+  if (kind != AccessKind::kRead &&
+      (ref.space == Space::kParam || (ref.allocation && ref.allocation->read_only))) {
+    ReadOnly(agent, ref);
+  }
+  if (ref.space == Space::kShared) CheckOwnerIsAlive(agent, ref);
+  if (kind == AccessKind::kWrite || kind == AccessKind::kReduce) {
+    if (ref.space != Space::kLocal) agent.warp.NoteWrite();
+  } else if (order.sem != Sem::kWeak && !agent.op) {
+    agent.warp.NotePoll(ref.data, size);
+  }
+  if (machine.probe) machine.probe->OnAccess(agent, ref, size, kind);
+  if (machine.observer) machine.observer->OnAccess({agent, ref, size, kind, order});
+}
+
+uint8_t* Access(const Agent& agent, Space space, uint64_t address, uint64_t size, uint32_t align,
+                AccessKind kind, Order order) {
+  const Ref ref = Resolve(agent, space, address, size, align);
+  Touch(agent, ref, size, kind, order);
+  return ref.data;
+}
+
+}  // namespace sim
