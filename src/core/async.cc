@@ -32,8 +32,9 @@ void AsyncQueue::Add(std::unique_ptr<AsyncOp> op, bool after_earlier) {
     std::copy_n(Committed(op->warp, op->kind), kWarpSize, op->group_);
   }
   if (op->ordered_) {
-    auto latest = std::ranges::find_if(
-        pending_, [&](auto& other) { return &other->warp == &op->warp && other->kind == op->kind; });
+    auto latest = std::ranges::find_if(pending_, [&](auto& other) {
+      return &other->warp == &op->warp && other->kind == op->kind;
+    });
     if (latest != pending_.end()) op->due_ = std::max(op->due_, (*latest)->due_);
   }
   if (machine.observer) machine.observer->OnAsyncIssue(*op);

@@ -16,10 +16,10 @@ std::map<std::string_view, void (*)(Decoder&)>& Registry() {
 }
 
 constexpr std::pair<std::string_view, Space> kSpaces[] = {
-    {"global", Space::kGlobal},      {"const", Space::kGlobal},
-    {"shared", Space::kShared},      {"shared::cta", Space::kShared},
-    {"local", Space::kLocal},        {"shared::cluster", Space::kSharedCluster},
-    {"param", Space::kParam},        {"param::entry", Space::kParam},
+    {"global", Space::kGlobal},     {"const", Space::kGlobal},
+    {"shared", Space::kShared},     {"shared::cta", Space::kShared},
+    {"local", Space::kLocal},       {"shared::cluster", Space::kSharedCluster},
+    {"param", Space::kParam},       {"param::entry", Space::kParam},
     {"param::func", Space::kLocal},
 };
 

@@ -27,8 +27,9 @@ void CheckShape(const Launch& l) {
           "a block must have 1 to 1024 threads, at most 64 along z, got ", l.block);
   Require(l, Within(l.grid, {kMaxCtas, 65535, 65535}) && l.grid.Count() <= kMaxCtas,
           "a grid must have 1 to ", kMaxCtas, " blocks, at most 65535 along y and z, got ", l.grid);
-  const uint32_t cluster_limit =
-      l.kernel->module->sm < 90 ? 1 : needs.max_cluster_size ? needs.max_cluster_size : kMaxClusterSize;
+  const uint32_t cluster_limit = l.kernel->module->sm < 90 ? 1
+                                 : needs.max_cluster_size  ? needs.max_cluster_size
+                                                           : kMaxClusterSize;
   Require(l,
           Within(l.cluster, {kMaxClusterSize, kMaxClusterSize, kMaxClusterSize}) &&
               l.cluster.Count() <= std::min(cluster_limit, kMaxClusterSize),
@@ -68,7 +69,10 @@ GpuModel ModelOf(int sm) {
 }
 
 Launch::Launch(Machine& machine, std::shared_ptr<const Kernel> code, const LaunchConfig& config)
-    : LaunchConfig(config), machine(machine), kernel(std::move(code)), gpu(ModelOf(kernel->module->sm)) {
+    : LaunchConfig(config),
+      machine(machine),
+      kernel(std::move(code)),
+      gpu(ModelOf(kernel->module->sm)) {
   if (machine.config.sm_count) gpu.sm_count = machine.config.sm_count;
   if (!explicit_cluster && kernel->attributes().required_cluster) {
     cluster = *kernel->attributes().required_cluster;

@@ -19,11 +19,12 @@ struct Barriers : Extension {
 
 uint64_t Stamp(const MBarrier& barrier) { return 0x7FFB'A221'0000'0000 | uint32_t(barrier.phase); }
 
-void Notify(const Agent& agent, Mask lanes, const Ref& ref, MBarrierEvent::Kind kind, uint32_t value,
-            const MBarrier& barrier, Order order) {
+void Notify(const Agent& agent, Mask lanes, const Ref& ref, MBarrierEvent::Kind kind,
+            uint32_t value, const MBarrier& barrier, Order order) {
   Machine& machine = agent.warp.machine;
   if (kind != MBarrierEvent::kWaitPassed && kind != MBarrierEvent::kWaitFailed) ++machine.changes;
-  if (machine.observer) machine.observer->OnMBarrier({agent, lanes, ref, kind, value, barrier, order});
+  if (machine.observer)
+    machine.observer->OnMBarrier({agent, lanes, ref, kind, value, barrier, order});
 }
 
 // Null, with a finding, if there is no live barrier at `ref`.
@@ -32,9 +33,9 @@ MBarrier* Find(const Agent& agent, const Ref& ref) {
   auto& live = ref.cta->state.Get<Barriers>().live;
   auto it = live.find(ref.address);
   if (it == live.end()) {
-      Flag(agent, "mbarrier-uninitialized", Severity::kError,
-           Str("the mbarrier at ", Describe(ref), " is not initialized"),
-           "put mbarrier.init, then a CTA or cluster barrier, before its first use");
+    Flag(agent, "mbarrier-uninitialized", Severity::kError,
+         Str("the mbarrier at ", Describe(ref), " is not initialized"),
+         "put mbarrier.init, then a CTA or cluster barrier, before its first use");
     return nullptr;
   }
   if (Load<uint64_t>(ref.data) != Stamp(it->second)) {
@@ -75,8 +76,8 @@ void AddTx(const Agent& agent, const Ref& ref, MBarrierEvent::Kind kind, uint32_
 std::string DescribeWait(const Ref& ref, const MBarrier* barrier, uint32_t parity) {
   const std::string what = Str("parity ", parity, " of the mbarrier at ", Describe(ref));
   if (!barrier) return what + ", which is not initialized";
-  std::string text = Str(what, ", whose phase ", barrier->phase, " lacks ", barrier->pending, " of ",
-                         barrier->expected, " arrivals");
+  std::string text = Str(what, ", whose phase ", barrier->phase, " lacks ", barrier->pending,
+                         " of ", barrier->expected, " arrivals");
   if (barrier->tx > 0) text += Str(" and ", barrier->tx, " expected bytes");
   if (barrier->tx < 0) text += Str(" and has had ", -barrier->tx, " more bytes than expected");
   return text;
@@ -116,7 +117,8 @@ void MBarrierInvalidate(const Agent& agent, const Ref& ref) {
   std::memset(ref.data, kPoison, 8);
 }
 
-MBarrier MBarrierArrive(const Agent& agent, const Ref& ref, uint32_t count, Order order, bool drop) {
+MBarrier MBarrierArrive(const Agent& agent, const Ref& ref, uint32_t count, Order order,
+                        bool drop) {
   MBarrier* barrier = Find(agent, ref);
   if (!barrier) return {};
   CheckRange(agent, ref, "an arrival's count", count, 1);

@@ -52,7 +52,8 @@ bool Fits(uint64_t offset, uint64_t size, uint64_t limit) {
          "use a multimem instruction, or one GPU's own address");
   }
   if (!buffer->data) OutOfBounds(agent, size, Str(where, " have been freed"));
-  OutOfBounds(agent, size, Str(where, " are outside the buffer, which has ", buffer->size, " bytes"));
+  OutOfBounds(agent, size,
+              Str(where, " are outside the buffer, which has ", buffer->size, " bytes"));
 }
 
 Ref ResolveGlobal(const Agent& agent, uint64_t address, uint64_t size) {
@@ -75,7 +76,9 @@ Ref ResolveGlobal(const Agent& agent, uint64_t address, uint64_t size) {
   const bool is_mbarrier = agent.inst.origin->opcode.starts_with("mbarrier");
   const bool is_arrive = agent.inst.origin->opcode.starts_with("mbarrier.arrive");
   Flag(agent,
-       is_arrive ? "mbarrier-remote-arrive" : is_mbarrier ? "mbarrier-remote-wait" : "remote-address",
+       is_arrive     ? "mbarrier-remote-arrive"
+       : is_mbarrier ? "mbarrier-remote-wait"
+                     : "remote-address",
        Severity::kError,
        Str("the address ", Hex{address}, " belongs to rank ", rank,
            ", but this form reaches only the CTA's own shared memory, at rank ", own.rank),
@@ -85,10 +88,10 @@ Ref ResolveGlobal(const Agent& agent, uint64_t address, uint64_t size) {
 
 [[gnu::cold, noreturn]] void BadShared(const Agent& agent, const Cta& cta, uint32_t offset,
                                        uint64_t size) {
-  OutOfBounds(agent, size,
-              Str(SharedName(cta, offset), " are outside the block's ",
-                  cta.shared.size() - kSharedStart, " bytes of shared memory, of which ",
-                  cta.launch.dynamic_shared, " are dynamic"));
+  OutOfBounds(
+      agent, size,
+      Str(SharedName(cta, offset), " are outside the block's ", cta.shared.size() - kSharedStart,
+          " bytes of shared memory, of which ", cta.launch.dynamic_shared, " are dynamic"));
 }
 
 Ref ResolveShared(const Agent& agent, Space space, uint32_t address, uint64_t size) {

@@ -34,7 +34,8 @@ std::vector<Position> Positions(const Kernel& kernel) {
   for (uint32_t first = 0, block = 0; first < size;) {
     uint32_t last = first;
     for (uint32_t pc = first; pc <= last; ++pc) last = std::max(last, loop_end[pc]);
-    for (uint32_t pc = first; pc <= last; ++pc) positions[pc] = {block += is_target[pc], first, last};
+    for (uint32_t pc = first; pc <= last; ++pc)
+      positions[pc] = {block += is_target[pc], first, last};
     first = last + 1;
   }
   return positions;

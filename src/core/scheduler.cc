@@ -82,7 +82,8 @@ Scheduler::Progress Scheduler::RunSlot(Launch& launch, Slot& slot) {
   const uint64_t end = machine_.steps + 1 + AnyMagnitude(random_, kMaxSliceBits);
   while (machine_.steps < end) {
     CheckLimits();
-    Progress round = Round(slot.warps, warp_stall_odds_, [&](Warp* warp) { return RunWarp(*warp); });
+    Progress round =
+        Round(slot.warps, warp_stall_odds_, [&](Warp* warp) { return RunWarp(*warp); });
     if (round == kIdle && async.empty()) break;
     if (round != kRan && !random_.Below(8)) return std::max(progress, kHeldBack);
     if (round != kRan && !async.empty()) {
@@ -200,7 +201,8 @@ void Scheduler::LookForSpin() {
 }
 
 void Scheduler::CheckLimits() {
-  if (machine_.steps - first_step_ > machine_.config.max_steps) FailStepLimit(machine_, LiveWarps());
+  if (machine_.steps - first_step_ > machine_.config.max_steps)
+    FailStepLimit(machine_, LiveWarps());
   if (++checks_ % 16 || std::chrono::steady_clock::now() < next_poll_) return;
   poll_();
   next_poll_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);

@@ -59,10 +59,10 @@ class Scheduler {
   uint64_t resident_bytes_ = 0;
   uint64_t resident_warps_ = 0;
   uint64_t turns_ = 0;
-  uint64_t idle_rounds_ = 0;     // Since a cluster last ended.
-  uint64_t quiet_since_ = 0;     // Steps and turns, at that time.
-  uint32_t probes_ = 0;          // Likewise.
-  uint64_t time_skip_ = 0;       // The last jump of the clock.
+  uint64_t idle_rounds_ = 0;  // Since a cluster last ended.
+  uint64_t quiet_since_ = 0;  // Steps and turns, at that time.
+  uint32_t probes_ = 0;       // Likewise.
+  uint64_t time_skip_ = 0;    // The last jump of the clock.
   uint64_t checks_ = 0;
   std::chrono::steady_clock::time_point next_poll_;
 };

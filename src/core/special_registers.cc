@@ -6,11 +6,11 @@
 namespace sim {
 namespace {
 
-#define SIM_VALUE(expression)                                                      \
-  []([[maybe_unused]] const Warp& warp, [[maybe_unused]] int lane,                 \
-     [[maybe_unused]] uint64_t argument) -> uint64_t {                             \
-    [[maybe_unused]] const Launch& launch = warp.cta.launch;                       \
-    return expression;                                                             \
+#define SIM_VALUE(expression)                                      \
+  []([[maybe_unused]] const Warp& warp, [[maybe_unused]] int lane, \
+     [[maybe_unused]] uint64_t argument) -> uint64_t {             \
+    [[maybe_unused]] const Launch& launch = warp.cta.launch;       \
+    return expression;                                             \
   }
 
 struct Entry {

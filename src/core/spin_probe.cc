@@ -13,7 +13,8 @@ constexpr uint32_t kQuantum = 16;
 constexpr int kMaxWindows = 12;
 constexpr size_t kMaxBytes = 1 << 22;
 
-// Whether every operand of `inst` can affect where some thread goes, whatever becomes of its result.
+// Whether every operand of `inst` can affect where some thread goes, whatever becomes of its
+// result.
 bool AlwaysSteers(const Inst& inst) {
   const std::string_view opcode = inst.origin->opcode;
   if (opcode.starts_with("nanosleep") || inst.reads_clock) return false;
@@ -101,7 +102,8 @@ void SpinProbe::Close(const Kernel& kernel, Slice& slice) {
     marked[op.reg] = true;
     slice.registers.push_back(op.reg);
   };
-  for (size_t known = SIZE_MAX; std::exchange(known, slice.registers.size()) != slice.registers.size();) {
+  for (size_t known = SIZE_MAX;
+       std::exchange(known, slice.registers.size()) != slice.registers.size();) {
     for (size_t pc = kernel.code.size(); pc-- > 0;) {
       if (!slice.visited[pc]) continue;
       const Inst& inst = kernel.code[pc];

@@ -37,7 +37,8 @@ std::string List(const std::vector<Waiter>& waiters) {
     Group& group = groups[it->second];
     group.ctas.insert(&waiter.warp->cta);
     if (&waiter.warp->cta != &group.first->warp->cta) continue;
-    for (int lane : Lanes(waiter.lanes)) group.threads.push_back(waiter.warp->index * kWarpSize + lane);
+    for (int lane : Lanes(waiter.lanes))
+      group.threads.push_back(waiter.warp->index * kWarpSize + lane);
   }
   std::string text;
   std::map<const Inst*, size_t> seen;
@@ -89,11 +90,12 @@ void FailDeadlocked(const std::vector<Warp*>& warps, std::vector<Waiter> waiters
   AddOthers(waiters, warps);
   const Launch& launch = waiters.at(0).warp->cta.launch;
   std::string headline = Str("deadlock in ", launch.kernel->name());
-  std::string fix = "find the arrival or store that each wait lacks: check counts, phases and guards";
+  std::string fix =
+      "find the arrival or store that each wait lacks: check counts, phases and guards";
   if (!launch.unstarted.empty()) {
     headline += Str(", where ", launch.unstarted.size() * launch.cluster.Count(),
-                    " blocks cannot start until one of the ", launch.capacity * launch.cluster.Count(),
-                    " resident ones exits");
+                    " blocks cannot start until one of the ",
+                    launch.capacity * launch.cluster.Count(), " resident ones exits");
     fix += "; blocks start in any order, so one may wait for another only if both are resident";
   }
   Stop("deadlock", headline, waiters, fix);
@@ -103,8 +105,8 @@ void FailStepLimit(const Machine& machine, const std::vector<Warp*>& warps) {
   std::vector<Waiter> waiters;
   AddOthers(waiters, warps);
   std::ranges::stable_partition(waiters, [](const Waiter& w) { return w.what == "running"; });
-  Stop("step-limit", Str("the run passed its limit of ", machine.config.max_steps, " steps"), waiters,
-       "look for a loop that never ends, or raise max_steps");
+  Stop("step-limit", Str("the run passed its limit of ", machine.config.max_steps, " steps"),
+       waiters, "look for a loop that never ends, or raise max_steps");
 }
 
 }  // namespace sim

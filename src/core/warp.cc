@@ -148,7 +148,8 @@ void Warp::Wake(const void* key) {
 bool Warp::Converge(const Inst& inst, Mask& lanes) {
   if (lanes == live) return true;
   Parties parties;
-  if (!Rendezvous(inst, lanes, kAllLanes, reinterpret_cast<uintptr_t>(&inst), parties)) return false;
+  if (!Rendezvous(inst, lanes, kAllLanes, reinterpret_cast<uintptr_t>(&inst), parties))
+    return false;
   lanes = parties.lanes;
   return true;
 }
@@ -200,8 +201,8 @@ bool Warp::ShouldDoze() {
 }
 
 bool Warp::WatchedValueChanged() const {
-  return std::ranges::any_of(watched_,
-                             [](const Poll& poll) { return Peek(poll.data, poll.size) != poll.value; });
+  return std::ranges::any_of(
+      watched_, [](const Poll& poll) { return Peek(poll.data, poll.size) != poll.value; });
 }
 
 void Warp::WakeDozing() {
@@ -242,7 +243,8 @@ void Warp::Run(uint32_t budget) {
     unserved &= ~active_;
     do {
       const Inst& inst = code_[pc_++];
-      if (probe) [[unlikely]] probe->OnStep(*this, active_, pc_ - 1);
+      if (probe) [[unlikely]]
+        probe->OnStep(*this, active_, pc_ - 1);
       const Mask lanes = inst.guarded ? active_ & Pred(inst.guard) : active_;
       if (lanes) inst.exec(*this, inst, lanes);
     } while (++steps < stop_ && pc_ < switch_pc_);

@@ -29,8 +29,8 @@ Program& AsProgram(void* handle) { return *static_cast<Program*>(handle); }
 
 // Text that a kernel supplied need not be UTF-8, so it travels as bytes.
 List ToList(const Finding& f) {
-  return {f.rule,  f.severity == Severity::kError, ffi::Bytes(f.message), ffi::Bytes(f.file),
-          f.line, f.fix};
+  return {f.rule, f.severity == Severity::kError, ffi::Bytes(f.message), ffi::Bytes(f.file), f.line,
+          f.fix};
 }
 
 // The pair of `body`'s result and none, or of none and the fault that it threw.
@@ -41,7 +41,8 @@ List Attempt(Body body) {
   } catch (const Fault& fault) {
     return {nullptr, ToList(fault.finding)};
   } catch (const std::bad_alloc&) {
-    return {nullptr, ToList({"memory-limit", Severity::kError, "the host is out of memory", "", 0, ""})};
+    return {nullptr,
+            ToList({"memory-limit", Severity::kError, "the host is out of memory", "", 0, ""})};
   }
 }
 
@@ -94,7 +95,8 @@ List MapBuffer(void* machine, std::string name, int device, int64_t host, int64_
   buffer.data = size ? reinterpret_cast<uint8_t*>(host) : &empty;
   buffer.size = size;
   buffer.read_only = read_only;
-  return Attempt([&] { return AsMachine(machine).memory.Add(std::move(buffer), host % 16).address; });
+  return Attempt(
+      [&] { return AsMachine(machine).memory.Add(std::move(buffer), host % 16).address; });
 }
 
 List MapMulticast(void* machine, std::string name, int64_t size, ffi::Array<int64_t> replicas) {
@@ -119,9 +121,10 @@ List HostAddress(void* machine, int64_t address, int64_t size, bool write) {
   return Attempt([&] {
     Allocation* buffer = AsMachine(machine).memory.Find(address);
     const uint64_t offset = buffer ? address - buffer->address : 0;
-    if (!buffer || !buffer->data || offset > buffer->size || uint64_t(size) > buffer->size - offset) {
-      Reject("out-of-bounds",
-             Str("the host copies ", size, " bytes at ", Hex{uint64_t(address)}, ", outside any buffer"));
+    if (!buffer || !buffer->data || offset > buffer->size ||
+        uint64_t(size) > buffer->size - offset) {
+      Reject("out-of-bounds", Str("the host copies ", size, " bytes at ", Hex{uint64_t(address)},
+                                  ", outside any buffer"));
     }
     buffer->poisoned &= !write;
     return reinterpret_cast<int64_t>(buffer->data + offset);
@@ -131,10 +134,13 @@ List HostAddress(void* machine, int64_t address, int64_t size, bool write) {
 // `shape` holds the grid, the block and, if there is one, the cluster.
 List Enqueue(void* machine, void* program, std::string name, int device, ffi::Array<int64_t> shape,
              int64_t dynamic_shared, bool cooperative, ffi::Array<ffi::Bytes> args) {
-  auto dim = [&](int i) { return Dim3{uint32_t(shape[i]), uint32_t(shape[i + 1]), uint32_t(shape[i + 2])}; };
+  auto dim = [&](int i) {
+    return Dim3{uint32_t(shape[i]), uint32_t(shape[i + 1]), uint32_t(shape[i + 2])};
+  };
   const bool clustered = shape.size() > 6;
-  const LaunchConfig config{device,    dim(0),     dim(3), clustered ? dim(6) : Dim3{}, uint32_t(dynamic_shared),
-                            clustered, cooperative};
+  const LaunchConfig config{
+      device,    dim(0),     dim(3), clustered ? dim(6) : Dim3{}, uint32_t(dynamic_shared),
+      clustered, cooperative};
   std::vector<std::string> bytes;
   for (const ffi::Bytes& arg : args) bytes.emplace_back(arg);
   return Attempt([&] {
@@ -156,7 +162,8 @@ List Synchronize(void* machine) {
 List TakeResults(void* handle) {
   Machine& machine = AsMachine(handle);
   List findings;
-  for (const Finding& finding : std::exchange(machine.findings, {})) findings.push_back(ToList(finding));
+  for (const Finding& finding : std::exchange(machine.findings, {}))
+    findings.push_back(ToList(finding));
   return {findings, ffi::Bytes(std::exchange(machine.output, {})), machine.steps};
 }
 

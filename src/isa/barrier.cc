@@ -108,13 +108,15 @@ void CheckArrival(const Agent& agent, const NamedBarrier& barrier, uint32_t id, 
   const Cta& cta = agent.warp.cta;
   const uint32_t all = cta.warps.size() * kWarpSize;
   if (count % kWarpSize || (count == 0 && FormOf(agent.inst) == kArrive)) {
-    Fail(agent, "named-barrier-count",
-         Str("the thread count of barrier ", id, " must be a positive multiple of 32, got ", count));
+    Fail(
+        agent, "named-barrier-count",
+        Str("the thread count of barrier ", id, " must be a positive multiple of 32, got ", count));
   }
   if (barrier.arrived && (count ? count : all) != (barrier.expected ? barrier.expected : all)) {
     Fail(agent, "named-barrier-count",
          Str("barrier ", id, " is given ", count ? count : all, " threads here, but ",
-             barrier.Needed(cta), " by warps ", LaneList(barrier.warps), ", which are already there"),
+             barrier.Needed(cta), " by warps ", LaneList(barrier.warps),
+             ", which are already there"),
          "give barriers that are in use at the same time different ids");
   }
   if (barrier.warps & Bit(agent.warp.index)) {
@@ -217,7 +219,8 @@ std::string DescribeClusterBarrier(const Warp& warp, const Wait&) {
   Cluster& cluster = warp.cta.cluster;
   for (auto& cta : cluster.ctas) {
     if (const Mask missing = cluster.state.Get<ClusterBarrier>().Missing(*cta)) {
-      text += Str(text.ends_with("lacks") ? "" : ";", " warps ", LaneList(missing), " of rank ", cta->rank);
+      text += Str(text.ends_with("lacks") ? "" : ";", " warps ", LaneList(missing), " of rank ",
+                  cta->rank);
     }
   }
   return text;

@@ -20,7 +20,8 @@ Ref Locate(const Agent& agent, const Operand& address) {
 Ref LocateOwn(const Agent& agent, const Operand& address, const char* rule, const char* what) {
   const Ref ref = Locate(agent, address);
   if (ref.cta != &agent.warp.cta) {
-    Fail(agent, rule, Str("the mbarrier at ", Describe(ref), " belongs to another block, so ", what));
+    Fail(agent, rule,
+         Str("the mbarrier at ", Describe(ref), " belongs to another block, so ", what));
   }
   return ref;
 }

@@ -14,7 +14,8 @@ namespace {
 int32_t InitialRegisters(const Kernel& kernel) {
   const ptx::Attributes& bounds = kernel.attributes();
   if (bounds.max_registers) return AlignUp(bounds.max_registers, 8);
-  const uint64_t threads = bounds.required_block ? bounds.required_block->Count() : bounds.max_threads;
+  const uint64_t threads =
+      bounds.required_block ? bounds.required_block->Count() : bounds.max_threads;
   if (!threads) return 0;
   const uint64_t resident = AlignUp(threads, 128) * std::max(bounds.min_ctas_per_sm, 1u);
   return std::min<uint64_t>(65536 / resident / 8 * 8, 256);
@@ -52,8 +53,8 @@ void SetMaxRegisters(Warp& warp, const Inst& inst, Mask lanes) {
   const bool held_is_known = kernel.attributes().max_registers || pool.taken[warp.index];
   if (held_is_known && (inst.mode ? more < 0 : more > 0)) {
     Flag({warp, FirstLane(lanes), inst}, "setmaxnreg", Severity::kError,
-         Str("the warp holds ", held, " registers, so it cannot ", inst.mode ? "rise" : "fall", " to ",
-             held + more));
+         Str("the warp holds ", held, " registers, so it cannot ", inst.mode ? "rise" : "fall",
+             " to ", held + more));
   }
   if (more > pool.free) return warp.Retry(inst, lanes, {&pool, DescribeWait, uint64_t(more)});
   pool.free -= more;

@@ -82,7 +82,8 @@ class Formatter {
     std::string size;
     while (const char letter = size.size() < 2 ? Accept("hlzjt") : 0) size += letter;
     if (const char c = Accept("diuoxX")) {
-      if (size.find_first_not_of('h') == size.npos) return Format(specifier + size + c, Next<int>());
+      if (size.find_first_not_of('h') == size.npos)
+        return Format(specifier + size + c, Next<int>());
       return Format(specifier + "ll" + c, Next<long long>());
     }
     if (const char c = Accept("fFeEgGaA")) return Format(specifier + c, Next<double>());

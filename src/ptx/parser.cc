@@ -298,7 +298,9 @@ class Parser {
 
   void Declare(Block& block, const Variable& variable) {
     if (variable.kind >= Variable::kGlobal) Unsupported("a global variable inside a function");
-    if (!(variable.range ? block.ranges : block.variables).emplace(variable.name, variable).second) {
+    if (!(variable.range ? block.ranges : block.variables)
+             .emplace(variable.name, variable)
+             .second) {
       lexer_.Error(Str(variable.name, " is declared twice"));
     }
   }
@@ -324,9 +326,9 @@ class Parser {
       statement.operands = ParseValues(lexer_, ";");
     } else {
       do {
-        statement.operands.push_back(lexer_.Accept("(")
-                                         ? Value{Value::kList, false, "", 0, ParseValues(lexer_, ")")}
-                                         : ParseValue(lexer_));
+        statement.operands.push_back(
+            lexer_.Accept("(") ? Value{Value::kList, false, "", 0, ParseValues(lexer_, ")")}
+                               : ParseValue(lexer_));
       } while (lexer_.Accept(","));
       lexer_.Expect(";");
     }

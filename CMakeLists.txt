@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.21)
+project(tirx_sync LANGUAGES CXX)
+
+option(TIRX_SYNC_SANITIZE "Build the simulator with AddressSanitizer and UBSan" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(cmake/Tvm.cmake)
+include(cmake/Library.cmake)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
+list(FILTER core_sources EXCLUDE REGEX "/src/shim/[^/]*$")
+tirx_sync_add_library(tirx_sync_sim ${core_sources})
+target_precompile_headers(
+  tirx_sync_sim PRIVATE
+  <algorithm> <array> <deque> <functional> <map> <memory> <optional> <set> <span> <string>
+  <unordered_map> <utility> <vector>)
+# The simulated arithmetic must round exactly as it is written.
+target_compile_options(tirx_sync_sim PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math)
+if(TIRX_SYNC_SANITIZE)
+  set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(tirx_sync_sim PRIVATE ${sanitize} -O1 -g1 -fno-omit-frame-pointer)
+  target_compile_definitions(tirx_sync_sim PRIVATE _GLIBCXX_ASSERTIONS)
+  target_link_options(tirx_sync_sim PRIVATE ${sanitize})
+endif()

@@ -1,0 +1,54 @@
+"""The compiled parts: the core, and the shim that faces TVM's runtime."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from ..diagnostics import Finding, Location, SyncError
+
+
+def _load(name: str) -> Any:
+    # An editable install keeps the libraries apart from the sources, in a second folder.
+    package = importlib.import_module(__name__.partition(".")[0])
+    for folder in package.__path__:
+        if (path := Path(folder, "sim", "lib", f"lib{name}.so")).is_file():
+            return tvm_ffi.load_module(path)
+    raise RuntimeError(f"lib{name}.so was not built; reinstall tirx-sync with a C++20 compiler")
+
+
+@functools.cache
+def core() -> Any:
+    return _load("tirx_sync_sim")
+
+
+@functools.cache
+def shim() -> Any:
+    importlib.import_module("tvm")  # It loads the runtime library that the shim links to.
+    return _load("tirx_sync_shim")
+
+
+def to_finding(fields: Sequence[Any], seed: int | None = None) -> Finding:
+    rule, is_error, message, file, line, fix = fields
+    return Finding(
+        rule=str(rule),
+        severity="error" if is_error else "warning",
+        message=bytes(message).decode(errors="backslashreplace"),
+        location=Location(os.fsdecode(bytes(file)), line) if file else None,
+        fix=str(fix),
+        seed=seed,
+    )
+
+
+def unwrap(attempt: Sequence[Any]) -> Any:
+    """The result of a core function that returns either that or a fault."""
+    result, fault = attempt
+    if fault is not None:
+        raise SyncError(to_finding(fault))
+    return result

@@ -1,0 +1,81 @@
+"""The caller's arrays, as ranges of host memory that kernels change in place."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+_DLPACK_CPU = 1
+
+
+@dataclass(frozen=True)
+class HostArray:
+    """A NumPy array or a DLPack tensor on the CPU. ``strides`` count elements."""
+
+    owner: Any
+    address: int
+    dtype: str
+    item_bits: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    read_only: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        """The distance from its first byte to the end of its last element."""
+        if 0 in self.shape:
+            return 0
+        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return ((last + 1) * self.item_bits + 7) // 8
+
+    @property
+    def contiguous(self) -> bool:
+        pairs = zip(self.shape, self.strides, _compact_strides(self.shape), strict=True)
+        return 0 in self.shape or all(n == 1 or stride == compact for n, stride, compact in pairs)
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "__dlpack__")
+
+
+def view(array: Any, name: str) -> HostArray:
+    """Describe ``array``, which errors call ``name``."""
+    if isinstance(array, np.ndarray):
+        host = _view_numpy(array, name)
+    elif is_array(array):
+        host = _view_dlpack(array, name)
+    else:
+        raise TypeError(f"{name} must be a NumPy array or a CPU tensor, got {type(array).__name__}")
+    if any(stride < 0 and n > 1 for n, stride in zip(host.shape, host.strides, strict=True)):
+        raise ValueError(f"{name} must not have a negative stride, got {host.strides}")
+    return host
+
+
+def _compact_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _view_numpy(array: np.ndarray, name: str) -> HostArray:
+    size = array.itemsize
+    if array.dtype.hasobject or not array.dtype.isnative or size == 0:
+        raise TypeError(f"{name} must hold numbers in native byte order, got {array.dtype!r}")
+    if any(stride % size for stride in array.strides):
+        raise ValueError(f"the strides of {name} must be whole elements, got {array.strides} bytes")
+    strides = tuple(stride // size for stride in array.strides)
+    address, read_only = array.__array_interface__["data"]
+    return HostArray(array, address, array.dtype.name, 8 * size, array.shape, strides, read_only)
+
+
+def _view_dlpack(array: Any, name: str) -> HostArray:
+    if array.__dlpack_device__()[0] != _DLPACK_CPU:
+        raise ValueError(f"{name} must be on the CPU, got {getattr(array, 'device', 'a device')}")
+    tensor = tvm_ffi.from_dlpack(array.detach() if hasattr(array, "detach") else array)
+    dtype, shape = tensor.dtype, tuple(tensor.shape)
+    strides = tuple(tensor.strides or _compact_strides(shape))
+    return HostArray(
+        tensor, tensor.data_ptr(), str(dtype), dtype.bits * dtype.lanes, shape, strides
+    )
