@@ -1,9 +1,9 @@
 import sys
 
 import pytest
-import stock_kernels
 import tvm
 
+import stock_kernels
 import tirx_sync
 from tirx_sync import cli, nvidia
 

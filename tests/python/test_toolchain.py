@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import tvm
-from stock_kernels import calling, reverse
 from tvm.script import tirx as T
 from tvm.support import nvcc
 
 import tirx_sync
+from stock_kernels import calling, reverse
 from tirx_sync import nvidia
 
 

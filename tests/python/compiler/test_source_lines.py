@@ -4,12 +4,12 @@ import runpy
 import shutil
 
 import pytest
-import stock_kernels
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.backend.cuda.lang.pipeline import MBarrier
 from tvm.script import tirx as T
 from tvm.script.tirx import tile as Tx
 
+import stock_kernels
 from tirx_sync import nvidia
 from tirx_sync.compiler import cuda_source
 from tirx_sync.testing import listing
