@@ -9,13 +9,18 @@ import tvm
 from tvm import tirx
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 
-from . import source_lines
+from . import options, source_lines
 from .lowering import lower_func, requests_of, target_arch
 
 
 def _prepare(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Everything that happens to a kernel before TVM sees it."""
-    return source_lines.add_marks(lower_func(func, target_arch(func)))
+    func = lower_func(func, target_arch(func))
+    if (limit_ms := options.current().watchdog_ms) is not None:
+        from .watchdog import bound_waits
+
+        func = bound_waits(func, limit_ms)
+    return source_lines.add_marks(func)
 
 
 def _drop_restrict(mod: tvm.IRModule, hosts: list[str]) -> tvm.IRModule:

@@ -1,0 +1,156 @@
+import linecache
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+from tvm.script import tirx as T
+
+import stock_kernels
+import stuck_kernels
+import tirx_sync
+from stuck_kernels import WAITS
+from tirx_sync.testing import assert_ptx
+
+ARCH = "sm_90a"
+REPORT = re.compile(
+    r"(\S+\.py):(\d+): error: block \((.*?)\), thread \((.*?)\) "
+    r"waited over (\S+) ms: (.*) \[watchdog\]"
+)
+
+
+def cuda_of(kernel, **options):
+    with tirx_sync.options(check="off", **options):
+        return tirx_sync.emit(kernel, ARCH).cuda
+
+
+def assert_reported(output, statement, values, *, thread="1, 0, 0", limit):
+    (report,) = set(REPORT.findall(output))
+    assert linecache.getline(report[0], int(report[1])).strip().startswith(statement)
+    assert report[2:5] == ("0, 0, 0", thread, limit)
+    assert re.fullmatch(values, report[5])
+
+
+def test_every_wait_is_bounded_and_assembles():
+    with tirx_sync.options(check="off", watchdog_ms=100):
+        assert_ptx(stuck_kernels.waits, ARCH, count={"trap": len(WAITS)})
+
+
+def test_the_environment_turns_it_on_and_an_option_turns_it_off(monkeypatch):
+    plain = cuda_of(stuck_kernels.waits)
+    assert "watchdog" not in plain
+    monkeypatch.setenv("TIRX_SYNC_WATCHDOG_MS", "250")
+    assert "waited over 250 ms" in cuda_of(stuck_kernels.waits)
+    assert cuda_of(stuck_kernels.waits, watchdog_ms=None) == plain
+
+
+def test_a_kernel_with_no_wait_is_unchanged():
+    assert cuda_of(stock_kernels.reverse, watchdog_ms=100) == cuda_of(stock_kernels.reverse)
+
+
+def test_loops_that_work_are_not_bounded():
+    @T.prim_func
+    def working(A: T.Buffer((1024,), "int32"), n: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        i = T.alloc_local((1,), "int32")
+        total = T.alloc_local((1,), "int32")
+        i[0] = 0
+        total[0] = 0
+        while i[0] < n:  # Counts.
+            total[0] += A[0]
+            i[0] += 1
+        while i[0] < 2 * n:  # Sums what others wrote.
+            T.ptx["ld.relaxed.gpu.global.s32"](total[0], A.ptr_to([i[0]]))
+            i[0] += 1
+        while i[0] != 0:  # Follows a list.
+            i[0] = A[i[0]]
+        while i[0] < n:  # Takes tickets.
+            T.ptx["atom.relaxed.gpu.global.add.s32"](i[0], A.ptr_to([1]), 1)
+            total[0] += i[0]
+        while i[0] != 0:  # Serves until told to stop.
+            A[2] += 1
+            T.ptx["ld.acquire.gpu.global.s32"](i[0], A.ptr_to([3]))
+        while i[0] != 1:
+            T.ptx["red.relaxed.gpu.global.add.s32"](A.ptr_to([2]), 1)
+            T.ptx["ld.acquire.gpu.global.s32"](i[0], A.ptr_to([3]))
+        A[4] = total[0]
+
+    assert cuda_of(working, watchdog_ms=100) == cuda_of(working)
+
+
+def test_a_wait_inside_a_working_loop_is_bounded_alone():
+    @T.prim_func
+    def rounds(A: T.Buffer((2,), "int32"), n: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        turn = T.alloc_local((1,), "int32")
+        seen = T.alloc_local((1,), "int32")
+        turn[0] = 0
+        while turn[0] < n:
+            T.cuda.wait_until(seen[0], A.ptr_to([0]), seen[0] > turn[0])
+            turn[0] = seen[0]
+
+    (line,) = re.findall(r"\.py:(\d+): error", cuda_of(rounds, watchdog_ms=100))
+    assert "wait_until" in linecache.getline(__file__, int(line))
+
+
+def test_a_spin_on_a_plain_load_is_bounded():
+    @T.prim_func
+    def plain(A: T.Buffer((1,), "float32")):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        while A[0] < 1.0:
+            pass
+
+    assert "expected value >= %g, saw value = %g" in cuda_of(plain, watchdog_ms=100)
+
+
+def test_a_file_name_stays_text(tmp_path):
+    file = shutil.copy(stuck_kernels.__file__, tmp_path / '%s{0}");\n#error \\.py')
+    with tirx_sync.options(check="off", watchdog_ms=100):
+        code = tirx_sync.emit(runpy.run_path(str(file))["waits"], ARCH)
+    assert r"/%%s{0}\042);\012#error \134.py:" in code.cuda
+    assert "vprintf" in code.ptx
+
+
+def simulate(kernel, *args):
+    with tirx_sync.options(check="off", watchdog_ms=1):
+        return tirx_sync.sim.run(kernel, *args, arch=ARCH, strict=False)
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_a_simulated_wait_ends_with_its_signal_or_with_a_report(name, capfd):
+    which = list(WAITS).index(name)
+    state = stuck_kernels.initial_state()
+    simulate(stuck_kernels.waits, state, which, 1)
+    assert state[1] == 1
+    with pytest.raises(tirx_sync.SyncError, match="trap") as raised:
+        simulate(stuck_kernels.waits, stuck_kernels.initial_state(), which, 0)
+    assert_reported(capfd.readouterr().out + str(raised.value), *WAITS[name], limit="1")
+
+
+@pytest.mark.requires_gpu("sm_90")
+@pytest.mark.parametrize("name", [*WAITS, "grid_sync"])
+def test_a_hang_on_the_gpu_becomes_a_report_and_an_error(name):
+    result = subprocess.run(  # A trap ruins the CUDA context.
+        [sys.executable, stuck_kernels.__file__, name],
+        env=os.environ | {"TIRX_SYNC_WATCHDOG_MS": "500"},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert "signal 1 gave 1" in result.stdout, result.stderr
+    assert "signal 0" not in result.stdout
+    assert result.returncode != 0 and "CUDA" in result.stderr
+    if name == "grid_sync":
+        values = r"expected \(value \^ \d+\) >= 2147483648, saw value = \d+"
+        assert_reported(result.stdout, "T.cuda.grid_sync(", values, thread="0, 0, 0", limit="500")
+    else:
+        assert_reported(result.stdout, *WAITS[name], limit="500")
