@@ -1,0 +1,90 @@
+"""Record what a GPU gives for the copy and mma.sync cases.
+
+From tests/python, on an H100: ``python -m differential.record_tensor differential``.
+"""
+
+import argparse
+import ctypes
+import hashlib
+import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from . import copy_cases, mma_cases
+
+CASES = copy_cases.CASES | mma_cases.CASES
+RECORDING = "h100_tensor.json"
+
+
+def digest(result):
+    return hashlib.sha256(result.tobytes()).hexdigest()[:16]
+
+
+def driver_tensor_map(array, box, *, dtype, shape, strides, swizzle=0, fill="zero", steps=None):
+    """What ``sim.TensorMap`` describes, as an argument for ``cuda_driver.run_ptx``."""
+    from cuda.bindings import driver
+    from cuda_driver import call
+
+    def encode(address):
+        tensor_map = call(
+            driver.cuTensorMapEncodeTiled,
+            driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"],
+            len(shape),
+            address(array),
+            [driver.cuuint64_t(size) for size in reversed(shape)],
+            [driver.cuuint64_t(stride) for stride in reversed(strides or [0])],
+            [driver.cuuint32_t(size) for size in reversed(box)],
+            [driver.cuuint32_t(step) for step in reversed(steps or [1] * len(shape))],
+            driver.CUtensorMapInterleave(0),
+            driver.CUtensorMapSwizzle([0, 32, 64, 128].index(swizzle)),
+            driver.CUtensorMapL2promotion(0),
+            driver.CUtensorMapFloatOOBfill(int(fill == "nan")),
+        )
+        return ctypes.string_at(tensor_map.getPtr(), 128)
+
+    return encode
+
+
+def run_on_gpu(name):
+    import cuda_driver
+
+    return CASES[name](cuda_driver.run_ptx, driver_tensor_map)
+
+
+def _device_name():
+    import cuda_driver
+
+    return cuda_driver.device_name()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help=f"where to write {RECORDING}")
+    parser.add_argument("--bytes", type=Path, help="also save the results, to study a mismatch")
+    options = parser.parse_args()
+
+    def start():
+        return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+
+    worker, results = start(), {}
+    device = worker.submit(_device_name).result()
+    for name in CASES:
+        try:
+            results[name] = worker.submit(run_on_gpu, name).result()
+        except RuntimeError as error:  # A fault on the GPU spoils the process that caused it.
+            print(f"{name}: {error}", flush=True)
+            worker.shutdown()
+            worker = start()
+    worker.shutdown()
+    recording = {"device": device, "sha256": {name: digest(r) for name, r in results.items()}}
+    (options.folder / RECORDING).write_text(json.dumps(recording, indent=0) + "\n")
+    if options.bytes:
+        np.savez_compressed(options.bytes, **results)
+    print(f"recorded {len(results)} of {len(CASES)} cases on {device}")
+
+
+if __name__ == "__main__":
+    main()
