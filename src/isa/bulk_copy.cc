@@ -1,5 +1,6 @@
 // Bulk copies and reductions of plain byte ranges, and the asynchronous stores st.async and
 // red.async.
+#include "isa/transfer.h"
 #include "tensor/issue.h"
 #include "tensor/shared_tile.h"
 
@@ -91,7 +92,7 @@ void DecodeBulk(Decoder& d, BulkForm form) {
   d.Address();
   d.Src(Type::kU32);
   if (form.signals) form.multicast = TakeReceivers(d);
-  TakeCachePolicy(d);
+  TakeCacheHint(d);
   if (form.masked) d.Src(Type::kB16);
   d.Attach(form);
   d.inst.exec = IssuePerLane<BulkCopy>;
@@ -102,7 +103,7 @@ void DecodePrefetch(Decoder& d) {
   d.Expect("global");
   d.Address();
   d.Src(Type::kU32);
-  TakeCachePolicy(d);
+  TakeCacheHint(d);
   d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
     for (int lane : Lanes(lanes)) {
       RequireMultiple({warp, lane, inst}, warp.Get(inst.ops[1], lane), kChunk);

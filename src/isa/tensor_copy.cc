@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "isa/transfer.h"
 #include "tensor/issue.h"
 #include "tensor/tensor_map.h"
 
@@ -126,7 +127,7 @@ void DecodeStore(Decoder& d, std::optional<ReduceOp> reduce) {
   TensorForm form = TakeTensor(d, "tile::scatter4");
   form.reduce = reduce;
   d.Address();
-  TakeCachePolicy(d);
+  TakeCacheHint(d);
   d.Attach(form);
   d.inst.exec = IssuePerLane<TensorStore>;
 }
@@ -140,7 +141,7 @@ void DecodeCopy(Decoder& d) {
   TensorForm form = TakeTensor(d, "tile::gather4");
   form.pair = d.Choose({"cta_group::1", "cta_group::2"}) == 1;
   form.multicast = TakeReceivers(d);
-  TakeCachePolicy(d);
+  TakeCacheHint(d);
   d.Attach(form);
   d.inst.exec = IssuePerLane<TensorLoad>;
 }
@@ -149,7 +150,7 @@ void DecodePrefetch(Decoder& d) {
   d.Expect("L2");
   d.Expect("global");
   d.Attach(TakeTensor(d, "tile::gather4"));
-  TakeCachePolicy(d);
+  TakeCacheHint(d);
   d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
     for (int lane : Lanes(lanes)) BoxOf({warp, lane, inst}, 0);
   };

@@ -26,9 +26,6 @@ Ref MBarrierIn(const Agent& agent, const Ref& ref, uint32_t rank) {
   return ResolveMBarrier(agent, Space::kSharedCluster, MapShared(ref.address, rank));
 }
 
-void TakeCachePolicy(Decoder& d) {
-  if (d.Accept("L2::cache_hint")) d.Src(Type::kB64);
-}
 
 unsigned TakeSourceFormat(Decoder& d) {
   if (!d.Accept("b8x16")) return 8;

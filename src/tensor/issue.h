@@ -46,9 +46,6 @@ Lanes MulticastRanks(const Agent& agent, uint64_t mask);
 // `ref`'s mbarrier in the CTA of rank `rank`.
 Ref MBarrierIn(const Agent& agent, const Ref& ref, uint32_t rank);
 
-// Takes `.L2::cache_hint`'s operand, which changes nothing here, if the modifier is present.
-void TakeCachePolicy(Decoder& d);
-
 // Takes `.b8x16` and its source format, if present. Returns the bits of a source element.
 unsigned TakeSourceFormat(Decoder& d);
 

@@ -97,7 +97,7 @@ class Problem:
         bits |= self.scale_ids[0] << 29 | self.scale_ids[1] << 4 | self.k96 << 31
         return bits | (self.scale_type == "ue8m0") << 23
 
-    def run(self, *, modifiers="", mask=None, last=None, flip=0):
+    def run(self, *, modifiers="", mask=(), zero_columns=None, flip=0):
         """``flip`` inverts bits of the instruction descriptor."""
         opcode = f"tcgen05.mma{'.ws' * self.ws}{'.sp' * self.sparse}"
         opcode += f".cta_group::{self.ctas}.kind::{self.kind}"
@@ -113,11 +113,13 @@ class Problem:
             self.sparse and at(METADATA),
             "%to",
             self.scale and f"{at(A_SCALES)}, {at(B_SCALES)}",
-            mask and "{" + ", ".join(map(hex, mask)) + "}",
+            mask and "{" + ", ".join(f"%v{i}" for i in range(len(mask))) + "}",
             "%yes" if self.accumulate else "%no",
-            self.d_shift or last,
+            self.d_shift or (zero_columns and "%at"),
         ]
         code = f"mov.b32 %to, {self.instruction_descriptor() ^ flip:#x};"
+        code += "".join(f"mov.b32 %v{i}, {word:#x};" for i, word in enumerate(mask))
+        code += f"mov.b64 %at, {zero_columns or 0:#x};"
         code += f"{opcode}{modifiers} {', '.join(map(str, filter(None, operands)))};"
         self.rig.issue(code, *self.descriptors)
         return self.rig.tmem

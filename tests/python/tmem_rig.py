@@ -49,10 +49,10 @@ class Rig:
         group = f"cta_group::{self._ctas}"
         body = f"""
             add.u64 %a, %base, {a:#x}; add.u64 %b, %base, {b:#x};
-            @!%leader bra issued;
+            mov.b16 %everyone, {2**self._ctas - 1}; @!%leader bra issued;
             {instruction}
             tcgen05.commit.{group}.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64
-                [bar], {2**self._ctas - 1};
+                [bar], %everyone;
             issued: mbarrier.try_wait.parity.shared.b64 %p, [bar], 0; @!%p bra issued;"""
         return self.run(body, **options)
 
@@ -89,6 +89,7 @@ class Rig:
 .shared .align 4 .b32 slot;
 .reg .b64 %cells, %bytes, %regs, %at, %base, %a, %b;
 .reg .b32 %v<132>, %x<4>, %thread, %id, %i, %to, %tile, %row, %tmem, %mine;
+.reg .b16 %everyone;
 .reg .pred %p, %leader, %allocator, %yes, %no;
 ld.param.u64 %cells, [cells]; ld.param.u64 %bytes, [bytes]; ld.param.u64 %regs, [regs];
 mov.u32 %thread, %tid.x; mov.u32 %id, %ctaid.x; mad.lo.u32 %id, %id, {LANES}, %thread;

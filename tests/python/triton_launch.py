@@ -50,6 +50,7 @@ class Launch:
 
     def __init__(self, kernel, grid, *args, **constants):
         options = {name: constants.pop(name) for name in _OPTIONS if name in constants}
+        options["enable_fp_fusion"] = True
         types = [
             arg.signature() if isinstance(arg, Descriptor) else "*" + _TYPES[arg.dtype.name]
             for arg in args

@@ -105,13 +105,13 @@ def test_the_zero_column_mask_follows_the_isas_example(run_sm100):
     problem.product[:, [bit == "1" for bit in zeroed]] = 0
     descriptor = 0x01020100 | 0b0011 << 32 | 1 << 39 | 2 << 40 | 3 << 48
     expected = problem.expected()
-    np.testing.assert_array_equal(problem.run(last=hex(descriptor)), expected)
+    np.testing.assert_array_equal(problem.run(zero_columns=descriptor), expected)
 
 
 @pytest.mark.parametrize("transposed", ["", "b"])
 def test_a_column_shift_starts_b_at_a_later_column(run_sm100, transposed):
     problem = Problem(n=128, ws=True, transposed=transposed, accumulate=False).set_up(run_sm100)
-    tmem = problem.run(last=hex(3 << 56), flip=(128 ^ 64) >> 3 << 17)
+    tmem = problem.run(zero_columns=3 << 56, flip=(128 ^ 64) >> 3 << 17)
     d = tmem[0, :, mma_problem.D : mma_problem.D + 64].view(np.float32)
     np.testing.assert_array_equal(d, problem.product[:, 3:67])
 
