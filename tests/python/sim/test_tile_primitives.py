@@ -97,11 +97,12 @@ def gemm(dtype, n, k, swizzle, ctas):
             Tx.copy_async(b[:, :], B[share * rank : share * rank + share, :], dispatch="tma_auto", mbar=loaded)
             T.cuda.mbarrier_wait(loaded, 0)
         meet()
+        address: T.let = slot[0]
         total = T.decl_buffer(
             (128, n),
             "float32",
             scope="tmem",
-            allocated_addr=slot[0],
+            allocated_addr=address,
             layout=TileLayout(S[(128, n) : (1 @ TLane, 1 @ TCol)]),
         )
         if rank == 0:
