@@ -68,7 +68,9 @@ class Problem:
         if self.sparse:
             a = self._spread(a)
         if self.scale:
-            count = stored_k // int(self.scale[5:]) if "block" in self.scale else int(self.scale[-2])
+            count = (
+                stored_k // int(self.scale[5:]) if "block" in self.scale else int(self.scale[-2])
+            )
             a, b = self._scaled("a", a, count), self._scaled("b", b, count)
         self.operands = a, b
         self.product = (-1) ** len(self.negated) * a @ b.T

@@ -84,7 +84,7 @@ class Rig:
         return f"""{HEADER.format(arch=self._arch)}
 .extern .shared .align 16 .b8 dynamic[];
 .visible .entry rig(.param .u64 cells, .param .u64 bytes, .param .u64 regs)
-    .reqnctapercluster {self._ctas} {{
+    .explicitcluster .reqnctapercluster {self._ctas} {{
 .shared .align 8 .b64 bar;
 .shared .align 4 .b32 slot;
 .reg .b64 %cells, %bytes, %regs, %at, %base, %a, %b;

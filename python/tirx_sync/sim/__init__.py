@@ -3,5 +3,6 @@
 from .launch import run, run_ptx
 from .machine import Machine, Multicast
 from .report import Report
+from .tensor_map import TensorMap
 
-__all__ = ["Machine", "Multicast", "Report", "run", "run_ptx"]
+__all__ = ["Machine", "Multicast", "Report", "TensorMap", "run", "run_ptx"]

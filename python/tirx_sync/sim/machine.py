@@ -10,6 +10,7 @@ from ..arch import Arch
 from . import arrays, program
 from .report import Report
 from .system import MAX_MEMORY, MAX_STEPS, Extent, LaunchShape, System, check_integer
+from .tensor_map import TensorMap
 
 if TYPE_CHECKING:
     import tvm
@@ -176,6 +177,8 @@ class Machine:
         return self._system.map(view, label, gpu)
 
     def _pack(self, value: Any, parameter: program.Parameter, name: str, gpu: int) -> bytes:
+        if isinstance(value, TensorMap):
+            value = value.encode(self.address(value.array, gpu, name=name))
         if not (value is None or isinstance(value, Multicast) or arrays.is_array(value)):
             return parameter.pack(value, name)
         if parameter.size != 8 or parameter.type == "f64":

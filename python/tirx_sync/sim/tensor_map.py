@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from ..diagnostics import Finding, SyncError
+from . import arrays
 
 # Each element type's number in ``tensormap.replace``, and its bits.
 _ELEMENTS = {
@@ -80,14 +81,13 @@ class TensorMap:
     shape: Sequence[int] | None = None
     strides: Sequence[int] | None = None
 
-    def _encode(self, address: int) -> bytes:
-        """The map's bytes, if the array is at ``address``."""
+    def encode(self, address: int) -> bytes:
+        """The 128 bytes, for a map kept in memory. ``address`` is from :meth:`Machine.address`."""
         dtype = _element_name(self.dtype or self.array.dtype)
         bits = _ELEMENTS[dtype][1]
-        shape = self._shape(bits)
+        shape, strides = self._geometry(bits)
         rank = len(shape)
         _require(1 <= rank <= _MAX_RANK, f"it needs 1 to {_MAX_RANK} dimensions, not {rank}")
-        strides = _dense_strides(shape, bits) if self.strides is None else self.strides
         steps = [1] * rank if self.steps is None else self.steps
         padded = dtype in _PADDED
         align = 32 if padded else 16
@@ -121,11 +121,13 @@ class TensorMap:
             self.fill == "nan",
         )
 
-    def _shape(self, bits: int) -> Sequence[int]:
+    def _geometry(self, bits: int) -> tuple[Sequence[int], Sequence[int]]:
         if self.shape is not None:
-            return self.shape
-        *outer, inner = self.array.shape or (1,)
-        return [*outer, inner * self.array.itemsize * 8 // bits]
+            return self.shape, self.strides or _dense_strides(self.shape, bits)
+        view = arrays.view(self.array, "a tensor map's array")
+        _require(view.strides[-1:] == (1,), "the array's last dimension must be contiguous")
+        shape = [*view.shape[:-1], view.shape[-1] * view.item_bits // bits]
+        return shape, self.strides or [step * view.item_bits // 8 for step in view.strides[:-1]]
 
     def _check_rows(self, width: float) -> None:
         _require(
@@ -166,7 +168,7 @@ def encode_for_tvm(dtype: object, rank: int, address: int, *numbers: int) -> byt
         dtype="tfloat32" if forced == [11] else str(dtype),
         shape=shape,
         strides=strides,
-    )._encode(address)
+    ).encode(address)
 
 
 def _element_name(dtype: object) -> str:

@@ -3,6 +3,8 @@
 A case takes ``run_ptx`` and a maker of tensor maps, and returns all the memory that it may change.
 """
 
+import math
+
 import numpy as np
 
 from .float_bits import elements, random_bytes
@@ -45,7 +47,7 @@ def _kernel(body, expected, ctas):
 .target sm_90a
 .address_size 64
 .visible .entry copy(.param .align 64 .b8 map[128], .param .u64 data, .param .u64 tiles,
-                     .param .u64 arrived) .reqnctapercluster {ctas} {{
+                     .param .u64 arrived) .explicitcluster .reqnctapercluster {ctas} {{
 .shared .align 1024 .b8 tile[{TILE}];
 .shared .align 8 .b64 bar;
 .reg .b64 %map, %data, %own, %flag, %at, %wide;
@@ -98,7 +100,7 @@ def _tensor(name, body, dtype, shape, box, start, *, loads, ctas=1, **options):
     for extent in reversed(shape[:-1]):
         strides.insert(0, strides[0] * extent)
     steps = options.get("steps", [1] * len(box))
-    moved = width * int(np.prod([-(-size // step) for size, step in zip(box, steps, strict=True)]))
+    moved = width * box[-1] * math.prod(-(-box[i] // steps[i]) for i in range(len(box) - 1))
     body = body.replace("DIM", f"{len(box)}d")
     body = body.replace("BOX", f"[%map, {{{', '.join(map(str, reversed(start)))}}}]")
     tensor = dict(box=box, dtype=dtype, shape=shape, strides=strides[1:], **options)
@@ -106,7 +108,9 @@ def _tensor(name, body, dtype, shape, box, start, *, loads, ctas=1, **options):
 
 
 def _load(name, *tensor, at=0, **options):
-    body = f"@%first cp.async.bulk.tensor.DIM.shared::cta.global.{_SIGNAL} [%tile+{at}], BOX, [%bar];"
+    body = (
+        f"@%first cp.async.bulk.tensor.DIM.shared::cta.global.{_SIGNAL} [%tile+{at}], BOX, [%bar];"
+    )
     _tensor(f"tensor load {name}", body, *tensor, loads=True, **options)
 
 
@@ -122,9 +126,13 @@ def _tiled_copies():
         for span in 0, 32, 64, 128:
             for at in 0, 384:
                 box = 20, (span or 48) // 2
-                copy(f"swizzle {span} at {at}", "uint16", (30, 96), box, (3, 8), swizzle=span, at=at)
+                copy(
+                    f"swizzle {span} at {at}", "uint16", (30, 96), box, (3, 8), swizzle=span, at=at
+                )
         for span, width in (32, 16), (64, 32), (64, 48), (128, 16), (128, 64), (128, 96):
-            copy(f"{width} in swizzle {span}", "uint8", (30, 128), (12, width), (1, 16), swizzle=span)
+            copy(
+                f"{width} in swizzle {span}", "uint8", (30, 128), (12, width), (1, 16), swizzle=span
+            )
         for rank in range(1, 6):
             shape, box, start = (3, 4, 3, 5, 24), (2, 3, 2, 4, 16), (2, 1, 0, 2, 12)
             copy(f"rank {rank}", "uint32", shape[-rank:], box[-rank:], start[-rank:])
@@ -132,6 +140,10 @@ def _tiled_copies():
             copy(f"ragged {dtype}", dtype, (18, 27), (16, 16), (4, 16))
         copy("steps", "uint32", (7, 20, 16), (5, 16, 8), (1, 6, 4), steps=(2, 3, 1))
         copy("outside", "uint32", (8, 16), (4, 8), (8, 0))
+    _load("inner step", "uint32", (8, 32), (4, 16), (0, 0), steps=(1, 2))
+    _load("from a misaligned column", "uint32", (8, 16), (4, 8), (0, 1))
+    _load("to a misaligned tile", "uint32", (8, 16), (4, 8), (0, 0), at=64)
+    _store("before the start", "uint32", (8, 16), (4, 8), (-1, 0))
     _load("before the start", "uint16", (4, 10, 64), (3, 8, 32), (-1, -3, -8), swizzle=64)
     for dtype in _KINDS:
         if "float" in dtype:
@@ -163,7 +175,9 @@ def _tiled_copies():
 def _map_built_by_the_kernel():
     """The map is built from zeros in the tile, and published in the last 128 bytes of the data."""
     fields = "rank 1|elemtype 6|swizzle_mode 2|fill_mode 0|interleave_layout 0|box_dim 0, 32|"
-    fields += "box_dim 1, 8|global_dim 0, 40|global_dim 1, 9|element_stride 0, 1|element_stride 1, 1"
+    fields += (
+        "box_dim 1, 8|global_dim 0, 40|global_dim 1, 9|element_stride 0, 1|element_stride 1, 1"
+    )
     replace = "@%first tensormap.replace.tile.{}.shared::cta.b1024.{} [%tile], {};\n".format
     body = "mad.lo.u32 %r4, %lane, 4, %tile; st.shared.b32 [%r4], 0; bar.warp.sync -1;\n"
     for field in fields.split("|"):

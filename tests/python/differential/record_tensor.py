@@ -17,10 +17,11 @@ from . import copy_cases, mma_cases
 
 CASES = copy_cases.CASES | mma_cases.CASES
 RECORDING = "h100_tensor.json"
+FAULT = "fault"
 
 
 def digest(result):
-    return hashlib.sha256(result.tobytes()).hexdigest()[:16]
+    return FAULT if result is FAULT else hashlib.sha256(result.tobytes()).hexdigest()[:16]
 
 
 def driver_tensor_map(array, box, *, dtype, shape, strides, swizzle=0, fill="zero", steps=None):
@@ -31,7 +32,7 @@ def driver_tensor_map(array, box, *, dtype, shape, strides, swizzle=0, fill="zer
     def encode(address):
         tensor_map = call(
             driver.cuTensorMapEncodeTiled,
-            driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"],
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"),
             len(shape),
             address(array),
             [driver.cuuint64_t(size) for size in reversed(shape)],
@@ -48,7 +49,7 @@ def driver_tensor_map(array, box, *, dtype, shape, strides, swizzle=0, fill="zer
     return encode
 
 
-def run_on_gpu(name):
+def _run_on_gpu(name):
     import cuda_driver
 
     return CASES[name](cuda_driver.run_ptx, driver_tensor_map)
@@ -60,30 +61,36 @@ def _device_name():
     return cuda_driver.device_name()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, help=f"where to write {RECORDING}")
-    parser.add_argument("--bytes", type=Path, help="also save the results, to study a mismatch")
-    options = parser.parse_args()
+def run_all():
+    """The GPU's name, and each case's result, which may be ``FAULT``."""
 
     def start():
-        return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
     worker, results = start(), {}
     device = worker.submit(_device_name).result()
     for name in CASES:
         try:
-            results[name] = worker.submit(run_on_gpu, name).result()
+            results[name] = worker.submit(_run_on_gpu, name).result()
         except RuntimeError as error:  # A fault on the GPU spoils the process that caused it.
             print(f"{name}: {error}", flush=True)
+            results[name] = FAULT
             worker.shutdown()
             worker = start()
     worker.shutdown()
+    return device, results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path, help=f"where to write {RECORDING}")
+    parser.add_argument("--bytes", type=Path, help="also save the results, to study a mismatch")
+    options = parser.parse_args()
+    device, results = run_all()
     recording = {"device": device, "sha256": {name: digest(r) for name, r in results.items()}}
     (options.folder / RECORDING).write_text(json.dumps(recording, indent=0) + "\n")
     if options.bytes:
         np.savez_compressed(options.bytes, **results)
-    print(f"recorded {len(results)} of {len(CASES)} cases on {device}")
 
 
 if __name__ == "__main__":

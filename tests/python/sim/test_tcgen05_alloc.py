@@ -44,10 +44,14 @@ mad.wide.u32 %at, %thread, 4, %at; st.global.b32 [%at], %result;
 def test_live_allocations_do_not_overlap():
     sizes = [256, 128, 64, 64]
     allocs, frees = ([step(i, size) for i, size in enumerate(sizes)] for step in (alloc, free))
-    gather = "and.b32 %rank, %thread, 3; mov.u32 %result, slots; mad.lo.u32 %rank, %rank, 4, %result;"
+    gather = (
+        "and.b32 %rank, %thread, 3; mov.u32 %result, slots; mad.lo.u32 %rank, %rank, 4, %result;"
+    )
     gather += "ld.shared.b32 %result, [%rank]; mov.u32 %rank, 0;"
     starts = run(*allocs, gather, *frees)[:4]
-    columns = [c for start, size in zip(starts, sizes, strict=True) for c in range(start, start + size)]
+    columns = [
+        c for start, size in zip(starts, sizes, strict=True) for c in range(start, start + size)
+    ]
     assert sorted(columns) == list(range(512))
 
 

@@ -121,7 +121,9 @@ def test_st_bulk_zeroes_a_range():
     tiles = noise(1, TILE)
     expected = tiles.copy()
     expected[0, 8:48] = 0
-    np.testing.assert_array_equal(run("st.bulk.shared::cta [%tile+8], 40, 0;", tiles=tiles), expected)
+    np.testing.assert_array_equal(
+        run("st.bulk.shared::cta [%tile+8], 40, 0;", tiles=tiles), expected
+    )
 
 
 def test_asynchronous_releases_to_global_memory_land():
