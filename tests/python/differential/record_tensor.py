@@ -18,6 +18,10 @@ from . import copy_cases, mma_cases
 CASES = copy_cases.CASES | mma_cases.CASES
 RECORDING = "h100_tensor.json"
 FAULT = "fault"
+_DRIVER_TYPES = (
+    "uint8 uint16 uint32 int32 uint64 int64 float16 float32 float64 bfloat16 float32_ftz "
+    "tfloat32 tfloat32_ftz"
+).split()
 
 
 def digest(result):
@@ -26,25 +30,30 @@ def digest(result):
 
 def driver_tensor_map(array, box, *, dtype, shape, strides, swizzle=0, fill="zero", steps=None):
     """What ``sim.TensorMap`` describes, as an argument for ``cuda_driver.run_ptx``."""
-    from cuda.bindings import driver
-    from cuda_driver import call
+
+    def innermost_first(ctype, values):
+        return (ctype * 5)(*reversed(values))
 
     def encode(address):
-        tensor_map = call(
-            driver.cuTensorMapEncodeTiled,
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype.upper()}"),
+        spare = ctypes.create_string_buffer(256)
+        aligned = -(-ctypes.addressof(spare) // 128) * 128
+        status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
+            ctypes.c_void_p(aligned),
+            _DRIVER_TYPES.index(dtype),
             len(shape),
-            address(array),
-            [driver.cuuint64_t(size) for size in reversed(shape)],
-            [driver.cuuint64_t(stride) for stride in reversed(strides or [0])],
-            [driver.cuuint32_t(size) for size in reversed(box)],
-            [driver.cuuint32_t(step) for step in reversed(steps or [1] * len(shape))],
-            driver.CUtensorMapInterleave(0),
-            driver.CUtensorMapSwizzle([0, 32, 64, 128].index(swizzle)),
-            driver.CUtensorMapL2promotion(0),
-            driver.CUtensorMapFloatOOBfill(int(fill == "nan")),
+            ctypes.c_void_p(address(array)),
+            innermost_first(ctypes.c_uint64, shape),
+            innermost_first(ctypes.c_uint64, strides),
+            innermost_first(ctypes.c_uint32, box),
+            innermost_first(ctypes.c_uint32, steps or [1] * len(shape)),
+            0,  # No interleaving.
+            [0, 32, 64, 128].index(swizzle),
+            0,  # No L2 promotion.
+            int(fill == "nan"),
         )
-        return ctypes.string_at(tensor_map.getPtr(), 128)
+        if status:
+            raise RuntimeError(f"cuTensorMapEncodeTiled failed with {status}")
+        return ctypes.string_at(aligned, 128)
 
     return encode
 

@@ -1,10 +1,10 @@
 """tcgen05.mma gives NumPy's answer in every kind and layout, and changes nothing else."""
 
-import mma_problem
 import numpy as np
 import pytest
-from mma_problem import Problem
 
+import mma_problem
+from mma_problem import Problem
 from tirx_sync import SyncError, sim
 
 BF16 = {"a": "bf16", "b": "bf16"}

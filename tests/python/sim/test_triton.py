@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+
 import triton_matmuls as matmuls
 from triton_launch import Descriptor, Launch
 
