@@ -87,6 +87,9 @@ uint64_t ReduceFloat(ReduceOp op, Type type, uint64_t old, uint64_t operand, boo
   double a = DecodeFloat(type, old), b = DecodeFloat(type, operand);
   if (op == ReduceOp::kMin) return EncodeFloat(type, MinNumber(a, b));
   if (op == ReduceOp::kMax) return EncodeFloat(type, MaxNumber(a, b));
+  if (type == Type::kF64 && flush && std::isnan(a) != std::isnan(b)) {
+    return std::isnan(a) ? old : operand;  // Global memory leaves a signalling NaN as it is.
+  }
   if (type == Type::kF32 && flush) {
     return EncodeFloat(type, FlushSubnormal(FlushSubnormal(a) + FlushSubnormal(b)));
   }

@@ -38,7 +38,7 @@ void RunAtomic(Warp& warp, const Inst& inst, Mask lanes) {
     for (uint32_t i = 0; i < a.count; ++i) {
       uint8_t* element = ref.data + i * bytes;
       old[i] = LoadElement(element, bytes);
-      StoreElement(warp.machine, element, Updated(warp, inst, lane, i, old[i], global), bytes);
+      StoreElement(element, Updated(warp, inst, lane, i, old[i], global), bytes);
     }
     for (uint32_t i = 0; i < a.results; ++i) SetWide(warp, inst.ops[i], lane, old[i]);
   }

@@ -100,6 +100,19 @@ uint64_t EncodeStochastic(Type type, double value, uint64_t random, bool finite)
                      Rounding::kNearestEven, finite);
 }
 
+// Most conversions give a canonical NaN. These are the ones in which an H100 keeps the payload.
+std::optional<uint64_t> KeptNaN(const Inst& inst, uint64_t bits) {
+  const Conversion& c = Of(inst);
+  if (c.rounding == Rounding::kNearestAway) return (bits & 0xFFFFE000) - (c.finite << 13);
+  if (c.to == c.from && inst.mode == 0 && !c.integral && Bits(c.to) >= 32) return bits;
+  if (c.to != kF64 && c.from != kF64) return std::nullopt;
+  if (c.from == kF32 && inst.mode & kFlush) bits = 0x7FFFFFFF;
+  auto mantissa = [](Type type) { return std::countr_zero(EncodeFloat(type, INFINITY)); };
+  uint64_t sign = bits >> (Bits(c.from) - 1) & 1;
+  uint64_t payload = bits << (64 - mantissa(c.from)) | uint64_t{1} << 63;
+  return sign << (Bits(c.to) - 1) | EncodeFloat(c.to, INFINITY) | payload >> (64 - mantissa(c.to));
+}
+
 // Any float conversion. A packed result comes from one packed source, or from one f32 source for
 // each element, the highest first.
 void ConvertFloats(Warp& warp, const Inst& inst, Mask lanes) {
@@ -117,7 +130,11 @@ void ConvertFloats(Warp& warp, const Inst& inst, Mask lanes) {
                           ? EncodeStochastic(to.element, value,
                                              warp.Get(inst.ops.back(), lane) >> 16 * i, c.finite)
                           : EncodeFloat(to.element, value, c.rounding, c.finite);
-      if (c.to == kF32) bits = F32::Flush({inst.mode}, static_cast<uint32_t>(bits));
+      if (std::isnan(value)) bits = KeptNaN(inst, source).value_or(bits);
+      if (c.to == kF32 && inst.mode & kFlush &&
+          std::fabs(DecodeFloat(kF32, EncodeFloat(kF32, 2 * value, c.rounding))) < 0x1p-125) {
+        bits &= F32::kSign;
+      }
       result |= bits << i * to_stride;
     }
     warp.Set(inst.ops[0], lane, result);
@@ -127,7 +144,8 @@ void ConvertFloats(Warp& warp, const Inst& inst, Mask lanes) {
 // The conversions between f32 and a half, which fill the epilogues of real kernels, vectorize.
 template <class Half>
 Handler HalfConversion(const Conversion& c) {
-  if (c.to == kF32) return Lanewise([](uint32_t a) { return F32::Write({}, Half::Read({}, a)); });
+  if (c.from == kBF16) return Lanewise([](uint32_t a) { return a << 16; });
+  if (c.from == kF16) return Lanewise([](uint32_t a) { return F32::Write({}, F16ToFloat(a)); });
   if (Info(c.to).count == 1) return Lanewise([](float a) { return Half::Write({}, a); });
   return Lanewise([](float a, float b) { return Half::Write({}, a) << 16 | Half::Write({}, b); });
 }
@@ -152,7 +170,8 @@ Rounding TakeRounding(Decoder& d, Names names) {
 // The modifiers of a conversion among integers, f16, bf16, f32 and f64.
 void TakeBasicModifiers(Decoder& d, Conversion& c) {
   if (!IsFloat(c.to) && !IsFloat(c.from)) return;
-  TakeFlag(d, c.to == kF32 || c.from == kF32, "ftz", kFlush);
+  // On its way to f16, an H100 does not flush a subnormal f32.
+  TakeFlag(d, c.to == kF32 || c.from == kF32, "ftz", c.to == kF16 ? 0 : uint32_t{kFlush});
   TakeFlag(d, true, "sat", kSaturate);
   if (c.from == kF32 && Bits(c.to) == 16 && IsFloat(c.to)) {
     TakeFlag(d, true, "relu", kRelu);

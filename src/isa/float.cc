@@ -76,6 +76,18 @@ void SetRounded(Decoder& d, Type type, bool required, Handler exec) {
   };
 }
 
+// .ftz looks at the result rounded to full precision, so it also flushes some results that would
+// round up to the least normal number. The same operation with a `doubled` result finds them.
+template <class T>
+T FlushTiny(Mode m, T result, T doubled) {
+  if constexpr (sizeof(T) == 8) return result;
+  bool tiny = (std::fabs(result) == 0x1p-126f) & (std::fabs(doubled) < 0x1p-125f);
+  return (m & kFlush) & tiny ? std::copysign(T{0}, result) : result;
+}
+
+constexpr auto kProduct = [](Mode m, auto a, auto b) { return FlushTiny(m, a * b, 2 * a * b); };
+constexpr auto kQuotient = [](Mode m, auto a, auto b) { return FlushTiny(m, a / b, 2 * a / b); };
+
 // `a * b + c` as a float that rounds to a half as the exact result would. For the other operations
 // a float's own rounding is harmless.
 float FmaToOdd(float a, float b, float c) {
@@ -101,7 +113,9 @@ void FmaOutOfBounds(Warp& warp, const Inst& inst, Mask lanes) {
 
 Handler FmaHandler(Type type) {
   auto half = [](Mode, float a, float b, float c) { return FmaToOdd(a, b, c); };
-  auto full = [](Mode, auto a, auto b, auto c) { return std::fma(a, b, c); };
+  auto full = [](Mode m, auto a, auto b, auto c) {
+    return FlushTiny(m, std::fma(a, b, c), std::fma(2 * a, b, 2 * c));
+  };
   if (IsHalf(type)) return IsF16(type) ? Elementwise<3, F16>(half) : Elementwise<3, BF16>(half);
   return type == kF32x2 ? Elementwise<3, F32, uint64_t>(full) : ForF32OrF64<3>(type, full);
 }
@@ -136,7 +150,7 @@ void DecodeBasic(Decoder& d, Arithmetic op, Type type) {
   SetRounded(d, type, op == kFma,
              op == kAdd   ? ForAnyFloat<2>(type, [](Mode, auto a, auto b) { return a + b; })
              : op == kSub ? ForAnyFloat<2>(type, [](Mode, auto a, auto b) { return a - b; })
-             : op == kMul ? ForAnyFloat<2>(type, [](Mode, auto a, auto b) { return a * b; })
+             : op == kMul ? ForAnyFloat<2>(type, kProduct)
                           : FmaHandler(type));
   if (op == kFma && IsHalf(type) && d.Accept("oob")) {
     d.Attach(std::exchange(d.inst.exec, FmaOutOfBounds));
@@ -153,7 +167,7 @@ void DecodeDiv(Decoder& d, Type type) {
       return std::fabs(b) > 0x1p126f ? a * std::copysign(0.0f, b) : a / b;
     });
   } else {
-    d.inst.exec = ForF32OrF64<2>(type, [](Mode, auto a, auto b) { return a / b; });
+    d.inst.exec = ForF32OrF64<2>(type, kQuotient);
     if (type != kF32 || !d.Accept("full")) SetRounded(d, type, true, d.inst.exec);
   }
 }
@@ -188,7 +202,10 @@ void DecodeAbsOrNeg(Decoder& d, Type type) {
   TakeFlush(d, type);
   TakeOperands(d, type, 1);
   d.inst.exec = ForElement(type, []<class E>(E) {
-    return Elementwise<1, E>([](Mode m, auto a) { return m & kNegate ? -a : std::fabs(a); });
+    return Elementwise<1, E>([](Mode m, auto a) {
+      // An f64 NaN becomes quiet and keeps its sign.
+      return a != a ? a + a : m & kNegate ? -a : std::fabs(a);
+    });
   });
 }
 
@@ -226,7 +243,7 @@ Handler UpperWordOnly(F) {
   });
 }
 
-constexpr auto kReciprocal = [](Mode, auto a) { return 1 / a; };
+constexpr auto kReciprocal = [](Mode m, auto a) { return kQuotient(m, decltype(a){1}, a); };
 constexpr auto kSquareRoot = [](Mode, auto a) { return std::sqrt(a); };
 constexpr auto kReciprocalRoot = [](Mode, auto a) {
   return static_cast<decltype(a)>(1 / std::sqrt(double{a}));

@@ -38,7 +38,11 @@ struct ElementBits {
 
 struct F16 : ElementBits<uint32_t, 16, 0x7C00> {
   static float Read(Mode m, Word x) { return F16ToFloat(Flush(m, x)); }
-  static Word Write(Mode m, float x) { return Flush(m, FloatToF16(Clamp(m, x))); }
+  static Word Write(Mode m, float x) {
+    // .ftz looks at the result rounded to full precision, not at the coarser subnormal.
+    x = Clamp(m, x);
+    return FloatToF16((m & kFlush) & (std::fabs(x) < 0x1.FFEp-15f) ? std::copysign(0.0f, x) : x);
+  }
 };
 
 struct BF16 : ElementBits<uint32_t, 16, 0x7F80> {

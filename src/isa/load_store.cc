@@ -29,8 +29,7 @@ void StoreElements(Warp& warp, const Inst& inst, Mask lanes) {
     uint8_t* to = Access({warp, lane, inst}, inst.space, warp.Address(inst.ops[0], lane), size,
                          size, AccessKind::kWrite, inst.order);
     for (uint32_t i = 0; i < count; ++i) {
-      StoreElement(warp.machine, to + i * sizeof(T), GetWide(warp, inst.ops[1 + i], lane),
-                   sizeof(T));
+      StoreElement(to + i * sizeof(T), GetWide(warp, inst.ops[1 + i], lane), sizeof(T));
     }
   }
 }

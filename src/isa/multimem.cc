@@ -68,7 +68,7 @@ void Update(Warp& warp, const Inst& inst, Mask lanes) {
       for (unsigned r = 0; r < m.count; ++r, data += bytes) {
         uint64_t value = warp.Get(inst.ops[1 + r], lane);
         value = Reduce(m.op, inst.type, LoadElement(data, bytes), value, true);
-        StoreElement(warp.machine, data, value, bytes);
+        StoreElement(data, value, bytes);
       }
     });
   }

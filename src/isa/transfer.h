@@ -21,10 +21,7 @@ inline UInt128 LoadElement(const uint8_t* from, unsigned bytes) {
   return value;
 }
 
-// A store that leaves memory as it was is no progress, so that a spin loop which writes can still
-// be found to be stuck.
-inline void StoreElement(Machine& machine, uint8_t* to, UInt128 value, unsigned bytes) {
-  machine.changes += std::memcmp(to, &value, bytes) != 0;
+inline void StoreElement(uint8_t* to, UInt128 value, unsigned bytes) {
   std::memcpy(to, &value, bytes);
 }
 

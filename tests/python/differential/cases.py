@@ -69,6 +69,15 @@ def _bitwise():
     )
 
 
+def _video():
+    yield from forms("v<add|sub|avrg|absdiff|min|max><2|4>.<u32.u32.u32|s32.s32.s32>", "T = T T T")
+    for code in (
+        "v<add|sub|avrg|absdiff|min|max><2|4>.<u32.s32.u32|s32.u32.s32>.<sat|add>",
+        "vset<2|4>.<u32.u32|s32.s32|s32.u32>.<eq|ne|lt|le|gt|ge|lt.add>",
+    ):
+        yield from snippets(code + " %d, %a, %b, %c;", "b32 = b32 b32 b32")
+
+
 def _float():
     for form in f"{ROUND}<|.ftz><|.sat>.f32", f"{ROUND}.f64":
         yield from forms(f"<add|sub|mul>.{form}", "T = T T")
@@ -280,7 +289,7 @@ def _collective():
 FAMILIES = {
     family.__name__[1:]: list(family())
     for family in (
-        *(_integer, _bitwise, _float, _half, _approximate, _compare),
+        *(_integer, _bitwise, _video, _float, _half, _approximate, _compare),
         *(_convert_integer, _convert_float, _move, _atomic, _collective),
     )
 }
