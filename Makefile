@@ -13,6 +13,9 @@ PACKAGE := $(VENV)/package.stamp
 DEVELOPMENT := $(VENV)/development.stamp
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | head -n 1 | grep ^GPU)
 
+# pip leaves bytecode to the first import, which needs a small part of it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu lint format clean
 
 # With a GPU, the demo also runs a kernel on torch tensors.

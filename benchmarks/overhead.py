@@ -51,6 +51,7 @@ def make_kernel():
 
 def sample():
     """Seconds for each step, in this process."""
+    sys.modules["torch"] = None  # tvm-ffi imports it if it can, and its time would hide ours.
     start = time.process_time()
     import tvm
 
@@ -75,6 +76,7 @@ def sample():
 def sample_in_new_process(autoload):
     # TVM stops at CUDA source, as it does with no GPU: NVRTC's time would hide ours.
     env = os.environ | {"TIRX_SYNC_AUTOLOAD": autoload, "TVM_COMPILE_FORCE_FALLBACK": "1"}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     return json.loads(subprocess.check_output([sys.executable, __file__, "--sample"], env=env))
 
 
