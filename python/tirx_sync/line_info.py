@@ -8,11 +8,14 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterator
 
 from .diagnostics import Location
 
+SOURCE_NAME = "tvm_kernels.cu"
+
 _MARK = re.compile(r' *//@ (".*"):(\d+) ')
-_FILE = re.compile(r'^\s*\.file\s+(\d+) "(.*)".*\n', re.MULTILINE)
+_FILE = re.compile(r'^[ \t]*\.file\s+(\d+) "(.*)".*\n', re.MULTILINE)
 _LOC = re.compile(r"\.loc\s+(\d+ \d+ \d+)(?:, function_name \S+, inlined_at (\d+ \d+ \d+))?")
 _INLINED_NAMES = re.compile(r"\s*\.section\s+\.debug_str\s*\{[^}]*\}")
 
@@ -22,7 +25,7 @@ def mark_for(where: Location) -> str:
     return f"//@ {json.dumps(where.file)}:{where.line} "
 
 
-def _read_marks(cuda: str) -> dict[int, Location]:
+def read_marks(cuda: str) -> dict[int, Location]:
     """The Python line for each line of CUDA that has one. A mark lasts until its function ends."""
     origins = {}
     current = None
@@ -36,28 +39,39 @@ def _read_marks(cuda: str) -> dict[int, Location]:
     return origins
 
 
-def relocate(ptx: str, cuda: str, cuda_name: str) -> str:
-    """Make each ``.loc`` in ``ptx`` name the Python line that is marked in ``cuda``.
-
-    Inlined code takes the line of its call, and code that has no Python line takes line 0.
-    """
-    origins = _read_marks(cuda)
-    cuda_files = {index for index, path in _FILE.findall(ptx) if path.endswith(cuda_name)}
-    names = dict.fromkeys(where.file for where in origins.values()) or {cuda_name: None}
-    indices = {name: index for index, name in enumerate(names, 1)}
+def _resolve(ptx: str, cuda: str) -> Iterator[tuple[int, Location | None]]:
+    """The offset and the Python line of each ``.loc``. Inlined code takes the line of its call."""
+    origins = read_marks(cuda)
+    cuda_files = {index for index, path in _FILE.findall(ptx) if path.endswith(SOURCE_NAME)}
     resolved: dict[str, Location | None] = {}
-
-    def rewrite(match: re.Match[str]) -> str:
+    for match in _LOC.finditer(ptx):
         position, caller = match.groups()
         file, line, _ = position.split()
         if caller is not None:
-            where = resolved.get(caller)
+            resolved[position] = resolved.get(caller)
         else:
-            where = origins.get(int(line)) if file in cuda_files else None
-        resolved[position] = where
+            resolved[position] = origins.get(int(line)) if file in cuda_files else None
+        yield match.start(), resolved[position]
+
+
+def locate(instruction: str, ptx: str, cuda: str) -> Location | None:
+    """The Python line of the first ``instruction`` in ``ptx``, which was made from ``cuda``."""
+    offset = ptx.find(instruction)
+    earlier = [where for start, where in _resolve(ptx, cuda) if start < offset]
+    return earlier[-1] if earlier else None
+
+
+def relocate(ptx: str, cuda: str) -> str:
+    """Make each ``.loc`` in ``ptx`` name the Python line that is marked in ``cuda``, or line 0."""
+    lines = dict(_resolve(ptx, cuda))
+    names = dict.fromkeys(where.file for where in lines.values() if where) or {SOURCE_NAME: None}
+    indices = {name: index for index, name in enumerate(names, 1)}
+
+    def rewrite(match: re.Match[str]) -> str:
+        where = lines[match.start()]
         return f".loc\t{indices[where.file]} {where.line} 0" if where else ".loc\t1 0 0"
 
-    code = _LOC.sub(rewrite, _INLINED_NAMES.sub("", _FILE.sub("", ptx)))
+    code = _INLINED_NAMES.sub("", _FILE.sub("", _LOC.sub(rewrite, ptx)))
     files = (f'\t.file\t{index} "{escape(name)}"\n' for name, index in indices.items())
     return code.rstrip() + "\n" + "".join(files)
 

@@ -20,9 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from .diagnostics import Finding, Location, SyncError
-from .line_info import relocate
-
-SOURCE_NAME = "tvm_kernels.cu"
+from .line_info import SOURCE_NAME, locate, read_marks, relocate
 
 _INSTALL = "pip install cuda-bindings 'cuda-toolkit[nvrtc,cudart,cccl,crt]==13.*'"
 
@@ -106,7 +104,7 @@ def compile_ptx(cuda: str, arch: str, *, line_info: bool = False) -> str:
     With ``line_info``, its ``.loc`` directives name the Python lines that are marked in ``cuda``.
     """
     if line_info:
-        ptx = relocate(_compile_ptx(cuda, arch, "--generate-line-info"), cuda, SOURCE_NAME)
+        ptx = relocate(_compile_ptx(cuda, arch, "--generate-line-info"), cuda)
     else:
         ptx = _compile_ptx(cuda, arch)
     mentions = collections.Counter(re.findall(r"_ZN\w+", ptx))
@@ -126,7 +124,11 @@ def compile_cubin(cuda: str, arch: str) -> tuple[bytes, str]:
     try:
         return _run_nvrtc(cuda, arch, options, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     except _AssemblerError as error:
-        raise _explain_ptxas(str(error), _compile_ptx(cuda, arch)) from None
+        what, instruction = _read_ptxas_error(str(error), _compile_ptx(cuda, arch))
+    where = None
+    if instruction and read_marks(cuda):
+        where = locate(instruction, _compile_ptx(cuda, arch, "--generate-line-info"), cuda)
+    raise SyncError(Finding("ptxas", "error", what, where))
 
 
 def assemble(ptx: str, arch: str) -> bytes:
@@ -145,7 +147,8 @@ def assemble(ptx: str, arch: str) -> bytes:
     except nvjitlink.nvJitLinkError:
         log = bytearray(nvjitlink.get_error_log_size(linker))
         nvjitlink.get_error_log(linker, log)
-        raise _explain_ptxas(_text(log), ptx) from None
+        what, _ = _read_ptxas_error(_text(log), ptx)
+        raise SyncError(Finding("ptxas", "error", what)) from None
     finally:
         nvjitlink.destroy(linker)
 
@@ -232,28 +235,31 @@ def _run_nvrtc(
         nvrtc.nvrtcDestroyProgram(program)
     if re.search(r"^ptxas .*(error|fatal) *:", log, re.MULTILINE):
         raise _AssemblerError(log)
-    raise _explain_nvrtc(log or failed.name, arch)
+    raise _explain_nvrtc(log or failed.name, cuda, arch)
 
 
 def _text(data: bytes | bytearray) -> str:
     return data.rstrip(b"\0").decode(errors="replace")
 
 
-def _explain_nvrtc(log: str, arch: str) -> SyncError:
+def _explain_nvrtc(log: str, cuda: str, arch: str) -> SyncError:
     """The first error of an NVRTC log, with the line of CUDA that it quotes."""
     match = re.search(
         r"^(?:(.+)\((\d+)\): |.*?)(?:\w+ )?error ?[#\d-]*: (.*(?:\n +\S.*)?)", log, re.M
     )
     what = match[3] if match else log.strip().partition("\n")[0]
     location = Location(match[1], int(match[2])) if match and match[1] else None
+    if location and location.file == SOURCE_NAME:
+        location = read_marks(cuda).get(location.line, location)
     message = f"NVRTC cannot compile the kernel for {arch}: {what}"
     return SyncError(Finding("nvrtc", "error", message, location))
 
 
-def _explain_ptxas(log: str, ptx: str) -> SyncError:
-    """The first error of a ptxas log, with the line of PTX that it names."""
+def _read_ptxas_error(log: str, ptx: str) -> tuple[str, str]:
+    """A message for the first error of a ptxas log, and the line of PTX that it names, if any."""
     match = re.search(r"(?:line (\d+); )?(?:error|fatal) *: (.*)", log)
-    what = match[2] if match else log.strip().partition("\n")[0]
-    if match and match[1]:
-        what += f", in `{' '.join(ptx.splitlines()[int(match[1]) - 1].split())}`"
-    return SyncError(Finding("ptxas", "error", f"ptxas refuses the kernel: {what}"))
+    what = "ptxas refuses the kernel: " + (match[2] if match else log.strip().partition("\n")[0])
+    if not (match and match[1]):
+        return what, ""
+    instruction = ptx.split("\n")[int(match[1]) - 1].strip()
+    return f"{what}, in `{' '.join(instruction.split())}`", instruction

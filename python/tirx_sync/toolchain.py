@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import re
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import tvm
 
 from . import nvidia
 from .arch import Arch
 from .compiler import cuda_source
+from .diagnostics import SyncError
+
+_Output = TypeVar("_Output")
 
 
 @dataclass(frozen=True)
@@ -55,20 +61,30 @@ class Emitted:
         self._options = contextvars.copy_context()
         self._pass_context = tvm.transform.PassContext.current()
 
+    def _build(self, *, line_info: bool) -> str:
+        with self._pass_context:
+            run = self._options.run
+            return run(cuda_source.build, self._func, self.arch, line_info=line_info)[1]
+
+    def _compile(self, compiler: Callable[[str, str], _Output]) -> _Output:
+        cuda = self.cuda
+        with contextlib.suppress(SyncError):
+            return compiler(cuda, self.arch)
+        return compiler(self._build(line_info=True), self.arch)  # It fails with the user's line.
+
     @cached_property
     def cuda(self) -> str:
         """The CUDA source that ``tvm.compile`` generates."""
-        with self._pass_context:
-            return self._options.run(cuda_source.build, self._func, self.arch)[1]
+        return self._build(line_info=False)
 
     @cached_property
     def ptx(self) -> str:
         """The PTX that NVRTC makes of it. ptxas has not yet seen this."""
-        return nvidia.compile_ptx(self.cuda, self.arch)
+        return self._compile(nvidia.compile_ptx)
 
     @cached_property
     def _assembled(self) -> tuple[bytes, str]:
-        return nvidia.compile_cubin(self.cuda, self.arch)
+        return self._compile(nvidia.compile_cubin)
 
     @property
     def cubin(self) -> bytes:

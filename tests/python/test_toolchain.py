@@ -85,6 +85,19 @@ def test_a_ptxas_error_quotes_the_instruction():
     with pytest.raises(tirx_sync.SyncError, match=r"sm_90a.*in `tcgen05\.fence::after") as raised:
         _ = code.cubin
     assert [finding.rule for finding in raised.value.findings] == ["ptxas"]
+    assert 'T.cuda.func_call("helper"' in str(raised.value)
+
+
+def test_a_cuda_error_in_the_kernel_has_the_users_line():
+    @T.prim_func
+    def undefined(A: T.Buffer((1,), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        A[0] = T.call_extern("int32", "unknown")
+
+    with pytest.raises(tirx_sync.SyncError, match=r"A\[0\] = T\.call_extern"):
+        _ = tirx_sync.emit(undefined, "sm_90a").ptx
 
 
 def test_ptx_text_can_be_assembled_alone():
