@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._plugin import load as load
+    from .checker import check as check
     from .compiler.lowering import lower as lower
     from .compiler.options import options as options
     from .diagnostics import Finding as Finding
@@ -23,6 +24,7 @@ _EXPORTS = {
     "Finding": "diagnostics",
     "SyncError": "diagnostics",
     "SyncWarning": "diagnostics",
+    "check": "checker",
     "emit": "toolchain",
     "load": "_plugin",
     "lower": "compiler.lowering",

@@ -5,6 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tvm import tirx
+
+    from .compiler.options import CheckMode
 
 _SUPPORTED_TVM = "0.27"
 
@@ -42,6 +48,12 @@ def load() -> None:
     _install()
 
 
+def _check(func: tirx.PrimFunc, mode: CheckMode) -> None:
+    from .checker import enforce  # Only programs that compile a kernel pay for importing it.
+
+    enforce(func, mode)
+
+
 @functools.cache
 def _install() -> None:
     from .compiler import layouts, overlay, pipeline, wheels
@@ -59,5 +71,5 @@ def _install() -> None:
 
     overlay.install()
     layouts.install()
-    pipeline.install()
+    pipeline.install(_check)
     wheels.install()

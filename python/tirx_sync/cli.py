@@ -42,6 +42,16 @@ def _parser() -> argparse.ArgumentParser:
     emit.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
     emit.set_defaults(run=_emit, error=emit.error)
 
+    check = commands.add_parser("check", help="report the synchronization faults in kernels")
+    check.add_argument(
+        "kernels", metavar="FILE.py[:KERNEL]", nargs="+", help="default: all of a file's kernels"
+    )
+    check.add_argument("--arch", type=_arch, default="sm_100a", help="default: %(default)s")
+    check.add_argument(
+        "--format", choices=("text", "json", "github"), default="text", help="default: %(default)s"
+    )
+    check.set_defaults(run=_check, error=check.error)
+
     doctor = commands.add_parser("doctor", help="show versions, the toolchain and the GPUs")
     doctor.set_defaults(run=_doctor)
     return parser
@@ -84,6 +94,15 @@ def _emit(args: argparse.Namespace) -> int:
     except OSError as error:
         args.error(f"cannot write {args.output}: {error.strerror}")
     return 0
+
+
+def _check(args: argparse.Namespace) -> int:
+    from . import check_command, kernel_files
+
+    try:
+        return check_command.run(args.kernels, args.arch, args.format)
+    except kernel_files.UsageError as error:
+        return args.error(str(error))
 
 
 def _doctor(_args: argparse.Namespace) -> int:

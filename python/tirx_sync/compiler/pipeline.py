@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import tvm
@@ -12,10 +13,14 @@ from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 from . import options, source_lines
 from .lowering import lower_func, requests_of, target_arch
 
+Check = Callable[[tirx.PrimFunc, options.CheckMode], None]
 
-def _prepare(func: tirx.PrimFunc) -> tirx.PrimFunc:
+
+def _prepare(func: tirx.PrimFunc, check: Check) -> tirx.PrimFunc:
     """Everything that happens to a kernel before TVM sees it."""
     func = lower_func(func, target_arch(func))
+    if requests_of(func) is not None and (mode := options.current().check) != "off":
+        check(func, mode)
     if (limit_ms := options.current().watchdog_ms) is not None:
         from .watchdog import bound_waits
 
@@ -37,15 +42,16 @@ def _drop_restrict(mod: tvm.IRModule, hosts: list[str]) -> tvm.IRModule:
 
 @tvm.transform.module_pass(opt_level=0, name="tirx_sync.Pipeline")
 class _Pass:
-    def __init__(self, stock: tvm.transform.Pass) -> None:
+    def __init__(self, stock: tvm.transform.Pass, check: Check) -> None:
         self.stock = stock
+        self.check = check
 
     def transform_module(self, mod: tvm.IRModule, _: Any) -> tvm.IRModule:
         aliased = []
         for name, func in mod.functions_items():
             if not isinstance(func, tirx.PrimFunc):
                 continue
-            if not (prepared := _prepare(func)).same_as(func):
+            if not (prepared := _prepare(func, self.check)).same_as(func):
                 mod = mod.clone()
                 mod[name] = prepared
             if "no_restrict" in (requests_of(prepared) or ()):
@@ -60,11 +66,12 @@ class _Pipeline(_Pass):
         return self.transform_module(mod, None)
 
 
-def install() -> None:
+def install(check: Check) -> None:
+    """Wrap the pipeline. ``check`` sees each kernel that uses the plugin, once it is lowered."""
     stock_factory = PIPELINE_MAP["tirx"]
 
     def factory(**kwargs: Any) -> tuple[Any, ...]:
         stock, *finalizers = stock_factory(**kwargs)
-        return (_Pipeline(stock), *finalizers)
+        return (_Pipeline(stock, check), *finalizers)
 
     register_tir_pipeline("tirx", factory)

@@ -1,0 +1,81 @@
+"""Whole-kernel rules: the synchronization faults that are certain from a kernel's text."""
+
+from __future__ import annotations
+
+from tvm import tirx
+
+from ..compiler.lowering import lower, requests_of
+from ..compiler.options import CheckMode
+from ..compiler.outline.reader import kernels
+from ..compiler.source_lines import location
+from ..diagnostics import Finding, SyncError, report
+from . import barriers, lifetime, mbarrier, memory, ordering, proxy, tmem  # noqa: F401  (they register)
+from .rule import RULES
+
+_IGNORE = "tirx_sync.ignore"
+# What a kernel that asks for ``strict_tmem`` is refused for.
+_STRICT_TMEM = ("tmem-overflow", "tmem-alloc-after-relinquish", "tmem-double-free", "tmem-leak")
+
+
+def check(func: tirx.PrimFunc, arch: str) -> list[Finding]:
+    """Find the synchronization faults that are certain from a kernel's text.
+
+    No GPU is needed. Where the checker cannot tell, it is silent, so an empty list is no proof.
+    ``T.func_attr({"tirx_sync.ignore": ["tcgen05-fence"]})`` silences rules for one kernel.
+
+    Parameters
+    ----------
+    func
+        The kernel, in TVM's stock spelling or with the intrinsics.
+    arch
+        The target, such as ``"sm_100a"``.
+
+    Returns
+    -------
+    list of Finding
+        In the order of their lines. An intrinsic that the target lacks is a finding too.
+
+    Examples
+    --------
+    >>> for finding in tirx_sync.check(kernel, "sm_100a"):
+    ...     print(finding)
+    """
+    try:
+        lowered = lower(func, arch)
+    except SyncError as error:
+        return error.findings
+    return _findings(lowered)
+
+
+def enforce(lowered: tirx.PrimFunc, mode: CheckMode) -> None:
+    """Check a kernel inside ``tvm.compile``: raise for some findings, and warn of the others."""
+    findings = _findings(lowered)
+    strict = _STRICT_TMEM if "strict_tmem" in (requests_of(lowered) or ()) else ()
+    fatal = [finding for finding in findings if mode == "error" or finding.rule in strict]
+    report([finding for finding in findings if finding not in fatal], strict=False)
+    report(fatal, strict=True)
+
+
+def _ignored(func: tirx.PrimFunc) -> set[str]:
+    given = func.attrs.get(_IGNORE, ())
+    given = getattr(given, "value", given)
+    names = [given] if isinstance(given, str) or not hasattr(given, "__iter__") else given
+    ignored = {str(getattr(name, "value", name)) for name in names}
+    if unknown := sorted(ignored - RULES.keys()):
+        message = f"{_IGNORE} names {unknown[0]!r}, which is not a rule of the checker"
+        fix = f"choose from {', '.join(sorted(RULES))}"
+        raise SyncError(Finding("bad-argument", "error", message, location(func.span), fix))
+    return ignored
+
+
+def _findings(func: tirx.PrimFunc) -> list[Finding]:
+    ignored = _ignored(func)
+    found: dict[object, Finding] = {}
+    for kernel in kernels(func):
+        for rule in RULES.values():
+            for fault in () if rule.name in ignored else rule.find(kernel):
+                where = fault.at.locate()
+                severity = fault.severity or rule.severity
+                finding = Finding(rule.name, severity, fault.message, where, rule.fix)
+                found.setdefault((rule.name, where or fault.message), finding)
+    return sorted(found.values(), key=lambda f: (f.location is None, f.location or 0, f.rule))

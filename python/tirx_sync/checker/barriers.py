@@ -1,0 +1,143 @@
+"""Rules on CTA barriers and named barriers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator
+
+from ..compiler.outline.model import (
+    Branch,
+    Guard,
+    Kernel,
+    Kind,
+    Node,
+    Op,
+    walk,
+    where,
+    whole_warps,
+)
+from ..compiler.outline.values import Value
+from .rule import Fault, rule, who
+from .witness import described, launches
+
+_IDS = range(16)
+_LAUNCHES_TRIED = 64
+
+
+def _union(ops: list[Op]) -> int:
+    return functools.reduce(operator.or_, (op.threads for op in ops), 0)
+
+
+def _partners(kernel: Kernel, op: Op) -> list[Op]:
+    """The barriers that may have the id of ``op``, itself included."""
+    ids = set(op.numbers("id"))
+    return [
+        other
+        for other in kernel.ops(Kind.BARRIER)
+        if not ids or not other.numbers("id") or ids.intersection(other.numbers("id"))
+    ]
+
+
+def _is_cta_wide(node: Node) -> bool:
+    return isinstance(node, Op) and node.kind is Kind.BARRIER and "count" not in node.readers
+
+
+@rule(
+    "divergent-barrier",
+    "move the barrier out of the condition, or use a named barrier with these threads' count",
+)
+def divergent_barrier(kernel: Kernel) -> Iterator[Fault]:
+    if kernel.block is None:
+        return
+    for op in kernel.ops(Kind.BARRIER, Kind.CLUSTER_BARRIER):
+        if "aligned" in op.modifiers and whole_warps(op.threads) & op.alive != op.threads:
+            yield Fault(op, f"{op.kind.value} needs whole warps, but only {who(op.threads)} run it")
+        elif _is_cta_wide(op) and op.threads != op.alive:
+            yield from _unmatched(kernel, op)
+    yield from _under_varying_tests(kernel, kernel.body)
+
+
+def _unmatched(kernel: Kernel, op: Op) -> Iterator[Fault]:
+    """Roles may each have a barrier of their own, as long as all have as many."""
+    partial = [other for other in _partners(kernel, op) if other.threads != other.alive]
+    if absent := op.alive & ~_union(partial):
+        if not any(other.threads & absent for other in kernel.ops(Kind.FOREIGN)):
+            yield Fault(op, f"a CTA barrier is reached by {who(op.threads)} but not {who(absent)}")
+    elif all(other in kernel.body and _is_cta_wide(other) for other in partial):
+        counts = {
+            bit: sum(bool(other.threads & bit) for other in partial)
+            for bit in (1 << thread for thread in range(op.alive.bit_length()))
+            if bit & partial[-1].alive
+        }
+        fewest, most = min(counts.values()), max(counts.values())
+        ahead = sum(bit for bit, count in counts.items() if count == most)
+        if fewest < most and op is [other for other in partial if other.threads & ahead][-1]:
+            message = f"pass {most} CTA barriers in their role, but other threads pass {fewest}"
+            yield Fault(op, f"{who(ahead)} {message}")
+
+
+def _under_varying_tests(kernel: Kernel, nodes: list[Node]) -> Iterator[Fault]:
+    for node in nodes:
+        if isinstance(node, Op):
+            continue
+        if isinstance(node, Branch):
+            tests, sides = [node.guard.test], [node.then, node.otherwise]
+        else:
+            tests, sides = [node.runs(trip) for trip in range(3)], [node.body]
+        inside = [next(filter(_is_cta_wide, walk(side)), None) for side in sides]
+        barriers = [op for op in inside if isinstance(op, Op) and op.threads == op.alive]
+        if len(barriers) == 1 and (when := _splits(kernel, barriers[0], tests)) is not None:
+            yield Fault(barriers[0], f"only some of the threads reach a CTA barrier{when}")
+        elif any(inside):
+            for side in sides:
+                yield from _under_varying_tests(kernel, side)
+
+
+def _splits(kernel: Kernel, op: Op, tests: list[Value]) -> str | None:
+    """When one of ``tests`` sends the threads of ``op`` different ways, if it surely can."""
+    for test in tests:
+        if not (test.varies and test.decidable):
+            continue
+        outer = [guard for guard in op.guards if guard.test != Guard.of(test).test]
+        # With the other side of the test elsewhere, the threads may meet at two barriers.
+        others = (
+            g for other in kernel.ops(Kind.BARRIER) for g in other.guards if g not in op.guards
+        )
+        if any(g.test.varies for g in others) or not all(g.test.decidable for g in outer):
+            return None
+        for inputs in itertools.islice(launches(kernel, outer, test), _LAUNCHES_TRIED):
+            if where(test.evaluate(dict(inputs))) & op.threads not in (0, op.threads):
+                return described(inputs, [test])
+    return None
+
+
+@rule("named-barrier-id", "use an id from 0 to 15")
+def bad_id(kernel: Kernel) -> Iterator[Fault]:
+    for op in kernel.ops(Kind.BARRIER):
+        ids = op.numbers("id")
+        bad = [each for each in ids if each not in _IDS]
+        if bad and (op.exact or bad == ids):
+            yield Fault(op, f"there is no barrier with id {bad[0]}")
+
+
+@rule("named-barrier-count", "count every thread that syncs or arrives there, in whole warps")
+def bad_count(kernel: Kernel) -> Iterator[Fault]:
+    reach: dict[tuple[int, ...], list[Op]] = {}
+    for op in kernel.ops(Kind.BARRIER):
+        if (count := op.number("count")) is None:
+            continue
+        if count <= 0 or count % 32:
+            yield Fault(op, f"a barrier counts {count} threads, which is not a number of warps")
+            continue
+        ids = tuple(op.numbers("id"))
+        partners = reach[ids] = reach.get(ids) or _partners(kernel, op)
+        present = whole_warps(_union([*partners, *kernel.ops(Kind.FOREIGN)])).bit_count()
+        own = whole_warps(op.threads).bit_count()
+        if count > present:
+            yield Fault(op, f"a barrier waits for {count} threads, but only {present} can reach it")
+        elif kernel.block and op.exact and len(ids) == 1 and own == present > count > 32:
+            message = f"a barrier counts {count} threads, but {own} run it"
+            # Any `count` of them are let through together, and a remainder waits for ever.
+            yield Fault(op, message, "error" if own % count else "warning")

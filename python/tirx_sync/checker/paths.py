@@ -1,0 +1,232 @@
+"""Follow states along every path through a kernel.
+
+Threads that part at a known condition run side by side, so their operations are simply met one
+after the other. Only conditions that are not known fork the path. Where such a condition cannot be
+settled from the inputs either, the state that would get past it untouched is dropped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ..compiler.outline.model import JUMPS, Branch, Guard, Kernel, Kind, Loop, Node, Op
+from .witness import described, inputs_for
+
+State = TypeVar("State", bound=Hashable)
+
+# Paths beyond this many are not followed, which can hide a fault but not invent one.
+_MOST_PATHS = 48
+
+
+class Trail(NamedTuple):
+    """How a path came to be where it is.
+
+    ``guards`` are the turns that mattered to its state. It has ``skipped`` if one of them went
+    around something that would have changed the state, and ``looped`` if it has been around a loop.
+    """
+
+    guards: frozenset[Guard] = frozenset()
+    skipped: bool = False
+    looped: bool = False
+
+
+class _Path(NamedTuple):
+    state: Any
+    trail: Trail
+
+
+# An ordered set. In its place, None means that control does not arrive.
+_Paths = dict[_Path, None]
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A path at an operation. At the kernel's end that is an ``EXIT`` of all threads."""
+
+    kernel: Kernel
+    op: Op
+    trail: Trail
+    around: tuple[Guard, ...]
+
+    @property
+    def is_end(self) -> bool:
+        return self.op.order == 0
+
+    def condition(self, *earlier: Op) -> str | None:
+        """When the path is taken, as the end of a sentence. ``None`` if it may never be.
+
+        Code under a guard that inputs do not settle is taken to be reachable. Such a guard might
+        rule out the turn that skipped something, so then it must stand around ``earlier`` as well.
+        """
+        here = {*self.around, *self.op.guards}
+        guards = {*self.trail.guards, *here, *(guard for op in earlier for guard in op.guards)}
+        shared = here.intersection(*(op.guards for op in earlier))
+        if self.trail.skipped and not all(guard.decidable for guard in guards - shared):
+            return None
+        inputs = inputs_for(self.kernel, guards)
+        if inputs is None:
+            return None
+        turns = self.trail.guards - shared if self.trail.skipped else set()
+        if self.op.kind is Kind.EXIT:
+            turns = turns | here
+        return described(inputs, (guard.test for guard in turns))
+
+
+def follow(
+    kernel: Kernel,
+    kinds: Collection[Kind],
+    step: Callable[[State, Arrival], State | None],
+    *,
+    start: Callable[[Op], State | None] = lambda op: None,
+    initial: Iterable[State] = (),
+    trips: int = 2,
+) -> None:
+    """Call ``step`` for each state at each operation of ``kinds``, and at each exit.
+
+    It returns the next state, or ``None`` to follow this one no further. ``start`` may begin a
+    new state at an operation. Loops are followed for at most ``trips`` trips.
+    """
+    walk = _Walk(kernel, frozenset(kinds), step, start, trips)
+    paths = dict.fromkeys(_Path(state, Trail()) for state in initial)
+    end = Op(Kind.EXIT, frozenset(), {}, lambda: None, kernel.threads)
+    walk.block([*walk.relevant(kernel.body), end], paths, ())
+
+
+@dataclass
+class _Walk(Generic[State]):
+    kernel: Kernel
+    kinds: frozenset[Kind]
+    step: Callable[[State, Arrival], State | None]
+    start: Callable[[Op], State | None]
+    trips: int
+
+    def __post_init__(self) -> None:
+        self._jumped: dict[Kind, _Paths] = {}
+        self._outside = 0
+        self._starting = True
+
+    def relevant(self, nodes: list[Node]) -> list[Node]:
+        kept: list[Node] = []
+        for node in nodes:
+            if isinstance(node, Op):
+                # Threads that surely jump are already missing from the operations that follow.
+                if node.kind in self.kinds or (node.kind in JUMPS and node.guards):
+                    kept.append(node)
+            elif isinstance(node, Branch):
+                then, otherwise = self.relevant(node.then), self.relevant(node.otherwise)
+                if then or otherwise:
+                    kept.append(Branch(node.guard, then, otherwise))
+            elif _matters(body := self.relevant(node.body)):
+                kept.append(Loop(body, node.runs, node.locate, node.span, None))
+        return kept
+
+    def block(self, nodes: list[Node], paths: _Paths, around: tuple[Guard, ...]) -> _Paths | None:
+        for node in nodes:
+            if not paths and not self._starting:
+                break
+            if isinstance(node, Op):
+                after = self._op(node, paths, around)
+            elif isinstance(node, Branch):
+                sides = (partial(self.block, side) for side in (node.then, node.otherwise))
+                after = self._fork(node.guard, paths, around, *sides)
+            else:
+                after = self._trip(node, 0, paths, around)
+            if after is None:
+                return None
+            paths = after
+        return paths
+
+    def _op(self, op: Op, paths: _Paths, around: tuple[Guard, ...]) -> _Paths | None:
+        if op.kind in (Kind.BREAK, Kind.CONTINUE):
+            turns = frozenset(around[self._outside :])
+            jumped = self._jumped.setdefault(op.kind, {})
+            for state, trail in paths:
+                jumped[_Path(state, trail._replace(guards=trail.guards | turns))] = None
+            return None
+        if op.kind is Kind.TRAP:
+            return None
+        after: _Paths = {}
+        for path in paths:
+            state = self.step(path.state, Arrival(self.kernel, op, path.trail, around))
+            if state is not None:
+                after[path if state is path.state else _Path(state, path.trail)] = None
+        if op.kind is Kind.EXIT:
+            return None
+        if self._starting and len(after) < _MOST_PATHS and (state := self.start(op)) is not None:
+            after[_Path(state, Trail())] = None
+        return after
+
+    def _fork(
+        self,
+        guard: Guard,
+        paths: _Paths,
+        around: tuple[Guard, ...],
+        *sides: Callable[[_Paths, tuple[Guard, ...]], _Paths | None],
+    ) -> _Paths | None:
+        turns = (guard, guard.opposite)
+        ends = []
+        for side, turn, against in zip(sides, turns, turns[::-1], strict=True):
+            entering = {path: None for path in paths if against not in path.trail.guards}
+            ends.append(None if against in around else side(entering, (*around, turn)))
+        if ends == [None, None]:
+            return None
+        joined: _Paths = {}
+        for end, other, turn in zip(ends, ends[::-1], turns, strict=True):
+            for path in end or ():
+                state, trail = path
+                either_way = not guard.decidable if other is None else path in other
+                if either_way or turn in trail.guards:
+                    joined[path] = None
+                    continue
+                skipped = other is not None and path in paths
+                if (guard.decidable or not skipped) and len(joined) < _MOST_PATHS:
+                    trail = Trail(trail.guards | {turn}, trail.skipped or skipped, trail.looped)
+                    joined[_Path(state, trail)] = None
+        return joined
+
+    def _trip(
+        self, loop: Loop, done: int, paths: _Paths, around: tuple[Guard, ...]
+    ) -> _Paths | None:
+        """The paths that leave the loop after ``done`` trips or more."""
+        test = loop.runs(done)
+        run = partial(self._body, loop, done)
+        if not test.terms:
+            return paths if test.constant == 0 else run(paths, around)
+        return self._fork(Guard.of(test), paths, around, run, lambda leaving, _: leaving)
+
+    def _body(self, loop: Loop, done: int, paths: _Paths, around: tuple[Guard, ...]) -> _Paths:
+        outer = self._jumped, self._outside, self._starting
+        self._jumped, self._outside, self._starting = {}, len(around), self._starting and not done
+        # Later trips are followed for the faults that they meet, and for what they change.
+        marked = {_looped(path) if done else path: path for path in paths}
+        ended = self.block(loop.body, dict.fromkeys(marked), around) or {}
+        ended = {**ended, **self._jumped.get(Kind.CONTINUE, {})}
+        ended = {marked.get(path, path): None for path in ended}
+        # Whether a break comes before or after what the loop does to a state is rarely certain.
+        states = {path.state for path in ended}
+        broken = {
+            path: None
+            for path in self._jumped.get(Kind.BREAK, {})
+            if path.state not in states and all(turn.decidable for turn in path.trail.guards)
+        }
+        self._jumped, self._outside, self._starting = outer
+        if ended and ended.keys() != paths.keys() and done + 1 < self.trips:
+            ended = self._trip(loop, done + 1, ended, around) or {}
+        return {**ended, **broken}
+
+
+def _looped(path: _Path) -> _Path:
+    return _Path(path.state, path.trail._replace(looped=True))
+
+
+def _matters(body: list[Node]) -> bool:
+    """Whether a loop's body does more than steer the loop."""
+    return any(
+        node.kind not in (Kind.BREAK, Kind.CONTINUE, Kind.TRAP)
+        if isinstance(node, Op)
+        else isinstance(node, Loop) or _matters(node.then + node.otherwise)
+        for node in body
+    )

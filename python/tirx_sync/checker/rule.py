@@ -1,0 +1,114 @@
+"""What a rule is, and what rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..compiler.outline.model import WARP, Kernel, Kind, Loop, Op, warps, whole_warps
+from ..diagnostics import Severity
+
+
+class Fault(NamedTuple):
+    """What a rule found. Its severity, if given, replaces the rule's."""
+
+    at: Op | Loop
+    message: str
+    severity: Severity | None = None
+
+
+Find = Callable[[Kernel], Iterable[Fault]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    severity: Severity
+    fix: str
+    find: Find
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(name: str, fix: str, severity: Severity = "error") -> Callable[[Find], Find]:
+    def register(find: Find) -> Find:
+        RULES[name] = Rule(name, severity, fix, find)
+        return find
+
+    return register
+
+
+TMEM_WRITES = (Kind.MMA, Kind.TMEM_COPY, Kind.TMEM_SHIFT)
+TMEM_ACCESSES = (Kind.TMEM_LOAD, Kind.TMEM_STORE, *TMEM_WRITES)
+BARRIERS = (Kind.BARRIER, Kind.CLUSTER_BARRIER, Kind.FOREIGN)
+# All by which a thread might let others know how far it is, and all by which it might learn.
+RELEASES = (*BARRIERS, Kind.MBARRIER_ARRIVE, Kind.COMMIT, Kind.STRONG, Kind.FENCE)
+ACQUIRES = (*BARRIERS, Kind.MBARRIER_WAIT, Kind.STRONG, Kind.FENCE)
+
+
+class Pending(NamedTuple):
+    """An operation that something has yet to follow, and the threads concerned.
+
+    ``stage`` says how far it has come, and ``via`` by which synchronization.
+    """
+
+    op: Op
+    threads: int
+    stage: str = ""
+    via: Op | None = None
+
+    def without(self, threads: int) -> Pending | None:
+        if not self.threads & threads:
+            return self
+        left = self.threads & ~threads
+        return self._replace(threads=left) if left else None
+
+    def at(self, stage: str) -> Pending:
+        return self if stage == self.stage else self._replace(stage=stage)
+
+
+def starting_at(*kinds: Kind) -> Callable[[Op], Pending | None]:
+    return lambda op: Pending(op, op.threads) if op.kind in kinds else None
+
+
+def is_closed(op: Op) -> bool:
+    """Whether ``op`` is a barrier among its own threads and no others."""
+    if op.kind is not Kind.BARRIER or "arrive" in op.modifiers:
+        return False
+    if "count" not in op.readers:
+        return op.threads == op.alive
+    return op.number("count") == whole_warps(op.threads).bit_count()
+
+
+def hidden(kernel: Kernel, *words: str) -> bool:
+    """Whether CUDA source that the kernel calls mentions one of these instructions."""
+    return any(op.modifiers.intersection(words) for op in kernel.ops(Kind.FOREIGN))
+
+
+def cta_group(op: Op) -> int | None:
+    return next((group for group in (1, 2) if f"cta_group::{group}" in op.modifiers), None)
+
+
+def named(op: Op) -> str:
+    """An operation other than the one that a finding points at."""
+    location = op.locate()
+    name = op.kind.value.removeprefix("an ").removeprefix("a ")
+    return f"the {name} on line {location.line}" if location else f"a {name} elsewhere"
+
+
+def who(threads: int) -> str:
+    """Threads in words, such as ``warps 1-3`` or ``threads 0, 32``."""
+    noun, numbers = "warp", warps(threads)
+    if any(threads >> 32 * warp & WARP != WARP for warp in numbers):
+        noun, numbers = "thread", [t for t in range(threads.bit_length()) if threads >> t & 1]
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    listed = ", ".join(parts if len(parts) <= 4 else [*parts[:3], "..."])
+    return f"{noun}{'s' * (len(numbers) > 1)} {listed}"

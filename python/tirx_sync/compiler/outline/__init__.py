@@ -1,0 +1,1 @@
+"""A kernel reduced to what bears on synchronization: who does what, under which conditions."""

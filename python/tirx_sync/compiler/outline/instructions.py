@@ -1,0 +1,264 @@
+"""What each of TVM's instructions, helpers and tile primitives does, in the outline's terms."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tvm.backend.cuda.ptx import table
+
+from .definitions import Point
+from .expressions import Expr, Expressions, space_of
+from .model import Kind
+from .values import Value, unknown
+
+
+class Effect(NamedTuple):
+    """An operation, with its operands as expressions."""
+
+    kind: Kind
+    operands: dict[str, Expr]
+    modifiers: frozenset[str] = frozenset()
+
+
+# The first pattern that matches the start of an opcode gives its kind.
+_KINDS = {
+    r"tcgen05\.alloc": Kind.ALLOC,
+    r"tcgen05\.dealloc": Kind.DEALLOC,
+    r"tcgen05\.relinquish": Kind.RELINQUISH,
+    r"tcgen05\.ld": Kind.TMEM_LOAD,
+    r"tcgen05\.st": Kind.TMEM_STORE,
+    r"tcgen05\.cp": Kind.TMEM_COPY,
+    r"tcgen05\.shift": Kind.TMEM_SHIFT,
+    r"tcgen05\.mma": Kind.MMA,
+    r"tcgen05\.commit": Kind.COMMIT,
+    r"tcgen05\.wait::ld": Kind.WAIT_LOAD,
+    r"tcgen05\.wait::st": Kind.WAIT_STORE,
+    r"tcgen05\.fence::before": Kind.FENCE_BEFORE,
+    r"tcgen05\.fence::after": Kind.FENCE_AFTER,
+    r"wgmma\.mma": Kind.WGMMA,
+    r"mbarrier\.init": Kind.MBARRIER_INIT,
+    r"mbarrier\.inval": Kind.MBARRIER_INVAL,
+    r"mbarrier\.arrive|cp\.async\.mbarrier": Kind.MBARRIER_ARRIVE,
+    r"mbarrier\.(expect|complete)_tx": Kind.MBARRIER_TX,
+    r"mbarrier\.(try|test)_wait": Kind.MBARRIER_WAIT,
+    r"cp\..*prefetch|cp\..*(commit_group|wait_)": None,
+    r"(multimem\.)?cp\.|(st|red)\.async|clusterlaunchcontrol\.try": Kind.ASYNC_COPY,
+    r"fence\.proxy\.async": Kind.PROXY_FENCE,
+    r"fence\.(proxy|mbarrier_init)": None,
+    r"fence": Kind.FENCE,
+    r"barrier\.cluster": Kind.CLUSTER_BARRIER,
+    r"bar\.warp": Kind.WARP_BARRIER,
+    r"bar": Kind.BARRIER,
+    r"(ld|st)\.(.*\.)?(mmio|volatile|relaxed|acquire|release|cv)\.": Kind.STRONG,
+    r"(atom|red|multimem)\.": Kind.STRONG,
+    r"ld\.": Kind.LOAD,
+    r"st\.|stmatrix": Kind.STORE,
+}
+_OPERANDS = {
+    "addr": "address",
+    "dst": "address",
+    "dst_mem": "address",
+    "p": "address",
+    "src_mem": "source",
+    "s_desc": "source",
+    "a_desc": "source",
+    "b_desc": "source_b",
+    "mbar": "mbarrier",
+    "taddr": "tmem",
+    "d_tmem": "tmem",
+    "a_tmem": "tmem_a",
+    "ncols": "columns",
+    "count": "count",
+    "tx_count": "bytes",
+    "cp_size": "size",
+}
+_BARRIER_OPERANDS = {"a": "id", "b": "count"}
+_ALIGNED_SYNC = frozenset({"sync", "aligned"})
+_CTA_SYNC = Effect(Kind.BARRIER, {"id": 0}, _ALIGNED_SYNC)
+# What rules look for in CUDA source. Code that cannot be seen may have all of it.
+_MENTIONS = ("tcgen05.alloc", "tcgen05.dealloc", "tcgen05", "mbarrier.init", "proxy.async")
+UNSEEN = Effect(Kind.FOREIGN, {}, frozenset(_MENTIONS))
+_HELPERS: dict[str, Callable[[Sequence[Expr]], list[Effect]]] = {
+    "tirx.cuda.cta_sync": lambda _: [_CTA_SYNC],
+    "tirx.cuda.cta_reduce": lambda _: [_CTA_SYNC],
+    "tirx.cuda.syncthreads_and": lambda _: [_CTA_SYNC],
+    "tirx.cuda.syncthreads_or": lambda _: [_CTA_SYNC],
+    "tirx.cuda.grid_sync": lambda _: [_CTA_SYNC, Effect(Kind.FOREIGN, {})],
+    "tirx.tvm_storage_sync": lambda args: [
+        Effect(Kind.WARP_BARRIER, {}) if args[0].value == "warp" else _CTA_SYNC
+    ],
+    "tirx.cuda.warp_sync": lambda _: [Effect(Kind.WARP_BARRIER, {})],
+    "tirx.cuda.warpgroup_sync": lambda args: [
+        Effect(Kind.BARRIER, {"id": args[0], "count": 128}, _ALIGNED_SYNC)
+    ],
+    "tirx.cuda.cluster_sync": lambda _: [
+        Effect(Kind.CLUSTER_BARRIER, {}, frozenset({"arrive", "wait", "aligned"}))
+    ],
+    "tirx.cuda.mbarrier_wait": lambda args: [Effect(Kind.MBARRIER_WAIT, {"mbarrier": args[0]})],
+    "tirx.cuda.mbarrier_wait_acquire_cluster": lambda args: [
+        Effect(Kind.MBARRIER_WAIT, {"mbarrier": args[0]})
+    ],
+    "tirx.cuda.thread_fence": lambda _: [Effect(Kind.FENCE, {})],
+    "tirx.cuda.wait_until": lambda _: [Effect(Kind.STRONG, {})],
+    "tirx.cuda.atomic_add": lambda _: [Effect(Kind.STRONG, {})],
+    "tirx.cuda.atomic_cas": lambda _: [Effect(Kind.STRONG, {})],
+    "tirx.atomic_add": lambda _: [Effect(Kind.STRONG, {})],
+    "tirx.tvm_thread_allreduce": lambda _: [Effect(Kind.FOREIGN, {})],
+    "tirx.call_extern": lambda _: [UNSEEN],
+    "tirx.cuda.func_call": lambda args: _inline_source(str(args[-1].value), list(args)[1:-1]),
+    "tirx.break_loop": lambda _: [Effect(Kind.BREAK, {})],
+    "tirx.continue_loop": lambda _: [Effect(Kind.CONTINUE, {})],
+    "tirx.thread_return": lambda _: [Effect(Kind.EXIT, {})],
+}
+HELPERS = frozenset(_HELPERS)
+_MAY_SYNCHRONIZE = re.compile(
+    r"bar(rier)?\b|barrier|syncthreads|syncwarp|fence|tcgen05|atom|acquire|release|relaxed|"
+    r"\bsync\(|\b(red|st)\.|volatile\W*(\*|\w)|nvshmem|\btrap\b|\bexit\b"
+)
+_OWN_HELPER = re.compile(r"void tirx_sync_.*?((?:tcgen05|mbarrier|multimem)\.[\w.:]+) ", re.DOTALL)
+
+
+@functools.cache
+def _kind(opcode: str) -> Kind | None:
+    return next((kind for pattern, kind in _KINDS.items() if re.match(pattern, opcode)), None)
+
+
+def helper(name: str, args: Sequence[Expr]) -> list[Effect]:
+    """The effects of a call that is not a PTX instruction."""
+    if name.startswith("tirx.nvshmem."):
+        return [Effect(Kind.FOREIGN, {})]
+    return _HELPERS[name](args) if name in _HELPERS else []
+
+
+def _inline_source(source: str, args: list[Expr]) -> list[Effect]:
+    if (own := _OWN_HELPER.search(source)) and (kind := _kind(own[1])):
+        outputs = source.partition(")")[0].count("&")
+        first = {Kind.STRONG: "address", Kind.MBARRIER_WAIT: "mbarrier"}.get(kind, "tmem")
+        operands = {first: args[outputs]}
+        if kind is Kind.MMA:
+            descriptors = [arg for arg in args if arg.ty.dtype.bits == 64]
+            operands.update(zip(("source", "source_b"), descriptors, strict=False))
+        return [Effect(kind, operands, frozenset(own[1].split(".")))]
+    code = re.sub(r"asm\w*\s+_*volatile", "asm", source)
+    if not _MAY_SYNCHRONIZE.search(code):
+        return []
+    return [Effect(Kind.FOREIGN, {}, frozenset(word for word in _MENTIONS if word in code))]
+
+
+class _Form(NamedTuple):
+    """An opcode, and where its operands lie among a call's arguments."""
+
+    opcode: str
+    kind: Kind | None
+    modifiers: frozenset[str]
+    operands: dict[str, int]
+    outputs: list[int]
+    predicate: int | None
+
+
+@functools.cache
+def _form(name: str, strings: tuple[str, ...]) -> _Form:
+    entry, (*tokens, marker) = table.TABLE[name], strings
+    opcode = ".".join([entry.ptx_name, *filter(None, tokens)])
+    kind, flags = _kind(opcode), marker.split(",")
+    sunk = {int(flag[1:]) for flag in flags if re.fullmatch(r"s\d+", flag)}
+    names = _BARRIER_OPERANDS if kind is Kind.BARRIER else _OPERANDS
+    if "mbarrier" in opcode.split("."):
+        names = {**names, "addr": "mbarrier"}
+    if "expect_tx" in tokens:
+        names = {**names, "count": "bytes"}
+    outputs: list[int] = []
+    operands, position = {}, 0
+    for slot, first, lanes in table.operand_layout(entry, table.mods(entry, tokens)):
+        present = sum(first + lane not in sunk for lane in range(lanes))
+        if slot.rw != "r":
+            outputs += range(position, position + present)
+        elif slot.name in names and present:
+            operands[names[slot.name]] = position
+        position += present
+    modifiers = {*opcode.split("."), *(["aligned"] if entry.ptx_name == "bar" else [])}
+    predicate = position if "pred" in flags else None
+    return _Form(opcode, kind, frozenset(modifiers), operands, outputs, predicate)
+
+
+class Instruction:
+    """A call of ``T.ptx``."""
+
+    def __init__(self, name: str, call: Expr) -> None:
+        self._args = args = list(call.args)
+        strings = args[-1 - len(table.TABLE[name].slots) :]
+        self._form = form = _form(name, tuple([string.value for string in strings]))
+        self.predicate = None if form.predicate is None else args[form.predicate]
+        self.outputs = [args[position] for position in form.outputs]
+
+    @staticmethod
+    def of(op_name: str, call: Expr) -> Instruction | None:
+        name = op_name.removeprefix("tirx.ptx.")
+        return Instruction(name, call) if name in table.TABLE else None
+
+    @property
+    def effects(self) -> list[Effect]:
+        form = self._form
+        if form.kind is None:
+            return []
+        operands = {name: self._args[position] for name, position in form.operands.items()}
+        return [Effect(form.kind, operands, form.modifiers)]
+
+    def result(self, expressions: Expressions, point: Point, output: int) -> Value:
+        """What it leaves in one of its outputs."""
+        stem, form = self._form.opcode.partition(".")[0], self._form
+        inputs = self._args[len(form.outputs) :]
+
+        def argument(position: int) -> Value:
+            return expressions.value(inputs[position], point)
+
+        if form.kind is Kind.LOAD:
+            width = self.outputs[0].ty.dtype.bits // 8
+            return expressions.loaded(argument(0) + Value(output * width), point)
+        if stem == "mapa":
+            return expressions.mapped(argument(0), argument(1))
+        if stem == "elect" and output == 1:
+            return expressions.launch.elected
+        if stem == "shfl" and output == 0:
+            return expressions.shuffled(argument(0), point)
+        if stem == "cvta" or (stem == "mov" and self._moves_one(inputs)):
+            return argument(0)
+        return unknown(point.loop)
+
+    def _moves_one(self, inputs: list[Expr]) -> bool:
+        return len(self.outputs) == 1 and str(inputs[0].ty) == str(self.outputs[0].ty)
+
+
+def regions(call: Any) -> Iterator[Expr]:
+    return (arg for arg in call.args if type(arg).__name__ == "TensorRegion")
+
+
+def tile_primitive(call: Any) -> list[Effect]:
+    """The effects of a tile primitive, by the memories of its operands."""
+    name, config = call.op.name.removeprefix("tirx.tile."), call.config
+    tiles = list(regions(call))
+    spaces = [space_of(tile.source) for tile in tiles]
+    group = config.get("cta_group", 1)
+    modifiers = frozenset({f"cta_group::{getattr(group, 'value', group)}"})
+    if name == "gemm_async":
+        a = "tmem_a" if spaces[1] == "tmem" else "source"
+        return [Effect(Kind.MMA, {"tmem": tiles[0], a: tiles[1], "source_b": tiles[2]}, modifiers)]
+    if spaces[:2] == ["tmem", "shared"]:
+        return [Effect(Kind.TMEM_COPY, {"tmem": tiles[0], "source": tiles[1]}, modifiers)]
+    if spaces[:1] == ["tmem"]:
+        return [Effect(Kind.TMEM_STORE, {"tmem": tiles[0]})]
+    if "tmem" in spaces:
+        return [Effect(Kind.TMEM_LOAD, {"tmem": tiles[spaces.index("tmem")]})]
+    if name == "copy_async":
+        operands = {"address": tiles[0], "source": tiles[1]}
+        if config.get("mbar") is not None and "remote_cta_id" not in config:
+            operands["mbarrier"] = config["mbar"]
+        return [Effect(Kind.ASYNC_COPY, operands, frozenset({"bulk"}))]
+    effects = [Effect(Kind.STORE, {"address": tiles[0]})] if spaces[:1] == ["shared"] else []
+    if "shared" in spaces and not name.startswith("copy"):
+        # Reductions and elementwise operators in shared memory end with a barrier of their own.
+        effects.append(Effect(Kind.WARP_BARRIER if call.scope.name == "warp" else Kind.FOREIGN, {}))
+    return effects

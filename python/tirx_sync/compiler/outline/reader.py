@@ -1,0 +1,434 @@
+"""Read the kernels of a PrimFunc, as it stands before TVM's passes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...diagnostics import Location
+from ..device_code import starts_kernel
+from ..source_lines import location
+from . import instructions
+from .definitions import Point, Scope
+from .expressions import Expr, Expressions, space_of
+from .instructions import Effect, Instruction
+from .launch import AXES, MAX_THREADS, TAGS, Launch
+from .model import JUMPS, Guard, Kernel, Kind, Loop, Op
+from .threads import Draft, If, Repeat, Settler
+from .values import Symbol, Value, apply, unknown
+
+Stmt = Any
+
+# Loops of at most this many trips are unrolled if they allocate or free TMEM.
+_UNROLL = 32
+_ADDRESS_CALLS = ("tirx.address_of", "tirx.buffer_data", "tirx.tvm_access_ptr", "tirx.reinterpret")
+_ASSERTIONS = ("tirx.cuda.trap_when_assert_failed", "tirx.assume")
+
+
+def kernels(func: tirx.PrimFunc) -> Iterator[Kernel]:
+    """The outline of each kernel that ``func`` launches. Use each before taking the next."""
+    reader = _Reader()
+    reader.read(func.body)
+    for launch, drafts, given in reader.launches:
+        reader.expressions.launch = launch
+        threads = (1 << (launch.block or MAX_THREADS)) - 1
+        guards = (*(Guard.of(test()) for test in given), *launch.given)
+        body = Settler(threads).settle(drafts)
+        yield Kernel(body, threads, launch.block, launch.cluster, launch.rank, guards)
+
+
+def _ops(drafts: list[Draft]) -> Iterator[Op]:
+    for draft in drafts:
+        if isinstance(draft, Op):
+            yield draft
+        else:
+            yield from _ops(
+                draft.body if isinstance(draft, Repeat) else draft.then + draft.otherwise
+            )
+
+
+class _Reader:
+    """One pass over the statements. Expressions are left for whoever needs their value."""
+
+    def __init__(self) -> None:
+        self.expressions = Expressions()
+        self.launches: list[tuple[Launch, list[Draft], list[Callable[[], Value]]]] = []
+        self._assign = self.expressions.definitions.assign
+        self._scope = self.expressions.entry.scope
+        self._position = 0
+        self._drafts: list[Draft] = []
+        self._on_device = False
+        self._host_assertions: list[Callable[[], Value]] = []
+        self._statements: dict[int, Stmt] = {}
+        self._writes = 0
+        self._breaks: list[Scope] = []
+        self._readers: dict[str, Callable[[Stmt], None]] = {
+            "SeqStmt": self._sequence,
+            "Evaluate": self._evaluate,
+            "BufferStore": self._store,
+            "Bind": self._bind,
+            "AllocBuffer": self._allocate,
+            "DeclBuffer": self._declare,
+            "IfThenElse": self._if,
+            "For": self._for,
+            "While": self._while,
+            "AttrStmt": self._attribute,
+            "ScopeIdDefStmt": self._indices,
+            "TilePrimitiveCall": self._tile_primitive,
+            "AssertStmt": lambda stmt: self._assert(stmt.condition, stmt),
+            "Break": lambda stmt: self._emit(Effect(Kind.BREAK, {}), stmt),
+            "Continue": lambda stmt: self._emit(Effect(Kind.CONTINUE, {}), stmt),
+            "Return": lambda stmt: self._emit(Effect(Kind.EXIT, {}), stmt),
+            "SBlockRealize": self._block,
+        }
+
+    def read(self, stmt: Stmt) -> None:
+        self._position += 1
+        self._statements[self._position] = stmt
+        self._readers.get(type(stmt).__name__, self._foreign)(stmt)
+
+    @property
+    def _here(self) -> Point:
+        return Point(self._position, self._scope)
+
+    def _later(self, expr: Expr) -> Callable[[], Value]:
+        return self.expressions.later(expr, self._here)
+
+    def _emit(self, effect: Effect, stmt: Stmt) -> None:
+        readers = {name: self._later(expr) for name, expr in effect.operands.items()}
+        op = Op(effect.kind, effect.modifiers, readers, lambda: _locate(stmt), order=self._position)
+        if op.kind is Kind.TMEM_LOAD:
+            op.is_read_before = functools.partial(self._is_read_before, stmt, op.order)
+        self._drafts.append(op)
+        if effect.kind in (Kind.BREAK, Kind.EXIT):
+            self._breaks.append(self._scope)
+        elif effect.kind not in (Kind.LOAD, *JUMPS):
+            self._writes += 1
+
+    def _inside(self, scope: Scope, read: Callable[[], None]) -> list[Draft]:
+        outer = self._scope, self._drafts
+        self._scope, self._drafts = scope, []
+        self._position += 1
+        read()
+        drafts, scope.end = self._drafts, self._position
+        self._scope, self._drafts = outer
+        return drafts
+
+    def _choose(
+        self, test: Expr, then: Callable[[], None], otherwise: Callable[[], None] | None = None
+    ) -> None:
+        scope = Scope(self._scope, self._position, self._later(test))
+        draft = If(scope, self._inside(scope, then), [])
+        if otherwise is not None:
+            other = Scope(self._scope, scope.start, lambda: apply("not", scope.test))
+            draft.otherwise = self._inside(other, otherwise)
+        if draft.then or draft.otherwise:
+            self._drafts.append(draft)
+
+    # Control flow.
+
+    def _sequence(self, stmt: Stmt) -> None:
+        for each in stmt.seq:
+            self.read(each)
+
+    def _if(self, stmt: Stmt) -> None:
+        self._calls_within(stmt.condition, stmt)
+        other = stmt.else_case
+        otherwise = None if other is None else functools.partial(self.read, other)
+        self._choose(stmt.condition, functools.partial(self.read, stmt.then_case), otherwise)
+
+    def _assert(self, condition: Expr, stmt: Stmt) -> None:
+        if self._on_device:
+            self._choose(condition, lambda: None, lambda: self._emit(Effect(Kind.TRAP, {}), stmt))
+        else:
+            self._host_assertions.append(self._later(condition))
+
+    def _for(self, stmt: Stmt) -> None:
+        if stmt.kind == tirx.ForKind.THREAD_BINDING:
+            self._thread_tag(stmt, stmt.loop_var, stmt.thread_binding.thread_tag, stmt.extent)
+            return
+        first, extent = self._later(stmt.min), self._later(stmt.extent)
+        step = self._later(1 if stmt.step is None else stmt.step)
+        scope = Scope(self._scope, self._position)
+
+        @functools.cache
+        def trips() -> Value:
+            return apply("floordiv", extent() + step() - Value(1), step())
+
+        def body(trip: Callable[[], Value]) -> None:
+            self._assign(stmt.loop_var, self._here, lambda: first() + apply("mul", trip(), step()))
+            self.read(stmt.body)
+
+        def counter() -> Value:
+            limit = trips().constant
+            symbol = Symbol("counter", scope, limit=limit, loop=scope.start)
+            return Value() if limit == 1 else Value.of(symbol)
+
+        drafts = self._inside(scope, lambda: body(counter))
+        if _allocates(drafts) and (count := _few_trips(stmt)) is not None:
+            self.expressions.definitions.forget_after(scope.start)
+            for trip in range(count):
+                self._position += 1
+                body(functools.partial(Value, trip))
+        else:
+            self._repeat(stmt, scope, drafts, lambda done: apply("lt", Value(done), trips()))
+
+    def _while(self, stmt: Stmt) -> None:
+        test, scope = stmt.condition, Scope(self._scope, self._position, is_while=True)
+        self._calls_within(test, stmt)
+        entering, writes, breaks = self._later(test), self._writes, len(self._breaks)
+
+        def body() -> None:
+            self.read(stmt.body)
+            self._position += 1
+            self._calls_within(test, stmt)
+
+        drafts = self._inside(scope, body)
+        again = self.expressions.later(test, Point(scope.end + 1, scope))
+        ends = [inner for end in self._breaks[breaks:] for inner in end.chain]
+        ends = [inner for inner in ends if scope in inner.chain[1:]]
+
+        @functools.cache
+        def runs(done: int) -> Value:
+            if done == 0:
+                return entering()
+            return Value(1) if again().constant else unknown(scope.start)
+
+        def polls() -> list[Value]:
+            return [again(), *(end.test if end.read_test else unknown(end.start) for end in ends)]
+
+        self._repeat(stmt, scope, drafts, runs, polls if self._writes == writes else None)
+
+    def _repeat(
+        self,
+        stmt: Stmt,
+        scope: Scope,
+        drafts: list[Draft],
+        runs: Callable[[int], Value],
+        polls: Callable[[], list[Value]] | None = None,
+    ) -> None:
+        if drafts or polls:
+            span = range(scope.start, scope.end + 1)
+            self._drafts.append(Repeat(Loop([], runs, lambda: _locate(stmt), span, polls), drafts))
+
+    def _block(self, stmt: Stmt) -> None:
+        block = stmt.block
+        for axis, value in zip(block.iter_vars, stmt.iter_values, strict=True):
+            self._assign(axis.var, self._here, self._later(value))
+        self._choose(stmt.predicate, functools.partial(self.read, block.body))
+
+    # The launch.
+
+    def _attribute(self, stmt: Stmt) -> None:
+        if stmt.attr_key == "thread_extent":
+            self._thread_tag(stmt, stmt.node.var, stmt.node.thread_tag, stmt.value)
+        elif starts_kernel(stmt):
+            self._kernel(functools.partial(self.read, stmt.body))
+        else:
+            self.read(stmt.body)
+
+    def _kernel(self, read: Callable[[], None]) -> None:
+        if self._on_device:
+            read()
+            return
+        self.expressions.launch = launch = Launch()
+        given = [*self._host_assertions, *filter(None, (s.read_test for s in self._scope.chain))]
+        outer, self._drafts, self._on_device = self._drafts, [], True
+        read()
+        self.launches.append((launch, self._drafts, given))
+        self._drafts, self._on_device = outer, False
+
+    def _index(self, var: Expr, binding: int, axis: int, extent: Expr | None) -> None:
+        launch = self.expressions.launch
+        if extent is not None:
+            launch.declared[binding, axis] = self._later(extent)
+        self._assign(var, self._here, lambda: launch.index(binding, axis))
+
+    def _thread_tag(self, stmt: Stmt, var: Expr, tag: str, extent: Expr) -> None:
+        def read() -> None:
+            stem, _, axis = tag.partition(".")
+            if stem in TAGS:
+                self._index(var, TAGS[stem], AXES.index(axis), extent)
+            else:
+                self._assign(var, self._here)
+            self.read(stmt.body)
+
+        self._kernel(read)
+
+    def _indices(self, stmt: Stmt) -> None:
+        indices = getattr(stmt, "def")
+        for axis, var in enumerate(indices.def_ids):
+            extent = None if indices.extents is None else indices.extents[axis]
+            self._index(var, int(indices.scope), axis, extent)
+
+    # Storage.
+
+    def _bind(self, stmt: Stmt) -> None:
+        value = stmt.value
+        self._calls_within(value, stmt)
+        self._assign(stmt.var, self._here, self._later(value))
+        if type(value).__name__ == "Call" and (buffer := _pointee(value)) is not None:
+            self.expressions.registers.discard(buffer)
+
+    def _allocate(self, stmt: Stmt) -> None:
+        buffer = stmt.buffer
+        self.expressions.declarations[buffer] = (None, self._here)
+        if buffer.ty.storage_scope == "local":
+            self.expressions.registers.add(buffer)
+        elif "tirx.volatile" in stmt.annotations:
+            self.expressions.volatile.add(buffer)
+
+    def _declare(self, stmt: Stmt) -> None:
+        self.expressions.declarations[stmt.buffer] = (stmt.data, self._here)
+        # Writes through a second view of a local buffer are not followed.
+        self.expressions.registers.discard(_pointee(stmt.data))
+
+    def _write(self, buffer: Expr, element: Expr, read: Callable[[], Value] | None) -> None:
+        """Record a write to the local ``buffer``: at the indices of ``element``, or anywhere."""
+        point = self._here
+        index = None if element is None else lambda: self.expressions.index(element.indices, point)
+        self._assign(buffer, point, read, index)
+
+    def _store(self, stmt: Stmt) -> None:
+        buffer, value = stmt.buffer, stmt.value
+        self._calls_within(value, stmt)
+        if buffer in self.expressions.registers:
+            self._write(buffer, stmt, self._later(value))
+        elif (space := space_of(buffer)) == "shared":
+            self._emit(Effect(Kind.STORE, {"address": stmt}), stmt)
+        elif space != "local":
+            self._writes += 1
+
+    def _is_read_before(self, load: Stmt, position: int, later: Op) -> bool:
+        if later.order <= position:
+            return True  # It comes on a later trip of a loop, or it is the kernel's end.
+        call = load.value if isinstance(load, tirx.Evaluate) else load
+        results = {self._root(call.args[0].source)}
+        between = map(self._statements.get, range(position + 1, later.order + 1))
+        simple = (tirx.Evaluate, tirx.BufferStore, tirx.Bind, tirx.TilePrimitiveCall)
+        return any(results & self._locals_in(s) for s in between if isinstance(s, simple))
+
+    def _locals_in(self, node: Any) -> set[Expr]:
+        """The variables in ``node``, with each view replaced by the buffer that it views."""
+        found: list[Expr] = []
+        tvm_ffi.structural_walk(node, (tvm.ir.Var, found.append))
+        return {self._root(var) for var in found}
+
+    def _root(self, buffer: Expr) -> Expr:
+        viewed = _pointee(self.expressions.declarations.get(buffer, (None,))[0])
+        return buffer if viewed is None else self._root(viewed)
+
+    # Calls.
+
+    def _evaluate(self, stmt: Stmt) -> None:
+        call = stmt.value
+        name = getattr(call.op, "name", None) if type(call).__name__ == "Call" else ""
+        if name is None:
+            self._foreign(stmt)
+        elif instruction := Instruction.of(name, call):
+            if instruction.predicate is None:
+                self._instruction(instruction, stmt)
+            else:
+                self._choose(instruction.predicate, lambda: self._instruction(instruction, stmt))
+        elif name in _ASSERTIONS:
+            self._assert(call.args[0], stmt)
+        elif name.endswith("encode_matrix_descriptor"):
+            self._descriptor(*call.args[:2])
+        else:
+            self._calls_within(call, stmt)
+            if name and name not in instructions.HELPERS:
+                self._helper(name, call, stmt)
+
+    def _instruction(self, instruction: Instruction, stmt: Stmt) -> None:
+        for effect in instruction.effects:
+            self._emit(effect, stmt)
+        outputs, point = instruction.outputs, self._here
+        if len(outputs) > 4:
+            for buffer in {output.source for output in outputs}:
+                self._write(buffer, None, None)
+            return
+        for number, output in enumerate(outputs):
+            read = functools.partial(instruction.result, self.expressions, point, number)
+            self._write(output.source, output, read)
+
+    def _descriptor(self, descriptor: Expr, matrix: Expr) -> None:
+        """A matrix descriptor stands for the address of its matrix."""
+        if (buffer := _pointee(descriptor)) is None:
+            return
+        if descriptor.op.name == "tirx.address_of":
+            self._write(buffer, descriptor.args[0], self._later(matrix))
+        elif descriptor.op.name == "tirx.buffer_data":
+            self._assign(buffer, self._here, self._later(matrix), Value)
+        else:
+            self._write(buffer, None, None)
+
+    def _calls_within(self, expr: Expr, stmt: Stmt) -> None:
+        if type(expr).__name__ in ("IntImm", "FloatImm", "Var", "TensorLoad"):
+            return
+        calls: list[Expr] = []
+        tvm_ffi.structural_walk(expr, (tvm.ir.Call, calls.append))
+        for call in calls:
+            if (name := getattr(call.op, "name", "")) in instructions.HELPERS:
+                self._helper(name, call, stmt)
+
+    def _helper(self, name: str, call: Expr, stmt: Stmt) -> None:
+        args = list(call.args)
+        for effect in instructions.helper(name, args):
+            self._emit(effect, stmt)
+        by_reference = args[:1] if name == "tirx.cuda.wait_until" else []
+        if name == "tirx.cuda.func_call" and _takes_references(str(args[-1].value)):
+            by_reference = args
+        for arg in by_reference:
+            if type(arg).__name__ == "TensorLoad":
+                self._write(arg.source, arg, None)
+        for buffer in map(_pointee, args):
+            if buffer in self.expressions.registers:
+                self._write(buffer, None, None)
+            elif buffer is not None:
+                self._writes += 1
+
+    def _tile_primitive(self, stmt: Stmt) -> None:
+        for effect in instructions.tile_primitive(stmt):
+            self._emit(effect, stmt)
+        self._writes += 1
+        for region in instructions.regions(stmt):
+            if region.source in self.expressions.registers:
+                self._write(region.source, None, None)
+
+    def _foreign(self, stmt: Stmt) -> None:
+        self._emit(instructions.UNSEEN, stmt)
+
+
+def _takes_references(source: str) -> bool:
+    return "&" in source or "#define" in source
+
+
+def _few_trips(loop: Stmt) -> int | None:
+    plain = loop.step is None and isinstance(loop.extent, tirx.IntImm)
+    return loop.extent.value if plain and loop.extent.value <= _UNROLL else None
+
+
+def _allocates(drafts: list[Draft]) -> bool:
+    kinds = {op.kind for op in _ops(drafts)}
+    return bool(kinds & {Kind.ALLOC, Kind.DEALLOC}) and not kinds & {Kind.BREAK, Kind.CONTINUE}
+
+
+def _pointee(pointer: Expr) -> Expr | None:
+    """The buffer that an expression plainly points into."""
+    while type(pointer).__name__ == "Call" and getattr(pointer.op, "name", "") in _ADDRESS_CALLS:
+        name = pointer.op.name
+        pointer = pointer.args[1 if name == "tirx.tvm_access_ptr" else 0]
+        if name in _ADDRESS_CALLS[:2]:
+            return getattr(pointer, "source", pointer)
+    return None
+
+
+def _locate(stmt: Stmt) -> Location | None:
+    """A statement's line. Those built by hand may have one on their call only."""
+    call = stmt.value if isinstance(stmt, tirx.Evaluate) else None
+    return location(stmt.span) or (None if call is None else location(call.span))

@@ -1,0 +1,75 @@
+import pytest
+from tvm.script import tirx as T
+from tvm.script.tirx import tile as Tx
+
+from checking import arrive, expect, init
+
+STORE = "cp.async.bulk.global.shared::cta.bulk_group"
+
+
+@pytest.mark.parametrize("fence", ["by the writers", "by the reader", "global only", "late", None])
+def test_a_tma_store_reads_what_was_fenced(fence):
+    @T.prim_func
+    def kernel(A: T.Buffer((64, 64), "float16"), B: T.Buffer((64, 64), "float16")):
+        T.device_entry()
+        T.cta_id([1])
+        tx = T.thread_id([128])
+        tile = T.alloc_buffer((64, 64), "float16", scope="shared")
+        Tx.cta.copy(tile[:, :], A[:, :])
+        if fence == "by the writers":
+            T.ptx["fence.proxy.async"]()
+        if fence == "global only":
+            T.ptx["fence.proxy.async.global"]()
+        T.cuda.cta_sync()
+        if tx == 0:
+            if fence == "by the reader":
+                T.ptx["fence.proxy.async.shared::cta"]()
+            Tx.copy_async(B[:, :], tile[:, :], dispatch="tma")
+        if fence == "late":
+            T.ptx["fence.proxy.async"]()
+
+    sound = fence in ("by the writers", "by the reader")
+    expect(kernel, None if sound else "proxy-fence", on="copy_async")
+
+
+@pytest.mark.parametrize("half, rule", [(0, "proxy-fence"), (1, None)])
+def test_a_store_to_another_stage_needs_no_fence_yet(half, rule):
+    @T.prim_func
+    def kernel(out: T.Buffer((32,), "float32")):
+        T.device_entry()
+        T.cta_id([1])
+        tx = T.thread_id([32])
+        stages = T.alloc_buffer((2, 32), "float32", scope="shared")
+        stages[0, tx] = 1.0
+        T.ptx["fence.proxy.async"]()
+        stages[half, tx] = 2.0
+        T.cuda.cta_sync()
+        T.ptx[STORE](out.ptr_to([0]), stages.ptr_to([0, 0]), T.uint32(128), pred=tx == 0)
+
+    expect(kernel, rule)
+
+
+@pytest.mark.parametrize("fenced", [True, False])
+def test_a_producer_role_fences_for_an_earlier_consumer_role(fenced):
+    @T.prim_func
+    def kernel(out: T.Buffer((1024, 32), "float32"), n: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        tx = T.thread_id([64])
+        ring = T.alloc_buffer((4, 32), "float32", scope="shared")
+        full = T.alloc_buffer((4,), "uint64", scope="shared")
+        if tx < 4:
+            T.evaluate(init(full.ptr_to([tx]), 32))
+        T.cuda.cta_sync()
+        if tx == 0:
+            for k in range(n):
+                T.cuda.mbarrier_wait(full.ptr_to([k]), 0)
+                T.ptx[STORE](out.ptr_to([k, 0]), ring.ptr_to([k, 0]), T.uint32(128))
+        elif tx >= 32:
+            for k in range(n):
+                ring[k, tx - 32] = 1.0
+                if fenced:
+                    T.ptx["fence.proxy.async"]()
+                T.evaluate(arrive(full.ptr_to([k])))
+
+    expect(kernel, None if fenced else "proxy-fence", on="STORE")
