@@ -56,6 +56,7 @@ SM80 = Feature(("sm_80",))
 SM90 = Feature(("sm_90",))
 TCGEN05 = Feature(("sm_100a", "sm_103a", "sm_110a", "sm_100f", "sm_110f"))
 TCGEN05_SHIFT = Feature(("sm_100a", "sm_103a", "sm_110a"))
+TCGEN05_SPARSE_FP4 = TCGEN05_SHIFT
 TCGEN05_I8 = Feature(("sm_100a", "sm_110a"))
 TCGEN05_SCALE_D = Feature(("sm_100a", "sm_103a", "sm_100f"))
 MULTIMEM_FP8 = Feature(

@@ -6,7 +6,7 @@ the shape is in the instruction descriptor ``i_desc``.
 
 from __future__ import annotations
 
-from ..arch import TCGEN05, TCGEN05_I8, TCGEN05_SCALE_D
+from ..arch import TCGEN05, TCGEN05_I8, TCGEN05_SCALE_D, TCGEN05_SPARSE_FP4
 from ..compiler.expansion import BrokenRule, Code, Expr, asm, dotted, ptx, require, target
 from ..compiler.operands import bits_of, choice, condition, dtype_of, flag, guard, integer
 from ..compiler.registry import intrinsic
@@ -52,6 +52,8 @@ def _lane_mask(words: tuple[Expr, ...], cta_group: int) -> _Operand:
 def _opcode(variant: str, cta_group: int, kind: Kind) -> str:
     if kind.name == "i8":
         require(TCGEN05_I8, "an int8 MMA")
+    if variant == "sp" and kind.name.startswith("mxf4"):
+        require(TCGEN05_SPARSE_FP4, "a sparse block-scaled fp4 MMA")
     opcode = dotted("tcgen05.mma", variant, group_modifier(cta_group), f"kind::{kind.name}")
     if kind.scale is None:
         return opcode

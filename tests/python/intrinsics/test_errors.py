@@ -1,0 +1,154 @@
+"""Bad input is refused with the rule, the value and the user's line."""
+
+import inspect
+
+import pytest
+import tvm
+from tvm.script import tirx as T
+
+import tirx_sync
+from scaffold import kernel_of
+from tirx_sync import SyncError
+
+P, G5 = T.ptx, T.ptx.tcgen05
+F16 = {"d_dtype": "float32", "a_dtype": "float16", "b_dtype": "float16"}
+
+
+def idesc(o, **changes):
+    shape = {"M": 128, "N": 128, "K": 16, "trans_a": False, "trans_b": False}
+    return G5.encode_instr_descriptor(T.address_of(o.u32), **{**F16, **shape, **changes})
+
+
+def mma(o, *lanes, **changes):
+    options = {**F16, "use_a_tmem": False, "cta_group": 1, **changes}
+    return G5.mma(o.u32, o.u64, o.u64, o.u32, *lanes, **options)
+
+
+# fmt: off
+BAD_CALLS = [
+    (lambda o: P.red(o.word, 1, sem="acquire"), "'relaxed' or 'release', got 'acquire'"),
+    (lambda o: P.red(o.word, 1, scope="block"), "'cta', 'cluster', 'gpu' or 'sys', got 'block'"),
+    (lambda o: P.red(o.word, 1, op='add;"); evil("'), "op must be 'add', "),
+    (lambda o: P.red(o.word, 1.5), "value must be an integer, got 1.5"),
+    (lambda o: P.red(o.word, 2**32), "to 4294967295, got 4294967296"),
+    (lambda o: P.red(o.word, o.u64), "must be uint32, like the memory"),
+    (lambda o: P.red(o.word, o.regs("float32", 4)), "uint32, like the memory, got 4 x float32"),
+    (lambda o: P.red(o.word, object()), "must be a TVM expression or a literal"),
+    (lambda o: P.red(o.word, 1, order="relaxed"), "'order'; its arguments are ptr, value, op"),
+    (lambda o: P.red(o.ptr("float32"), o.regs("float32", 3)), "width of 1, 2 or 4, got 3"),
+    (lambda o: P.red(o.ptr("int64"), 1), "use uint64"),
+    (lambda o: P.red(o.ptr("float32"), 1.0, op="max"), "got 'float32'"),
+    (lambda o: P.red(T.address_of(o.u32), 1), "global or shared memory, got local memory"),
+    (lambda o: P.red(o.memory["uint32"][0], 1), "pass its address"),
+    (lambda o: P.red(o.ptr("float32", "shared"), o.regs("float32", 2)), "must go to global"),
+    (lambda o: P.red(o.word, 1, pred=1.0), "pred must be a boolean or an integer"),
+    (lambda o: P.red(o.ptr("float16"), o.local["float16"][1:5]), "multiple of 2 elements"),
+    (lambda o: P.atom(o.u32, o.word, 1, op="cas"), "op='cas' and no compare"),
+    (lambda o: P.atom(o.u32, o.word, 1, compare=0), "op='add' and compare"),
+    (lambda o: P.atom(o.memory["uint32"][1], o.word, 1), "dst must be a local buffer"),
+    (lambda o: P.atom(o.u64, o.word, 1), "dst must be uint32"),
+    (lambda o: P.ld_bypass(o.local["uint32"][254:258], o.word), "runs past the end"),
+    (lambda o: P.multimem.st(o.word, o.regs("uint32", 3)), "4, 8 or 16 bytes, got 3 x uint32"),
+    (lambda o: P.multimem.st(o.word, o.u32, sem="weak", scope="sys"), "takes no scope"),
+    (lambda o: P.multimem.red(o.bar, 1), "global memory, got shared memory"),
+    (lambda o: P.multimem.ld_reduce(o.regs("float16", 16), o.ptr("float16")), "4 or 8, got 16"),
+    (lambda o: P.multimem.ld_reduce(o.u32, o.word, acc="f32"), "must be 'u32', got 'f32'"),
+    (lambda o: P.semaphore.wait(o.word, 1, cmp="gt"), "'eq' or 'ge', got 'gt'"),
+    (lambda o: P.semaphore.wait(o.word, o.u64), "must fit the uint32 semaphore"),
+    (lambda o: P.semaphore.wait(o.ptr("float32"), 1), "'uint64', got 'float32'"),
+    (lambda o: P.semaphore.wait(o.bar, 1), "global memory, got shared memory"),
+    (lambda o: P.semaphore.signal(o.word, group="block"), "(id, threads), got 'block'"),
+    (lambda o: P.semaphore.signal(o.word, group=(16, 64)), "from 0 to 15, got 16"),
+    (lambda o: P.semaphore.signal(o.word, group=(1, 48)), "of 32 from 32 to 1024, got 48"),
+    (lambda o: P.semaphore.acquire(o.regs("uint32", 2), o.word), "one value, got 2 x uint32"),
+    (lambda o: P.mbarrier.init(o.bar, 0), "from 1 to 1048575, got 0"),
+    (lambda o: P.mbarrier.init(o.bar, 2**20), "from 1 to 1048575, got 1048576"),
+    (lambda o: P.mbarrier.init(o.ptr("uint64"), 1), "shared memory, got global memory"),
+    (lambda o: P.mbarrier.init(o.shared["uint64"][0], 1), "pass its address"),
+    (lambda o: P.mbarrier.arrive(o.bar, count=-1), "got -1"),
+    (lambda o: P.mbarrier.arrive(o.bar, sem="release"), "sem and scope go together"),
+    (lambda o: P.mbarrier.arrive(o.bar, remote=1, space="shared"), "remote needs space="),
+    (lambda o: P.mbarrier.arrive.expect_tx(o.bar, 2**20), "from 0 to 1048575, got 1048576"),
+    (lambda o: P.mbarrier.wait(o.bar, 2), "phase must be 0 or 1, got 2"),
+    (lambda o: P.barrier.cluster.arrive("acquire"), "'release' or 'relaxed', got 'acquire'"),
+    (lambda o: G5.alloc(o.bar, 0), "32, 64, 128, 256 or 512, got 0"),
+    (lambda o: G5.alloc(o.bar, 48), "32, 64, 128, 256 or 512, got 48"),
+    (lambda o: G5.dealloc(o.u32, 1024), "32, 64, 128, 256 or 512, got 1024"),
+    (lambda o: G5.alloc(o.word, 32), "shared memory, got global memory"),
+    (lambda o: G5.alloc(o.bar, 32, cta_group=4), "cta_group must be 1 or 2, got 4"),
+    (lambda o: G5.ld(o.u32, o.u32, shape="16x256b", num=2), "takes 8 registers, got 1"),
+    (lambda o: G5.ld(o.u32, o.u32, shape="32x32b", num=o.u32), "num for shape 32x32b must be"),
+    (lambda o: G5.st(o.u32, o.local["float16"][0], shape="32x32b", num=1), "32-bit registers"),
+    (lambda o: G5.st(o.u32, o.u32, shape="32x32b", num=1, row=128), "0 to 127, got 128"),
+    (lambda o: G5.cp(o.u32, o.u64, shape="32x128b"), "must be 'warpx4', got ''"),
+    (lambda o: G5.cp(o.u32, o.u32, shape="128x128b"), "64-bit matrix descriptor"),
+    (lambda o: G5.encode_matrix_descriptor(T.address_of(o.u64), o.bar, 1, 1, 5), "4, got 5"),
+    (lambda o: G5.encode_matrix_descriptor(T.address_of(o.u32), o.bar, 1, 1, 0), "of a uint64"),
+    (lambda o: idesc(o, M=96), "must be 64 or 128, got 96"),
+    (lambda o: idesc(o, N=20), "multiple of 8 from 8 to 256, got 20"),
+    (lambda o: idesc(o, N=24, n_cta_groups=2), "multiple of 16 from 16 to 256, got 24"),
+    (lambda o: idesc(o, K=32), "must be 16, got 32"),
+    (lambda o: idesc(o, sat_d=True), "sat_d needs d_dtype='int32'"),
+    (lambda o: mma(o, b_dtype="int8"), "must be 'float16', got 'int8'"),
+    (lambda o: mma(o, d_dtype="int32"), "'float32' or 'float16', got 'int32'"),
+    (lambda o: mma(o, 0, 0, cta_group=2), "takes 8 words for cta_group 2, got 2"),
+    (lambda o: mma(o, scale_input_d=16), "14 or 15, got 16"),
+    (lambda o: mma(o, use_a_tmem=True), "32-bit tensor memory address, got uint64"),
+    (lambda o: mma(o, 1, 0, 0, 0, weight_stationary=True), "must be 0, got 1"),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(("call", "message"), BAD_CALLS, ids=[text for _, text in BAD_CALLS])
+def test_a_bad_argument_is_refused_while_tracing(call, message):
+    with pytest.raises(SyncError) as error:
+        kernel_of(call)
+    assert message in str(error.value)
+
+
+def test_a_traced_error_shows_the_line_inside_a_macro():
+    @T.inline
+    def allocate(slot):
+        T.ptx.tcgen05.alloc(T.address_of(slot), n_cols=48)
+
+    line = inspect.currentframe().f_lineno - 2
+    with pytest.raises(SyncError) as error:
+
+        @T.prim_func
+        def kernel():
+            T.device_entry()
+            T.thread_id([32])
+            slot = T.shared_scalar("uint32")
+            allocate(slot)
+
+    (finding,) = error.value.findings
+    assert (finding.rule, str(finding.location)) == ("tmem-columns", f"{__file__}:{line}")
+    assert "T.ptx.tcgen05.alloc(T.address_of(slot), n_cols=48)" in str(error.value)
+
+
+def fp8_load(o):
+    return P.multimem.ld_reduce(o.regs("float8_e4m3fn", 16), o.ptr("float8_e4m3fn"))
+
+
+@pytest.mark.parametrize(
+    ("call", "arch", "named"),
+    [
+        (lambda o: G5.wait.ld(), "sm_90a", "sm_100a"),
+        (lambda o: G5.wait.ld(), "sm_100", "sm_100a"),
+        (lambda o: G5.wait.ld(), "sm_120a", "sm_100a"),
+        (lambda o: G5.shift(o.u32), "sm_100f", "sm_100a"),
+        (fp8_load, "sm_90a", "sm_100a"),
+        (lambda o: P.mbarrier.try_wait(o.bar, 0), "sm_80", "sm_90"),
+    ],
+)
+def test_compile_names_a_target_that_has_the_instruction(call, arch, named):
+    kernel = kernel_of(call)
+    target = tvm.target.Target({"kind": "cuda", "arch": arch})
+    with pytest.raises(SyncError, match=rf"needs {named}.* the target is {arch}\b") as error:
+        tvm.compile(kernel, target=target, tir_pipeline="tirx")
+    assert error.value.findings[0].location.file.endswith("scaffold.py")
+
+
+def test_an_unknown_target_refuses_nothing():
+    kernel = kernel_of(lambda o: G5.wait.ld())
+    assert "tcgen05.wait::ld" in tirx_sync.emit(kernel, "sm_50").cuda
