@@ -25,3 +25,8 @@ if(TIRX_SYNC_SANITIZE)
   target_compile_definitions(tirx_sync_sim PRIVATE _GLIBCXX_ASSERTIONS)
   target_link_options(tirx_sync_sim PRIVATE ${sanitize})
 endif()
+
+file(GLOB shim_sources CONFIGURE_DEPENDS src/shim/*.cc)
+tirx_sync_add_library(tirx_sync_shim ${shim_sources})
+target_include_directories(tirx_sync_shim SYSTEM PRIVATE "${TVM_DIR}/include")
+target_link_libraries(tirx_sync_shim PRIVATE "${TVM_DIR}/lib/libtvm_runtime.so")

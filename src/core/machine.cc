@@ -1,11 +1,26 @@
 #include "core/machine.h"
 
+#include <cfenv>
+
 #include "core/kernel.h"
 #include "core/scheduler.h"
 #include "core/spin_probe.h"
 
 namespace sim {
 namespace {
+
+// The host may have changed rounding or flushed subnormals, as torch can.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
 
 Allocation& AllocateZeros(Machine& machine, std::string name, int device, uint64_t size) {
   machine.CheckMemoryLimit(size, name);
@@ -96,6 +111,8 @@ void Machine::Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& 
 }
 
 void Machine::Synchronize(void (*poll)()) {
+  const DefaultFloatEnvironment environment;
+  reported_.clear();
   try {
     Scheduler(*this, poll).Run();
   } catch (...) {

@@ -83,6 +83,8 @@ void* NewMachine(int64_t seed, int devices, int64_t sm_count, int64_t resident_c
                       uint64_t(max_steps), uint64_t(max_memory)});
 }
 
+void Reseed(void* machine, int64_t seed) { AsMachine(machine).random = Random(seed); }
+
 void FreeMachine(void* machine) { delete &AsMachine(machine); }
 
 // The host's allocator aligns to 16 bytes, so the low bits tell of a view that is less aligned.
@@ -176,6 +178,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_names, sim::KernelNames)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_parameters, sim::KernelParameters)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe_model, sim::DescribeModel)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(new_machine, sim::NewMachine)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(reseed, sim::Reseed)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(free_machine, sim::FreeMachine)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(map_buffer, sim::MapBuffer)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(map_multicast, sim::MapMulticast)

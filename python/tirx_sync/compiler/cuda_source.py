@@ -16,7 +16,7 @@ _environment_lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def _source_only() -> Iterator[None]:
+def source_only() -> Iterator[None]:
     """Keep TVM from compiling for the GPU that is present. It has only this switch."""
     with _environment_lock:
         previous = os.environ.get(_FORCE_FALLBACK)
@@ -30,6 +30,10 @@ def _source_only() -> Iterator[None]:
                 os.environ[_FORCE_FALLBACK] = previous
 
 
+def wants_source_only() -> bool:
+    return os.environ.get(_FORCE_FALLBACK) == "1"
+
+
 def build(
     func: tvm.tirx.PrimFunc | tvm.IRModule, arch: str, *, line_info: bool = False
 ) -> tuple[tvm.runtime.Module, str]:
@@ -38,7 +42,7 @@ def build(
     With ``line_info``, comments in the source give the user's line for each statement.
     """
     target = tvm.target.Target({"kind": "cuda", "arch": arch})
-    with target, _source_only(), source_lines.marked(line_info):
+    with target, source_only(), source_lines.marked(line_info):
         host = tvm.tirx.build(func, target, pipeline="tirx")
     sources = [module.inspect_source() for module in host.imports if module.kind == "cuda"]
     if len(sources) != 1:

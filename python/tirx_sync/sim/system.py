@@ -72,7 +72,12 @@ class System:
         weakref.finalize(self, core().free_machine, self.handle)
         self._mapped: list[tuple[HostArray, int]] = []  # With its device address, in host order.
         self._freed: list[int] = []
+        self._queued = False
         self._steps = 0
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        core().reseed(self.handle, seed)
 
     def map(self, array: HostArray, name: str, gpu: int) -> int:
         """The device address of ``array``. A part of an array that has one shares its buffer."""
@@ -95,7 +100,10 @@ class System:
 
     def free(self, address: int) -> None:
         """Free a buffer once the launches queued so far have run."""
-        self._freed.append(address)
+        if self._queued:
+            self._freed.append(address)
+        else:
+            core().free(self.handle, address)
 
     def host_address(self, address: int, nbytes: int, *, write: bool) -> int:
         return unwrap(core().host_address(self.handle, address, nbytes, write))
@@ -109,6 +117,7 @@ class System:
         smem = check_integer("smem", shape.smem, 0, 2**31 - 1)
         launch = (kernel, gpu, extents, smem, bool(shape.cooperative), list(args))
         unwrap(core().enqueue(self.handle, program.handle, *launch))
+        self._queued = True
 
     def run(self) -> tuple[Report, Finding | None]:
         """Run every queued launch. A fault that stops them is returned, and leads the report."""
@@ -117,8 +126,9 @@ class System:
         finally:
             flagged, printed, steps = core().take_results(self.handle)
             steps, self._steps = steps - self._steps, steps
+            self._queued = False
             while self._freed:
-                core().free(self.handle, self._freed.pop())
+                self.free(self._freed.pop())
         output = bytes(printed).decode(errors="backslashreplace")
         report = Report([to_finding(fields, self.seed) for fields in flagged], output, steps)
         if stopped_by is None:

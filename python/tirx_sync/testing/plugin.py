@@ -12,6 +12,8 @@ import pytest
 from .. import gpu
 from ..arch import Arch
 
+pytest_plugins = ["tirx_sync.testing.sim_plugin"]
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("tirx_sync").addoption(

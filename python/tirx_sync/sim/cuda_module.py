@@ -1,0 +1,130 @@
+"""A stand-in for TVM's CUDA module, whose kernels launch on a simulated GPU."""
+
+from __future__ import annotations
+
+import contextvars
+import ctypes
+import functools
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from .. import nvidia
+from . import program
+from ._native import shim
+from .system import LaunchShape, System
+
+# The functions of TVM's CUDA runtime that host code calls. It looks in its imports first.
+_RUNTIME: dict[str, Callable[..., Any]] = {
+    "__tvm_set_device": lambda _type, _index: None,
+}
+
+_COOPERATIVE = "tirx.use_cooperative_launch"
+_DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
+_FLAGS = (_COOPERATIVE, "tirx.use_programtic_dependent_launch")  # These take no argument.
+_TENSOR_MAP_TAG = 1
+_OPAQUE_HANDLE = 3
+_NUMBER_KINDS = {0: "i", 1: "u", 2: "f", 6: "u"}  # By DLPack's type code; 6 is bool.
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Where launches go. ``launched`` is called after each is queued."""
+
+    system: System
+    gpu: int
+    launched: Callable[[], object] = lambda: None
+
+
+current_stream: contextvars.ContextVar[Stream] = contextvars.ContextVar("tirx_sync.sim.stream")
+
+
+@dataclass(frozen=True)
+class _Signature:
+    """A kernel as the host calls it: its arguments, then a value for each launch tag."""
+
+    type_codes: list[int]
+    tags: list[str]
+    extra_tags: list[int]
+
+    def pack(self, index: int, value: Any, size: int) -> bytes:
+        if isinstance(value, ctypes.c_void_p):
+            value = value.value
+        if self.extra_tags[index : index + 1] == [_TENSOR_MAP_TAG]:
+            return ctypes.string_at(value, size)
+        code = self.type_codes[index]
+        kind = "u" if code == _OPAQUE_HANDLE else _NUMBER_KINDS.get(code)
+        if kind is None:
+            raise TypeError(f"TVM cannot pass argument {index}, of type code {code}, to a kernel")
+        if kind == "f":
+            return np.dtype(f"f{size}").type(value).tobytes()
+        return (int(value or 0) % (1 << 8 * size)).to_bytes(size, "little")
+
+    def shape(self, values: tuple[Any, ...]) -> LaunchShape:
+        given = dict(zip((tag for tag in self.tags if tag not in _FLAGS), values, strict=True))
+
+        def extents(prefix: str) -> list[int]:  # TVM launches an extent of zero as one.
+            return [given.get(f"{prefix}.{axis}") or 1 for axis in "xyz"]
+
+        cluster = extents("clusterCtaIdx")
+        return LaunchShape(
+            grid=extents("blockIdx"),
+            block=extents("threadIdx"),
+            cluster=None if cluster == [1, 1, 1] else cluster,
+            smem=given.get(_DYNAMIC_SHARED, 0),
+            cooperative=_COOPERATIVE in self.tags,
+        )
+
+
+def _deserialize(serialized: bytes) -> tuple[str, dict[str, _Signature], str]:
+    """The format, signatures and code of a saved CUDA module."""
+    stream = io.BytesIO(serialized)
+
+    def number(size: int = 8) -> int:
+        return int.from_bytes(stream.read(size), "little")
+
+    def text() -> str:
+        return stream.read(number()).decode(errors="replace")
+
+    def each(read: Callable[[], Any]) -> list[Any]:
+        return [read() for _ in range(number())]
+
+    def entry() -> tuple[str, _Signature]:
+        name, _ = text(), text()
+        return name, _Signature(each(lambda: number(4) & 0xFF), each(text), each(lambda: number(4)))
+
+    return text(), dict(each(entry)), text()
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(cuda: str, arch: str) -> program.Program:
+    return program.Program(nvidia.compile_ptx(cuda, arch, line_info=True))
+
+
+def _launch(
+    code: program.Program, name: str, signature: _Signature, stream: Callable[[], Stream], *args: Any
+) -> None:
+    parameters = code.parameters(name)
+    packed = [signature.pack(i, args[i], parameter.size) for i, parameter in enumerate(parameters)]
+    target = stream()
+    target.system.enqueue(code, name, target.gpu, signature.shape(args[len(packed) :]), packed)
+    target.launched()
+
+
+def simulate(serialized: bytes, arch: str, stream: Callable[[], Stream]) -> tvm_ffi.Module:
+    """A module like the saved one, whose kernels are compiled for ``arch`` and go to ``stream``."""
+    form, signatures, source = _deserialize(serialized)
+    if form not in ("cuda", "ptx"):
+        raise ValueError(f"the simulator runs CUDA source or PTX, but this module holds a {form}")
+    code = _compile(source, arch) if form == "cuda" else program.load(source)
+
+    def find(name: str) -> Callable[..., Any] | None:
+        if name in signatures:
+            return functools.partial(_launch, code, str(name), signatures[name], stream)
+        return _RUNTIME.get(name)
+
+    return shim().make_module(serialized, source, find)

@@ -1,0 +1,128 @@
+"""A simulated ``tvm.cuda(0)``, for programs that were written for a GPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+from ..arch import Arch
+from ..compiler import cuda_source
+from . import cuda_module
+from ._native import core, shim
+from .cuda_module import Stream, current_stream
+from .system import MAX_MEMORY, System
+
+_DEVICE_API = "device_api.cuda"
+
+
+class _Device:
+    """What the shim's ``DeviceAPI`` calls. Until ``install``, it serves only workspaces."""
+
+    def __init__(self) -> None:
+        self.attributes: dict[int, Any] = {}
+        self.gpu: Stream | None = None
+        self._allocations = 0
+
+    def stream(self) -> Stream:
+        if self.gpu is None:
+            raise RuntimeError("there is no CUDA device; pytest --tirx-sim=ARCH simulates one")
+        return self.gpu
+
+    def attribute(self, index: int, kind: int) -> Any:
+        if kind == 0:  # Whether it exists.
+            return int(index == 0 and self.gpu is not None)
+        return self.attributes.get(kind)
+
+    def allocate(self, index: int, nbytes: int, freed: Sequence[int]) -> int:
+        system = self.stream().system
+        for address in freed:
+            system.free(address)
+        if index != 0:
+            raise ValueError(f"only cuda:0 is simulated, got cuda:{index}")
+        self._allocations += 1
+        return system.allocate(f"tensor {self._allocations}", 0, nbytes)
+
+    def host_address(self, address: int, nbytes: int, write: bool) -> int:
+        return self.stream().system.host_address(address, nbytes, write=write)
+
+    def allocate_workspace(self, nbytes: int) -> int:
+        stream = current_stream.get(None) or self.stream()
+        return stream.system.allocate("workspace", stream.gpu, nbytes)
+
+    def free_workspace(self, address: int) -> None:
+        (current_stream.get(None) or self.stream()).system.free(address)
+
+
+@functools.cache
+def _device() -> _Device:
+    """Become TVM's CUDA device API. TVM asks for that once, and keeps it."""
+    device = _Device()
+    api = shim().make_device_api(lambda method, *args: getattr(device, method)(*args))
+    stock = tvm_ffi.get_global_func(_DEVICE_API, allow_missing=True)
+    asked = []
+    tvm_ffi.register_global_func(_DEVICE_API, lambda: asked.append(True) or api, override=True)
+    tvm.cuda(0).exist  # noqa: B018
+    if not asked:
+        tvm_ffi.register_global_func(_DEVICE_API, stock, override=True)
+        raise RuntimeError("tvm.cuda(0) cannot be simulated: TVM has already opened the real one")
+    return device
+
+
+def serve_workspaces() -> None:
+    """Let host code allocate its temporary buffers on the current stream's simulated GPU."""
+    if _device.cache_info().currsize:
+        return
+    if tvm_ffi.get_global_func(_DEVICE_API, allow_missing=True):
+        raise RuntimeError(
+            "this function allocates global memory on the host, which TVM would take from the real "
+            "GPU; pass the buffer as an argument, or run under pytest --tirx-sim"
+        )
+    _device()
+    tvm_ffi.remove_global_func(_DEVICE_API)  # So that tvm.runtime.enabled("cuda") stays false.
+
+
+def install(arch: Arch, *, strict: bool) -> System:
+    """Make ``tvm.cuda(0)`` a simulated GPU for the rest of the process. Launches run at once."""
+    device, system = _device(), System()
+    device.gpu = Stream(system, 0, lambda: system.synchronize(strict=strict))
+    sm_count, shared_bytes = core().describe_model(arch.sm)
+    device.attributes = {  # By TVM's DeviceAttrKind.
+        1: 1024,
+        2: 32,
+        3: min(shared_bytes, 48 << 10),
+        4: f"{arch.sm // 10}.{arch.sm % 10}",
+        5: f"simulated {arch}",
+        6: 1_000_000,
+        7: sm_count,
+        8: "[1024, 1024, 64]",
+        9: 65536,
+        11: 13000,
+        14: MAX_MEMORY,
+        15: MAX_MEMORY,
+    }
+    stock_build = tvm_ffi.get_global_func("target.build.cuda")
+
+    def build(module: tvm.IRModule, target: tvm.target.Target) -> tvm_ffi.Module:
+        if cuda_source.wants_source_only():
+            return stock_build(module, target)
+        with cuda_source.source_only():
+            stock = stock_build(module, target)
+        wanted = Arch.parse(str(target.attrs["arch"]))
+
+        def stream() -> Stream:
+            if not arch.includes(wanted):
+                raise RuntimeError(f"a kernel for {wanted} cannot run on the simulated {arch}")
+            return device.stream()
+
+        return cuda_module.simulate(bytes(shim().serialize(stock)), str(wanted), stream)
+
+    def load(serialized: bytes) -> tvm_ffi.Module:
+        return cuda_module.simulate(bytes(serialized), str(arch), device.stream)
+
+    tvm_ffi.register_global_func("target.build.cuda", build, override=True)
+    tvm_ffi.register_global_func("ffi.Module.load_from_bytes.cuda", load, override=True)
+    return system

@@ -1,0 +1,123 @@
+"""The pytest plugin's simulator: the ``--tirx-sim`` option and the ``device`` fixture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .. import gpu
+from ..arch import Arch
+
+if TYPE_CHECKING:
+    import tvm
+
+    from ..sim.system import System
+
+_SYSTEM: pytest.StashKey[System] = pytest.StashKey()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("tirx_sync")
+    group.addoption(
+        "--tirx-sim",
+        metavar="ARCH",
+        help="make tvm.cuda(0) a simulated GPU of this architecture, such as sm_100a",
+    )
+    group.addoption(
+        "--tirx-sim-strict",
+        action="store_true",
+        help="with --tirx-sim, fail on the hazards that are otherwise warnings",
+    )
+    group.addoption(
+        "--tirx-sim-seed",
+        metavar="SEED",
+        type=int,
+        default=0,
+        help="the schedule that --tirx-sim and the device fixture follow (default: 0)",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "device_arch(*archs): the targets on which the device fixture may run the test, spelled "
+        "as for requires_gpu; the simulator takes the first (default: sm_100a or its family)",
+    )
+    if not 0 <= config.getoption("tirx_sim_seed") < 2**63:
+        raise pytest.UsageError("--tirx-sim-seed must be in 0..2**63 - 1")
+    if config.getoption("tirx_sim") is None:
+        if config.getoption("tirx_sim_strict"):
+            raise pytest.UsageError("--tirx-sim-strict needs --tirx-sim=ARCH")
+        return
+    from ..sim import tvm_device
+
+    try:
+        arch = Arch.parse(config.getoption("tirx_sim"))
+        config.stash[_SYSTEM] = tvm_device.install(arch, strict=config.getoption("tirx_sim_strict"))
+    except (ValueError, RuntimeError) as error:
+        raise pytest.UsageError(f"--tirx-sim: {error}") from None
+
+
+def pytest_report_header(config: pytest.Config) -> str | None:
+    arch = config.getoption("tirx_sim")
+    return arch and f"tirx_sync: tvm.cuda(0) is a simulated {arch}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
+    if _SYSTEM not in item.config.stash:
+        return (yield)
+    from ..compiler import source_lines
+
+    # A test then follows the same schedule whichever others ran before it.
+    item.config.stash[_SYSTEM].reseed(item.config.getoption("tirx_sim_seed"))
+    with source_lines.marked():
+        return (yield)
+
+
+@dataclass(frozen=True)
+class Device:
+    """What the ``device`` fixture gives: the simulator, or this machine's first GPU."""
+
+    arch: str
+    simulated: bool
+    seed: int = 0
+
+    def run(self, func: tvm.tirx.PrimFunc | tvm.IRModule, *args: Any) -> None:
+        """Run a kernel to its end. NumPy arrays among ``args`` change in place."""
+        import numpy as np
+        import tvm
+
+        from .. import sim
+
+        if self.simulated:
+            sim.run(func, *args, arch=self.arch, seed=self.seed)
+            return
+        with tvm.target.Target({"kind": "cuda", "arch": self.arch}) as target:
+            module = tvm.compile(func, target=target, tir_pipeline="tirx")
+        arrays = {id(arg): arg for arg in args if isinstance(arg, np.ndarray)}
+        tensors = {key: tvm.runtime.tensor(array, tvm.cuda(0)) for key, array in arrays.items()}
+        module(*(tensors.get(id(arg), arg) for arg in args))
+        tvm.cuda(0).sync()
+        for key, array in arrays.items():
+            if array.flags.writeable:
+                array[...] = tensors[key].numpy()
+
+
+@pytest.fixture(params=["sim", pytest.param("gpu", marks=pytest.mark.requires_gpu)])
+def device(request: pytest.FixtureRequest) -> Device:
+    """Runs a test twice: on the simulator, and on the GPU if there is one that is capable."""
+    marker = request.node.get_closest_marker("device_arch")
+    targets = [Arch.parse(arch) for arch in (marker.args if marker else ("sm_100a", "sm_100f"))]
+    if request.param == "sim":
+        return Device(str(targets[0]), True, request.config.getoption("tirx_sim_seed"))
+    if request.config.getoption("tirx_sim"):
+        pytest.skip("needs a real GPU, which --tirx-sim hides")
+    present = gpu.visible()[0]
+    if not any(map(present.arch.includes, targets)):
+        pytest.skip(f"needs a GPU for {' or '.join(map(str, targets))}; found {present}")
+    return Device(str(present.arch), False)
