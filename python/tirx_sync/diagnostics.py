@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -81,6 +84,15 @@ class SyncWarning(UserWarning):
         self.finding = finding
 
 
+def _depth_of_user() -> int:
+    """The ``stacklevel``, for the caller, of the first frame outside this package and TVM."""
+    packages = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1))
+    )
+    ours = itertools.takewhile(lambda name: name.split(".")[0] in ("tirx_sync", "tvm"), packages)
+    return 1 + sum(1 for _ in ours)
+
+
 def report(findings: Iterable[Finding], *, strict: bool) -> None:
     """Raise the errors among ``findings`` if ``strict``, and warn of everything else."""
     errors = []
@@ -88,6 +100,6 @@ def report(findings: Iterable[Finding], *, strict: bool) -> None:
         if strict and finding.severity == "error":
             errors.append(finding)
         else:
-            warnings.warn(SyncWarning(finding), stacklevel=3)
+            warnings.warn(SyncWarning(finding), stacklevel=_depth_of_user())
     if errors:
         raise SyncError(*errors)

@@ -42,7 +42,7 @@ Finding MakeFinding(const Inst& inst, std::string rule, Severity severity, std::
                        std::string fix = "");
 
 // Records a hazard, worded as by `Fail`, and lets the run go on. Each rule is reported once per
-// instruction. In a strict run, Python raises those of error severity when the run ends.
+// source line. In a strict run, Python raises those of error severity when the run ends.
 void Flag(const Agent& agent, std::string rule, Severity severity, const std::string& message,
           std::string fix = "");
 

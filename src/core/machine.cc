@@ -67,7 +67,9 @@ void Machine::CheckMemoryLimit(uint64_t bytes, std::string_view what) const {
 }
 
 bool Machine::FirstReport(const std::string& rule, const Inst& inst) {
-  return reported_.emplace(&inst, rule).second;
+  const Origin& origin = *inst.origin;
+  if (origin.file.empty()) return reported_.emplace(&inst, 0, rule).second;
+  return reported_.emplace(origin.file.data(), origin.line, rule).second;
 }
 
 const std::vector<uint64_t>& Machine::Variables(const Kernel& kernel, int device) {

@@ -146,13 +146,13 @@ class Machine {
   // Refuses to go on if `bytes` more would pass `config.max_memory`.
   void CheckMemoryLimit(uint64_t bytes, std::string_view what) const;
 
-  // Whether `rule` has not yet been reported at `inst`. Asking marks it as reported.
+  // Whether `rule` has not yet been reported at the source line of `inst`. Asking marks it so.
   bool FirstReport(const std::string& rule, const Inst& inst);
 
  private:
   const std::vector<uint64_t>& Variables(const Kernel& kernel, int device);
 
-  std::set<std::pair<const Inst*, std::string>> reported_;
+  std::set<std::tuple<const void*, int, std::string>> reported_;
   std::set<std::shared_ptr<const Kernel>> kernels_;  // Kept alive, since events point into them.
   std::map<std::pair<std::shared_ptr<const void>, int>, std::vector<uint64_t>> variables_;
 };

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,3 +53,29 @@ def unwrap(attempt: Sequence[Any]) -> Any:
     if fault is not None:
         raise SyncError(to_finding(fault))
     return result
+
+
+@tvm_ffi.register_error("tirx_sync.sim.Carried")
+class _Carried(Exception):
+    """Crosses C++ in place of an exception, of which tvm-ffi would keep only the text."""
+
+    held = threading.local()
+
+    def __new__(cls, *args: Any) -> Any:
+        # tvm-ffi builds the exception anew on the far side, and so gets the original.
+        return vars(cls.held).pop("error", None) or super().__new__(cls, *args)
+
+
+def callback(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, for C++ to call. What it raises reaches the Python caller unchanged."""
+
+    def call(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except BaseException as error:
+            vars(_Carried.held).clear()
+            carrier = _Carried(f"{type(error).__name__}: {error}")
+            _Carried.held.error = error
+            raise carrier from None
+
+    return call

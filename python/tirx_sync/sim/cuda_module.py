@@ -15,7 +15,7 @@ import tvm_ffi
 
 from .. import nvidia
 from . import program
-from ._native import shim
+from ._native import callback, shim
 from .system import LaunchShape, System
 
 # The functions of TVM's CUDA runtime that host code calls. It looks in its imports first.
@@ -106,7 +106,11 @@ def _compile(cuda: str, arch: str) -> program.Program:
 
 
 def _launch(
-    code: program.Program, name: str, signature: _Signature, stream: Callable[[], Stream], *args: Any
+    code: program.Program,
+    name: str,
+    signature: _Signature,
+    stream: Callable[[], Stream],
+    *args: Any,
 ) -> None:
     parameters = code.parameters(name)
     packed = [signature.pack(i, args[i], parameter.size) for i, parameter in enumerate(parameters)]
@@ -124,7 +128,7 @@ def simulate(serialized: bytes, arch: str, stream: Callable[[], Stream]) -> tvm_
 
     def find(name: str) -> Callable[..., Any] | None:
         if name in signatures:
-            return functools.partial(_launch, code, str(name), signatures[name], stream)
-        return _RUNTIME.get(name)
+            return callback(functools.partial(_launch, code, str(name), signatures[name], stream))
+        return callback(_RUNTIME[name]) if name in _RUNTIME else None
 
     return shim().make_module(serialized, source, find)

@@ -90,4 +90,6 @@ def scalar(value: object, name: str) -> bool | int | float:
         return int(value)
     if isinstance(value, numbers.Real):
         return float(value)
-    raise TypeError(f"{name} must be an array, a CPU tensor or a number, got {type(value).__name__}")
+    raise TypeError(
+        f"{name} must be an array, a CPU tensor or a number, got {type(value).__name__}"
+    )

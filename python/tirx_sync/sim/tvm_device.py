@@ -12,7 +12,7 @@ import tvm_ffi
 from ..arch import Arch
 from ..compiler import cuda_source
 from . import cuda_module
-from ._native import core, shim
+from ._native import callback, core, shim
 from .cuda_module import Stream, current_stream
 from .system import MAX_MEMORY, System
 
@@ -61,10 +61,15 @@ class _Device:
 def _device() -> _Device:
     """Become TVM's CUDA device API. TVM asks for that once, and keeps it."""
     device = _Device()
-    api = shim().make_device_api(lambda method, *args: getattr(device, method)(*args))
+    api = shim().make_device_api(callback(lambda method, *args: getattr(device, method)(*args)))
     stock = tvm_ffi.get_global_func(_DEVICE_API, allow_missing=True)
     asked = []
-    tvm_ffi.register_global_func(_DEVICE_API, lambda: asked.append(True) or api, override=True)
+
+    def answer() -> object:
+        asked.append(True)
+        return api
+
+    tvm_ffi.register_global_func(_DEVICE_API, answer, override=True)
     tvm.cuda(0).exist  # noqa: B018
     if not asked:
         tvm_ffi.register_global_func(_DEVICE_API, stock, override=True)
@@ -123,6 +128,6 @@ def install(arch: Arch, *, strict: bool) -> System:
     def load(serialized: bytes) -> tvm_ffi.Module:
         return cuda_module.simulate(bytes(serialized), str(arch), device.stream)
 
-    tvm_ffi.register_global_func("target.build.cuda", build, override=True)
-    tvm_ffi.register_global_func("ffi.Module.load_from_bytes.cuda", load, override=True)
+    tvm_ffi.register_global_func("target.build.cuda", callback(build), override=True)
+    tvm_ffi.register_global_func("ffi.Module.load_from_bytes.cuda", callback(load), override=True)
     return system
