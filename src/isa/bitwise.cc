@@ -56,9 +56,7 @@ void DecodeLop3(Decoder& d) {
   d.TakeType({kB32});
   combine < 0 ? d.Dst(kB32) : d.DstWithPredicate(kB32);
   for (int i = 0; i < 3; ++i) d.Src(kB32);
-  int64_t table = d.Immediate();
-  if (table < 0 || table > 255) d.Refuse(Str("the truth table must be 0 to 255, not ", table));
-  d.inst.mode = table;
+  d.inst.mode = d.Immediate();  // Tables written with ~ are negative; the low byte counts.
   if (combine < 0) {
     d.inst.exec = Lanewise(
         [](Mode m, uint32_t a, uint32_t b, uint32_t c) { return LookUp(m.bits, a, b, c); });

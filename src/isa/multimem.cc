@@ -132,7 +132,7 @@ void DecodeSt(Decoder& d) {
 void DecodeRed(Decoder& d) {
   Multimem m = TakeForm(d, {Sem::kRelaxed, Sem::kRelease}, Sem::kRelaxed);
   if (Bits(m.accumulator) == 8) d.Refuse("it has no fp8 form");
-  m.op = TakeOp(d, false);
+  m.op = TakeOp(d, m.count > 1);
   TakeUpdateOperands(d, m);
 }
 

@@ -62,7 +62,8 @@ def _bitwise():
         "prmt.b32<|.f4e|.b4e|.rc8|.ecl|.ecr|.rc16> %d, %a, %b, %c;", "b32 = b32 b32 b32"
     )
     yield from snippets(
-        "lop3.b32 %d, %a, %b, %c, <0|1|2|4|8|16|32|64|128|0x96|0xE8|0x1A|255>;", "b32 = b32 b32 b32"
+        "lop3.b32 %d, %a, %b, %c, <0|1|2|4|8|16|32|64|128|0x96|0xE8|0x1A|-86|0x1E8>;",
+        "b32 = b32 b32 b32",
     )
     yield from snippets(
         "lop3.<and|or>.b32 %d|%e, %a, %b, %c, 0x80, %f;", "b32 pred = b32 b32 b32 pred"

@@ -21,7 +21,7 @@ def width(kind):
         return 1 if kind == "pred" else 32
     element, _, count = kind.partition("x")
     if narrow := re.fullmatch(r"u?e(\d)m(\d)", element):
-        return (4 if narrow[0] == "e2m1" else 8) * int(count)
+        return (4 if narrow[0] == "e2m1" else 8) * int(count or 1)
     return int(re.sub(r"\D", "", element)) * int(count or 1)
 
 
@@ -73,6 +73,11 @@ def _float_edges(kind):
     positive = [half, least + 1, one - 2, one + 1, one + half, 2 * one, infinity + 1, sign - 1]
     if exponent + mantissa == 15:
         positive += [0x7FF7, 0x7EFF]  # NaNs with which copies fill what is out of bounds.
+    if exponent >= 8:
+        # Where .ftz decides: just under the least normal f32, and a number with that reciprocal.
+        positive += [((bias + 126) << mantissa) + 1]
+        steps = [mantissa - digits for digits in (23, 24, 25) if digits <= mantissa]
+        positive += [((bias - 126) << mantissa) - (1 << step) for step in steps]
     # The ends of the integer types, and the least that overflows each narrower float.
     ends = [(bias + power) << mantissa for power in (7, 8, 15, 16, 31, 32, 63, 64) if power <= bias]
     limits = [(8, 0xD, 4), (15, 0x7, 3), (15, 0x7FF, 11), (127, 0xFF, 8), (127, 0xFFFFFF, 24)]
