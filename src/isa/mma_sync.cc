@@ -125,9 +125,17 @@ uint64_t ByteFloatDot(const Form& f, const Term* a, const Term* b, double c) {
   return EncodeFloat(f.d.type, AddToOdd(sum, c));
 }
 
+// A NaN keeps its payload: that of `b` first, then `c`, then `a`.
+double MultiplyAdd(double a, double b, double c) {
+  for (double operand : {b, c, a}) {
+    if (std::isnan(operand)) return operand + operand;
+  }
+  return std::fma(a, b, c);
+}
+
 uint64_t Dot(const Form& f, const Term* a, const Term* b, double c) {
   if (f.d.type == Type::kF64) {
-    for (int i = 0; i < f.k; ++i) c = std::fma(a[i].value, b[i].value, c);
+    for (int i = 0; i < f.k; ++i) c = MultiplyAdd(a[i].value, b[i].value, c);
     return std::bit_cast<uint64_t>(c);
   }
   if (f.d.type == Type::kS32) {

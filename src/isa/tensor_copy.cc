@@ -75,6 +75,7 @@ class TensorStore : public AsyncOp {
     if (box_.map.element == TensorMap::kB4Padded) {
       Fail(agent(), "tensor-map", "padded 4-bit elements can only be loaded");
     }
+    RoundRowsUp();
     if (!form.reduce) return;
     bool flush =
         box_.map.element == TensorMap::kF32Flush || box_.map.element == TensorMap::kTF32Flush;
@@ -100,6 +101,21 @@ class TensorStore : public AsyncOp {
   }
 
  private:
+  // Hardware clips a store to whole chunks. What would land outside the buffer is dropped here.
+  void RoundRowsUp() {
+    if (box_.runs.empty() || box_.map.padded() || box_.runs[0].size % kChunk == 0) return;
+    uint32_t size = AlignUp(box_.runs[0].size, kChunk);
+    Flag(
+        agent(), "tma-ragged-store", Severity::kWarning,
+        Str("it also writes the ", size - box_.runs[0].size, " bytes after each row of the tensor"),
+        "Make the tensor's innermost size a multiple of 16 bytes, or keep nothing there.");
+    for (TensorBox::Run& run : box_.runs) {
+      const Allocation& buffer = *run.global.allocation;
+      uint64_t room = buffer.address + buffer.size - run.global.address;
+      run.size = std::min<uint64_t>(size, room - room % Bytes(box_.map.type()));
+    }
+  }
+
   TensorBox box_;
   SharedTile tile_;
   std::optional<Reduction> reduction_;

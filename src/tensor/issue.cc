@@ -26,7 +26,6 @@ Ref MBarrierIn(const Agent& agent, const Ref& ref, uint32_t rank) {
   return ResolveMBarrier(agent, Space::kSharedCluster, MapShared(ref.address, rank));
 }
 
-
 unsigned TakeSourceFormat(Decoder& d) {
   if (!d.Accept("b8x16")) return 8;
   return d.ExpectOneOf({"b4x16_p64", "b6x16_p32"}) ? 6 : 4;
@@ -77,11 +76,13 @@ void Deposit(const Agent& agent, const Ref& to, const uint8_t* from, uint64_t si
     return;
   }
   unsigned step = Bytes(reduction->type);
+  // An H100 adds f64 here as it does for `red`, but keeps f32 subnormals whatever the ISA says.
+  bool as_red = reduction->flush || reduction->type == Type::kF64;
   for (uint64_t at = 0; at < size; at += step) {
     uint64_t old = 0, operand = 0;
     std::memcpy(&old, to.data + at, step);
     std::memcpy(&operand, from + at, step);
-    uint64_t result = Reduce(reduction->op, reduction->type, old, operand, reduction->flush);
+    uint64_t result = Reduce(reduction->op, reduction->type, old, operand, as_red);
     std::memcpy(to.data + at, &result, step);
   }
 }

@@ -128,7 +128,7 @@ class Problem:
         return self.rig.tmem
 
     def _values(self, name, shape):
-        """Small enough that every sum is exact, so that the order of the additions is immaterial."""
+        """Small enough that every sum is exact, whatever the order of the additions."""
         if self.d == "s32":
             return self.rig.rng.integers(0, 256, shape, np.uint8).view(TYPES[name][0])
         return (self.rig.rng.integers(-6, 7, shape) / 2).astype(TYPES[name][0])

@@ -118,5 +118,5 @@ def test_a_pairs_alloc_is_not_a_rendezvous(seed, late):
 
 def test_a_pair_cannot_free_before_the_peer_has_allocated():
     early = alloc(0, 32, 2), free(0, 32, 2)
-    with pytest.raises(SyncError, match="has not yet executed its tcgen05.alloc"):
+    with pytest.raises(SyncError, match="tmem-free-before-peer"):
         run("@%odd bra meet;", *early, "meet:", CLUSTER_SYNC, ctas=2)

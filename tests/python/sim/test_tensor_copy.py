@@ -22,7 +22,8 @@ def noise(*shape, dtype=np.uint8):
 
 def wait(size):
     return f"""mbarrier.arrive.expect_tx.shared.b64 _, [%bar], {size}; {{
-        again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 %p, [%bar], 0; @!%p bra again; }}"""
+        again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 %p, [%bar], 0;
+        @!%p bra again; }}"""
 
 
 def run(body, tensor_map=bytes(128), *, tiles=None, data=None, ctas=1, **options):
@@ -168,6 +169,14 @@ def test_the_source_of_a_store_is_free_after_a_read_wait(seed):
         cp.async.bulk.wait_group.read 0; st.shared.b32 [%tile], 0;"""
     run(body, sim.TensorMap(a, (1, 16)), tiles=tiles, seed=seed)
     np.testing.assert_array_equal(a, expected)
+
+
+def test_a_store_past_a_ragged_edge_warns_and_stays_in_the_buffer():
+    spare, tiles = np.zeros((2, 32), np.uint8), noise(1, TILE)
+    body = f"{STORE} [%map, {{0, 0}}], [%tile]; {DRAIN}"
+    with pytest.warns(SyncWarning, match="the 12 bytes after each row"):
+        run(body, sim.TensorMap(spare[:, :20], (2, 32)), tiles=tiles)
+    np.testing.assert_array_equal(spare.ravel(), [*tiles[0, :52], *[0] * 12])
 
 
 def test_a_swizzled_box_off_its_boundary_is_a_warning():
