@@ -42,7 +42,7 @@ def _parts(value: Value) -> Iterator[Symbol]:
 
 
 def _width(op: Op) -> int:
-    """The bytes that an access moves at once."""
+    """The bytes that a vector access moves at once, or 1 for an access to one element."""
     if op.kind is Kind.ASYNC_COPY:
         is_plain_bulk = {"cp", "bulk"} <= op.modifiers and "tensor" not in op.modifiers
         return _BULK_BYTES if is_plain_bulk else op.number("size") or 1
@@ -52,7 +52,7 @@ def _width(op: Op) -> int:
 @functools.cache
 def _width_of(modifiers: frozenset[str]) -> int:
     lanes = next((int(word[1:]) for word in modifiers if re.fullmatch(r"v\d", word)), 1)
-    for word in modifiers if "stmatrix" not in modifiers else ():
+    for word in modifiers if lanes > 1 or modifiers & {"b64", "b128"} else ():
         if match := re.fullmatch(r"(?:b?f|[bsu])(\d+)(?:x(\d))?|e\dm\d(?:x(\d))?", word):
             return lanes * int(match[1] or 8) // 8 * int(match[2] or match[3] or 1)
     return 1
@@ -75,7 +75,7 @@ def _misalignment(op: Op, place: Place, width: int) -> int:
 def misaligned(kernel: Kernel) -> Iterator[Fault]:
     accesses = [(op, "mbarrier", _MBARRIER_BYTES) for op in kernel.ops(Kind.MBARRIER_INIT)]
     for op in kernel.ops(Kind.LOAD, Kind.STORE, Kind.STRONG, Kind.ASYNC_COPY):
-        if (width := _width(op)) > 2:
+        if (width := _width(op)) > 1:
             accesses += [(op, name, width) for name in ("address", "source") if name in op.readers]
     for op, name, width in accesses:
         if (place := op.place(name)) and (miss := _misalignment(op, place, width)):

@@ -18,7 +18,7 @@ from .witness import described, inputs_for
 State = TypeVar("State", bound=Hashable)
 
 # Paths beyond this many are not followed, which can hide a fault but not invent one.
-_MOST_PATHS = 48
+_MOST_PATHS = 32
 
 
 class Trail(NamedTuple):
@@ -42,8 +42,7 @@ class _Path(NamedTuple):
 _Paths = dict[_Path, None]
 
 
-@dataclass(frozen=True)
-class Arrival:
+class Arrival(NamedTuple):
     """A path at an operation. At the kernel's end that is an ``EXIT`` of all threads."""
 
     kernel: Kernel

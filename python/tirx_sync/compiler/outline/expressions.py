@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from .definitions import Definitions, Point, Scope
@@ -51,6 +52,19 @@ _TRANSPARENT = {
 _PEER_BIT_CLEARED = 0xFEFFFFFF
 
 
+# Indexing an array checks its length each time, which is most of the cost of reading a call.
+item: Callable[[Any, int], Any] = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+
+
+def items(array: Any) -> list[Any]:
+    return [item(array, position) for position in range(len(array))]
+
+
+def identity(var: Expr) -> int:
+    """A key for a variable or a buffer. Comparing the objects would build an expression."""
+    return int(var.__chandle__())
+
+
 def space_of(buffer: Expr) -> str:
     """``"global"``, ``"shared"``, ``"local"``, ``"tmem"`` or another of TVM's scopes."""
     return str(buffer.ty.storage_scope).partition(".")[0] or "global"
@@ -76,10 +90,10 @@ class Expressions:
         self.definitions = Definitions()
         self.entry = Point(0, Scope(None, 0))
         self.launch = Launch()
-        self.declarations: dict[Expr, tuple[Expr, Point]] = {}
-        self.registers: set[Expr] = set()
-        self.volatile: set[Expr] = set()
-        self._views: dict[tuple[Expr, Launch], tuple[Value, list[Value], int]] = {}
+        self.declarations: dict[int, tuple[Expr, Point]] = {}
+        self.registers: set[int] = set()
+        self.volatile: set[int] = set()
+        self._views: dict[tuple[int, Launch], tuple[Value, list[Value], int]] = {}
 
     def later(self, expr: Expr, point: Point) -> Callable[[], Value]:
         return lambda: self.value(expr, point)
@@ -114,7 +128,7 @@ class Expressions:
         if name == "TensorRegion":
             return self.address(expr.source, [axis.min for axis in expr.region], point)
         if name == "BufferStore":
-            return self.address(expr.buffer, expr.indices, point)
+            return self.address(expr.buffer, items(expr.indices), point)
         if name == "FloatImm" and float(expr.value).is_integer() and abs(expr.value) < 2**24:
             return Value(int(expr.value))
         if isinstance(expr, int):
@@ -122,10 +136,10 @@ class Expressions:
         return unknown(point.loop)
 
     def _variable(self, var: Expr, point: Point) -> Value:
-        if var in self.definitions:
-            return self.definitions.binding(var, point)
+        if (key := identity(var)) in self.definitions:
+            return self.definitions.binding(key, point)
         if isinstance(var.ty, tvm.ir.PrimType):
-            return Value.of(Symbol("input", var, name=var.name))
+            return Value.of(Symbol("input", key, name=var.name))
         return self._view(var)[0]
 
     def _binary(self, name: str, expr: Expr, point: Point) -> Value:
@@ -157,11 +171,11 @@ class Expressions:
         return apply("cast", value, dtype=dtype)
 
     def _call(self, call: Expr, point: Point) -> Value:
-        name, args = getattr(call.op, "name", ""), call.args
+        name, args = getattr(call.op, "name", ""), items(call.args)
         if name in _TRANSPARENT:
             return self.value(args[_TRANSPARENT[name]], point)
         if name == "tirx.address_of" and type(args[0]).__name__ == "TensorLoad":
-            return self.address(args[0].source, args[0].indices, point)
+            return self.address(args[0].source, items(args[0].indices), point)
         if name == "tirx.buffer_data":
             return self._data(args[0])
         if name in ("tirx.ptx.addr", "tirx.handle_add_byte_offset", "tirx.ptr_byte_offset"):
@@ -215,16 +229,16 @@ class Expressions:
 
     def _load(self, load: Expr, point: Point) -> Value:
         buffer = load.source
-        if buffer in self.registers:
-            return self.definitions.element(buffer, self.index(load.indices, point), point)
+        if (key := identity(buffer)) in self.registers:
+            return self.definitions.element(key, self.index(load.indices, point), point)
         if space_of(buffer) in ("global", "shared"):
-            return self.loaded(self.address(buffer, load.indices, point), point)
+            return self.loaded(self.address(buffer, items(load.indices), point), point)
         return unknown(point.loop)
 
     def index(self, indices: Sequence[Expr], point: Point) -> Value:
         """A number that tells the elements of a local buffer apart."""
         index = Value()
-        for axis in indices:
+        for axis in items(indices):
             index = index * 65536 + self.value(axis, point)
         return index
 
@@ -242,21 +256,25 @@ class Expressions:
         start, _, bits = self._view(buffer)
         return start - _bytes(self.value(buffer.ty.elem_offset, self._declared_at(buffer)), bits)
 
+    def data_of(self, buffer: Expr) -> Expr | None:
+        """The pointer that a view was declared on."""
+        return self.declarations.get(identity(buffer), (None,))[0]
+
     def _declared_at(self, buffer: Expr) -> Point:
-        return self.declarations.get(buffer, (None, self.entry))[1]
+        return self.declarations.get(identity(buffer), (None, self.entry))[1]
 
     def _view(self, buffer: Expr) -> tuple[Value, list[Value], int]:
         """The address of a buffer's first element, its strides and the bits of an element."""
-        key = (buffer, self.launch)
+        key = (identity(buffer), self.launch)
         if key not in self._views:
             self._views[key] = self._read_view(buffer)
         return self._views[key]
 
     def _read_view(self, buffer: Expr) -> tuple[Value, list[Value], int]:
-        ty, point = buffer.ty, self._declared_at(buffer)
+        ty, point, root = buffer.ty, self._declared_at(buffer), identity(buffer)
         if not hasattr(ty, "shape"):
-            return Place(Buffer(buffer.name, buffer, "global", Value()), Value()).address, [], 8
-        bits, shape = _bits(ty), [self.value(extent, point) for extent in ty.shape]
+            return Place(Buffer(buffer.name, root, "global", Value()), Value()).address, [], 8
+        bits, shape = _bits(ty), [self.value(extent, point) for extent in items(ty.shape)]
         strides = [self.value(stride, point) for stride in ty.strides]
         dense = not strides
         if dense:
@@ -264,9 +282,8 @@ class Expressions:
             for extent in shape[:0:-1]:
                 strides.insert(0, apply("mul", strides[0], extent))
         offset = _bytes(self.value(ty.elem_offset, point), bits)
-        root, space, rank = buffer, space_of(buffer), None
-        volatile = buffer in self.volatile
-        if space != "tmem" and (data := self.declarations.get(buffer, (None,))[0]) is not None:
+        space, rank, volatile = space_of(buffer), None, root in self.volatile
+        if space != "tmem" and (data := self.data_of(buffer)) is not None:
             pointer = self.value(data, point)
             if (within := Place.of(pointer)) is None:
                 return pointer + offset, strides, bits

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tvm.backend.cuda.ptx import table
 
 from .definitions import Point
-from .expressions import Expr, Expressions, space_of
+from .expressions import Expr, Expressions, item, space_of
 from .model import Kind
 from .values import Value, unknown
 
@@ -184,36 +184,53 @@ def _form(name: str, strings: tuple[str, ...]) -> _Form:
     return _Form(opcode, kind, frozenset(modifiers), operands, outputs, predicate)
 
 
+@functools.cache
+def only_computes(op_name: str) -> bool:
+    """Whether an op is an instruction that does no more than write its first operand.
+
+    Most are, and they are not worth taking apart unless their result is needed.
+    """
+    entry = table.TABLE.get(op_name.removeprefix("tirx.ptx."))
+    if entry is None or not entry.operands:
+        return False
+    first, *rest = entry.operands
+    plain = all(slot.kind != "addr" and slot.rw == "r" for slot in rest)
+    return plain and first.rw == "w" and first.lanes == 1 and not entry.name.startswith("bar")
+
+
 class Instruction:
     """A call of ``T.ptx``."""
 
     def __init__(self, name: str, call: Expr) -> None:
-        self._args = args = list(call.args)
-        strings = args[-1 - len(table.TABLE[name].slots) :]
-        self._form = form = _form(name, tuple([string.value for string in strings]))
-        self.predicate = None if form.predicate is None else args[form.predicate]
-        self.outputs = [args[position] for position in form.outputs]
+        self._args = args = call.args
+        count = len(args)
+        strings = range(count - 1 - len(table.TABLE[name].slots), count)
+        self._form = form = _form(name, tuple([item(args, at).value for at in strings]))
+        self.predicate = None if form.predicate is None else item(args, form.predicate)
 
     @staticmethod
     def of(op_name: str, call: Expr) -> Instruction | None:
         name = op_name.removeprefix("tirx.ptx.")
         return Instruction(name, call) if name in table.TABLE else None
 
+    @functools.cached_property
+    def outputs(self) -> list[Expr]:
+        return [item(self._args, position) for position in self._form.outputs]
+
     @property
     def effects(self) -> list[Effect]:
         form = self._form
         if form.kind is None:
             return []
-        operands = {name: self._args[position] for name, position in form.operands.items()}
+        operands = {name: item(self._args, position) for name, position in form.operands.items()}
         return [Effect(form.kind, operands, form.modifiers)]
 
     def result(self, expressions: Expressions, point: Point, output: int) -> Value:
         """What it leaves in one of its outputs."""
         stem, form = self._form.opcode.partition(".")[0], self._form
-        inputs = self._args[len(form.outputs) :]
 
         def argument(position: int) -> Value:
-            return expressions.value(inputs[position], point)
+            return expressions.value(item(self._args, len(form.outputs) + position), point)
 
         if form.kind is Kind.LOAD:
             width = self.outputs[0].ty.dtype.bits // 8
@@ -224,12 +241,12 @@ class Instruction:
             return expressions.launch.elected
         if stem == "shfl" and output == 0:
             return expressions.shuffled(argument(0), point)
-        if stem == "cvta" or (stem == "mov" and self._moves_one(inputs)):
+        if stem == "cvta" or (stem == "mov" and self._moves_one()):
             return argument(0)
         return unknown(point.loop)
 
-    def _moves_one(self, inputs: list[Expr]) -> bool:
-        return len(self.outputs) == 1 and str(inputs[0].ty) == str(self.outputs[0].ty)
+    def _moves_one(self) -> bool:
+        return len(self.outputs) == 1 and self._args[0].ty.dtype == self._args[1].ty.dtype
 
 
 def regions(call: Any) -> Iterator[Expr]:

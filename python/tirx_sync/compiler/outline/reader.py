@@ -15,7 +15,7 @@ from ..device_code import starts_kernel
 from ..source_lines import location
 from . import instructions
 from .definitions import Point, Scope
-from .expressions import Expr, Expressions, space_of
+from .expressions import Expr, Expressions, identity, item, items, space_of
 from .instructions import Effect, Instruction
 from .launch import AXES, MAX_THREADS, TAGS, Launch
 from .model import JUMPS, Guard, Kernel, Kind, Loop, Op
@@ -58,7 +58,7 @@ class _Reader:
     def __init__(self) -> None:
         self.expressions = Expressions()
         self.launches: list[tuple[Launch, list[Draft], list[Callable[[], Value]]]] = []
-        self._assign = self.expressions.definitions.assign
+        self._registers = self.expressions.registers
         self._scope = self.expressions.entry.scope
         self._position = 0
         self._drafts: list[Draft] = []
@@ -99,6 +99,22 @@ class _Reader:
     def _later(self, expr: Expr) -> Callable[[], Value]:
         return self.expressions.later(expr, self._here)
 
+    def _assign(
+        self,
+        target: Expr,
+        read: Callable[[], Value] | None = None,
+        index: Callable[[], Value] | None = None,
+    ) -> None:
+        self.expressions.definitions.assign(identity(target), self._here, read, index)
+
+    def _is_register(self, buffer: Expr | None) -> bool:
+        return buffer is not None and identity(buffer) in self._registers
+
+    def _escape(self, pointer: Expr) -> None:
+        """Writes through a second name for a local buffer are not followed."""
+        if (buffer := _pointee(pointer)) is not None:
+            self._registers.discard(identity(buffer))
+
     def _emit(self, effect: Effect, stmt: Stmt) -> None:
         readers = {name: self._later(expr) for name, expr in effect.operands.items()}
         op = Op(effect.kind, effect.modifiers, readers, lambda: _locate(stmt), order=self._position)
@@ -133,7 +149,7 @@ class _Reader:
     # Control flow.
 
     def _sequence(self, stmt: Stmt) -> None:
-        for each in stmt.seq:
+        for each in items(stmt.seq):
             self.read(each)
 
     def _if(self, stmt: Stmt) -> None:
@@ -161,7 +177,7 @@ class _Reader:
             return apply("floordiv", extent() + step() - Value(1), step())
 
         def body(trip: Callable[[], Value]) -> None:
-            self._assign(stmt.loop_var, self._here, lambda: first() + apply("mul", trip(), step()))
+            self._assign(stmt.loop_var, lambda: first() + apply("mul", trip(), step()))
             self.read(stmt.body)
 
         def counter() -> Value:
@@ -219,7 +235,7 @@ class _Reader:
     def _block(self, stmt: Stmt) -> None:
         block = stmt.block
         for axis, value in zip(block.iter_vars, stmt.iter_values, strict=True):
-            self._assign(axis.var, self._here, self._later(value))
+            self._assign(axis.var, self._later(value))
         self._choose(stmt.predicate, functools.partial(self.read, block.body))
 
     # The launch.
@@ -247,7 +263,7 @@ class _Reader:
         launch = self.expressions.launch
         if extent is not None:
             launch.declared[binding, axis] = self._later(extent)
-        self._assign(var, self._here, lambda: launch.index(binding, axis))
+        self._assign(var, lambda: launch.index(binding, axis))
 
     def _thread_tag(self, stmt: Stmt, var: Expr, tag: str, extent: Expr) -> None:
         def read() -> None:
@@ -255,7 +271,7 @@ class _Reader:
             if stem in TAGS:
                 self._index(var, TAGS[stem], AXES.index(axis), extent)
             else:
-                self._assign(var, self._here)
+                self._assign(var)
             self.read(stmt.body)
 
         self._kernel(read)
@@ -271,33 +287,31 @@ class _Reader:
     def _bind(self, stmt: Stmt) -> None:
         value = stmt.value
         self._calls_within(value, stmt)
-        self._assign(stmt.var, self._here, self._later(value))
-        if type(value).__name__ == "Call" and (buffer := _pointee(value)) is not None:
-            self.expressions.registers.discard(buffer)
+        self._assign(stmt.var, self._later(value))
+        self._escape(value)
 
     def _allocate(self, stmt: Stmt) -> None:
         buffer = stmt.buffer
-        self.expressions.declarations[buffer] = (None, self._here)
+        self.expressions.declarations[identity(buffer)] = (None, self._here)
         if buffer.ty.storage_scope == "local":
-            self.expressions.registers.add(buffer)
+            self._registers.add(identity(buffer))
         elif "tirx.volatile" in stmt.annotations:
-            self.expressions.volatile.add(buffer)
+            self.expressions.volatile.add(identity(buffer))
 
     def _declare(self, stmt: Stmt) -> None:
-        self.expressions.declarations[stmt.buffer] = (stmt.data, self._here)
-        # Writes through a second view of a local buffer are not followed.
-        self.expressions.registers.discard(_pointee(stmt.data))
+        self.expressions.declarations[identity(stmt.buffer)] = (stmt.data, self._here)
+        self._escape(stmt.data)
 
     def _write(self, buffer: Expr, element: Expr, read: Callable[[], Value] | None) -> None:
         """Record a write to the local ``buffer``: at the indices of ``element``, or anywhere."""
         point = self._here
         index = None if element is None else lambda: self.expressions.index(element.indices, point)
-        self._assign(buffer, point, read, index)
+        self._assign(buffer, read, index)
 
     def _store(self, stmt: Stmt) -> None:
         buffer, value = stmt.buffer, stmt.value
         self._calls_within(value, stmt)
-        if buffer in self.expressions.registers:
+        if self._is_register(buffer):
             self._write(buffer, stmt, self._later(value))
         elif (space := space_of(buffer)) == "shared":
             self._emit(Effect(Kind.STORE, {"address": stmt}), stmt)
@@ -313,15 +327,15 @@ class _Reader:
         simple = (tirx.Evaluate, tirx.BufferStore, tirx.Bind, tirx.TilePrimitiveCall)
         return any(results & self._locals_in(s) for s in between if isinstance(s, simple))
 
-    def _locals_in(self, node: Any) -> set[Expr]:
+    def _locals_in(self, node: Any) -> set[int]:
         """The variables in ``node``, with each view replaced by the buffer that it views."""
         found: list[Expr] = []
         tvm_ffi.structural_walk(node, (tvm.ir.Var, found.append))
         return {self._root(var) for var in found}
 
-    def _root(self, buffer: Expr) -> Expr:
-        viewed = _pointee(self.expressions.declarations.get(buffer, (None,))[0])
-        return buffer if viewed is None else self._root(viewed)
+    def _root(self, buffer: Expr) -> int:
+        viewed = _pointee(self.expressions.data_of(buffer))
+        return identity(buffer) if viewed is None else self._root(viewed)
 
     # Calls.
 
@@ -330,6 +344,9 @@ class _Reader:
         name = getattr(call.op, "name", None) if type(call).__name__ == "Call" else ""
         if name is None:
             self._foreign(stmt)
+        elif instructions.only_computes(name):
+            output = item(call.args, 0)
+            self._write(output.source, output, functools.partial(self._result, call, self._here))
         elif instruction := Instruction.of(name, call):
             if instruction.predicate is None:
                 self._instruction(instruction, stmt)
@@ -344,12 +361,19 @@ class _Reader:
             if name and name not in instructions.HELPERS:
                 self._helper(name, call, stmt)
 
+    def _result(self, call: Expr, point: Point) -> Value:
+        instruction = Instruction.of(call.op.name, call)
+        if instruction is None or instruction.predicate is not None:
+            return unknown(point.loop)
+        return instruction.result(self.expressions, point, 0)
+
     def _instruction(self, instruction: Instruction, stmt: Stmt) -> None:
         for effect in instruction.effects:
             self._emit(effect, stmt)
         outputs, point = instruction.outputs, self._here
         if len(outputs) > 4:
-            for buffer in {output.source for output in outputs}:
+            buffers = [output.source for output in outputs]
+            for buffer in dict(zip(map(identity, buffers), buffers, strict=True)).values():
                 self._write(buffer, None, None)
             return
         for number, output in enumerate(outputs):
@@ -363,7 +387,7 @@ class _Reader:
         if descriptor.op.name == "tirx.address_of":
             self._write(buffer, descriptor.args[0], self._later(matrix))
         elif descriptor.op.name == "tirx.buffer_data":
-            self._assign(buffer, self._here, self._later(matrix), Value)
+            self._assign(buffer, self._later(matrix), Value)
         else:
             self._write(buffer, None, None)
 
@@ -377,7 +401,7 @@ class _Reader:
                 self._helper(name, call, stmt)
 
     def _helper(self, name: str, call: Expr, stmt: Stmt) -> None:
-        args = list(call.args)
+        args = items(call.args)
         for effect in instructions.helper(name, args):
             self._emit(effect, stmt)
         by_reference = args[:1] if name == "tirx.cuda.wait_until" else []
@@ -387,7 +411,7 @@ class _Reader:
             if type(arg).__name__ == "TensorLoad":
                 self._write(arg.source, arg, None)
         for buffer in map(_pointee, args):
-            if buffer in self.expressions.registers:
+            if self._is_register(buffer):
                 self._write(buffer, None, None)
             elif buffer is not None:
                 self._writes += 1
@@ -397,7 +421,7 @@ class _Reader:
             self._emit(effect, stmt)
         self._writes += 1
         for region in instructions.regions(stmt):
-            if region.source in self.expressions.registers:
+            if self._is_register(region.source):
                 self._write(region.source, None, None)
 
     def _foreign(self, stmt: Stmt) -> None:

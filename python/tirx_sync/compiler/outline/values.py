@@ -169,7 +169,7 @@ class Buffer:
     """An allocation or a view of one. Addresses count bytes from the start of ``root``."""
 
     name: str
-    root: Hashable
+    root: int
     space: str
     start: Value
     size: int | None = None
