@@ -1,4 +1,4 @@
-"""Each ordinary sm_90 instruction that the simulator models, in its forms, by family."""
+"""The simulator's sm_90 instructions, but for copies and matrices, in their forms and by family."""
 
 from .harness import forms, snippets
 from .operands import width
@@ -287,10 +287,74 @@ def _collective():
     yield from snippets("bar.warp.sync -1; <|@%a >activemask.b32 %d;", "b32 = pred")
 
 
+def _control():
+    yield from snippets(
+        "mov.u32 %d, %<tid|ntid|ctaid|nctaid|clusterid|nclusterid|cluster_ctaid|cluster_nctaid>"
+        ".<x|z>;",
+        "b32 =",
+    )
+    yield from snippets(
+        "mov.u32 %d, %<lanemask_eq|lanemask_lt|lanemask_le|lanemask_gt|lanemask_ge"
+        "|cluster_ctarank|cluster_nctarank|dynamic_smem_size|total_smem_size|nwarpid>;",
+        "b32 =",
+    )
+    yield from snippets("mov.pred %d, %is_explicit_cluster;", "pred =")
+    yield from snippets(
+        "again: add.u32 %d, %d, %a; sub.u32 %b, %b, 8; setp.lt.u32 %e, %b, 300; @%e bra again;",
+        "b32 pred = b32 count",
+    )
+    yield from snippets(
+        "rem.u32 %a, %a, 3; table: .branchtargets one, two, four; brx.idx %a, table;"
+        " one: add.u32 %d, %d, 1; two: add.u32 %d, %d, 2; four: add.u32 %d, %d, 4;",
+        "b32 = b32",
+    )
+    # Whole blocks of edge values agree on the second operand.
+    few = "setp.gt.s32 %c, %b, 2; bar.warp.sync -1;"
+    for barrier in "bar.red", "barrier.red":
+        for op, kind in ("popc.u32", "b32"), ("<and|or>.pred", "pred"):
+            code = f"{few} {barrier}.{op} %d, <0|3, 128>, <|!>%c;"
+            yield from snippets(code, f"{kind} = b32 b32 pred")
+    yield from snippets(
+        "mapa.shared::cluster.u32 %bit, %shared, 0; getctarank.shared::cluster.u32 %e, %bit;"
+        " st.shared::cluster.b32 [%bit+8], %a; ld.shared.b32 %d, [%shared+8];",
+        "b32 b32 = b32",
+    )
+
+
+def _mbarrier():
+    """Each thread has a barrier of its own that expects 3 arrivals. %a is 1 or 2."""
+    at = "shared.b64 %state, [%shared]"
+    arrive, parity = f"mbarrier.arrive.{at}", "mbarrier.test_wait.parity.shared.b64"
+    both = f"{parity} %d, [%shared], 0; {parity} %e, [%shared], 1;"
+    bytes_ = "shl.b32 %a, %a, 4; mbarrier.complete_tx.relaxed.cta.shared.b64 [%shared], %a;"
+    for steps, outputs in (
+        (both, "pred pred"),
+        (f"<|{arrive}, 3; >{arrive}, %a; {arrive}; {both}", "pred pred"),
+        (f"{arrive}, %a; {arrive}; mbarrier.test_wait.shared.b64 %d, [%shared], %state;", "pred"),
+        (f"mbarrier.arrive_drop.{at}; {arrive}, 2; {arrive}, %a; {both}", "pred pred"),
+        (f"mbarrier.arrive.expect_tx.{at}, 32; {arrive}, 2; {bytes_} {both}", "pred pred"),
+        (
+            f"{bytes_} {arrive}; mbarrier.expect_tx.relaxed.cta.shared.b64 [%shared], 32;"
+            f" {arrive}, 2; {both}",
+            "pred pred",
+        ),
+        (
+            f"mbarrier.arrive.noComplete.{at}, <1|%a>; mbarrier.pending_count.b64 %d, %state;",
+            "b32",
+        ),
+        (f"{arrive}, 3; mbarrier.try_wait.parity.shared.b64 %d, [%shared], 0;", "pred"),
+    ):
+        yield from snippets(
+            ".reg .b64 %state; and.b32 %a, %a, 1; add.u32 %a, %a, 1;"
+            f" mbarrier.init.shared.b64 [%shared], 3; {steps} mbarrier.inval.shared.b64 [%shared];",
+            f"{outputs} = b32",
+        )
+
+
 FAMILIES = {
     family.__name__[1:]: list(family())
     for family in (
         *(_integer, _bitwise, _video, _float, _half, _approximate, _compare),
-        *(_convert_integer, _convert_float, _move, _atomic, _collective),
+        *(_convert_integer, _convert_float, _move, _atomic, _collective, _control, _mbarrier),
     )
 }
