@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import inspect
+import re
 import sys
+from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
 
 import tvm
+
+from .diagnostics import Finding, Location, SyncError
 
 Kernel: TypeAlias = tvm.tirx.PrimFunc | tvm.IRModule
 
@@ -28,7 +32,7 @@ def load(spec: str) -> dict[str, Kernel]:
     file, _, name = (
         (spec, "", "") if Path(spec).is_file() or ":" not in spec else spec.rpartition(":")
     )
-    with contextlib.redirect_stdout(sys.stderr):  # Our own output may be piped.
+    with _parse_errors(), contextlib.redirect_stdout(sys.stderr):  # Our own output may be piped.
         names = vars(_import(Path(file)))
         kernels = {key: value for key, value in names.items() if isinstance(value, Kernel)}
         if name:
@@ -40,6 +44,18 @@ def load(spec: str) -> dict[str, Kernel]:
     if not kernels:
         raise UsageError(f"{file} has no prim_func or IRModule at its top level")
     return kernels
+
+
+@contextlib.contextmanager
+def _parse_errors() -> Iterator[None]:
+    """Report what TVMScript refuses. Left alone, TVM's exception hook prints none of it."""
+    try:
+        yield
+    except tvm.error.DiagnosticError as error:
+        match = re.match(r"error: (.*?)\n --> ([^\n]*):(\d+):\d+", str(error), re.DOTALL)
+        where = Location(match[2], int(match[3])) if match else None
+        message = match[1] if match else str(error)
+        raise SyncError(Finding("tvmscript", "error", message, where)) from error
 
 
 def _import(path: Path) -> ModuleType:

@@ -55,6 +55,13 @@ def test_a_faulty_kernel_exits_with_1_and_no_traceback(tmp_path, capsys):
     assert '"unknown" is undefined' in capsys.readouterr().err
 
 
+def test_a_kernel_that_does_not_parse_is_shown_with_its_line(tmp_path, capsys):
+    file = tmp_path / "unparsed.py"
+    file.write_text("from tvm.script import tirx as T\n@T.prim_func\ndef f():\n    T.evaluate(x)")
+    assert cli.main(["emit", str(file)]) == 1
+    assert f"{file}:4: error: Undefined variable: x" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [
