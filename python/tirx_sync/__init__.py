@@ -17,13 +17,25 @@ if TYPE_CHECKING:
     from .diagnostics import Finding as Finding
     from .diagnostics import SyncError as SyncError
     from .diagnostics import SyncWarning as SyncWarning
+    from .protocols import Channel as Channel
+    from .protocols import GridBarrier as GridBarrier
+    from .protocols import MBarriers as MBarriers
+    from .protocols import NamedBarrier as NamedBarrier
+    from .protocols import PeerGroup as PeerGroup
+    from .protocols import TmemAllocator as TmemAllocator
     from .toolchain import emit as emit
 
 _SUBMODULES = ("distributed", "kernels", "protocols", "sim", "testing")
 _EXPORTS = {
+    "Channel": "protocols",
     "Finding": "diagnostics",
+    "GridBarrier": "protocols",
+    "MBarriers": "protocols",
+    "NamedBarrier": "protocols",
+    "PeerGroup": "protocols",
     "SyncError": "diagnostics",
     "SyncWarning": "diagnostics",
+    "TmemAllocator": "protocols",
     "check": "checker",
     "emit": "toolchain",
     "load": "_plugin",

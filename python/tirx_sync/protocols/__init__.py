@@ -1,0 +1,10 @@
+"""Synchronization protocols for use inside a prim_func, built on the intrinsics."""
+
+from .channel import Channel
+from .grid_barrier import GridBarrier
+from .mbarriers import MBarriers
+from .named_barrier import NamedBarrier
+from .peer_group import PeerGroup
+from .tmem_allocator import TmemAllocator
+
+__all__ = ["Channel", "GridBarrier", "MBarriers", "NamedBarrier", "PeerGroup", "TmemAllocator"]

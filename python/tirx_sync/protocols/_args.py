@@ -1,0 +1,60 @@
+"""Checks on a protocol's arguments, reported at the user's line."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec, TypeVar
+
+from ..compiler import operands
+from ..compiler.expansion import BrokenRule, Expr
+from ..compiler.registry import trace_error
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+POSITIVE = range(1, 2**31)
+
+
+def checked(method: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Turn a ``BrokenRule`` from ``method`` into a ``SyncError`` that names it and the line."""
+    name = method.__qualname__.partition(".__")[0]
+
+    @functools.wraps(method)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return method(*args, **kwargs)
+        except BrokenRule as broken:
+            raise trace_error(f"{name}: {broken}", broken.rule, broken.fix) from None
+
+    return call
+
+
+def index(
+    name: str, value: Any, allowed: Collection[int] = range(2**31), rule: str = "bad-argument"
+) -> Expr:
+    """An ``int32`` that may be computed at run time. A constant must be among ``allowed``."""
+    return operands.integer(name, plain(value), "int32", allowed, rule)
+
+
+def static(
+    name: str, value: Any, allowed: Collection[int] = POSITIVE, rule: str = "bad-argument"
+) -> int:
+    """An integer among ``allowed`` that is known while tracing."""
+    known = operands.constant(index(name, value, allowed, rule))
+    if known is None:
+        raise BrokenRule(
+            f"{name} must be known while tracing, got {operands.show(value)}",
+            rule,
+            "use a Python number; inside a kernel, name one with T.meta_var",
+        )
+    return known
+
+
+def plain(value: Any) -> Any:
+    """``value`` without the wrappers that NumPy and TVM's parser put around it."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    value = getattr(value, "scalar", value)
+    return value.asobject() if hasattr(value, "asobject") else value

@@ -1,0 +1,134 @@
+"""Where a protocol's state lives: shared memory, global memory, and other GPUs'."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+from tvm.script import tirx as T
+
+from ..compiler import operands
+from ..compiler.expansion import BrokenRule, Expr
+from ..intrinsics import kernel
+from . import _args
+from ._build import emit
+
+_LINE_BYTES = 128
+
+
+def whole_lines(nbytes: Expr) -> Expr:
+    """``nbytes`` rounded up to cache lines, so that neighbours do not contend."""
+    return (nbytes + _LINE_BYTES - 1) // _LINE_BYTES * _LINE_BYTES
+
+
+def shared(name: str, given: Any, pool: Any, dtype: str, size: int) -> Any:
+    """A buffer of at least ``size`` words: the one ``given``, or a new one."""
+    if given is None and pool is None:
+        emit(kernel.align_dynamic_shared())
+        return T.alloc_buffer((size,), dtype, scope="shared", align=8)
+    if given is None:
+        if not hasattr(pool, "alloc"):
+            raise BrokenRule(f"pool must be an SMEMPool, got {operands.show(pool)}")
+        return pool.alloc((size,), dtype, align=8)
+    buffer = given = _args.plain(given)
+    if isinstance(given, tvm.ir.TensorLoad) and _elements(given.source) == 1:
+        buffer = given.source
+    if not (
+        tvm.tirx.is_buffer_var(buffer)
+        and buffer.scope().startswith("shared")
+        and str(buffer.dtype).removeprefix("u") == dtype.removeprefix("u")
+        and len(buffer.shape) == 1
+        and (_elements(buffer) or 0) >= size
+    ):
+        raise BrokenRule(
+            f"{name} must be a scalar or a one-dimensional buffer in shared memory, of at least "
+            f"{size} x {dtype}, got {operands.show(given)}"
+        )
+    return buffer
+
+
+def address(name: str, value: Any, *, size: int = 0, align: int = 1) -> Expr:
+    """A global buffer, pointer or 64-bit integer as a ``uint64``, with room for ``size`` bytes."""
+    value = _args.plain(value)
+    if isinstance(value, int):
+        return operands.integer(name, value, "uint64")
+    if operands.dtype_of(value) in ("int64", "uint64"):
+        return value.astype("uint64")
+    pointer = operands.address(name, value, "global").expr
+    if isinstance(pointer, tvm.ir.Call) and isinstance(first := pointer.args[0], tvm.ir.TensorLoad):
+        _check_room(name, first, size, align)
+    return T.reinterpret("uint64", pointer)
+
+
+def _check_room(name: str, first: Any, size: int, align: int) -> None:
+    """Refuse the memory from the element ``first`` on, if it is certainly short or misaligned."""
+    buffer, skipped = first.source, 0
+    if (elements := _elements(buffer)) is None or buffer.strides:
+        return
+    for index, length in zip(first.indices, buffer.shape, strict=True):
+        skipped = skipped * int(length) + (operands.constant(index) or 0)
+    unit = buffer.dtype.bits * buffer.dtype.lanes // 8
+    if (room := (elements - skipped) * unit) < size:
+        raise BrokenRule(f"{name} needs {size} bytes, and {operands.show(buffer)} has {room} there")
+    if skipped * unit % align and all(operands.constant(i) is not None for i in first.indices):
+        raise BrokenRule(
+            f"{name} must be aligned to {align} bytes, got byte {skipped * unit} of {buffer.name}",
+            "misaligned-access",
+        )
+
+
+def offset(value: Expr, align: int) -> Expr:
+    """A count of bytes as a ``uint64``."""
+    return operands.integer("offset", _args.plain(value), "uint64", range(0, 2**62, align))
+
+
+def view(start: Expr, dtype: str, *shape: Expr) -> Any:
+    """A global buffer at the address ``start``."""
+    pointer = T.Bind(T.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"), start))
+    return T.decl_buffer(shape, dtype, data=pointer, scope="global")
+
+
+def view_at(base: Expr, nbytes: Expr, dtype: str, shape: Sequence[Expr]) -> Any:
+    return view(base + offset(nbytes, max(operands.bits_of(dtype) // 8, 1)), dtype, *shape)
+
+
+def local_elements(name: str, value: Any, dtype: str, count: int) -> list[Expr]:
+    """The elements of a local buffer, slice or scalar, which must be ``count`` of ``dtype``."""
+    found = operands.registers(name, _args.plain(value))
+    if (str(found.buffer.dtype), found.count) != (dtype, count):
+        raise BrokenRule(f"{name} must be {count} x {dtype}, got {found}")
+    shape = [int(length) for length in found.buffer.shape]
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [
+        found.buffer[tuple((found.start + i) // s % n for s, n in zip(strides, shape, strict=True))]
+        for i in range(count)
+    ]
+
+
+class PeerTable:
+    """The address of each rank's symmetric allocation."""
+
+    def __init__(self, peers: Any) -> None:
+        if not (
+            tvm.tirx.is_buffer_var(peers)
+            and len(peers.shape) == 1
+            and str(peers.dtype) in ("int64", "uint64")
+        ):
+            raise BrokenRule(
+                f"peers must be a one-dimensional int64 buffer, got {operands.show(peers)}"
+            )
+        self._peers = peers
+        self.world: Expr = _elements(peers) or peers.shape[0].astype("int32")
+
+    def __getitem__(self, rank: Expr) -> Expr:
+        return self._peers[rank].astype("uint64")
+
+    def rank(self, name: str, value: Any) -> Expr:
+        return _args.index(name, value, range(operands.constant(self.world) or 2**31))
+
+
+def _elements(buffer: Any) -> int | None:
+    lengths = [n for n in map(operands.constant, buffer.shape) if n is not None]
+    return math.prod(lengths) if len(lengths) == len(buffer.shape) else None
