@@ -119,8 +119,10 @@ void Machine::Synchronize(void (*poll)()) {
     Scheduler(*this, poll).Run();
   } catch (...) {
     for (auto& stream : streams) stream.clear();
+    if (observer) observer->OnIdle();
     throw;
   }
+  if (observer) observer->OnIdle();
 }
 
 }  // namespace sim

@@ -93,6 +93,8 @@ class Observer {
   virtual ~Observer() = default;
   virtual void OnLaunchBegin(Launch&) {}
   virtual void OnLaunchEnd(Launch&) {}
+  // Every launch has ended, or a fault has stopped them all and their CTAs are gone.
+  virtual void OnIdle() {}
   virtual void OnCtaStart(Cta&) {}
   virtual void OnThreadExit(Warp&, Mask, const Inst&) {}
   virtual void OnCtaExit(Cta&) {}

@@ -6,6 +6,7 @@
 
 #include "core/kernel.h"
 #include "core/machine.h"
+#include "race/detector.h"
 
 namespace sim {
 namespace {
@@ -84,6 +85,18 @@ void* NewMachine(int64_t seed, int devices, int64_t sm_count, int64_t resident_c
 }
 
 void Reseed(void* machine, int64_t seed) { AsMachine(machine).random = Random(seed); }
+void DetectRaces(void* machine) {
+  AsMachine(machine).observer = race::Detector::Make(AsMachine(machine));
+}
+
+// The packed spans since the last call, the names that they index, and how many were dropped.
+List TakeTimeline(void* machine) {
+  auto [spans, names, dropped] =
+      static_cast<race::Detector&>(*AsMachine(machine).observer).timeline.Take();
+  List texts;
+  for (const std::string& name : names) texts.push_back(ffi::Bytes(name));
+  return {ffi::Bytes(spans), texts, dropped};
+}
 
 void FreeMachine(void* machine) { delete &AsMachine(machine); }
 
@@ -179,6 +192,8 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_parameters, sim::KernelParameters)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe_model, sim::DescribeModel)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(new_machine, sim::NewMachine)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(reseed, sim::Reseed)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(detect_races, sim::DetectRaces)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(take_timeline, sim::TakeTimeline)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(free_machine, sim::FreeMachine)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(map_buffer, sim::MapBuffer)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(map_multicast, sim::MapMulticast)

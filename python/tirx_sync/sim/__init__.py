@@ -3,6 +3,7 @@
 from .launch import run, run_ptx
 from .machine import Machine, Multicast
 from .report import Report
+from .schedules import explore
 from .tensor_map import TensorMap
 
-__all__ = ["Machine", "Multicast", "Report", "TensorMap", "run", "run_ptx"]
+__all__ = ["Machine", "Multicast", "Report", "TensorMap", "explore", "run", "run_ptx"]

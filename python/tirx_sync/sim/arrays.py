@@ -39,11 +39,13 @@ class HostArray:
 
 
 def is_array(value: object) -> bool:
-    return hasattr(value, "__dlpack__")
+    return isinstance(value, HostArray) or hasattr(value, "__dlpack__")
 
 
 def view(array: Any, name: str) -> HostArray:
     """Describe ``array``, which errors call ``name``."""
+    if isinstance(array, HostArray):
+        return array
     if isinstance(array, np.ndarray):
         host = _view_numpy(array, name)
     elif is_array(array):

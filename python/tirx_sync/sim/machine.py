@@ -43,6 +43,8 @@ class Machine:
     strict
         Whether a hazard of error severity raises ``SyncError``. If not, it is a ``SyncWarning``.
         A fault that stops the run raises either way.
+    detect
+        Whether to look for races, and to record the timeline for :meth:`Report.save_trace`.
     sm_count
         SMs per GPU. By default 132 for sm_90 and 148 for sm_100.
     resident_ctas
@@ -71,6 +73,7 @@ class Machine:
         arch: str = "sm_100a",
         seed: int = 0,
         strict: bool = True,
+        detect: bool = True,
         sm_count: int | None = None,
         resident_ctas: int | None = None,
         max_steps: int = MAX_STEPS,
@@ -81,6 +84,7 @@ class Machine:
         self._system = System(
             gpus,
             seed=seed,
+            detect=detect,
             sm_count=sm_count,
             resident_ctas=resident_ctas,
             max_steps=max_steps,

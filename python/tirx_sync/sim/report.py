@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 
 from ..diagnostics import Finding
+from .trace import Timeline
 
 
 @dataclass
@@ -24,6 +26,21 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     output: str = ""
     steps: int = 0
+    _timeline: Timeline | None = field(default=None, repr=False, compare=False)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the run's waits, arrivals and asynchronous work as JSON that Perfetto opens.
+
+        Time counts warp instructions. A long run keeps its last 65,536 events. For a run that
+        raises, such as a deadlock, take the report of :func:`explore` with that seed.
+
+        Examples
+        --------
+        >>> tirx_sync.sim.run(pipeline_kernel, a, b).save_trace("pipeline.json")
+        """
+        if self._timeline is None:
+            raise ValueError("this report has no timeline: nothing ran, or detect was False")
+        self._timeline.save(path, self.findings)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.findings)) or "no findings"

@@ -16,6 +16,7 @@ from ._native import core, to_finding, unwrap
 from .arrays import HostArray
 from .program import Program
 from .report import Report
+from .trace import Timeline
 
 Extent = int | Sequence[int]
 
@@ -54,6 +55,7 @@ class System:
         gpus: int = 1,
         *,
         seed: int = 0,
+        detect: bool = True,
         sm_count: int | None = None,
         resident_ctas: int | None = None,
         max_steps: int = MAX_STEPS,
@@ -70,6 +72,9 @@ class System:
             check_integer("max_memory", max_memory, 1, 2**63 - 1),
         )
         weakref.finalize(self, core().free_machine, self.handle)
+        self._detect = detect
+        if detect:
+            core().detect_races(self.handle)
         self._mapped: list[tuple[HostArray, int]] = []  # With its device address, in host order.
         self._freed: list[int] = []
         self._queued = False
@@ -127,10 +132,12 @@ class System:
             flagged, printed, steps = core().take_results(self.handle)
             steps, self._steps = steps - self._steps, steps
             self._queued = False
+            timeline = self._take_timeline()
             while self._freed:
                 self.free(self._freed.pop())
         output = bytes(printed).decode(errors="backslashreplace")
-        report = Report([to_finding(fields, self.seed) for fields in flagged], output, steps)
+        findings = [to_finding(fields, self.seed) for fields in flagged]
+        report = Report(findings, output, steps, timeline)
         if stopped_by is None:
             return report, None
         fault = to_finding(stopped_by, self.seed)
@@ -139,6 +146,12 @@ class System:
             fault = dataclasses.replace(fault, message=message)
         report.findings.insert(0, fault)
         return report, fault
+
+    def _take_timeline(self) -> Timeline | None:
+        if not self._detect:
+            return None
+        spans, names, dropped = core().take_timeline(self.handle)
+        return Timeline(bytes(spans), names, dropped, end=self._steps)
 
     def synchronize(self, *, strict: bool) -> Report:
         """``run``, then print what the kernels printed, and raise or warn of what was found."""

@@ -1,0 +1,116 @@
+"""A run's timeline, in the JSON trace format that Perfetto opens."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..diagnostics import Finding
+
+_WAIT, _SIGNAL, _ASYNC = range(3)
+_CATEGORIES = ("wait", "signal", "async")
+_LAYOUT = struct.Struct("=2Q7I3B?")  # `Timeline::Span` in src/race/timeline.h.
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    x: int
+    y: int
+    z: int
+    inst: int
+    target: int
+    phase: int
+    lanes: int
+    gpu: int
+    warp: int
+    kind: int
+    unfinished: bool
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The core's spans, still packed. Time counts warp instructions."""
+
+    spans: bytes
+    names: Sequence[bytes]
+    dropped: int
+    end: int
+
+    def save(self, path: str | os.PathLike[str], findings: Sequence[Finding]) -> None:
+        trace = {
+            "traceEvents": list(self._events(findings)),
+            "otherData": {"unit": "1 us is one warp instruction", "dropped_events": self.dropped},
+        }
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump(trace, file)
+
+    def _events(self, findings: Sequence[Finding]) -> Iterator[dict[str, Any]]:
+        names = [bytes(name).decode(errors="backslashreplace") for name in self.names]
+        tracks = _Tracks()
+        spans = [_Span(*fields) for fields in _LAYOUT.iter_unpack(self.spans)]
+        for span in spans:
+            opcode, _, place = names[span.inst].partition(" ")
+            end = self.end if span.unfinished else span.end
+            details: dict[str, Any] = {"source": place, "lanes": f"{span.lanes:#010x}"}
+            if span.target:
+                details["on"] = names[span.target]
+            if opcode.startswith(("bar", "mbarrier")) or span.phase:
+                details["phase"] = span.phase
+            event = {
+                "name": f"{opcode} (unfinished)" if span.unfinished else opcode,
+                "cat": _CATEGORIES[span.kind],
+                "ts": span.start,
+                "args": details,
+                **tracks.place(span, end),
+            }
+            if span.kind == _SIGNAL:
+                yield event | {"ph": "i", "s": "t"}
+            else:
+                yield event | {"ph": "X", "dur": end - span.start}
+        yield from tracks.labels
+        if self.dropped:
+            yield _banner(f"{self.dropped} earlier events were dropped", spans[0].start, {})
+        for finding in findings:
+            yield _banner(finding.rule, self.end, {"finding": str(finding)})
+
+
+def _banner(name: str, time: int, details: dict[str, str]) -> dict[str, Any]:
+    return {"name": name, "ph": "i", "s": "g", "ts": time, "pid": 0, "tid": 0, "args": details}
+
+
+class _Tracks:
+    """A process for each CTA, and for each warp as many rows as keep its spans from overlapping."""
+
+    def __init__(self) -> None:
+        self.labels: list[dict[str, Any]] = []
+        self._processes: dict[str, int] = {}
+        self._rows: dict[tuple[int, str], list[int]] = {}
+        self._busy_until: list[int] = [0]
+
+    def place(self, span: _Span, end: int) -> dict[str, int]:
+        block = f"GPU {span.gpu}, block ({span.x}, {span.y}, {span.z})"
+        if block not in self._processes:
+            self._processes[block] = len(self._processes) + 1
+            self._label("process_name", block, self._processes[block], 0)
+        pid = self._processes[block]
+        name = f"warp {span.warp}" + (", asynchronous" if span.kind == _ASYNC else "")
+        rows = self._rows.setdefault((pid, name), [])
+        usable = (r for r in rows if span.kind == _SIGNAL or self._busy_until[r] <= span.start)
+        row = next(usable, None)
+        if row is None:
+            rows.append(row := len(self._busy_until))
+            self._busy_until.append(0)
+            self._label("thread_name", name, pid, row)
+        if span.kind != _SIGNAL:
+            self._busy_until[row] = end
+        return {"pid": pid, "tid": row}
+
+    def _label(self, kind: str, name: str, pid: int, tid: int) -> None:
+        self.labels.append(
+            {"name": kind, "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}}
+        )

@@ -1,0 +1,21 @@
+// Release and acquire patterns on flags in memory.
+//
+// A location's list of writes is also its release sequence: a strong store starts it anew, and each
+// atomic update joins it.
+#pragma once
+
+#include "race/ordering.h"
+
+namespace sim::race {
+
+// Follows what the strong read `now` sees in `writes`. What it acquires is added to `acquired`.
+// At most `budget` relaxed writers are followed; it is lowered by their number.
+void Observe(World& world, const Current& now, List& writes, Knowledge& acquired, int& budget);
+
+// Shortens a sequence of updates, and keeps what the older ones released in summaries.
+void Summarize(History& history, List& writes);
+
+// Whether the load is the test of a loop that only one value ends, and finds that value.
+bool FindsAwaitedValue(const Agent& agent, const Ref& ref, uint64_t size);
+
+}  // namespace sim::race
