@@ -50,7 +50,7 @@ void Alloc(Warp& warp, const Inst& inst, Mask lanes) {
   if (tmem.relinquished_at) {
     Fail(agent, "tmem-alloc-after-relinquish",
          Str("the CTA gave up its right to allocate at ", Where(*tmem.relinquished_at)),
-         "Relinquish after the last allocation.");
+         "relinquish after the last allocation");
   }
   if (tmem.unclaimed.empty() && !TryReserve(agent, group, columns)) {
     return warp.Retry(inst, kAllLanes, {&tmem, DescribeWait, columns});
@@ -76,7 +76,7 @@ void Dealloc(Warp& warp, const Inst& inst, Mask lanes) {
     if (std::ranges::count(tmem.unclaimed, column, &Tmem::Block::column)) {
       Fail(agent, "tmem-free-before-peer",
            Str(Describe(*cta), " has not yet executed its tcgen05.alloc"),
-           "Put a cluster barrier between the pair's alloc and its dealloc.");
+           "put a cluster barrier between the pair's alloc and its dealloc");
     }
     cta->Wake(&tmem);
   }

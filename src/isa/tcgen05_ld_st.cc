@@ -46,19 +46,18 @@ Slot SlotOf(Shape shape, uint32_t half, uint32_t lane, uint32_t word) {
 // The first lane that the warp reaches through `address`.
 uint32_t FirstTmemLane(const Agent& agent, TmemAddress address, uint32_t lanes) {
   uint32_t quarter = agent.warp.index % 4 * 32;
-  if (address.lane < quarter || address.lane + lanes > quarter + 32) {
-    std::string message =
-        Str("TMEM lanes ", address.lane, " to ", address.lane + lanes - 1, " are outside lanes ",
-            quarter, " to ", quarter + 31, ", the quarter of warp ", agent.warp.index);
-    const char* fix = "Add 32 * (warp index % 4) to the lane of the address.";
-    if (address.lane + lanes > 32) Fail(agent, "tmem-lane", message, fix);
-    // Hardware supplies the quarter itself, and kernels in use rely on that by leaving it zero.
-    Flag(agent, "tmem-lane", Severity::kError, message, fix);
+  // Hardware supplies the quarter itself. TVM's tile primitives rely on that, and leave it zero.
+  uint32_t first = address.lane < 32 ? quarter + address.lane : address.lane;
+  if (first < quarter || first + lanes > quarter + 32) {
+    Fail(agent, "tmem-lane",
+         Str("TMEM lanes ", first, " to ", first + lanes - 1, " are outside lanes ", quarter,
+             " to ", quarter + 31, ", the quarter of warp ", agent.warp.index),
+         "warp w reaches only the 32 lanes from 32 * (w % 4) on");
   }
   if (address.lane % 16) {
     Fail(agent, "misaligned-access", Str("TMEM lane ", address.lane, " is not a multiple of 16"));
   }
-  return quarter + address.lane % 32;
+  return first;
 }
 
 // Calls `move(register, cells)` for each register of each thread. `regs` are the data operands.

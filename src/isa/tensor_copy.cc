@@ -108,7 +108,7 @@ class TensorStore : public AsyncOp {
     Flag(
         agent(), "tma-ragged-store", Severity::kWarning,
         Str("it also writes the ", size - box_.runs[0].size, " bytes after each row of the tensor"),
-        "Make the tensor's innermost size a multiple of 16 bytes, or keep nothing there.");
+        "make the tensor's innermost size a multiple of 16 bytes, or keep nothing there");
     for (TensorBox::Run& run : box_.runs) {
       const Allocation& buffer = *run.global.allocation;
       uint64_t room = buffer.address + buffer.size - run.global.address;

@@ -7,7 +7,7 @@ bool WholeWarp(Warp& warp, const Inst& inst, Mask lanes, const char* rule) {
   if (lanes != kAllLanes) {
     Fail({warp, FirstLane(lanes), inst}, rule,
          Str("only lanes ", LaneList(lanes), " execute it, and it needs the whole warp"),
-         "Guard it by warp, not by thread.");
+         "guard it by warp, not by thread");
   }
   return true;
 }
@@ -103,7 +103,7 @@ Receivers::Receivers(const Agent& agent, Cta& destination, size_t barrier_op, bo
     Fail(agent, "mbarrier-space",
          Str("the data goes to ", Describe(destination), ", but the mbarrier is in ",
              Describe(*barrier.cta)),
-         "Signal an mbarrier of the CTA that receives the data, or its peer's with cta_group::2.");
+         "signal an mbarrier of the CTA that receives the data, or its peer's with cta_group::2");
   }
   for (uint32_t rank : MulticastRanks(agent, mask)) {
     ctas.push_back(destination.cluster.ctas[rank].get());

@@ -16,7 +16,7 @@ void Swizzle::CheckStart(const Agent& agent, uint32_t address) const {
   Flag(agent, "swizzle-alignment", Severity::kWarning,
        Str("the tile at shared address ", Hex{address}, " starts ", skew, " bytes into its ", span,
            "-byte swizzle pattern, which follows the address and not the tile"),
-       Str("Align the tile to ", period(), " bytes."));
+       Str("align the tile to ", period(), " bytes"));
 }
 
 uint8_t* SharedTile::Declare(const Agent& agent, const Cta& cta, AccessKind kind) const {

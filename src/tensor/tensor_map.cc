@@ -79,7 +79,7 @@ TensorBox::TensorBox(const Agent& agent, uint64_t map_address, std::span<const i
     : map_ref_(Resolve(agent, Space::kGeneric, map_address, TensorMap::kSize, TensorMap::kAlign)) {
   if (map_ref_.space != Space::kGlobal && map_ref_.space != Space::kParam) {
     Fail(agent, "tensor-map", Str("a tensor map cannot be used from ", Describe(map_ref_)),
-         "Keep it in a __grid_constant__ parameter, or in global or constant memory.");
+         "keep it in a __grid_constant__ parameter, or in global or constant memory");
   }
   map = Load<TensorMap>(map_ref_.data);
   size_t rank = four_rows ? 2 : coordinates.size();

@@ -26,13 +26,13 @@ void Tmem::Release(const Agent& agent, Cta& cta, uint32_t column, uint32_t colum
   auto block = std::ranges::find(blocks, column, &Block::column);
   if (block == blocks.end()) {
     Fail(agent, "tmem-double-free", Str("no live allocation starts at column ", column),
-         "Free the address that tcgen05.alloc wrote, once, from one warp.");
+         "free the address that tcgen05.alloc wrote, once, from one warp");
   }
   if (block->columns != columns) {
     Fail(agent, "tmem-free-size",
          Str("frees ", columns, " columns of the ", block->columns, " allocated at ",
              Where(*block->alloc)),
-         "Free as many columns as were allocated.");
+         "free as many columns as were allocated");
   }
   blocks.erase(block);
   held_ &= ~UnitsOf(column, columns);
@@ -49,7 +49,7 @@ void Tmem::OnCtaExit(Cta& cta) {
   throw Fault{MakeFinding(*block.alloc, "tmem-leak", Severity::kError,
                           Str(Describe(cta), " exits while it holds ", block.columns,
                               " columns of TMEM, from column ", block.column),
-                          "Free every allocation with tcgen05.dealloc before the CTA exits.")};
+                          "free every allocation with tcgen05.dealloc before the CTA exits")};
 }
 
 TmemColumns::TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns)
@@ -65,11 +65,11 @@ TmemColumns::TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t
   Tmem::Units units = Tmem::UnitsOf(column, columns);
   if (units & ~(tmem.held_ | tmem.freed_)) {
     Fail(agent, "out-of-bounds", Str(range(), " are not all allocated"),
-         "Allocate more columns, and offset the address that tcgen05.alloc wrote.");
+         "allocate more columns, and offset the address that tcgen05.alloc wrote");
   }
   if (units & tmem.freed_) {
     Flag(agent, "tmem-free-under-access", Severity::kError, Str(range(), " were already freed"),
-         "Put a barrier between every warp's last access and tcgen05.dealloc.");
+         "put a barrier between every warp's last access and tcgen05.dealloc");
   }
 }
 
@@ -85,14 +85,14 @@ CtaGroup::CtaGroup(const Agent& agent, int size) : size(size) {
   int& used = Tmem::Of(cta).cta_group;
   if (used && used != size) {
     Fail(agent, "cta-group-mixed", Str("the kernel has already used cta_group::", used),
-         "Give every tcgen05 instruction of a kernel the same cta_group.");
+         "give every tcgen05 instruction of a kernel the same cta_group");
   }
   used = size;
   auto& cluster = cta.cluster.ctas;
   if (cluster.size() % size) {
     Fail(agent, "cta-pair-cluster",
          Str("a pair needs a cluster with an even number of CTAs, not ", cluster.size()),
-         "Launch the kernel in clusters of two.");
+         "launch the kernel in clusters of two");
   }
   for (int i = 0; i < size; ++i) ctas[i] = cluster[cta.rank / size * size + i].get();
 }

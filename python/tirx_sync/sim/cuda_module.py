@@ -14,13 +14,14 @@ import numpy as np
 import tvm_ffi
 
 from .. import nvidia
-from . import program
+from . import program, tensor_map
 from ._native import callback, shim
 from .system import LaunchShape, System
 
 # The functions of TVM's CUDA runtime that host code calls. It looks in its imports first.
 _RUNTIME: dict[str, Callable[..., Any]] = {
     "__tvm_set_device": lambda _type, _index: None,
+    tensor_map.TVM_ENCODER: tensor_map.encode_for_tvm,
 }
 
 _COOPERATIVE = "tirx.use_cooperative_launch"

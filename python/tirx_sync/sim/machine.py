@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -116,7 +117,8 @@ class Machine:
     def launch(self, func: tvm.tirx.PrimFunc | tvm.IRModule, *args: Any, gpu: int = 0) -> None:
         """Compile ``func``, and run its host code, which queues its kernels on a GPU.
 
-        An argument is a NumPy array, a CPU tensor, a :class:`Multicast` or a number.
+        An argument is a NumPy array, a CPU tensor, a number, a :class:`Multicast` or a
+        :class:`TensorMap`.
         """
         from . import host_code  # Imports TVM, which launch_ptx does without.
 
@@ -129,6 +131,9 @@ class Machine:
             )
 
         def on_device(value: Any, name: str) -> Any:
+            if isinstance(value, TensorMap):
+                encoded = value.encode(self.address(value.array, gpu, name=name))
+                return ctypes.cast(ctypes.create_string_buffer(encoded), ctypes.c_void_p)
             if isinstance(value, Multicast):
                 return host_code.device_tensor(value._like, value.address, name, gpu)
             if arrays.is_array(value):

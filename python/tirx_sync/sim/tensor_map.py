@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -36,11 +37,12 @@ _ATOMICITY = {16: 0, 32: 1, 64: 3}
 # The fields of ``struct TensorMap`` in src/tensor/tensor_map.h.
 _LAYOUT = struct.Struct("<Q4Q5I5I5I6I4x")
 _MAX_RANK = 5
+TVM_ENCODER = "runtime.cuTensorMapEncodeTiled"
 
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
-    """An argument of :func:`run_ptx` for a 128-byte tensor map parameter.
+    """An argument of :func:`run` or :func:`run_ptx`, for a parameter that is a tensor map.
 
     Dimensions are in NumPy's order, innermost last. The kernel's coordinates are in the reverse.
 
@@ -141,8 +143,9 @@ class TensorMap:
         )
 
 
-def encode_for_tvm(dtype: object, rank: int, address: int, *numbers: int) -> bytes:
-    """The map for the arguments of ``runtime.cuTensorMapEncodeTiled`` after its first."""
+def encode_for_tvm(out: Any, dtype: object, rank: int, tensor: Any, *numbers: int) -> None:
+    """TVM's ``runtime.cuTensorMapEncodeTiled``. ``out`` and ``tensor`` are ``c_void_p``."""
+    _require(bool(out and tensor), "neither the map nor the tensor may be a null pointer")
     _require(1 <= rank <= _MAX_RANK, f"it needs 1 to {_MAX_RANK} dimensions, not {rank}")
     _require(
         len(numbers) - 4 * rank in (3, 4),
@@ -158,7 +161,7 @@ def encode_for_tvm(dtype: object, rank: int, address: int, *numbers: int) -> byt
     if swizzle is None:
         raise _error(f"swizzle mode {mode} is not modelled")
     _require(forced in ([], [-1], [11]), f"the forced data type must be -1 or 11, not {forced}")
-    return TensorMap(
+    encoded = TensorMap(
         None,
         box,
         swizzle=swizzle[0],
@@ -168,7 +171,8 @@ def encode_for_tvm(dtype: object, rank: int, address: int, *numbers: int) -> byt
         dtype="tfloat32" if forced == [11] else str(dtype),
         shape=shape,
         strides=strides,
-    ).encode(address)
+    ).encode(tensor.value)
+    ctypes.memmove(out, encoded, len(encoded))
 
 
 def _element_name(dtype: object) -> str:

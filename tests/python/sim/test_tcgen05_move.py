@@ -106,12 +106,9 @@ def test_a_bad_address_stops_the_run(address, rule, message):
     assert rule in [finding.rule for finding in error.value.findings]
 
 
-def test_leaving_out_the_quarter_is_an_error_that_hardware_forgives():
-    rig, body = Rig(sim.run_ptx), load_at("mov.u32 %to, %tmem;")
-    with pytest.raises(SyncError, match="tmem-lane"):
-        Rig(sim.run_ptx).run(body)
-    with pytest.warns(SyncWarning, match="tmem-lane"):
-        rig.run(body, strict=False)
+def test_an_address_in_the_first_quarter_means_the_warps_own(run_sm100):
+    rig = Rig(run_sm100)
+    rig.run(load_at("mov.u32 %to, %tmem;"))
     np.testing.assert_array_equal(rig.registers[0, :, :2], rig.tmem[0, :, :2])
 
 
