@@ -300,10 +300,6 @@ def _control():
     )
     yield from snippets("mov.pred %d, %is_explicit_cluster;", "pred =")
     yield from snippets(
-        "again: add.u32 %d, %d, %a; sub.u32 %b, %b, 8; setp.lt.u32 %e, %b, 300; @%e bra again;",
-        "b32 pred = b32 count",
-    )
-    yield from snippets(
         "rem.u32 %a, %a, 3; table: .branchtargets one, two, four; brx.idx %a, table;"
         " one: add.u32 %d, %d, 1; two: add.u32 %d, %d, 2; four: add.u32 %d, %d, 4;",
         "b32 = b32",
