@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 
 import tirx_sync
 
-_PHASE = (
+PHASE = (
     r"expected phase 0 of the mbarrier at shared address \d+ to complete, saw it still in phase 0"
 )
 
@@ -18,19 +18,21 @@ _PHASE = (
 WAITS = {
     "wait_until": ("T.cuda.wait_until(", "expected value == 5, saw value = 3"),
     "backoff": ("T.cuda.wait_until(", "expected value > 4, saw value = 3"),
-    "mbarrier_wait": ("T.cuda.mbarrier_wait(", _PHASE),
-    "acquire_cluster": ("T.cuda.mbarrier_wait_acquire_cluster(", _PHASE),
-    "lang": ("barrier.wait(", _PHASE),
+    "mbarrier_wait": ("T.cuda.mbarrier_wait(", PHASE),
+    "acquire_cluster": ("T.cuda.mbarrier_wait_acquire_cluster(", PHASE),
+    "lang": ("barrier.wait(", PHASE),
     "while_load": ("while seen[0] < 5", "expected value >= 5, saw value = 3"),
     "while_break": ("while True", "expected value == 5, saw value = 3"),
     "while_cas": ("while T.cuda.atomic_cas(", "expected value == 5, saw value = 3"),
-    "while_test": ("while done[0] == 0", _PHASE),
-    "mbarrier": ("T.ptx.mbarrier.wait(", _PHASE),
-    "try_wait_once": ("while T.ptx.mbarrier.try_wait_once(", _PHASE),
+    "while_test": ("while done[0] == 0", PHASE),
+    "mbarrier": ("T.ptx.mbarrier.wait(", PHASE),
+    "try_wait_once": ("while T.ptx.mbarrier.try_wait_once(", PHASE),
     "semaphore_eq": ("T.ptx.semaphore.wait(", "expected value == 5, saw value = 3"),
     "semaphore_ge": ("T.ptx.semaphore.wait(", "expected value >= 4, saw value = 3"),
     "wait_and_reset": ("T.ptx.semaphore.wait_and_reset(", "expected value == 5, saw value = 3"),
 }
+CASES = {name: (*case, "1, 0, 0") for name, case in WAITS.items()}  # With the waiting thread.
+CASES["grid_sync"] = ("T.cuda.grid_sync(", r"expected \(value \^ \d+\) >= 2147483648, saw .*")
 
 
 @T.prim_func
@@ -106,13 +108,18 @@ def grid(state: T.Buffer((2,), "int32"), which: T.int32, signal: T.int32):
             state[1] = 1
 
 
+def select(name):
+    """The kernel and its ``which`` for one of ``CASES``."""
+    return (grid, 0) if name == "grid_sync" else (waits, list(WAITS).index(name))
+
+
 def initial_state():
     return np.array([3, 0], "int32")
 
 
 def main(name):
     """Run a wait with its signal and then without, with the watchdog of the environment."""
-    kernel, which = (grid, 0) if name == "grid_sync" else (waits, list(WAITS).index(name))
+    kernel, which = select(name)
     with tvm.target.Target("cuda") as target, tirx_sync.options(check="off"):
         module = tvm.compile(kernel, target=target, tir_pipeline="tirx")
     for signal in (1, 0):

@@ -1,3 +1,4 @@
+import collections
 import linecache
 import os
 import re
@@ -6,13 +7,14 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from tvm.script import tirx as T
 
 import stock_kernels
 import stuck_kernels
 import tirx_sync
-from stuck_kernels import WAITS
+from stuck_kernels import CASES, WAITS
 from tirx_sync.testing import assert_ptx
 
 ARCH = "sm_90a"
@@ -27,7 +29,7 @@ def cuda_of(kernel, **options):
         return tirx_sync.emit(kernel, ARCH).cuda
 
 
-def assert_reported(output, statement, values, *, thread="1, 0, 0", limit):
+def assert_reported(output, statement, values, thread="0, 0, 0", *, limit):
     (report,) = set(REPORT.findall(output))
     assert linecache.getline(report[0], int(report[1])).strip().startswith(statement)
     assert report[2:5] == ("0, 0, 0", thread, limit)
@@ -125,19 +127,102 @@ def simulate(kernel, *args):
         return tirx_sync.sim.run(kernel, *args, arch=ARCH, strict=False)
 
 
-@pytest.mark.parametrize("name", WAITS)
+def output_of_hang(capfd, kernel, *args):
+    with pytest.raises(tirx_sync.SyncError, match=r"\[trap\]"):
+        simulate(kernel, *args)
+    return capfd.readouterr().out
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_a_simulated_wait_ends_with_its_signal_or_with_a_report(name, capfd):
-    which = list(WAITS).index(name)
+    kernel, which = stuck_kernels.select(name)
     state = stuck_kernels.initial_state()
-    simulate(stuck_kernels.waits, state, which, 1)
+    simulate(kernel, state, which, 1)
     assert state[1] == 1
-    with pytest.raises(tirx_sync.SyncError, match="trap") as raised:
-        simulate(stuck_kernels.waits, stuck_kernels.initial_state(), which, 0)
-    assert_reported(capfd.readouterr().out + str(raised.value), *WAITS[name], limit="1")
+    output = output_of_hang(capfd, kernel, stuck_kernels.initial_state(), which, 0)
+    assert_reported(output, *CASES[name], limit="1")
+
+
+def test_each_stuck_wait_reports_and_none_floods(capfd):
+    @T.prim_func
+    def crowd(flags: T.Buffer((2,), "int32")):
+        T.device_entry()
+        cta = T.cta_id([9])
+        T.thread_id([128])
+        if cta == 8:
+            T.ptx.semaphore.wait(flags.ptr_to([0]), 7)
+        else:
+            T.ptx.semaphore.wait(flags.ptr_to([1]), 9, group="thread")
+
+    reports = REPORT.findall(output_of_hang(capfd, crowd, np.zeros(2, "int32")))
+    assert collections.Counter(report[5] for report in reports) == {
+        "expected value == 7, saw value = 0": 1,
+        "expected value == 9, saw value = 0": 16,
+    }
+
+
+LINK = tirx_sync.Channel("float32", lanes=1, count=4, depth=2)
+
+
+@pytest.mark.parametrize(
+    "which, statement, values",
+    [
+        (0, "barriers.wait(", stuck_kernels.PHASE),
+        (1, "grid.sync(", r"expected \(value \^ 0\) >= 2147483648, saw value = \d+"),
+        (2, "receiver.recv(", "expected value == 1, saw value = 0"),
+        (3, "sender.send(", r"expected \(2 - value\) < 2, saw value = 0"),
+    ],
+)
+def test_the_waits_of_protocols_name_the_users_line(which, statement, values, capfd):
+    @T.prim_func
+    def alone(state: T.Buffer((LINK.state_bytes // 4,), "uint32")):
+        T.device_entry()
+        cta = T.cta_id([2])
+        T.thread_id([1])
+        barriers = tirx_sync.MBarriers(1)
+        barriers.init()
+        grid = tirx_sync.GridBarrier(state)
+        data = T.alloc_local((4,), "float32")
+        for i in T.unroll(4):
+            data[i] = 1
+        if cta == 0:
+            if which == 0:
+                barriers.wait(0)
+            elif which == 1:
+                grid.sync()
+            elif which == 2:
+                receiver = LINK.receiver(state, 0)
+                receiver.recv(data)
+            else:
+                sender = LINK.sender(state, 0)
+                for _ in range(3):
+                    sender.send(data)
+
+    output = output_of_hang(capfd, alone, np.zeros(LINK.state_bytes // 4, "uint32"))
+    assert_reported(output, statement, values, limit="1")
+
+
+def test_a_peer_barrier_with_an_absent_peer_is_bounded(capfd):
+    @T.prim_func
+    def meet(peers: T.Buffer((2,), "int64")):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([32])
+        team = tirx_sync.PeerGroup(peers, 0)
+        team.barrier()
+
+    size = tirx_sync.PeerGroup.state_bytes(2, 1)
+    with tirx_sync.options(watchdog_ms=1), pytest.raises(tirx_sync.SyncError, match="trap"):
+        machine = tirx_sync.sim.Machine(gpus=2)
+        states = [np.zeros(size, "uint8") for _ in range(2)]
+        machine.launch(meet, np.array([machine.address(states[gpu], gpu) for gpu in (0, 1)]))
+        machine.synchronize()
+    output = capfd.readouterr().out
+    assert_reported(output, "team.barrier(", "expected .*value.*", "1, 0, 0", limit="1")
 
 
 @pytest.mark.requires_gpu("sm_90")
-@pytest.mark.parametrize("name", [*WAITS, "grid_sync"])
+@pytest.mark.parametrize("name", CASES)
 def test_a_hang_on_the_gpu_becomes_a_report_and_an_error(name):
     result = subprocess.run(  # A trap ruins the CUDA context.
         [sys.executable, stuck_kernels.__file__, name],
@@ -149,8 +234,4 @@ def test_a_hang_on_the_gpu_becomes_a_report_and_an_error(name):
     assert "signal 1 gave 1" in result.stdout, result.stderr
     assert "signal 0" not in result.stdout
     assert result.returncode != 0 and "CUDA" in result.stderr
-    if name == "grid_sync":
-        values = r"expected \(value \^ \d+\) >= 2147483648, saw value = \d+"
-        assert_reported(result.stdout, "T.cuda.grid_sync(", values, thread="0, 0, 0", limit="500")
-    else:
-        assert_reported(result.stdout, *WAITS[name], limit="500")
+    assert_reported(result.stdout, *CASES[name], limit="500")
