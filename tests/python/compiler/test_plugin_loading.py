@@ -28,7 +28,7 @@ STOCK_KERNEL = """
         T.device_entry()
         T.cta_id([1])
         tid = T.thread_id([128])
-        bar = T.alloc_shared((1,), "uint64")
+        bar = T.alloc_shared((2,), "uint64")
         seen = T.local_scalar("uint32")
         T.ptx.mbarrier.init.shared.b64(bar.ptr_to([0]), 1)
         T.ptx.bar.sync(0, 128)

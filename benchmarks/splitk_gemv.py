@@ -1,0 +1,69 @@
+"""splitk_gemv beside torch.mv, on a GPU.
+
+Each is captured in a CUDA graph of back-to-back calls that rotate through 512 MiB of matrices, far
+more than L2 holds. The figure is the median replay over the number of calls. "Apart" puts a small
+torch kernel after each call, in both graphs, so that no call can start under the one before it.
+"""
+
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from tirx_sync.kernels import splitk_gemv
+
+TARGETS = {(256, 65536): 0.85, (1024, 32768): 1.0, (4096, 14336): 1.0}
+ROTATED_BYTES = 512 << 20
+CALLS = 60
+REPLAYS = 15
+
+
+def microseconds(call: Callable[[torch.Tensor], object], matrices: list[torch.Tensor]) -> float:
+    call(matrices[0])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for i in range(CALLS):
+            call(matrices[i % len(matrices)])
+    times = []
+    for _ in range(REPLAYS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(1000 * start.elapsed_time(end) / CALLS)
+    return statistics.median(times)
+
+
+def compare(n: int, k: int, target: float) -> None:
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+    matrices = [random(n, k) for _ in range(-(-ROTATED_BYTES // (2 * n * k)))]
+    x, y = random(k), random(n)
+    exact = matrices[0].double() @ x.double()
+    torch.testing.assert_close(splitk_gemv(matrices[0], x).double(), exact, rtol=2**-8, atol=1e-2)
+    ours, peer, ours_apart, peer_apart = (
+        microseconds(call, matrices)
+        for call in (
+            lambda W: splitk_gemv(W, x, out=y),
+            lambda W: torch.mv(W, x, out=y),
+            lambda W: splitk_gemv(W, x, out=y).neg_(),
+            lambda W: torch.mv(W, x, out=y).neg_(),
+        )
+    )
+    print(
+        f"| {n} x {k} | {ours:.1f} | {peer:.1f} | {ours / peer:.2f} | {target} "
+        f"| {2e-6 * n * k / ours:.2f} | {ours_apart / peer_apart:.2f} |"
+    )
+
+
+def main() -> None:
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    print("| N x K | splitk_gemv, us | torch.mv, us | Ratio | Target | TB/s | Ratio apart |")
+    print("|---|---|---|---|---|---|---|")
+    for (n, k), target in TARGETS.items():
+        compare(n, k, target)
+
+
+if __name__ == "__main__":
+    main()

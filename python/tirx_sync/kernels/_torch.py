@@ -1,0 +1,104 @@
+"""Compiling for the GPU that holds a torch tensor, and state that launches hand on to each other."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import tvm
+
+from .. import gpu
+
+if TYPE_CHECKING:
+    import torch
+
+
+def arch_of(device: torch.device) -> str:
+    return str(gpu.visible()[device.index].arch)
+
+
+def build(func: tvm.tirx.PrimFunc, arch: str) -> Any:
+    """The kernel as a function of torch tensors. It runs on torch's current stream."""
+    target = tvm.target.Target({"kind": "cuda", "arch": arch})
+    with target:
+        executable = tvm.compile(func, target=target, tir_pipeline="tirx")
+    return executable.jit()[str(func.attrs["global_symbol"])]
+
+
+def check_tensor(name: str, value: Any, dtypes: tuple[str, ...], ndim: int) -> None:
+    import torch
+
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a torch tensor, got {type(value).__name__}")
+    if str(value.dtype).removeprefix("torch.") not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(dtypes)}, got {value.dtype}")
+    if value.ndim != ndim:
+        raise ValueError(f"{name} must be {ndim}-dimensional, got shape {tuple(value.shape)}")
+
+
+def check_output(
+    out: Any, dtypes: tuple[str, ...], shape: tuple[int, ...], *inputs: torch.Tensor
+) -> None:
+    check_tensor("out", out, dtypes, len(shape))
+    if out.shape != shape or not out.is_contiguous():
+        raise ValueError(
+            f"out must be contiguous and of shape {shape}, "
+            f"got shape {tuple(out.shape)} with strides {out.stride()}"
+        )
+    start = out.data_ptr()
+    for tensor in inputs:  # One that is not contiguous is copied before `out` is written.
+        if tensor.is_contiguous() and -out.nbytes < start - tensor.data_ptr() < tensor.nbytes:
+            raise ValueError("out must not overlap an input")
+
+
+def common_gpu(**tensors: torch.Tensor | None) -> torch.device:
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    first = next(iter(devices.values()))
+    if first.type != "cuda" or any(device != first for device in devices.values()):
+        found = ", ".join(f"{name} on {device}" for name, device in devices.items())
+        raise ValueError(f"the tensors must be on one CUDA device, got {found}")
+    return first
+
+
+_states: dict[tuple[Any, ...], torch.Tensor] = {}
+
+
+def launch_state(owner: str, words: int, device: torch.device) -> torch.Tensor:
+    """Int32 words that start at zero and last for the process, for ``owner``'s semaphores.
+
+    Launches that can overlap must not share them, so each stream has its own, and so has each
+    CUDA graph, which may be replayed on any stream.
+    """
+    import torch
+
+    stream = torch.cuda.current_stream(device).cuda_stream
+    key = owner, words, device.index, stream, _capture_id(stream)
+    if key not in _states:
+        with _outside_capture(), torch.cuda.stream(side := torch.cuda.Stream(device, priority=-1)):
+            _states[key] = torch.zeros(words, dtype=torch.int32, device=device)
+            side.synchronize()
+    return _states[key]
+
+
+def _capture_id(stream: int) -> int | None:
+    import torch
+
+    if not torch.cuda.is_current_stream_capturing():
+        return None
+    from cuda.bindings import driver
+
+    return int(driver.cuStreamGetCaptureInfo(stream)[2])
+
+
+@contextlib.contextmanager
+def _outside_capture() -> Iterator[None]:
+    """Allow real work on other streams while this thread captures a graph."""
+    from cuda.bindings import driver
+
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    _, previous = driver.cuThreadExchangeStreamCaptureMode(relaxed)
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(previous)

@@ -1,0 +1,140 @@
+import functools
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import tirx_sync
+from tirx_sync import sim
+from tirx_sync.kernels import gemv, splitk_gemv
+
+kernel = functools.cache(gemv.gemv_kernel)
+on_gpu = pytest.mark.requires_gpu("sm_80")
+
+
+def problem(n, k):
+    rng = np.random.default_rng(n * k)
+    W, x = (rng.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in ((n, k), k))
+    state = np.zeros(gemv.STATE_WORDS, "int32")
+    arguments = W, x, np.full(n, np.nan, W.dtype), state, gemv.split_count(n, k)
+    return kernel(1 if k % 8 else 8, True), arguments
+
+
+@pytest.mark.parametrize(("n", "k"), [(1, 1), (20, 64), (13, 8200), (3, 5001), (8, 70000)])
+def test_it_matches_numpy_in_the_simulator(n, k):
+    func, (W, x, y, state, splits) = problem(n, k)
+    sim.run(func, W, x, y, state, splits, arch="sm_90a")
+    np.testing.assert_allclose(y.astype("d"), W.astype("d") @ x.astype("d"), rtol=2**-8, atol=1e-3)
+
+
+def test_the_bits_depend_on_no_schedule_and_no_reset_even_with_one_cta_resident():
+    func, (W, x, y, state, splits) = problem(11, 16384)
+    assert splits > 2
+    results = set()
+    for seed in range(8):
+        y[:] = np.nan
+        sim.run(func, W, x, y, state, splits, arch="sm_90a", seed=seed, resident_ctas=1 + seed % 3)
+        results.add(y.tobytes())
+    assert len(results) == 1
+    assert not np.isnan(y).any()
+
+
+def test_it_is_clean_under_check_and_explore():
+    func, arguments = problem(9, 6400)
+    assert tirx_sync.check(func, "sm_90a") == []
+    assert sim.explore(func, *arguments, arch="sm_90a", schedules=200).findings == []
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
+def test_it_assembles_with_no_spills(arch):
+    assert tirx_sync.emit(kernel(8, arch != "sm_80"), arch).resources.stack_bytes == 0
+
+
+def test_bad_tensors_are_refused():
+    W, x = torch.ones(4, 8, dtype=torch.bfloat16), torch.ones(8, dtype=torch.bfloat16)
+    for arguments, message in [
+        ((W.float(), x), "W must be bfloat16, got torch.float32"),
+        ((W[0], x), "W must be 2-dimensional"),
+        ((W, x[:7]), "W's 8 columns, got 7"),
+        ((W, x, x), r"of shape \(4,\), got shape \(8,\)"),
+        ((W, x, x[2:6]), "must not overlap"),
+        ((W, x), "one CUDA device, got W on cpu"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            splitk_gemv(*arguments)
+
+
+def operands(n, k):
+    return (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((n, k), k))
+
+
+def assert_product(y, W, x):
+    torch.testing.assert_close(y.double(), W.double() @ x.double(), rtol=2**-8, atol=1e-2)
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    ("n", "k"), [(256, 65536), (4096, 14336), (1, 1), (7, 100003), (1001, 8200), (0, 8), (8, 0)]
+)
+def test_it_matches_torch_with_the_same_bits_every_time(n, k):
+    W, x = operands(n, k)
+    first = splitk_gemv(W, x)
+    assert_product(first, W, x)
+    assert all(torch.equal(splitk_gemv(W, x), first) for _ in range(200))
+
+
+@on_gpu
+def test_it_takes_views_and_parameters():
+    W, x = operands(64, 16385)
+    unaligned = W.view(-1)[1 : 1 + 63 * 16384].view(63, 16384)
+    for matrix, vector in [(W[:, 1:], x[1:]), (unaligned, x[:-1]), (W.T, x[:64]), (W[::2], x)]:
+        assert_product(splitk_gemv(torch.nn.Parameter(matrix), vector), matrix, vector)
+
+
+@on_gpu
+def test_it_indexes_more_than_two_billion_elements():
+    W, x = operands(2**15 + 8, 2**16)
+    assert_product(splitk_gemv(W, x)[-16:], W[-16:], x)
+
+
+@on_gpu
+def test_each_call_sees_what_the_one_before_wrote():
+    W, x = operands(8192, 8192)
+    W /= 90
+    chain = [x]
+    for _ in range(20):
+        chain.append(splitk_gemv(W, chain[-1]))
+    for before, after in zip(chain, chain[1:], strict=False):
+        assert_product(after, W, before)
+
+
+@on_gpu
+def test_graphs_replay_side_by_side_on_their_own_streams():
+    runs = []
+    for _ in range(2):
+        W, x = operands(64, 65536)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            ys = [splitk_gemv(W, x) for _ in range(10)]
+        runs.append((graph, torch.cuda.Stream(), W, x, ys))
+    for _ in range(20):
+        torch.cuda.synchronize()
+        for graph, stream, _, x, _ in runs:
+            with torch.cuda.stream(stream):
+                x.normal_()
+                graph.replay()
+        torch.cuda.synchronize()
+        for _, _, W, x, ys in runs:
+            assert_product(ys[0], W, x)
+            assert all(torch.equal(y, ys[0]) for y in ys)
+
+
+@on_gpu
+def test_it_runs_on_the_current_stream():
+    W, x = operands(64, 65536)
+    splitk_gemv(W, x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        x.normal_()
+        assert_product(splitk_gemv(W, x), W, x)
