@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,7 +13,6 @@ from tvm.tirx.script.builder.frame import IfFrame, PrimFuncFrame
 from .expansion import BrokenRule
 
 _T = TypeVar("_T")
-_states: dict[Any, dict[Hashable, Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ def place() -> Place:
 def kernel_state(key: Hashable, make: Callable[[], _T]) -> _T:
     """The object under ``key`` of the prim_func that is being traced. ``make`` makes the first."""
     func = next(frame for frame in place().frames if isinstance(frame, PrimFuncFrame))
-    if func not in _states:
-        _states[func] = {}
-        func.add_callback(lambda: _states.__delitem__(func))
-    return _states[func].setdefault(key, make())
+    return _state_of(func).setdefault(key, make())
+
+
+@functools.lru_cache(maxsize=16)  # Traces may nest, and TVM gives no word when one has ended.
+def _state_of(func: PrimFuncFrame) -> dict[Hashable, Any]:
+    return {}

@@ -49,17 +49,23 @@ def shared(name: str, given: Any, pool: Any, dtype: str, size: int) -> Any:
     return buffer
 
 
-def address(name: str, value: Any, *, size: int = 0, align: int = 1) -> Expr:
-    """A global buffer, pointer or 64-bit integer as a ``uint64``, with room for ``size`` bytes."""
+def base(name: str, value: Any, *, size: int, align: int) -> Expr:
+    """A global buffer, pointer or 64-bit address for :func:`view`, with room for ``size`` bytes."""
     value = _args.plain(value)
-    if isinstance(value, int):
-        return operands.integer(name, value, "uint64")
     if operands.dtype_of(value) in ("int64", "uint64"):
         return value.astype("uint64")
-    pointer = operands.address(name, value, "global").expr
-    if isinstance(pointer, tvm.ir.Call) and isinstance(first := pointer.args[0], tvm.ir.TensorLoad):
+    found = operands.address(name, value, "global").expr
+    if isinstance(found, tvm.ir.Call) and isinstance(first := found.args[0], tvm.ir.TensorLoad):
         _check_room(name, first, size, align)
-    return T.reinterpret("uint64", pointer)
+    return found
+
+
+def address(name: str, value: Any) -> Expr:
+    """A 64-bit integer that holds an address, as a ``uint64``."""
+    value = _args.plain(value)
+    if not isinstance(value, int) and operands.dtype_of(value) not in ("int64", "uint64"):
+        raise BrokenRule(f"{name} must be an int64 address, got {operands.show(value)}")
+    return operands.integer(name, value, "uint64")
 
 
 def _check_room(name: str, first: Any, size: int, align: int) -> None:
@@ -84,10 +90,14 @@ def offset(value: Expr, align: int) -> Expr:
     return operands.integer("offset", _args.plain(value), "uint64", range(0, 2**62, align))
 
 
-def view(start: Expr, dtype: str, *shape: Expr) -> Any:
-    """A global buffer at the address ``start``."""
-    pointer = T.Bind(T.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"), start))
-    return T.decl_buffer(shape, dtype, data=pointer, scope="global")
+def view(start: Expr, dtype: str, *shape: Expr, skip: int = 0) -> Any:
+    """A global buffer at ``skip`` bytes past a pointer or a ``uint64`` address."""
+    data = tvm.tirx.Var("state", tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
+    if operands.dtype_of(start):
+        T.Bind(T.reinterpret(data.ty, start + T.uint64(skip)), var=data)
+    else:  # TVM cannot reinterpret a pointer for a target that lacks fp8.
+        T.Bind(tvm.tirx.call_intrin(data.ty, "tirx.handle_add_byte_offset", start, skip), var=data)
+    return T.decl_buffer(shape, dtype, data=data, scope="global")
 
 
 def view_at(base: Expr, nbytes: Expr, dtype: str, shape: Sequence[Expr]) -> Any:

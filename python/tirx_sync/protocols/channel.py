@@ -104,7 +104,7 @@ class Channel:
 
     def _ports(self, state: Any, peer: Any, lane: Expr) -> tuple[_Port, _Port]:
         def port(name: str, memory: Any) -> _Port:
-            address = _memory.address(name, memory, size=self.state_bytes, align=16)
+            address = _memory.base(name, memory, size=self.state_bytes, align=16)
             return _Port(self, address, lane, "gpu" if peer is None else "sys")
 
         near = port("state", state)
@@ -122,7 +122,7 @@ class _Port:
         self._lane = register("int32", _args.index("lane", lane, range(lanes)))[0]
         self._slots = _memory.view(address, "uint64", *channel._slots_shape)
         self._counters = _memory.view(
-            address + T.uint64(channel._slots_bytes), "uint32", 3, channel._counters_bytes // 4
+            address, "uint32", 3, channel._counters_bytes // 4, skip=channel._slots_bytes
         )
         self.words = self._vectors * self._width
 

@@ -45,7 +45,7 @@ class GridBarrier:
     @_args.checked
     def __init__(self, state: Any, *, group: GroupLike = "cta") -> None:
         self._group = _threads.Group(group)
-        self._counter = _memory.view(_memory.address("state", state, size=4, align=4), "uint32", 1)
+        self._counter = _memory.view(_memory.base("state", state, size=4, align=4), "uint32", 1)
         others = T.uint32(_threads.cta_count() - 1)
         self._share = register(
             "uint32",

@@ -11,6 +11,7 @@ from tvm.script import tirx as T
 
 from ..compiler import operands
 from ..compiler.expansion import BrokenRule, Expr
+from ..intrinsics import kernel
 from . import _args, _memory, _threads
 from ._build import emit, when
 
@@ -61,6 +62,7 @@ class MBarriers:
         self._scope = operands.choice("scope", scope, ("cta", "cluster", "pair"))
         self._words = _memory.shared("storage", storage, pool, "uint64", self._size)
         self._first: Expr = 0
+        emit(kernel.no_restrict())  # Or the compiler may move a global load across a wait.
 
     @_args.checked
     def __getitem__(self, index: Expr) -> MBarriers:

@@ -6,6 +6,7 @@ from tvm.script import tirx as T
 
 from ..compiler import tracing
 from ..compiler.expansion import BrokenRule
+from ..intrinsics import kernel
 from ..intrinsics.group import BARRIER_THREADS
 from . import _args
 from ._build import emit
@@ -61,6 +62,7 @@ class NamedBarrier(tuple):
 
     def __init__(self, threads: int, *, id: int | None = None) -> None:
         self.id, self.threads = self
+        emit(kernel.no_restrict())  # Or the compiler may move a global load across the barrier.
 
     def sync(self) -> None:
         """Arrive, and wait for the others. Their earlier writes are then visible."""

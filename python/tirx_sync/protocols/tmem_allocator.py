@@ -32,6 +32,11 @@ class TmemBlock:
         How many columns it has.
     """
 
+    # TVM's parser rejects a statement whose value is an object, unless it looks like a scope with
+    # these two attributes. They let ``tmem.allocate(n)`` stand alone.
+    frames = ()
+    __enter__ = None
+
     def __init__(self, columns: int, slots: Any, slot: int) -> None:
         self.columns = columns
         self._slots = slots
@@ -71,7 +76,7 @@ class TmemBlock:
                 f"{col}, and the block has {self.columns}",
                 "tmem-columns",
             )
-        start = register("uint32", self.addr + T.uint32(col))[0]
+        start = T.Bind(self.addr + T.uint32(col))
         return T.decl_buffer(shape, dtype, scope="tmem", allocated_addr=start, layout=layout)
 
     def _live_at(self, place: tracing.Place) -> bool:
