@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(tirx_sync LANGUAGES CXX)
 
 option(TIRX_SYNC_SANITIZE "Build the simulator with AddressSanitizer and UBSan" OFF)
+option(TIRX_SYNC_BUILD_PEERS "Build the CUDA C++ that the benchmarks compare with; needs nvcc" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -30,3 +31,7 @@ file(GLOB shim_sources CONFIGURE_DEPENDS src/shim/*.cc)
 tirx_sync_add_library(tirx_sync_shim ${shim_sources})
 target_include_directories(tirx_sync_shim SYSTEM PRIVATE "${TVM_DIR}/include")
 target_link_libraries(tirx_sync_shim PRIVATE "${TVM_DIR}/lib/libtvm_runtime.so")
+
+if(TIRX_SYNC_BUILD_PEERS)
+  add_subdirectory(benchmarks/peers)
+endif()
