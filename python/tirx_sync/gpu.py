@@ -36,7 +36,7 @@ def visible() -> tuple[Gpu, ...]:
         _, device = driver.cuDeviceGet(index)
         major, minor, multicast = (
             driver.cuDeviceGetAttribute(
-                driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device
+                getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device
             )[1]
             for name in (
                 "COMPUTE_CAPABILITY_MAJOR",
