@@ -51,12 +51,20 @@ def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
 
     def dot(a: Any, b: Any, u: Any, total: Any) -> Any:
         for i in range(width):
-            halves = (r[u, i // 2] & T.uint32(0xFFFF0000) if i % 2 else r[u, i // 2] << 16 for r in (a, b))
+            halves = (
+                r[u, i // 2] & T.uint32(0xFFFF0000) if i % 2 else r[u, i // 2] << 16 for r in (a, b)
+            )
             total = total + math.prod(T.reinterpret("float32", half) for half in halves)
         return total
 
     @T.prim_func
-    def splitk_gemv(w: T.handle, x: T.handle, y: T.handle, state: T.Buffer((STATE_WORDS,), "int32"), splits: T.int32) -> None:
+    def splitk_gemv(
+        w: T.handle,
+        x: T.handle,
+        y: T.handle,
+        state: T.Buffer((STATE_WORDS,), "int32"),
+        splits: T.int32,
+    ) -> None:
         T.func_attr({"tirx.kernel_launch_params": launch_params})
         n, k = T.int64(), T.int64()
         W = T.match_buffer(w, (n, k), "bfloat16", align=2 * width)
@@ -105,6 +113,7 @@ def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
             col += stride
         total = T.cuda.warp_sum(total)
 
+        writes: T.bool = lane == 0 and T.cast(tile, "int64") * ROWS + warp < n
         if splits > 1:
             if lane == 0:
                 partials[cta, warp] = total
@@ -117,7 +126,8 @@ def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
                 total = T.cuda.warp_sum(total)
             else:
                 T.ptx.semaphore.signal(counters.ptr_to([tile, 1]))
-        if (splits == 1 or last) and lane == 0 and T.cast(tile, "int64") * ROWS + warp < n:
+                writes = False
+        if writes:
             Y[row] = T.cast(total, "bfloat16")
 
     return splitk_gemv

@@ -128,18 +128,18 @@ def descriptor_bits(encode):
 )
 def test_instruction_descriptors_match_those_of_tvm(d, a, b, k):
     cases = [
-        dict(M=m, N=n, K=k * (1 + sparse), trans_a=ta, trans_b=tb, is_sparse=sparse, d_dtype=d)
-        for (m, n), ta, tb, sparse in itertools.product(
-            [(64, 32), (128, 256)], *[(False, True)] * 3
-        )
+        {"M": m, "N": n, "K": k << sparse, "trans_a": ta, "trans_b": tb, "is_sparse": sparse}
+        for m, n in ((64, 32), (128, 256))
+        for ta, tb, sparse in itertools.product((False, True), repeat=3)
     ]
+    types = {"d_dtype": d, "a_dtype": a, "b_dtype": b}
 
     def encode(o):
         for case in cases:
-            T.evaluate(T.ptx.tcgen05.encode_instr_descriptor(o.u32, a_dtype=a, b_dtype=b, **case))
+            T.evaluate(T.ptx.tcgen05.encode_instr_descriptor(o.u32, **types, **case))
 
     fold = tvm_descriptors.encode_instr_descriptor_dense_uint32
-    assert descriptor_bits(encode) == [fold(a_dtype=a, b_dtype=b, **case) for case in cases]
+    assert descriptor_bits(encode) == [fold(**types, **case) for case in cases]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -105,7 +106,7 @@ def test_each_call_sees_what_the_one_before_wrote():
     chain = [x]
     for _ in range(20):
         chain.append(splitk_gemv(W, chain[-1]))
-    for before, after in zip(chain, chain[1:], strict=False):
+    for before, after in itertools.pairwise(chain):
         assert_product(after, W, before)
 
 
