@@ -60,8 +60,7 @@ def channel_chain(ctas: int, count: int, depth: int = 4) -> tvm.tirx.PrimFunc:
             for i in T.unroll(count):
                 values[i] += 1
             outbox.send(values)
-        if cta == 0:
-            inbox.recv(values)
+        if cta == ctas - 1:
             for i in T.unroll(count):
                 row[tid * count + i] = values[i]
 
