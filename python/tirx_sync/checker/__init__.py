@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+from collections.abc import Iterator
+
 from tvm import tirx
 
 from ..compiler.lowering import lower, requests_of
@@ -68,6 +72,22 @@ def _ignored(func: tirx.PrimFunc) -> set[str]:
     return ignored
 
 
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """An outline is many objects that all die together.
+
+    Collecting while they live would age them, and soon cost a pass over the whole program's heap.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_collections()
 def _findings(func: tirx.PrimFunc) -> list[Finding]:
     ignored = _ignored(func)
     found: dict[object, Finding] = {}

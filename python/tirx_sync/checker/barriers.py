@@ -124,20 +124,40 @@ def bad_id(kernel: Kernel) -> Iterator[Fault]:
 
 @rule("named-barrier-count", "count every thread that syncs or arrives there, in whole warps")
 def bad_count(kernel: Kernel) -> Iterator[Fault]:
-    reach: dict[tuple[int, ...], list[Op]] = {}
-    for op in kernel.ops(Kind.BARRIER):
-        if (count := op.number("count")) is None:
+    uses = [(op, op.number("count"), _threads_by_id(op)) for op in kernel.ops(Kind.BARRIER)]
+
+    @functools.cache
+    def arrivals(barrier: int | None, count: int) -> int:
+        """The most that a round can have. A warp that only arrives may go on to sync as well."""
+        waiting, passing = _union(kernel.ops(Kind.FOREIGN)), 0
+        for op, own_count, by_id in uses:
+            if own_count in (None, count):
+                threads = op.threads if barrier is None or None in by_id else by_id.get(barrier, 0)
+                if "arrive" in op.modifiers:
+                    passing += whole_warps(threads).bit_count()
+                else:
+                    waiting |= threads
+        return whole_warps(waiting).bit_count() + passing
+
+    for op, count, by_id in uses:
+        if count is None:
             continue
         if count <= 0 or count % 32:
             yield Fault(op, f"a barrier counts {count} threads, which is not a number of warps")
             continue
-        ids = tuple(op.numbers("id"))
-        partners = reach[ids] = reach.get(ids) or _partners(kernel, op)
-        present = whole_warps(_union([*partners, *kernel.ops(Kind.FOREIGN)])).bit_count()
-        own = whole_warps(op.threads).bit_count()
-        if count > present:
-            yield Fault(op, f"a barrier waits for {count} threads, but only {present} can reach it")
-        elif kernel.block and op.exact and len(ids) == 1 and own == present > count > 32:
-            message = f"a barrier counts {count} threads, but {own} run it"
-            # Any `count` of them are let through together, and a remainder waits for ever.
-            yield Fault(op, message, "error" if own % count else "warning")
+        for barrier, threads in by_id.items():
+            own, most = whole_warps(threads).bit_count(), arrivals(barrier, count)
+            if count > most:
+                yield Fault(op, f"a barrier waits for {count} threads, but only {most} reach it")
+            elif kernel.block and op.exact and barrier is not None and own == most > count > 32:
+                # Any `count` of them are let through together, and a remainder waits for ever.
+                message = f"a barrier counts {count} threads, but {own} run it"
+                yield Fault(op, message, "error" if own % count else "warning")
+
+
+def _threads_by_id(op: Op) -> dict[int | None, int]:
+    """Who names each id. They are all under None if the ids are not known."""
+    ids = op.operand("id")
+    if ids is None or ids.terms:
+        return {None: op.threads}
+    return {each: op.threads & ~where(ids.known - each) for each in op.numbers("id")}

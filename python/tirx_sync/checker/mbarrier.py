@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterator
 
 from ..compiler.outline.model import Guard, Kernel, Kind, Op, distinct, whole_warps
 from ..compiler.outline.values import Place, Value, apply
 from .paths import Arrival, follow
-from .rule import BARRIERS, Fault, Pending, hidden, is_closed, named, rule, who
+from .rule import BARRIERS, Fault, Pending, hidden, is_closed, named, rule, starting_at, who
 from .witness import described, inputs_for, instances, runs_throughout
 
 _LIMIT = 2**20 - 1
 _USES = (Kind.MBARRIER_ARRIVE, Kind.MBARRIER_TX, Kind.MBARRIER_WAIT, Kind.COMMIT, Kind.ASYNC_COPY)
 _ALL = (Kind.MBARRIER_INIT, Kind.MBARRIER_INVAL, *_USES)
+_OFFSETS: weakref.WeakKeyDictionary[Op, set[int] | None] = weakref.WeakKeyDictionary()
 
 
 def _placed(kernel: Kernel, *kinds: Kind) -> list[tuple[Op, Place]]:
@@ -21,7 +23,9 @@ def _placed(kernel: Kernel, *kinds: Kind) -> list[tuple[Op, Place]]:
 
 
 def _offsets(op: Op, place: Place) -> set[int] | None:
-    return instances(place.offset, op.threads)
+    if op not in _OFFSETS:
+        _OFFSETS[op] = instances(place.offset, op.threads)
+    return _OFFSETS[op]
 
 
 def surely_same(a: Op, b: Op) -> bool:
@@ -107,6 +111,8 @@ def uninitialized(kernel: Kernel) -> Iterator[Fault]:
                 doubtful.setdefault(found, []).append(op)
     for found, uses in doubtful.items():
         yield from _uses_before(kernel, found, uses)
+    if kernel.ops(Kind.MBARRIER_INVAL):
+        yield from _uses_after_inval(kernel)
 
 
 def _needed(op: Op, place: Place) -> list[tuple[int, int]]:
@@ -150,6 +156,28 @@ def _uses_before(kernel: Kernel, inits: tuple[Op, ...], uses: list[Op]) -> list[
     return faults
 
 
+def _uses_after_inval(kernel: Kernel) -> list[Fault]:
+    faults = []
+
+    # The threads of the state are those that surely come after it.
+    def step(inval: Pending, arrival: Arrival) -> Pending | None:
+        op = arrival.op
+        if op.kind is Kind.MBARRIER_INIT:
+            return None
+        if is_closed(op) and op.threads & inval.threads:
+            return inval._replace(threads=inval.threads | op.threads)
+        place = op.place("mbarrier")
+        if not (place and op.threads & inval.threads and place == inval.op.place("mbarrier")):
+            return inval
+        if op.kind in _USES and not place.offset.terms:
+            if (when := arrival.condition(inval.op)) is not None:
+                faults.append(Fault(op, f"{op.kind.value} comes after {named(inval.op)}{when}"))
+        return None
+
+    follow(kernel, {*_ALL, Kind.BARRIER}, step, start=starting_at(Kind.MBARRIER_INVAL))
+    return faults
+
+
 @rule(
     "mbarrier-init-race",
     "put a CTA barrier after mbarrier.init; if other CTAs use it, fence.mbarrier_init and a "
@@ -177,8 +205,12 @@ def init_race(kernel: Kernel) -> list[Fault]:
                 message = f"no {barrier} comes between {named(init.op)} and its use by {early}"
                 faults.append(Fault(op, message + when))
                 return None
-        elif op.kind is Kind.MBARRIER_WAIT and init.threads:
-            return init._replace(threads=init.threads & ~op.threads)
+        elif op.kind is Kind.MBARRIER_WAIT:
+            return None  # Another mbarrier may bring the news.
+        elif op.kind is Kind.MBARRIER_ARRIVE and op.threads & init.op.threads:
+            waits = kernel.ops(Kind.MBARRIER_WAIT)
+            if any(wait.order < init.op.order and not wait.threads & op.threads for wait in waits):
+                return None  # Or bring it to an earlier role.
         if op.kind is Kind.WARP_BARRIER and whole_warps(init.op.threads).bit_count() == 32:
             return init._replace(
                 threads=init.threads & ~(op.threads & whole_warps(init.op.threads))

@@ -6,13 +6,13 @@ import functools
 import re
 from collections.abc import Iterator
 
-from ..compiler.outline.model import Kernel, Kind, Loop, Op, distinct, walk
+from ..compiler.outline.model import VECTORS, Kernel, Kind, Loop, Op, distinct, walk
 from ..compiler.outline.values import Place, Symbol, Value
 from .rule import Fault, rule
 from .witness import runs_throughout
 
 _MBARRIER_BYTES = 8
-_BULK_BYTES = 16
+_WIDEST = 16
 
 
 @rule("plain-spin", "poll with T.ptx.semaphore.wait, T.cuda.wait_until or ld.acquire")
@@ -43,16 +43,17 @@ def _parts(value: Value) -> Iterator[Symbol]:
 
 def _width(op: Op) -> int:
     """The bytes that a vector access moves at once, or 1 for an access to one element."""
-    if op.kind is Kind.ASYNC_COPY:
-        is_plain_bulk = {"cp", "bulk"} <= op.modifiers and "tensor" not in op.modifiers
-        return _BULK_BYTES if is_plain_bulk else op.number("size") or 1
+    if {"cp", "bulk"} <= op.modifiers:
+        return 1 if "tensor" in op.modifiers else _WIDEST
+    if (size := op.number("size")) is not None:
+        return min(size, _WIDEST) if size.bit_count() == 1 else 1
     return _width_of(op.modifiers)
 
 
 @functools.cache
 def _width_of(modifiers: frozenset[str]) -> int:
     lanes = next((int(word[1:]) for word in modifiers if re.fullmatch(r"v\d", word)), 1)
-    for word in modifiers if lanes > 1 or modifiers & {"b64", "b128"} else ():
+    for word in modifiers if modifiers & VECTORS else ():
         if match := re.fullmatch(r"(?:b?f|[bsu])(\d+)(?:x(\d))?|e\dm\d(?:x(\d))?", word):
             return lanes * int(match[1] or 8) // 8 * int(match[2] or match[3] or 1)
     return 1
@@ -62,7 +63,13 @@ def _misalignment(op: Op, place: Place, width: int) -> int:
     """By how many bytes the access surely misses a multiple of ``width`` at some time, or 0."""
     if place.buffer.space not in ("global", "shared") or not place.buffer.row_major:
         return 0
-    loose = {symbol: factor for symbol, factor in place.offset.terms.items() if factor % width}
+    terms = dict(place.offset.terms)
+    if "vectorized" in op.modifiers:
+        # The innermost counter runs over the lanes, and must step from one element to the next.
+        lane = max(terms, key=lambda symbol: symbol.loop, default=None)
+        if lane is None or terms.pop(lane) * (lane.limit or 0) != op.number("size"):
+            return 0
+    loose = {symbol: factor for symbol, factor in terms.items() if factor % width}
     if any(symbol.role != "counter" or not symbol.limit for symbol in loose):
         return 0
     misses = [offset % width for offset in distinct(place.offset.known, op.threads)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from ..compiler.outline.model import Kernel, Kind, Op
@@ -166,20 +167,26 @@ def _receives(sent: Op, op: Op) -> bool:
 
 def _unfenced_handovers(kernel: Kernel) -> list[Fault]:
     """A load or a store, a synchronization, and another thread's use of the same cells."""
-    faults = []
+    faults: list[Fault] = []
     senders = (Kind.BARRIER, Kind.CLUSTER_BARRIER, Kind.MBARRIER_ARRIVE)
 
+    # Of an unbroken run of loads or stores, the first stands for all.
+    runs = itertools.groupby(kernel.ops(*senders, *TMEM_ACCESSES), lambda op: (op.kind, op.threads))
+    firsts = {next(run) for (kind, _), run in runs if kind in (Kind.TMEM_LOAD, Kind.TMEM_STORE)}
+
     def start(op: Op) -> Pending | None:
-        return Pending(op, 0) if op.kind in (Kind.TMEM_LOAD, Kind.TMEM_STORE) else None
+        return Pending(op, 0) if op in firsts else None
 
     # The threads of the state are those that have received it.
     def step(access: Pending, arrival: Arrival) -> Pending | None:
         op, own = arrival.op, arrival.op.threads & access.op.threads
+        if faults:
+            return None  # A kernel that leaves these fences out does so everywhere.
         if own and op.kind is Kind.FENCE_BEFORE and not access.stage:
             return Pending(access.op, 0, "fenced")
         if own and op.kind in senders and access.via is None:
             access = access._replace(via=op)
-        if access.via and _receives(access.via, op):
+        if access.via and op.threads & ~access.threads and _receives(access.via, op):
             return access._replace(threads=access.threads | op.threads)
         if not op.threads & access.threads:
             return access

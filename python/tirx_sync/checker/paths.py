@@ -52,7 +52,9 @@ class Arrival(NamedTuple):
 
     @property
     def is_end(self) -> bool:
-        return self.op.order == 0
+        """Whether the last threads leave here, whatever the inputs."""
+        op = self.op
+        return op.kind is Kind.EXIT and op.threads == op.alive and not (op.guards or self.around)
 
     def condition(self, *earlier: Op) -> str | None:
         """When the path is taken, as the end of a sentence. ``None`` if it may never be.
@@ -90,7 +92,7 @@ def follow(
     """
     walk = _Walk(kernel, frozenset(kinds), step, start, trips)
     paths = dict.fromkeys(_Path(state, Trail()) for state in initial)
-    end = Op(Kind.EXIT, frozenset(), {}, lambda: None, kernel.threads)
+    end = Op(Kind.EXIT, frozenset(), {}, lambda: None, kernel.threads, alive=kernel.threads)
     walk.block([*walk.relevant(kernel.body), end], paths, ())
 
 
@@ -111,8 +113,9 @@ class _Walk(Generic[State]):
         kept: list[Node] = []
         for node in nodes:
             if isinstance(node, Op):
-                # Threads that surely jump are already missing from the operations that follow.
-                if node.kind in self.kinds or (node.kind in JUMPS and node.guards):
+                # A few threads that jump are simply missing from the operations that follow.
+                jumps = node.kind is Kind.EXIT or (node.kind in JUMPS and node.takes_all)
+                if jumps or node.kind in self.kinds:
                     kept.append(node)
             elif isinstance(node, Branch):
                 then, otherwise = self.relevant(node.then), self.relevant(node.otherwise)
@@ -153,7 +156,7 @@ class _Walk(Generic[State]):
             if state is not None:
                 after[path if state is path.state else _Path(state, path.trail)] = None
         if op.kind is Kind.EXIT:
-            return None
+            return None if op.takes_all else paths
         if self._starting and len(after) < _MOST_PATHS and (state := self.start(op)) is not None:
             after[_Path(state, Trail())] = None
         return after

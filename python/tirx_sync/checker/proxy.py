@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..compiler.outline.model import Kernel, Kind, Op
-from ..compiler.outline.values import Place
+from ..compiler.outline.values import Place, Value, unknown
 from .paths import Arrival, follow
 from .rule import RELEASES, Fault, Pending, hidden, is_closed, named, rule
 from .witness import spans
@@ -27,8 +27,16 @@ def missing_proxy_fence(kernel: Kernel) -> list[Fault]:
 def _shared_sources(op: Op) -> list[Place]:
     if op.kind is Kind.ASYNC_COPY and "bulk" not in op.modifiers:
         return []
-    places = map(op.place, ("source", "source_b"))
+    places = [op.place(name) or _packed(op.operand(name)) for name in ("source", "source_b")]
     return [place for place in places if place and place.buffer.space == "shared"]
+
+
+def _packed(descriptor: Value | None) -> Place | None:
+    """Somewhere in the buffer whose address went into a descriptor that was built by hand."""
+    buffers = (
+        [leaf.key for leaf in descriptor.leaves if leaf.role == "buffer"] if descriptor else []
+    )
+    return Place(buffers[0], unknown()) if len(buffers) == 1 else None
 
 
 class _Stores:

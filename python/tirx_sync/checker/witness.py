@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,7 +14,8 @@ from ..compiler.outline.values import Number, Symbol, Value
 Inputs = dict[Symbol, Number]
 
 _ATTEMPTS = 1500
-_MOST_INSTANCES = 256
+_MOST_TRIPS = 4096
+_MOST_TRIPS_BY_THREAD = 32
 
 
 def inputs_for(kernel: Kernel, guards: Iterable[Guard]) -> Inputs | None:
@@ -100,21 +102,24 @@ def described(inputs: Inputs, values: Iterable[Value]) -> str:
 
 def instances(value: Value, threads: int) -> set[int] | None:
     """Every number that ``value`` takes over these threads and all loop trips, if few are known."""
-    counters, count = list(value.leaves), 1
-    for counter in counters:
-        if counter.role != "counter" or not counter.limit:
-            return None
-        count *= counter.limit
-    if count > _MOST_INSTANCES:
+    counters = list(value.leaves)
+    limits = [counter.limit or 0 if counter.role == "counter" else 0 for counter in counters]
+    if not 0 < math.prod(limits) <= (_MOST_TRIPS_BY_THREAD if value.varies else _MOST_TRIPS):
         return None
+    if counters and not value.varies:  # The axis of threads is free to hold the trips.
+        trips = np.indices(limits).reshape(len(limits), -1)
+        return set(np.unique(value.evaluate(dict(zip(counters, trips, strict=True)))).tolist())
     found: set[int] = set()
-    for trips in itertools.product(*(range(counter.limit or 0) for counter in counters)):
-        found.update(distinct(value.evaluate(dict(zip(counters, trips, strict=True))), threads))
+    for trip in itertools.product(*map(range, limits)):
+        found.update(distinct(value.evaluate(dict(zip(counters, trip, strict=True))), threads))
     return found
 
 
 def spans(written: Value, read: Value, threads: int) -> bool | None:
     """Whether the offsets ``written`` reach from below to above ``read``. None if not known."""
+    if written.terms == read.terms:
+        known = distinct((Value(written.known) - Value(read.known)).known, threads)
+        return known[0] <= 0 <= known[-1]
     apart = written - read
     if apart.leaves & written.leaves & read.leaves:
         return None

@@ -38,6 +38,7 @@ def test_all_threads_agree_on_the_condition_around_a_cta_barrier(test, text):
         ("one on each side of a runtime test", None),
         ("after a return", None),
         ("after a runtime return", None),
+        ("after a return in some CTAs", None),
         ("a loop of n trips", None),
         ("two in one role", "warp 0 pass 2 CTA barriers"),
         ("a loop of tx trips", "needs whole warps"),
@@ -72,6 +73,10 @@ def test_all_threads_pass_as_many_cta_barriers(shape, text):
             if shape == "after a continue" and tx < 32:
                 continue
             T.cuda.cta_sync()
+        if shape == "after a return in some CTAs" and n > 0:
+            if tx >= 64:
+                return 0
+            T.cuda.cta_sync()
         if shape == "a strided loop":
             for _ in range(tx, n, 128):
                 T.cuda.cta_sync()
@@ -92,6 +97,7 @@ def test_all_threads_pass_as_many_cta_barriers(shape, text):
         (1, 100, 0, "named-barrier-count", "100 threads, which is not a number of warps"),
         (1, 0, 0, "named-barrier-count", "0 threads"),
         (1, 192, 32, "named-barrier-count", "waits for 192 threads, but only 160"),
+        (1, 288, 0, "named-barrier-count", "but only 128 reach it"),
         (1, 96, 0, "named-barrier-count", "counts 96 threads, but 128 run it"),
         (16, 128, 0, "named-barrier-id", "id 16"),
     ],
@@ -108,3 +114,30 @@ def test_a_named_barrier_counts_the_warps_that_reach_it(barrier, count, arrivers
             T.ptx["bar.arrive"](T.uint32(barrier), T.uint32(count))
 
     expect(kernel, rule, text, on="bar.sync")
+
+
+@pytest.mark.parametrize("count, rule", [(128, None), (256, "named-barrier-count")])
+def test_each_id_counts_its_own_threads(count, rule):
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        group = T.warpgroup_id([2])
+        T.thread_id_in_wg([128])
+        T.ptx["bar.sync"](T.uint32(group + 1), T.uint32(count))
+
+    expect(kernel, rule, "only 128 reach it")
+
+
+@pytest.mark.parametrize("arrives, rule", [(True, None), (False, "named-barrier-count")])
+def test_a_warp_that_arrives_and_then_syncs_counts_twice(arrives, rule):
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        tx = T.thread_id([128])
+        if arrives and tx < 32:
+            T.ptx.bar.arrive(1, 160)
+        T.ptx.bar.sync(1, 160)
+
+    expect(kernel, rule)

@@ -20,6 +20,8 @@ from checking import alloc, dealloc, expect, relinquish
         ("in a for loop", "when n is 0"),
         ("in a while loop", "when n is 0"),
         ("after a return", "before the return on line"),
+        ("after a return of its warp", "before the return on line"),
+        ("after a return of another warp", None),
         ("by a warp that is not there", "not freed"),
     ],
 )
@@ -36,8 +38,11 @@ def test_a_block_is_freed_on_every_path(free, text):
         T.cuda.cta_sync()
         if free == "after a return" and n == 3:
             return 0
+        if free.startswith("after a return of") and n == 3:
+            if warp == int("another" in free):
+                return 0
         if warp == (4 if free == "by a warp that is not there" else 0):
-            if free in ["always", "after a return", "by a warp that is not there"]:
+            if free in ["always", "by a warp that is not there"] or "return" in free:
                 T.evaluate(dealloc(slot))
             if free == "on both sides":
                 if n > 5:

@@ -51,6 +51,7 @@ def test_an_mbarrier_lives_in_shared_memory(space):
         ("all but the last", "mbarrier-uninitialized", "bars[3] is used but never"),
         ("the other array", "mbarrier-uninitialized", "bars[0] is used but never"),
         ("the first n", "mbarrier-uninitialized", "when n is 0"),
+        ("all, then inval", "mbarrier-uninitialized", "comes after the mbarrier.inval"),
         ("afterwards", "mbarrier-uninitialized", "comes before the mbarrier.init"),
     ],
 )
@@ -67,7 +68,11 @@ def test_every_mbarrier_is_initialized_before_its_use(setup, rule, text):
         bars = pool.alloc((4,), "uint64", align=8)
         pool.commit()
         if tx == 0:
-            for i in range({"all": 4, "all but the last": 3, "the first n": n}.get(setup, 0)):
+            for i in range(
+                {"all": 4, "all, then inval": 4, "all but the last": 3, "the first n": n}.get(
+                    setup, 0
+                )
+            ):
                 T.evaluate(init(bars.ptr_to([i])))
         if setup == "one per thread" and tx < 4:
             T.evaluate(init(bars.ptr_to([tx])))
@@ -78,6 +83,12 @@ def test_every_mbarrier_is_initialized_before_its_use(setup, rule, text):
         T.cuda.cta_sync()
         for k in range(8):
             T.ptx.mbarrier.wait(bars.ptr_to([k % 4]), 1)
+        if setup == "all, then inval":
+            T.cuda.cta_sync()
+            if tx == 0:
+                T.ptx.mbarrier.inval(bars.ptr_to([1]))
+            T.cuda.cta_sync()
+            T.ptx.mbarrier.wait(bars.ptr_to([1]), 1)
         if setup == "afterwards" and tx < 4:
             T.evaluate(init(bars.ptr_to([tx])))
 

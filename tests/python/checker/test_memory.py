@@ -103,3 +103,20 @@ def test_a_views_own_offset_counts(align, rule):
         T.ptx.ld_bypass(v, rows.ptr_to([tx, 0]))
 
     expect(kernel, rule, "in rows is 4 bytes past", on="ld_bypass")
+
+
+@pytest.mark.parametrize("spelling", ["loop", "vstore"])
+@pytest.mark.parametrize("stride, rule", [(8, None), (6, "misaligned-access")])
+def test_tvm_stores_a_vector_whole_wherever_it_lies(spelling, stride, rule):
+    @T.prim_func
+    def kernel(data: T.Buffer((4096,), "float32")):
+        T.device_entry()
+        T.cta_id([1])
+        tx = T.thread_id([32])
+        if spelling == "loop":
+            for i in T.vectorized(4):
+                data[stride * tx + i] = 0.0
+        else:
+            data.vstore([stride * tx], T.Broadcast(T.float32(0), 4))
+
+    expect(kernel, rule, "16 bytes, but one in data is 8 bytes past")

@@ -73,3 +73,26 @@ def test_a_producer_role_fences_for_an_earlier_consumer_role(fenced):
                 T.evaluate(arrive(full.ptr_to([k])))
 
     expect(kernel, None if fenced else "proxy-fence", on="STORE")
+
+
+@pytest.mark.parametrize("fenced", [True, False])
+def test_a_descriptor_built_by_hand_is_traced_to_its_buffer(fenced):
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        tx = T.thread_id([128])
+        tile = T.alloc_buffer((128, 16), "float16", scope="shared")
+        acc = T.alloc_local((4,), "float32")
+        for k in range(16):
+            tile[tx, k] = T.float16(1)
+        if fenced:
+            T.ptx["fence.proxy.async"]()
+        T.cuda.cta_sync()
+        start: T.uint32 = T.cuda.cvta_generic_to_shared(tile.ptr_to([0, 0])) >> 4
+        matrix: T.uint64 = T.Cast("uint64", start & 0x3FFF) | T.uint64(8 << 32)
+        T.ptx["wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16"](
+            acc[0], acc[1], acc[2], acc[3], matrix, matrix, False, 1, 1, 0, 0
+        )
+
+    expect(kernel, None if fenced else "proxy-fence", "wgmma reads")

@@ -22,6 +22,7 @@ class Scope:
     start: int
     read_test: Callable[[], Value] | None = None
     is_while: bool = False
+    lanes: int | None = None  # Of a vectorized loop.
     end: int = 0
 
     def __post_init__(self) -> None:

@@ -74,7 +74,7 @@ def _dtype(expr: Expr) -> str:
     return str(getattr(expr.ty, "dtype", "handle"))
 
 
-def _bits(ty: Any) -> int:
+def bits_of(ty: Any) -> int:
     dtype = tvm.DataType(str(getattr(ty.dtype, "dtype", ty.dtype)))
     return int(dtype.bits * dtype.lanes)
 
@@ -181,7 +181,7 @@ class Expressions:
         if name in ("tirx.ptx.addr", "tirx.handle_add_byte_offset", "tirx.ptr_byte_offset"):
             return self.value(args[0], point) + self.value(args[1], point)
         if name == "tirx.tvm_access_ptr":
-            offset = _bytes(self.value(args[2], point), _bits(args[0].ty))
+            offset = _bytes(self.value(args[2], point), bits_of(args[0].ty))
             return self.value(args[1], point) + offset
         if name == "tirx.reinterpret" and "float" not in _dtype(call) + _dtype(args[0]):
             return self.value(args[0], point)
@@ -274,7 +274,7 @@ class Expressions:
         ty, point, root = buffer.ty, self._declared_at(buffer), identity(buffer)
         if not hasattr(ty, "shape"):
             return Place(Buffer(buffer.name, root, "global", Value()), Value()).address, [], 8
-        bits, shape = _bits(ty), [self.value(extent, point) for extent in items(ty.shape)]
+        bits, shape = bits_of(ty), [self.value(extent, point) for extent in items(ty.shape)]
         strides = [self.value(stride, point) for stride in ty.strides]
         dense = not strides
         if dense:

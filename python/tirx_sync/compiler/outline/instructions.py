@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from tvm.backend.cuda.ptx import table
 
 from .definitions import Point
-from .expressions import Expr, Expressions, item, space_of
-from .model import Kind
+from .expressions import Expr, Expressions, bits_of, item, space_of
+from .model import VECTORS, Kind
 from .values import Value, unknown
 
 
@@ -220,7 +220,7 @@ class Instruction:
     @property
     def effects(self) -> list[Effect]:
         form = self._form
-        if form.kind is None:
+        if form.kind is None or (form.kind is Kind.LOAD and not form.modifiers & VECTORS):
             return []
         operands = {name: item(self._args, position) for name, position in form.operands.items()}
         return [Effect(form.kind, operands, form.modifiers)]
@@ -247,6 +247,21 @@ class Instruction:
 
     def _moves_one(self) -> bool:
         return len(self.outputs) == 1 and self._args[0].ty.dtype == self._args[1].ty.dtype
+
+
+def store(stmt: Any, lanes: int | None) -> Effect | None:
+    """An assignment to shared memory, or of a vector. ``lanes`` is that of a vectorized loop."""
+    space, value = space_of(stmt.buffer), stmt.value
+    if space not in ("global", "shared"):
+        return None
+    last: Expr = stmt.indices[-1] if stmt.indices else None
+    if type(last).__name__ == "Ramp" and getattr(last.stride, "value", None) == 1:
+        size, modifiers = bits_of(value.ty) // 8, {space}
+    elif lanes:
+        size, modifiers = lanes * bits_of(value.ty) // 8, {space, "vectorized"}
+    else:
+        return Effect(Kind.STORE, {"address": stmt}) if space == "shared" else None
+    return Effect(Kind.STORE, {"address": stmt, "size": size}, frozenset(modifiers))
 
 
 def regions(call: Any) -> Iterator[Expr]:

@@ -14,6 +14,8 @@ from ...diagnostics import Location
 from .values import Number, Place, Value, operands
 
 WARP = (1 << 32) - 1
+# The modifiers of an access that may cover several elements.
+VECTORS = frozenset({"v2", "v4", "v8", "b64", "b128"})
 
 
 class Kind(enum.Enum):
@@ -33,7 +35,7 @@ class Kind(enum.Enum):
     FENCE_BEFORE = "tcgen05.fence::before_thread_sync"
     FENCE_AFTER = "tcgen05.fence::after_thread_sync"
     WGMMA = "wgmma"  # source, source_b
-    ASYNC_COPY = "an asynchronous copy"  # address, source, mbarrier
+    ASYNC_COPY = "an asynchronous copy"  # address, source, mbarrier, size
     PROXY_FENCE = "fence.proxy.async"
     FENCE = "fence"
     MBARRIER_INIT = "mbarrier.init"  # mbarrier, count
@@ -44,8 +46,8 @@ class Kind(enum.Enum):
     BARRIER = "a barrier"  # id, count
     CLUSTER_BARRIER = "a cluster barrier"
     WARP_BARRIER = "a warp barrier"
-    LOAD = "a load"  # address
-    STORE = "a store"  # address
+    LOAD = "a load"  # address; only vectors are listed
+    STORE = "a store"  # address, size
     STRONG = "an atomic or strong access"  # address
     FOREIGN = "a call"  # code that may synchronize in any way
     BREAK = "break"
@@ -95,6 +97,8 @@ class Op:
         The threads that have not surely returned before it.
     order
         Its position in the kernel's text.
+    takes_all
+        For a jump, whether no thread stays behind in its loop, or for a return in its branch.
     is_read_before
         For a TMEM load, whether its result may be used before another operation.
     """
@@ -108,7 +112,9 @@ class Op:
     guards: tuple[Guard, ...] = ()
     alive: int = 0
     order: int = 0
+    takes_all: bool = True
     _values: dict[str, Value] = field(default_factory=dict)
+    _places: dict[str, Place | None] = field(default_factory=dict)
 
     def operand(self, name: str) -> Value | None:
         if name not in self._values and name in self.readers:
@@ -116,8 +122,10 @@ class Op:
         return self._values.get(name)
 
     def place(self, name: str) -> Place | None:
-        address = self.operand(name)
-        return None if address is None else Place.of(address)
+        if name not in self._places:
+            address = self.operand(name)
+            self._places[name] = None if address is None else Place.of(address)
+        return self._places[name]
 
     def numbers(self, name: str) -> list[int]:
         """The numbers that the threads give an operand. Empty if they are not known."""

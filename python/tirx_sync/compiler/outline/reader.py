@@ -19,7 +19,7 @@ from .expressions import Expr, Expressions, identity, item, items, space_of
 from .instructions import Effect, Instruction
 from .launch import AXES, MAX_THREADS, TAGS, Launch
 from .model import JUMPS, Guard, Kernel, Kind, Loop, Op
-from .threads import Draft, If, Repeat, Settler
+from .threads import Draft, If, Repeat, settle
 from .values import Symbol, Value, apply, unknown
 
 Stmt = Any
@@ -38,7 +38,7 @@ def kernels(func: tirx.PrimFunc) -> Iterator[Kernel]:
         reader.expressions.launch = launch
         threads = (1 << (launch.block or MAX_THREADS)) - 1
         guards = (*(Guard.of(test()) for test in given), *launch.given)
-        body = Settler(threads).settle(drafts)
+        body = settle(drafts, threads)
         yield Kernel(body, threads, launch.block, launch.cluster, launch.rank, guards)
 
 
@@ -170,7 +170,8 @@ class _Reader:
             return
         first, extent = self._later(stmt.min), self._later(stmt.extent)
         step = self._later(1 if stmt.step is None else stmt.step)
-        scope = Scope(self._scope, self._position)
+        lanes = _few_trips(stmt) if stmt.kind == tirx.ForKind.VECTORIZED else None
+        scope = Scope(self._scope, self._position, lanes=lanes)
 
         @functools.cache
         def trips() -> Value:
@@ -218,7 +219,8 @@ class _Reader:
         def polls() -> list[Value]:
             return [again(), *(end.test if end.read_test else unknown(end.start) for end in ends)]
 
-        self._repeat(stmt, scope, drafts, runs, polls if self._writes == writes else None)
+        idle = self._writes == writes and scope not in self._breaks[breaks:]
+        self._repeat(stmt, scope, drafts, runs, polls if idle else None)
 
     def _repeat(
         self,
@@ -313,9 +315,9 @@ class _Reader:
         self._calls_within(value, stmt)
         if self._is_register(buffer):
             self._write(buffer, stmt, self._later(value))
-        elif (space := space_of(buffer)) == "shared":
-            self._emit(Effect(Kind.STORE, {"address": stmt}), stmt)
-        elif space != "local":
+        elif effect := instructions.store(stmt, self._scope.lanes):
+            self._emit(effect, stmt)
+        elif space_of(buffer) != "local":
             self._writes += 1
 
     def _is_read_before(self, load: Stmt, position: int, later: Op) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from .definitions import Scope
 from .model import JUMPS, Branch, Guard, Kind, Loop, Node, Op, where
@@ -29,94 +30,101 @@ class Repeat:
 Draft = Op | If | Repeat
 
 
-@dataclass(frozen=True)
-class _Reach:
+class _Reach(NamedTuple):
+    """Who reaches a point. ``threads``, ``alive`` and ``guards`` are as in :class:`Op`."""
+
     threads: int
+    alive: int
     guards: tuple[Guard, ...] = ()
-    # The jumps that were passed under a condition that is not known.
+    # The jumps that lie behind it in the innermost branch or loop.
     jumps: frozenset[Kind] = frozenset()
+    # The threads that entered the innermost branch and the innermost loop.
+    forked: int = 0
+    looping: int = 0
+
+    def entered_by(self, threads: int, guard: Guard | None) -> _Reach:
+        guards = self.guards if guard is None else (*self.guards, guard)
+        return _Reach(threads, self.alive, guards, frozenset(), threads, self.looping)
 
 
-class Settler:
-    def __init__(self, threads: int) -> None:
-        self._alive = threads
-
-    def settle(self, drafts: list[Draft]) -> list[Node]:
-        return self._block(drafts, _Reach(self._alive))[0]
-
-    def _block(self, drafts: list[Draft], reach: _Reach) -> tuple[list[Node], _Reach]:
-        """The nodes, and what reaches their end."""
-        nodes: list[Node] = []
-        for draft in drafts:
-            if not reach.threads:
-                break
-            if isinstance(draft, Op):
-                reach = self._op(draft, reach, nodes)
-            elif isinstance(draft, If):
-                reach = self._branch(draft, reach, nodes)
-            else:
-                reach = self._loop(draft, reach, nodes)
-        return nodes, reach
-
-    def _op(self, op: Op, reach: _Reach, nodes: list[Node]) -> _Reach:
-        op.threads, op.guards, op.alive = reach.threads, reach.guards, self._alive
-        nodes.append(op)
-        if op.kind not in JUMPS:
-            return reach
-        if op.kind is Kind.EXIT and not op.guards:
-            self._alive &= ~op.threads
-        return _Reach(0, reach.guards, reach.jumps | {op.kind})
-
-    def _branch(self, draft: If, reach: _Reach, nodes: list[Node]) -> _Reach:
-        test = draft.scope.test
-        taken, rest = _split(test, reach.threads)
-        if rest is None or not taken:
-            then, after_then = self._block(draft.then, replace(reach, threads=taken))
-            others = replace(reach, threads=reach.threads & ~taken)
-            otherwise, after_otherwise = self._block(draft.otherwise, others)
-            nodes += then + otherwise
-            return _rejoin(reach, [after_then, after_otherwise])
-        if taken != reach.threads and draft.otherwise:
-            rest = test  # The other side runs in the threads left out, whatever the rest says.
-        guard = Guard.of(rest)
-        inside = [(*reach.guards, guard), (*reach.guards, guard.opposite)]
-        skipping = _split(apply("not", test), reach.threads)[0]
-        then, after_then = self._block(draft.then, _Reach(taken, inside[0]))
-        otherwise, after_otherwise = self._block(draft.otherwise, _Reach(skipping, inside[1]))
-        nodes.append(Branch(guard, then, otherwise))
-        jumps = reach.jumps | after_then.jumps | after_otherwise.jumps
-        for gone, left in ((after_then, after_otherwise), (after_otherwise, after_then)):
-            if not gone.threads and taken == skipping:
-                return replace(left, jumps=jumps)
-        threads = after_then.threads | after_otherwise.threads
-        if not after_then.jumps | after_otherwise.jumps:
-            return reach
-        doubt = _doubt([*after_then.guards, *after_otherwise.guards], reach.guards)
-        return _Reach(threads, (*reach.guards, doubt), jumps)
-
-    def _loop(self, draft: Repeat, reach: _Reach, nodes: list[Node]) -> _Reach:
-        entering, rest = _split(draft.loop.runs(0), reach.threads)
-        if not entering:
-            return reach
-        guards = reach.guards if rest is None else (*reach.guards, Guard.of(rest))
-        draft.loop.body, after = self._block(draft.body, _Reach(entering, guards))
-        nodes.append(draft.loop)
-        if Kind.EXIT not in after.jumps:
-            return reach
-        guards = (*reach.guards, _doubt(list(after.guards), reach.guards))
-        return _Reach(reach.threads & self._alive, guards, reach.jumps | {Kind.EXIT})
+def settle(drafts: list[Draft], threads: int) -> list[Node]:
+    return _block(drafts, _Reach(threads, threads, forked=threads))[0]
 
 
-def _rejoin(before: _Reach, ends: list[_Reach]) -> _Reach:
-    """What follows the two sides of a known branch, which different threads took."""
-    guards = before.guards
-    jumps = before.jumps.union(*(end.jumps for end in ends))
-    ends = [end for end in ends if end.threads]
-    if len(ends) == 1:
-        return replace(ends[0], jumps=jumps)
-    if any(end.guards != guards for end in ends):
-        guards = (*guards, Guard(unknown(), True))
-    return _Reach(sum(end.threads for end in ends), guards, jumps)
+def _block(drafts: list[Draft], reach: _Reach) -> tuple[list[Node], _Reach]:
+    """The nodes, and what reaches their end."""
+    nodes: list[Node] = []
+    for draft in drafts:
+        if not reach.threads:
+            break
+        if isinstance(draft, Op):
+            reach = _op(draft, reach, nodes)
+        elif isinstance(draft, If):
+            reach = _branch(draft, reach, nodes)
+        else:
+            reach = _loop(draft, reach, nodes)
+    return nodes, reach
+
+
+def _op(op: Op, reach: _Reach, nodes: list[Node]) -> _Reach:
+    op.threads, op.guards, op.alive = reach.threads, reach.guards, reach.alive
+    nodes.append(op)
+    if op.kind not in JUMPS:
+        return reach
+    ends = op.kind in (Kind.EXIT, Kind.TRAP)
+    op.takes_all = op.threads == (reach.forked if ends else reach.looping)
+    alive = reach.alive & ~op.threads if ends else reach.alive
+    return reach._replace(threads=0, alive=alive, jumps=reach.jumps | {op.kind})
+
+
+def _branch(draft: If, reach: _Reach, nodes: list[Node]) -> _Reach:
+    test = draft.scope.test
+    taken, rest = _split(test, reach.threads)
+    if rest is None or not taken:
+        return _roles(draft, taken, reach, nodes)
+    if taken != reach.threads and draft.otherwise:
+        rest = test  # The other side runs in the threads left out, whatever the rest says.
+    guard, skipping = Guard.of(rest), _split(test, reach.threads, holds=False)[0]
+    then, first = _block(draft.then, reach.entered_by(taken, guard))
+    otherwise, second = _block(draft.otherwise, reach.entered_by(skipping, guard.opposite))
+    nodes.append(Branch(guard, then, otherwise))
+    if not first.jumps | second.jumps:
+        return reach
+    after = reach._replace(jumps=reach.jumps | first.jumps | second.jumps)
+    for gone, left in ((first, second), (second, first)):
+        if not gone.threads and taken == skipping:
+            return after._replace(threads=left.threads, alive=left.alive, guards=left.guards)
+    return after._replace(
+        threads=first.threads | second.threads,
+        alive=first.alive | second.alive,
+        guards=(*reach.guards, _doubt([*first.guards, *second.guards], reach.guards)),
+    )
+
+
+def _roles(draft: If, taken: int, reach: _Reach, nodes: list[Node]) -> _Reach:
+    """A known branch, whose sides different threads take."""
+    then, first = _block(draft.then, reach._replace(threads=taken))
+    others = reach._replace(threads=reach.threads & ~taken, alive=first.alive, jumps=first.jumps)
+    otherwise, second = _block(draft.otherwise, others)
+    nodes += then + otherwise
+    ends = [end.guards for end in (first, second) if end.threads] or [reach.guards]
+    guards = ends[0] if ends[0] == ends[-1] else (*reach.guards, Guard(unknown(), True))
+    return second._replace(threads=first.threads | second.threads, guards=guards)
+
+
+def _loop(draft: Repeat, reach: _Reach, nodes: list[Node]) -> _Reach:
+    entering, rest = _split(draft.loop.runs(0), reach.threads)
+    if not entering:
+        return reach
+    inside = reach.entered_by(entering, None if rest is None else Guard.of(rest))
+    draft.loop.body, after = _block(draft.body, inside._replace(looping=entering))
+    nodes.append(draft.loop)
+    if Kind.EXIT not in after.jumps:
+        return reach
+    alive = after.alive if rest is None else reach.alive
+    guards = (*reach.guards, _doubt(list(after.guards), reach.guards))
+    jumps = reach.jumps | {Kind.EXIT}
+    return reach._replace(threads=reach.threads & alive, alive=alive, guards=guards, jumps=jumps)
 
 
 def _doubt(inner: list[Guard], outer: tuple[Guard, ...]) -> Guard:

@@ -12,6 +12,7 @@ import numpy as np
 # One number for the whole CTA, or an array with one for each thread.
 Number = Any
 Role = Literal["input", "counter", "buffer", "mapped", "load", "apply", "depends", "unknown"]
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
 class Symbol:
@@ -51,16 +52,18 @@ class Symbol:
         self.name, self.limit, self.loop = name, limit, loop
         self._identity = (role, key, args, loop)
         self._hash = hash(self._identity)
-        self.leaves: frozenset[Symbol] = (
-            frozenset().union(*(arg.leaves for arg in args))
-            if role == "apply"
-            else frozenset([self])
-        )
-        self.varies: bool = any(arg.varies for arg in args)
-        self.uniform: bool = role != "unknown" and all(arg.uniform for arg in args)
-        self.decidable: bool = role == "input" or (
-            role == "apply" and all(arg.decidable for arg in args)
-        )
+        self.leaves: frozenset[Symbol] = _NO_SYMBOLS if role == "apply" else frozenset([self])
+        self.varies, self.uniform = False, role != "unknown"
+        self.decidable = role in ("input", "apply")
+        for arg in args:
+            self.varies = self.varies or type(arg.known) is not int
+            for symbol in arg.terms:
+                self.varies = self.varies or symbol.varies
+                self.uniform = self.uniform and symbol.uniform
+                if role == "apply":
+                    self.leaves |= symbol.leaves
+                    self.decidable = self.decidable and symbol.decidable
+        self.uniform = self.uniform and not self.varies
 
     def __hash__(self) -> int:
         return self._hash
@@ -76,18 +79,20 @@ class Symbol:
 class Value:
     """A sum of a known number and of symbols with integer factors. It is never changed."""
 
-    __slots__ = ("known", "terms")
+    __slots__ = ("_hash", "known", "terms")
 
     def __init__(self, known: Number = 0, terms: Mapping[Symbol, int] | None = None) -> None:
         self.known = known
         self.terms = terms or {}
+        self._hash = 0
 
     @staticmethod
     def of(symbol: Symbol) -> Value:
         return Value(0, {symbol: 1})
 
     def __hash__(self) -> int:
-        return hash((self._bytes(), frozenset(self.terms.items())))
+        self._hash = self._hash or hash((self._bytes(), frozenset(self.terms.items())))
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -106,7 +111,7 @@ class Value:
             for symbol, factor in other.terms.items():
                 summed[symbol] = summed.get(symbol, 0) + factor
             terms = {symbol: factor for symbol, factor in summed.items() if factor}
-        return Value(_fit(self.known, other.known) + _fit(other.known, self.known), terms)
+        return Value(_sum(self.known, other.known), terms)
 
     def __sub__(self, other: Value) -> Value:
         return self + other * -1
@@ -132,7 +137,10 @@ class Value:
 
     @property
     def leaves(self) -> frozenset[Symbol]:
-        return frozenset().union(*(symbol.leaves for symbol in self.terms))
+        leaves = _NO_SYMBOLS
+        for symbol in self.terms:
+            leaves = leaves | symbol.leaves if leaves else symbol.leaves
+        return leaves
 
     @property
     def decidable(self) -> bool:
@@ -155,7 +163,7 @@ class Value:
                 args = [arg.evaluate(numbers) for arg in symbol.args]
                 numbers[symbol] = _compute(name, dtype, args)
             term = numbers[symbol] * _fit(factor, numbers[symbol])
-            total = _fit(total, term) + _fit(term, total)
+            total = _sum(total, term)
         return total
 
 
@@ -214,11 +222,20 @@ def _fit(number: Number, beside: Number) -> Number:
     return number
 
 
+def _sum(a: Number, b: Number) -> Number:
+    if type(a) is type(b):
+        return a + b
+    array, number = (b, a) if type(a) is int else (a, b)
+    return array + _fit(number, array) if number else array
+
+
 def _wrap(number: Number, dtype: str) -> Number:
     bits = _BITS.get(dtype)
     if bits is None or (bits == 64 and type(number) is not int):
         return number
-    half = 0 if dtype[0] == "u" else 1 << (bits - 1)
+    if dtype[0] == "u":
+        return number & ((1 << bits) - 1)
+    half = 1 << (bits - 1)
     return ((number + half) & ((1 << bits) - 1)) - half
 
 
@@ -255,7 +272,9 @@ _OPERATORS: dict[str, Callable[..., Number]] = {
 
 
 def _compute(name: str, dtype: str, args: list[Number]) -> Number:
-    args = [_wrap(arg, dtype) for arg in args]
+    # A signed overflow is undefined, so only a cast or an unsigned operand needs to be wrapped.
+    if name == "cast" or dtype.startswith("u"):
+        args = [_wrap(arg, dtype) for arg in args]
     if all(type(arg) is int for arg in args):
         return int(_OPERATORS[name](*args))
     result = _OPERATORS[name](*(_wrap(arg, "int64") for arg in args)).astype(np.int64, copy=False)
