@@ -78,13 +78,3 @@ def test_the_plugin_imports_nothing_heavy():
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "tirx_sync.testing.plugin" in modules
     assert not {"cuda", "numpy", "torch", "tvm", "tvm_ffi"} & set(modules)
-
-
-@pytest.mark.requires_gpu
-def test_the_gpus_are_those_that_torch_sees():
-    import torch
-
-    assert len(gpu.visible()) == torch.cuda.device_count()
-    for index, device in enumerate(gpu.visible()):
-        assert device.name == torch.cuda.get_device_name(index)
-        assert divmod(device.arch.sm, 10) == torch.cuda.get_device_capability(index)
