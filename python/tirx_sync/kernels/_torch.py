@@ -1,4 +1,4 @@
-"""Compiling for the GPU that holds a torch tensor, and state that launches hand on to each other."""
+"""Compiling for the GPU that holds a torch tensor, and state that outlasts a launch."""
 
 from __future__ import annotations
 

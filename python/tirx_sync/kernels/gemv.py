@@ -7,7 +7,6 @@ and the semaphore return to zero by themselves.
 """
 
 import functools
-import math
 from typing import TYPE_CHECKING, Any
 
 import tvm
@@ -19,15 +18,11 @@ from . import _torch
 if TYPE_CHECKING:
     import torch
 
-ROWS = 8  # Per CTA, one for each warp.
-UNROLL = 8
-MIN_BLOCKS = 4
-PREFETCH = 1
-HINT = ".L1::no_allocate"
-EARLY = True
-MAX_SPLITS = 32
+ROWS = 8  # Per CTA: one for each warp.
+UNROLL = 4  # Loads of W that a thread has in flight.
+MAX_SPLITS = 32  # One for each lane of the warp that adds them up.
 CTAS = 512  # About one wave. It ignores the GPU, so that every GPU adds in the same order.
-STATE_WORDS = 1024 * (2 + 16)
+STATE_WORDS = CTAS * (2 + ROWS)
 
 
 def split_count(n: int, k: int) -> int:
@@ -35,85 +30,86 @@ def split_count(n: int, k: int) -> int:
     return max(1, min(CTAS // tiles, steps, MAX_SPLITS))
 
 
+def _load(hint: str, words: Any, u: Any, pointer: Any) -> Any:
+    """Fill ``words[u]`` with eight elements or, if it is one word, with one."""
+    count = int(words.shape[1])
+    opcode = f"ld.global{hint}.{'v4.b32' if count == 4 else 'u16'}"
+    return T.ptx[opcode](*(words[u, i] for i in range(count)), pointer)
+
+
+def _dot(a: Any, b: Any, u: Any, width: int, total: Any) -> Any:
+    def element(words: Any, i: int) -> Any:
+        word = words[u, i // 2]
+        return T.reinterpret("float32", word & T.uint32(0xFFFF0000) if i % 2 else word << 16)
+
+    return sum((element(a, i) * element(b, i) for i in range(width)), total)
+
+
 def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
     """The kernel for loads of ``width`` elements: 8, or 1 where rows are not 16-byte aligned.
 
-    With ``overlap`` it starts while the stream's previous kernel drains, which needs sm_90.
+    With ``overlap``, which needs sm_90, it starts while the stream's previous kernel drains. Until
+    that one has ended it only prefetches into L2.
     """
-    words = max(1, width // 2)
     stride = 32 * width  # Columns in one load of a warp.
     step = UNROLL * stride
-    launch_params = ["tirx.use_programtic_dependent_launch"] * overlap
-
-    def load(hint: str, registers: Any, u: Any, pointer: Any) -> Any:
-        opcode = f"ld.global{hint}.{'v4.b32' if width == 8 else 'u16'}"
-        return T.ptx[opcode](*(registers[u, i] for i in range(words)), pointer)
-
-    def dot(a: Any, b: Any, u: Any, total: Any) -> Any:
-        for i in range(width):
-            halves = (
-                r[u, i // 2] & T.uint32(0xFFFF0000) if i % 2 else r[u, i // 2] << 16 for r in (a, b)
-            )
-            total = total + math.prod(T.reinterpret("float32", half) for half in halves)
-        return total
 
     @T.prim_func
     def splitk_gemv(
         w: T.handle,
         x: T.handle,
         y: T.handle,
-        state: T.Buffer((STATE_WORDS,), "int32"),
+        state: T.Buffer((STATE_WORDS,), "int32"),  # type: ignore[valid-type]
         splits: T.int32,
     ) -> None:
-        T.func_attr({"tirx.kernel_launch_params": launch_params})
+        if overlap:
+            T.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
         n, k = T.int64(), T.int64()
         W = T.match_buffer(w, (n, k), "bfloat16", align=2 * width)
         X = T.match_buffer(x, (k,), "bfloat16", align=2 * width)
         Y = T.match_buffer(y, (n,), "bfloat16", align=2)
         T.device_entry()
-        T.attr({"tirx.launch_bounds_min_blocks_per_sm": MIN_BLOCKS})
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 4})
         cta = T.cta_id([T.cast(T.ceildiv(n, ROWS), "int32") * splits])
         warp = T.warp_id([ROWS])
         lane = T.lane_id([32])
-        counters = T.decl_buffer((1024, 2), "uint32", state.data)
-        partials = T.decl_buffer((1024, ROWS), "float32", state.data, elem_offset=2 * 1024)
+        tickets = T.decl_buffer((CTAS,), "uint32", state.data)
+        finished = T.decl_buffer((CTAS,), "uint32", state.data, elem_offset=CTAS)
+        partials = T.decl_buffer((CTAS, ROWS), "float32", state.data, elem_offset=2 * CTAS)
         last = T.shared_scalar("bool")
-        ws = T.alloc_local((UNROLL, words), "uint32")
-        xs = T.alloc_local((UNROLL, words), "uint32")
+        ws = T.alloc_local((UNROLL, (width + 1) // 2), "uint32")
+        xs = T.alloc_local((UNROLL, (width + 1) // 2), "uint32")
         tile: T.let = cta // splits
-        row: T.let = T.min(T.cast(tile, "int64") * ROWS + warp, n - 1)
+        wanted_row: T.let = T.cast(tile, "int64") * ROWS + warp
+        row: T.let = T.min(wanted_row, n - 1)
         col: T.int64 = T.cast(cta % splits, "int64") * step
         total: T.float32 = 0.0
         ticket: T.uint32 = 0
 
         if overlap:
-            for u in T.unroll(PREFETCH):
-                ahead: T.let = col + T.cast(u * splits, "int64") * step
-                if ahead + step <= k:
-                    T.ptx["prefetch.global.L2"](W.ptr_to([row, ahead + lane * (step // 32)]))
-            if EARLY:
-                T.ptx["griddepcontrol.launch_dependents"]()
+            if col + step <= k:
+                T.ptx["prefetch.global.L2"](W.ptr_to([row, col + lane * (step // 32)]))
+            T.ptx["griddepcontrol.launch_dependents"]()
             T.ptx["griddepcontrol.wait"]()
-            if not EARLY:
-                T.ptx["griddepcontrol.launch_dependents"]()
         if warp == 0 and lane == 0 and splits > 1:
-            T.ptx.atom(ticket, counters.ptr_to([tile, 0]), splits - 1, op="inc")
+            T.ptx.atom(ticket, tickets.ptr_to([tile]), splits - 1, op="inc")
+
         while col + step <= k:
             for u in T.unroll(UNROLL):
-                load(HINT, ws, u, W.ptr_to([row, col + lane * width + u * stride]))
+                _load(".L1::no_allocate", ws, u, W.ptr_to([row, col + lane * width + u * stride]))
             for u in T.unroll(UNROLL):
-                load("", xs, u, X.ptr_to([col + lane * width + u * stride]))
-                total = dot(ws, xs, u, total)
+                _load("", xs, u, X.ptr_to([col + lane * width + u * stride]))
+                total = _dot(ws, xs, u, width, total)
             col += T.cast(splits, "int64") * step
         col += lane * width
         while col < k:  # The last, partial step falls to one CTA.
-            load(HINT, ws, 0, W.ptr_to([row, col]))
-            load("", xs, 0, X.ptr_to([col]))
-            total = dot(ws, xs, 0, total)
+            _load(".L1::no_allocate", ws, 0, W.ptr_to([row, col]))
+            _load("", xs, 0, X.ptr_to([col]))
+            total = _dot(ws, xs, 0, width, total)
             col += stride
         total = T.cuda.warp_sum(total)
 
-        writes: T.bool = lane == 0 and T.cast(tile, "int64") * ROWS + warp < n
+        writes: T.bool = lane == 0 and wanted_row < n
         if splits > 1:
             if lane == 0:
                 partials[cta, warp] = total
@@ -121,11 +117,11 @@ def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
                     last = T.cast(ticket, "int32") == splits - 1
             T.cuda.cta_sync()
             if last:
-                T.ptx.semaphore.wait_and_reset(counters.ptr_to([tile, 1]), splits - 1)
+                T.ptx.semaphore.wait_and_reset(finished.ptr_to([tile]), splits - 1)
                 total = T.if_then_else(lane < splits, partials[tile * splits + lane, warp], 0.0)
                 total = T.cuda.warp_sum(total)
             else:
-                T.ptx.semaphore.signal(counters.ptr_to([tile, 1]))
+                T.ptx.semaphore.signal(finished.ptr_to([tile]))
                 writes = False
         if writes:
             Y[row] = T.cast(total, "bfloat16")
