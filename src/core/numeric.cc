@@ -142,6 +142,9 @@ uint64_t EncodeFloat(Type type, double value, Rounding rounding, bool saturate) 
   uint64_t bits = std::bit_cast<uint64_t>(value);
   if (type == Type::kF64 && !(saturate && std::isinf(value))) return bits;
   if (std::isnan(value)) return FormatOf(type).ones() << FormatOf(type).padding;
+  if (type == Type::kF32 && rounding == Rounding::kNearestEven && !saturate) {
+    return std::bit_cast<uint32_t>(static_cast<float>(value));
+  }
   // Infinity takes the path of a huge finite value, except that it never rounds inward.
   if (std::isinf(value)) rounding = Rounding::kNearestEven;
   int biased = bits >> 52 & 0x7FF;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/types.h"
 
@@ -67,7 +68,9 @@ inline float FlushSubnormal(float value) {
 // PTX's min and max: a NaN operand is ignored, and -0 is less than +0.
 template <class T>
 T MinNumber(T a, T b) {
-  return (b != b) | (a < b) | ((a == b) & (std::copysign(T{1}, a) < 0)) ? a : b;
+  using Word = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  T least = b != b ? a : a < b ? a : b;
+  return a == b ? std::bit_cast<T>(std::bit_cast<Word>(a) | std::bit_cast<Word>(b)) : least;
 }
 
 template <class T>

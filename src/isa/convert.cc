@@ -13,6 +13,7 @@ struct Conversion {
   bool integral = false;    // .rni and its relatives.
   bool finite = false;      // .satfinite.
   bool stochastic = false;  // .rs, whose random bits are the last operand.
+  std::vector<uint16_t> table = {};
 };
 
 const Conversion& Of(const Inst& inst) { return inst.Attached<Conversion>(); }
@@ -150,9 +151,48 @@ Handler HalfConversion(const Conversion& c) {
   return Lanewise([](float a, float b) { return Half::Write({}, a) << 16 | Half::Write({}, b); });
 }
 
-Handler FloatToFloat(const Inst& inst, const Conversion& c, bool words) {
+// Rounds to nearest even and saturates, for a format with `kMantissa` bits of mantissa, whose least
+// normal number is 2^`kLeast` and whose sign is bit `kSignBit`. NaN gives all ones but the sign.
+template <int kMantissa, int kLeast, int kSignBit, uint32_t kLargest>
+Handler NarrowPair() {
+  return Lanewise([](Mode m, float a, float b) {
+    auto narrow = [m](float x) {
+      constexpr int kLost = 23 - kMantissa;
+      x = Clamp(m, x);
+      uint32_t bits = std::bit_cast<uint32_t>(x), size = bits & 0x7FFFFFFF;
+      uint32_t normal = ((size + LowBits(kLost - 1) + (size >> kLost & 1)) >> kLost) -
+                        ((126 + kLeast) << kMantissa);
+      // Adding this lines the last place of a subnormal up with that of a float.
+      constexpr uint32_t kOffset = (127 + kLeast + kLost) << 23;
+      uint32_t subnormal =
+          std::bit_cast<uint32_t>(std::fabs(x) + std::bit_cast<float>(kOffset)) - kOffset;
+      uint32_t code = size < (127 + kLeast) << 23 ? subnormal : std::min(normal, kLargest);
+      return x != x ? (1u << kSignBit) - 1 : code | bits >> 31 << kSignBit;
+    };
+    return narrow(a) << (kSignBit < 4 ? 4 : 8) | narrow(b);
+  });
+}
+
+// Widens a pair of 8 bits or fewer each, by looking up what `ConvertFloats` would give.
+Handler WidenPair(Decoder& d, Conversion& c) {
+  for (uint32_t code = 0; code < 1u << Stride(c.from); ++code) {
+    double value = Clamp({d.inst.mode}, DecodeFloat(Info(c.from).element, code));
+    c.table.push_back(EncodeFloat(Info(c.to).element, value));
+  }
+  d.inst.mode = Stride(c.from);
+  return EachLane([](const Inst& i, uint64_t a) {
+    const std::vector<uint16_t>& table = Of(i).table;
+    return uint32_t{table[a >> i.mode & LowBits(i.mode)]} << 16 | table[a & LowBits(i.mode)];
+  });
+}
+
+Handler FloatToFloat(Decoder& d, Conversion& c, bool words) {
+  if (Stride(c.from) <= 8) return WidenPair(d, c);
+  if (words && c.from == kF32 && c.to == kE4M3x2) return NarrowPair<3, -6, 7, 0x7E>();
+  if (words && c.from == kF32 && c.to == kE5M2x2) return NarrowPair<2, -14, 7, 0x7B>();
+  if (words && c.from == kF32 && c.to == kE2M1x2) return NarrowPair<1, 0, 3, 0x7>();
   Type other = Info(c.to == kF32 ? c.from : c.to).element;
-  bool plain = words && inst.mode == 0 && c.rounding == Rounding::kNearestEven && !c.integral &&
+  bool plain = words && d.inst.mode == 0 && c.rounding == Rounding::kNearestEven && !c.integral &&
                !c.finite && !c.stochastic && (c.to == kF32 || c.from == kF32);
   if (plain && other == kF16) return HalfConversion<F16>(c);
   if (plain && other == kBF16) return HalfConversion<BF16>(c);
@@ -228,13 +268,13 @@ void DecodeCvt(Decoder& d) {
   d.Dst(c.to, Fit::kWider);
   for (int i = 0; i < Info(c.to).count / Info(c.from).count; ++i) d.Src(c.from, Fit::kWider);
   if (c.stochastic) d.Src(kB32);
-  d.Attach(c);
   bool words = std::ranges::all_of(d.inst.ops, [](const Operand& op) { return op.bits <= 32; });
   if (IsFloat(c.from)) {
-    d.inst.exec = IsFloat(c.to) ? FloatToFloat(d.inst, c, words) : FloatToInteger();
+    d.inst.exec = IsFloat(c.to) ? FloatToFloat(d, c, words) : FloatToInteger();
   } else {
     d.inst.exec = IsFloat(c.to) ? IntegerToFloat(d.inst, c, words) : IntegerToInteger(d, c);
   }
+  d.Attach(std::move(c));
 }
 
 void DecodeCvtPack(Decoder& d) {

@@ -81,8 +81,8 @@ void SetRounded(Decoder& d, Type type, bool required, Handler exec) {
 template <class T>
 T FlushTiny(Mode m, T result, T doubled) {
   if constexpr (sizeof(T) == 8) return result;
-  bool tiny = (std::fabs(result) == 0x1p-126f) & (std::fabs(doubled) < 0x1p-125f);
-  return (m & kFlush) & tiny ? std::copysign(T{0}, result) : result;
+  T limit = std::fabs(result) == 0x1p-126f ? IfFlag(m, kFlush, 0x1p-125f, 0.0f) : 0;
+  return std::fabs(doubled) < limit ? 0 * result : result;
 }
 
 constexpr auto kProduct = [](Mode m, auto a, auto b) { return FlushTiny(m, a * b, 2 * a * b); };
@@ -174,11 +174,11 @@ void DecodeDiv(Decoder& d, Type type) {
 
 template <class T>
 T Extremum(Mode m, T a, T b) {
-  T x = m & kAbsolute ? std::fabs(a) : a, y = m & kAbsolute ? std::fabs(b) : b;
-  T result = m & kMaximum ? MaxNumber(x, y) : MinNumber(x, y);
-  T sign = std::copysign(T{1}, a) * std::copysign(T{1}, b);
-  result = m & kXorSign ? std::copysign(result, sign) : result;
-  return (m & kKeepNaN) & ((a != a) | (b != b)) ? T{NAN} : result;
+  T x = IfFlag(m, kAbsolute, std::fabs(a), a), y = IfFlag(m, kAbsolute, std::fabs(b), b);
+  T result = IfFlag(m, kMaximum, MaxNumber(x, y), MinNumber(x, y));
+  result = IfFlag(m, kXorSign,
+                  std::copysign(result, std::copysign(T{1}, a) * std::copysign(T{1}, b)), result);
+  return std::isunordered(a, b) ? IfFlag(m, kKeepNaN, T{NAN}, result) : result;
 }
 
 void DecodeMinOrMax(Decoder& d, Type type) {

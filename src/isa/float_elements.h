@@ -18,11 +18,19 @@ inline bool TakeFlag(Decoder& d, bool allowed, std::string_view modifier, uint32
   return present;
 }
 
+// `flag` in `mode` ? a : b, in a form that vectorizes: it holds no branch on the mode.
+template <class T>
+T IfFlag(Mode mode, uint32_t flag, T a, T b) {
+  using Word = detail::WordOf<T>;
+  Word chosen = -Word{mode & flag};
+  return std::bit_cast<T>((std::bit_cast<Word>(a) & chosen) | (std::bit_cast<Word>(b) & ~chosen));
+}
+
 // `.sat` clamps to [0, 1] and makes NaN zero. `.relu` clamps from below and keeps NaN.
 template <class T>
 T Clamp(Mode mode, T value) {
-  bool to_zero = ((mode & kSaturate) & !(value > 0)) | ((mode & kRelu) & (value <= 0));
-  return to_zero ? 0 : (mode & kSaturate) & (value > 1) ? 1 : value;
+  T unit = value > 0 ? value : 0, positive = value <= 0 ? 0 : value;
+  return IfFlag(mode, kSaturate, unit < 1 ? unit : 1, IfFlag(mode, kRelu, positive, value));
 }
 
 // What the element types share: the bits of one, and flushing a subnormal to zero.
@@ -32,7 +40,7 @@ struct ElementBits {
   static constexpr int kBits = kWidth;
   static constexpr Word kSign = Word{1} << (kWidth - 1);
   static Word Flush(Mode mode, Word x) {
-    return x & ((x & kExponent) ? ~Word{0} : mode & kFlush ? kSign : ~Word{0});
+    return IfFlag(mode, kFlush, x & kExponent ? x : x & kSign, x);
   }
 };
 
@@ -41,7 +49,7 @@ struct F16 : ElementBits<uint32_t, 16, 0x7C00> {
   static Word Write(Mode m, float x) {
     // .ftz looks at the result rounded to full precision, not at the coarser subnormal.
     x = Clamp(m, x);
-    return FloatToF16((m & kFlush) & (std::fabs(x) < 0x1.FFEp-15f) ? std::copysign(0.0f, x) : x);
+    return FloatToF16(std::fabs(x) < IfFlag(m, kFlush, 0x1.FFEp-15f, 0.0f) ? 0 * x : x);
   }
 };
 

@@ -7,7 +7,7 @@ template <class Word>
 [[gnu::always_inline]] inline void BlendRow(Word* __restrict to, const Word* __restrict from,
                                             Mask lanes) {
   if (lanes == kAllLanes) {
-    for (int lane = 0; lane < kWarpSize; ++lane) to[lane] = from[lane];
+    CopyRow(to, from);
   } else if (std::has_single_bit(lanes)) {
     to[FirstLane(lanes)] = from[FirstLane(lanes)];
   } else {

@@ -41,6 +41,16 @@ inline void TakeOperands(Decoder& d, Type type, int sources) {
   for (int i = 0; i < sources; ++i) d.Src(type);
 }
 
+// Copies a whole row in pieces as wide as the vectors that will read it, which memcpy does not do.
+template <class Word>
+[[gnu::always_inline]] inline void CopyRow(Word* to, const Word* from) {
+  using Piece [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = uint32_t;
+#pragma GCC unroll 8
+  for (size_t i = 0; i < sizeof(Word); ++i) {
+    reinterpret_cast<Piece*>(to)[i] = reinterpret_cast<const Piece*>(from)[i];
+  }
+}
+
 // Copies `lanes` of the row `from` into the row `to`.
 void Blend(uint32_t* to, const uint32_t* from, Mask lanes);
 void Blend(uint64_t* to, const uint64_t* from, Mask lanes);
@@ -91,7 +101,7 @@ struct Column<Mode> {
 
 template <class F, class D, class... S>
 struct Rows {
-  [[gnu::always_inline]] Rows(WordOf<D>* out, Column<S>... in) {
+  [[gnu::always_inline]] Rows(WordOf<D>* __restrict out, Column<S>... in) {
 #pragma GCC unroll 1
     for (int lane = 0; lane < kWarpSize; ++lane) out[lane] = ToWord<D>(F{}(in[lane]...));
   }
@@ -102,10 +112,9 @@ template <class F, class D, class... S>
   alignas(32) WordOf<D> result[kWarpSize];
   [[maybe_unused]] const Operand* next = inst.ops.data() + 1;
   Rows<F, D, S...>{result, Column<S>(warp, inst, next)...};  // Braces evaluate left to right.
+  asm("" : "+m"(result));  // Or GCC 12 loses sight of some loops, and warns that nothing wrote it.
   WordOf<D>* row = warp.Row<WordOf<D>>(inst.ops[0]);
-  if (lanes != kAllLanes) return Blend(row, result, lanes);
-#pragma GCC unroll 32
-  for (int lane = 0; lane < kWarpSize; ++lane) row[lane] = result[lane];
+  lanes == kAllLanes ? CopyRow(row, result) : Blend(row, result, lanes);
 }
 
 template <class F, class D, class... S>

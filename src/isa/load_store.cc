@@ -11,10 +11,15 @@ using Fit = Decoder::Fit;
 template <class T>
 void LoadElements(Warp& warp, const Inst& inst, Mask lanes) {
   uint32_t count = inst.mode, size = count * sizeof(T);
+  const Operand address = inst.ops[count];
+  // A named kernel parameter is the same for every lane and cannot change, so it is found once.
+  const bool uniform = inst.space == Space::kParam && address.bank == Operand::kConstants;
+  const uint8_t* from = nullptr;
   for (int lane : Lanes(lanes)) {
-    const uint8_t* from =
-        Access({warp, lane, inst}, inst.space, warp.Address(inst.ops[count], lane), size, size,
-               AccessKind::kRead, inst.order);
+    if (!uniform || !from) {
+      from = Access({warp, lane, inst}, inst.space, warp.Address(address, lane), size, size,
+                    AccessKind::kRead, inst.order);
+    }
     for (uint32_t i = 0; i < count; ++i) {
       SetWide(warp, inst.ops[i], lane, Load<T>(from + i * sizeof(T)));
     }

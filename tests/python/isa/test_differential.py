@@ -12,6 +12,10 @@ EXACT = [family for family in FAMILIES if family != "approximate"]
 DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
 
 
+# Some mbarrier cases let a phase go by with no wait, which is worth a warning in a real kernel.
+pytestmark = pytest.mark.filterwarnings("ignore:.*passes phase:tirx_sync.SyncWarning")
+
+
 @pytest.fixture(scope="module")
 def recorded():
     with np.load(recording.PATH) as arrays:

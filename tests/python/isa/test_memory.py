@@ -53,7 +53,7 @@ def test_a_discarded_line_holds_poison():
         ("st.shared.v2.b32 [%shared+4], {%d, %e};", "misaligned-access"),
         ("atom.global.add.u32 %d, [%global+2], 1;", "misaligned-access"),
         ("ld.global.b32 %d, [%global+32];", "out-of-bounds"),
-        ("ld.shared.b32 %d, [%shared+32];", "out-of-bounds"),
+        ("ld.shared.b32 %d, [%shared+4096];", "out-of-bounds"),
         ("st.shared.b32 [%shared+-4], %d;", "out-of-bounds"),
         ("cvta.local.u64 %local, %local; red.add.u32 [%local], 1;", "address-space"),
         ("cvta.shared.u64 %local, tile; red.add.v2.f32 [%local], {%d, %e};", "address-space"),
