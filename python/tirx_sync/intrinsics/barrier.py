@@ -78,13 +78,16 @@ def cluster_arrive(sem: Literal["", "release", "relaxed"] = "", aligned: bool = 
 def cluster_wait(acquire: bool = False, aligned: bool = True) -> Code:
     """Wait until every thread of the cluster has arrived.
 
-    The wait always acquires; ``acquire`` only spells that out in the PTX.
+    The instruction always acquires. Pass ``acquire`` if it guards global memory, so that the
+    compiler keeps those loads behind it too.
 
     Examples
     --------
     >>> T.ptx.barrier.cluster.wait(acquire=True)
     """
-    modifiers = flag("acquire", acquire) and "acquire", flag("aligned", aligned) and "aligned"
+    if flag("acquire", acquire):
+        reads_shared_data()
+    modifiers = bool(acquire) and "acquire", flag("aligned", aligned) and "aligned"
     return ptx(dotted("barrier.cluster.wait", *modifiers))
 
 

@@ -27,6 +27,7 @@ from ..compiler.expansion import (
 from ..compiler.operands import Address, address, choice, guard, integer, registers
 from ..compiler.registry import intrinsic
 from .barrier import CLUSTER_RANKS
+from .ordering import reads_shared_data
 
 Space = Literal["shared", "shared::cta", "shared::cluster"]
 Scope = Literal["cta", "cluster"]
@@ -98,6 +99,7 @@ def _wait(bar: Expr, phase: Expr, scope: str) -> Code:
     pointer, arch = barrier_address(bar), target()
     if choice("scope", scope, ("cta", "cluster")) == "cluster":
         require(SM90, "scope='cluster'")
+        reads_shared_data()
         if pointer.is_pointer:
             return stock.mbarrier_wait_acquire_cluster(pointer.expr, _parity(phase, "int32"))
         poll = "try_wait.parity.acquire.cluster"
@@ -314,6 +316,7 @@ def test_wait(
     done = registers("dst", dst)
     if done.count != 1 or done.dtype not in ("uint32", "int32"):
         raise BrokenRule(f"dst must be one uint32 or int32, got {done}")
-    ordering = _ordering(sem, scope, ("acquire", "relaxed"))
+    if (ordering := _ordering(sem, scope, ("acquire", "relaxed"))) == "acquire.cluster":
+        reads_shared_data()
     opcode = dotted("mbarrier.test_wait.parity", ordering, "shared::cta.b64")
     return ptx(opcode, *done.words("uint32"), barrier_address(bar).expr, _parity(phase))

@@ -1,5 +1,6 @@
-"""Assertions on generated code. They need no GPU."""
+"""Assertions on generated code, and a device to run it on. Neither needs a GPU."""
 
 from .assertions import assert_cuda, assert_ptx, assert_sass
+from .device import find_device
 
-__all__ = ["assert_cuda", "assert_ptx", "assert_sass"]
+__all__ = ["assert_cuda", "assert_ptx", "assert_sass", "find_device"]

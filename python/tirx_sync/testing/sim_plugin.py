@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
 from .. import gpu
 from ..arch import Arch
+from .device import Device, find_device
 
 if TYPE_CHECKING:
-    import tvm
-
     from ..sim.system import System
 
 _SYSTEM: pytest.StashKey[System] = pytest.StashKey()
@@ -79,45 +77,15 @@ def pytest_runtest_protocol(item: pytest.Item) -> Iterator[None]:
         return (yield)
 
 
-@dataclass(frozen=True)
-class Device:
-    """What the ``device`` fixture gives: the simulator, or this machine's first GPU."""
-
-    arch: str
-    simulated: bool
-    seed: int = 0
-
-    def run(self, func: tvm.tirx.PrimFunc | tvm.IRModule, *args: Any) -> None:
-        """Run a kernel to its end. NumPy arrays among ``args`` change in place."""
-        import numpy as np
-        import tvm
-
-        from .. import sim
-
-        if self.simulated:
-            sim.run(func, *args, arch=self.arch, seed=self.seed)
-            return
-        with tvm.target.Target({"kind": "cuda", "arch": self.arch}) as target:
-            module = tvm.compile(func, target=target, tir_pipeline="tirx")
-        arrays = {id(arg): arg for arg in args if isinstance(arg, np.ndarray)}
-        tensors = {key: tvm.runtime.tensor(array, tvm.cuda(0)) for key, array in arrays.items()}
-        module(*(tensors.get(id(arg), arg) for arg in args))
-        tvm.cuda(0).sync()
-        for key, array in arrays.items():
-            if array.flags.writeable:
-                array[...] = tensors[key].numpy()
-
-
 @pytest.fixture(params=["sim", pytest.param("gpu", marks=pytest.mark.requires_gpu)])
 def device(request: pytest.FixtureRequest) -> Device:
     """Runs a test twice: on the simulator, and on the GPU if there is one that is capable."""
     marker = request.node.get_closest_marker("device_arch")
-    targets = [Arch.parse(arch) for arch in (marker.args if marker else ("sm_100a", "sm_100f"))]
+    archs = marker.args if marker else ("sm_100a", "sm_100f")
     if request.param == "sim":
-        return Device(str(targets[0]), True, request.config.getoption("tirx_sim_seed"))
+        return Device(str(Arch.parse(archs[0])), True, request.config.getoption("tirx_sim_seed"))
     if request.config.getoption("tirx_sim"):
         pytest.skip("needs a real GPU, which --tirx-sim hides")
-    present = gpu.visible()[0]
-    if not any(map(present.arch.includes, targets)):
-        pytest.skip(f"needs a GPU for {' or '.join(map(str, targets))}; found {present}")
-    return Device(str(present.arch), False)
+    if (found := find_device(*archs)).simulated:
+        pytest.skip(f"needs a GPU for {' or '.join(archs)}; found {gpu.visible()[0]}")
+    return found

@@ -53,6 +53,8 @@ def reader(synchronize):
         lambda seen, flag: T.ptx.semaphore.wait_and_reset(flag, 1),
         lambda seen, flag: T.ptx.atom(seen, flag, 1, sem="acq_rel"),
         lambda seen, flag: T.ptx.multimem.ld_reduce(seen, flag),
+        lambda seen, flag: T.ptx.mbarrier.try_wait_acquire_cluster(seen, 0),
+        lambda seen, flag: T.ptx.barrier.cluster.wait(acquire=True),
     ],
 )
 def test_data_after_an_acquire_is_not_read_through_the_noncoherent_cache(synchronize):

@@ -1,0 +1,65 @@
+"""The examples and the manual's code blocks run, and the manual's links lead somewhere."""
+
+import inspect
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^(<!-- on a GPU -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+# What each example prints once its own comparisons have passed.
+EXAMPLES = {
+    "deadlock.py": "lacks 124 of 128 arrivals",
+    "demo.py": "The MMA is within",
+    "mma.py": "The MMA is within",
+    "pipeline.py": "add up as in NumPy",
+    "split_k.py": "bit for bit",
+    "test_codegen.py": "",
+    "tmem_round_trip.py": "returns every bit",
+}
+
+anywhere = pytest.mark.parametrize(
+    "on_gpu", [False, pytest.param(True, marks=pytest.mark.requires_gpu("sm_90"))]
+)
+
+
+def run(path):
+    """Run a file as a program, and then the plain tests that it defines."""
+    for name, value in runpy.run_path(str(path), run_name="__main__").items():
+        plain = inspect.isfunction(value) and not hasattr(value, "pytestmark")
+        if name.startswith("test_") and plain and not inspect.signature(value).parameters:
+            value()
+
+
+@anywhere
+@pytest.mark.filterwarnings("error::tirx_sync.SyncWarning")
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_runs(path, on_gpu, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(path.parent)
+    if not on_gpu:
+        monkeypatch.setattr("tirx_sync.gpu.visible", tuple)
+    run(path)
+    assert EXAMPLES[path.name] in capsys.readouterr().out
+
+
+@anywhere
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_a_pages_code_blocks_run_in_order(page, on_gpu, tmp_path, monkeypatch):
+    blocks = [code for marked, code in BLOCK.findall(page.read_text()) if on_gpu or not marked]
+    script = tmp_path / "page.py"  # TVMScript reads a kernel's source from its file.
+    script.write_text("\n\n".join(blocks))
+    monkeypatch.chdir(tmp_path)
+    run(script)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
