@@ -73,9 +73,12 @@ def _view_numpy(array: np.ndarray, name: str) -> HostArray:
 
 
 def _view_dlpack(array: Any, name: str) -> HostArray:
-    if array.__dlpack_device__()[0] != _DLPACK_CPU:
-        raise ValueError(f"{name} must be on the CPU, got {getattr(array, 'device', 'a device')}")
-    tensor = tvm_ffi.from_dlpack(array.detach() if hasattr(array, "detach") else array)
+    try:
+        if array.__dlpack_device__()[0] != _DLPACK_CPU:
+            raise ValueError(f"it is on {getattr(array, 'device', 'a device')}")
+        tensor = tvm_ffi.from_dlpack(array.detach() if hasattr(array, "detach") else array)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise ValueError(f"{name} must be a dense tensor on the CPU: {error}") from None
     dtype, shape = tensor.dtype, tuple(tensor.shape)
     strides = tuple(tensor.strides or _compact_strides(shape))
     return HostArray(

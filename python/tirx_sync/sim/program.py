@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import numbers
+import struct
 import weakref
 from dataclasses import dataclass
 
 import numpy as np
 
 from ._native import core, unwrap
+
+_FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
 
 
 @dataclass(frozen=True)
@@ -24,26 +27,25 @@ class Parameter:
 
     def pack(self, value: object, name: str) -> bytes:
         """The bytes of a number, or of a struct that is given as bytes."""
-        if isinstance(value, numbers.Integral | np.bool_) and not self.type.startswith("f"):
-            if self.type or self.size <= 8:
-                return self._pack_integer(int(value), name)
-        elif isinstance(value, numbers.Real) and self.type in ("f16", "f32", "f64"):
-            return np.dtype(f"f{self.size}").type(value).tobytes()
-        elif type(value) is float and self.type in ("b32", "b64"):
-            return np.dtype(f"f{self.size}").type(value).tobytes()
-        elif isinstance(value, np.generic) and not self.type.startswith(("u", "s")):
+        takes_float = self.type in ("f16", "f32", "f64")
+        untyped = not self.type or self.type.startswith("b")
+        try:
+            if isinstance(value, numbers.Integral | np.bool_) and self.type and not takes_float:
+                # Compilers declare signed parameters as unsigned, so either range is allowed.
+                return int(value).to_bytes(self.size, "little", signed=bool(value < 0))
+            if (takes_float and isinstance(value, numbers.Real)) or (
+                self.type in ("b32", "b64") and isinstance(value, float)
+            ):
+                return struct.pack(_FLOAT_FORMATS[self.size], value)
+        except OverflowError:
+            raise ValueError(f"{name} is a {self}, which cannot hold {value}") from None
+        if untyped and isinstance(value, np.generic):
             value = value.tobytes()
         if not isinstance(value, bytes | bytearray):
             raise TypeError(f"{name} is a {self}, which cannot hold {value!r}")
         if len(value) != self.size:
             raise ValueError(f"{name} must have {self.size} bytes, got {len(value)}")
         return bytes(value)
-
-    def _pack_integer(self, value: int, name: str) -> bytes:
-        # Compilers declare signed parameters as unsigned, so either range is allowed.
-        if not -(1 << 8 * self.size - 1) <= value < 1 << 8 * self.size:
-            raise ValueError(f"{name} is a {self}, which cannot hold {value}")
-        return value.to_bytes(self.size, "little", signed=value < 0)
 
 
 class Program:
