@@ -20,7 +20,8 @@ def source(body, *, arch="sm_90", before="", directives=""):
 .shared .align 16 .b64 bars[8]; .shared .align 16 .b32 words[256];
 .reg .b32 %r<8>, %thread, %block, %warp, %lane, %result;
 .reg .b64 %d<4>, %memory, %slot; .reg .pred %p<4>, %first;
-mov.u32 %thread, %tid.x; mov.u32 %block, %ctaid.x; shr.u32 %warp, %thread, 5; mov.u32 %lane, %laneid;
+mov.u32 %thread, %tid.x; mov.u32 %block, %ctaid.x; shr.u32 %warp, %thread, 5;
+mov.u32 %lane, %laneid;
 setp.eq.u32 %first, %thread, 0; mov.u32 %r0, %ntid.x; mad.lo.u32 %r0, %block, %r0, %thread;
 ld.param.u64 %slot, [results]; mad.wide.u32 %slot, %r0, 4, %slot; ld.param.u64 %memory, [memory];
 mov.u32 %result, 0;
@@ -50,7 +51,8 @@ def fault(rule, body, **options):
 
 def wait(barrier, parity, order=""):
     return f"""{{ .reg .pred done; again:
-    mbarrier.try_wait.parity{order}.shared::cta.b64 done, [{barrier}], {parity}; @!done bra again; }}"""
+    mbarrier.try_wait.parity{order}.shared::cta.b64 done, [{barrier}], {parity};
+    @!done bra again; }}"""
 
 
 def repeat(count, body):

@@ -59,7 +59,9 @@ class _Source:
 
 @functools.lru_cache(maxsize=32)
 def _compile(source: _Source, arch: str) -> Compiled:
-    host, _ = cuda_source.build(source.module, arch, line_info=True)
+    # The run reports what the checker would warn of. A caller who wants its errors gets them.
+    with options.options(check="error" if options.current().check == "error" else "off"):
+        host, _ = cuda_source.build(source.module, arch, line_info=True)
     imports = list(host.imports)
     host.clear_imports()
     for module in imports:

@@ -6,6 +6,9 @@ import pytest
 import snippet
 from tirx_sync import gpu, nvidia, sim
 
+# A signal cannot interrupt a wait for the GPU, and a kernel spins until its process ends.
+_ENDS_THE_PROCESS = pytest.mark.timeout(60, method="thread")
+
 
 def _on_gpu():
     if not gpu.visible():
@@ -23,7 +26,12 @@ def run_sm100(request):
     return sim.run_ptx if request.param == "simulator" else _on_gpu()
 
 
-@pytest.fixture(params=["simulator", pytest.param("gpu", marks=pytest.mark.requires_gpu("sm_90"))])
+@pytest.fixture(
+    params=[
+        "simulator",
+        pytest.param("gpu", marks=[pytest.mark.requires_gpu("sm_90"), _ENDS_THE_PROCESS]),
+    ]
+)
 def run_sound(request):
     """``snippet.run`` for a correct sm_90 kernel: on a GPU, or assembled and under many seeds."""
 

@@ -61,7 +61,8 @@ def test_a_warp_barrier_joins_only_its_members(run_sound):
 
 def test_a_cluster_barrier_orders_distributed_shared_memory(run_sound):
     step = f"""@%first st.shared::cluster.u32 [%r1], %result; barrier.cluster.arrive.aligned;
-    add.u32 %r3, %r3, 1; barrier.cluster.wait.aligned; ld.shared.u32 %result, [words]; {CLUSTER_SYNC}"""
+    add.u32 %r3, %r3, 1; barrier.cluster.wait.aligned;
+    ld.shared.u32 %result, [words]; {CLUSTER_SYNC}"""
     body = f"""mov.u32 %r0, %cluster_ctarank; add.u32 %r0, %r0, 1; and.b32 %r0, %r0, 3;
     mov.u32 %r1, words; mapa.shared::cluster.u32 %r1, %r1, %r0; mov.u32 %result, %block;
     {CLUSTER_SYNC} {repeat(3, step)}"""
@@ -91,8 +92,8 @@ def test_a_cluster_barrier_does_not_wait_for_threads_that_have_exited(run_sound)
         ("member-mask", "bar.warp.sync 0xFFFF;", "0xffff"),
         ("cluster-barrier-order", "barrier.cluster.arrive; barrier.cluster.arrive;", "again"),
         ("deadlock", "barrier.cluster.wait;", "lacks warps 0-1 of rank 0"),
-        ("out-of-bounds", "mapa.shared::cluster.u32 %r0, words, 1; st.shared::cluster.u32 [%r0], 0;",
-         "rank 1 in a cluster of 1"),
+        ("out-of-bounds", "mapa.shared::cluster.u32 %r0, words, 1;"
+         "st.shared::cluster.u32 [%r0], 0;", "rank 1 in a cluster of 1"),
     ],
 )  # fmt: skip
 def test_a_misused_barrier_is_reported(rule, body, text):

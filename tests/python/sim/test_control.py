@@ -80,12 +80,14 @@ def test_module_variables_start_with_their_initializers(run_sound):
     variables = """.const .align 4 .u32 table[4] = {5, 1 << 4, -1};
     .global .align 4 .u32 cell[2] = {0, 42}; .global .align 8 .u64 link = generic(cell) + 4;"""
     body = """mov.u64 %d0, table; and.b32 %r0, %lane, 3; mad.wide.u32 %d0, %r0, 4, %d0;
-    ld.const.u32 %r1, [%d0]; ld.global.u64 %d1, [link]; ld.u32 %r2, [%d1]; add.u32 %result, %r1, %r2;"""
+    ld.const.u32 %r1, [%d0]; ld.global.u64 %d1, [link]; ld.u32 %r2, [%d1];
+    add.u32 %result, %r1, %r2;"""
     assert run_sound(body, before=variables)[0, :4].tolist() == [47, 58, 41, 42]
 
 
 def test_literals_and_vector_registers_read_as_ptx_defines(run_sound):
-    body = """.reg .v2 .b32 pair; .reg .f32 x; mov.u32 pair.x, 010 + 0b11 * 2; mov.u32 pair.y, 0x10U;
+    body = """.reg .v2 .b32 pair; .reg .f32 x; mov.u32 pair.x, 010 + 0b11 * 2;
+    mov.u32 pair.y, 0x10U;
     @%first st.shared.v2.b32 [words + 2 * 4], pair; bar.sync 0; ld.shared.u32 %r0, [words+12];
     mov.f32 x, -1.5e+2; mul.f32 x, x, 0fC0000000; cvt.rni.u32.f32 %r1, x;
     mad.lo.u32 %result, %r0, WARP_SZ, %r1; add.u32 %result, %result, pair.x;"""
@@ -101,7 +103,8 @@ def test_indices_count_x_fastest_in_three_dimensions():
         for axis in "zyx"
     )
     stores = "".join(f"mov.u32 a, {name}; st.u32 [p+{4 * i}], a;" for i, name in enumerate(names))
-    ptx = f"""{HEADER.format(arch="sm_90")} .entry k(.param .u64 out) {{ .reg .b32 a, b, n; .reg .b64 p;
+    ptx = f"""{HEADER.format(arch="sm_90")} .entry k(.param .u64 out) {{
+    .reg .b32 a, b, n; .reg .b64 p;
     mov.u32 n, 0; {place} ld.param.u64 p, [out]; mad.wide.u32 p, n, 64, p; {stores} }}"""
     out = np.zeros((2, 6, 4, 3, 4, 5, 16), np.uint32)
     sim.run_ptx(ptx, out, grid=(4, 6, 2), block=(5, 4, 3), cluster=(2, 3), smem=48)

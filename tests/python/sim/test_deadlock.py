@@ -16,7 +16,8 @@ SPINS = {
     "counting in memory": f"spin: {POLL} red.add.u32 [%memory+64], 1; {UNTIL_SET}",
     "counting in local memory": f""".local .b32 tries; st.local.b32 [tries], 0; spin: {POLL}
         ld.local.b32 %r1, [tries]; add.u32 %r1, %r1, 1; st.local.b32 [tries], %r1; {UNTIL_SET}""",
-    "backing off": f"mov.u32 %r1, 1; spin: nanosleep.u32 %r1; add.u32 %r1, %r1, 3; {POLL} {UNTIL_SET}",
+    "backing off": f"""mov.u32 %r1, 1; spin: nanosleep.u32 %r1; add.u32 %r1, %r1, 3;
+        {POLL} {UNTIL_SET}""",
     "atomic": f"spin: atom.acquire.gpu.cas.b32 %r0, [%memory+8], 1, 1; {UNTIL_SET}",
     "with an inner loop": f"spin: {repeat(50, '')} {POLL} {UNTIL_SET}",
     "around a barrier": f"""mov.u32 %r0, 0; spin: @%first {POLL} setp.eq.u32 %p0, %r0, 0;

@@ -43,7 +43,8 @@ def record(parity):
             22,
         ),
         (
-            init(1) + ARRIVE + record(0) + "mbarrier.inval.shared.b64 [bars];" + init(1) + record(0),
+            init(1) + ARRIVE + record(0) + "mbarrier.inval.shared.b64 [bars];"
+            + init(1) + record(0),
             21,
         ),
         (
@@ -68,7 +69,8 @@ def test_an_arrival_returns_a_token_for_its_phase(run_sound):
 
 def test_a_ring_delivers_every_item_in_order(run_sound):
     slot = """and.b32 %r0, i, 1; shr.u32 %r1, i, 1; and.b32 %r1, %r1, 1; xor.b32 %r2, %r1, 1;
-    mov.u32 %r3, bars; mad.lo.u32 %r3, %r0, 8, %r3; mov.u32 %r4, words; mad.lo.u32 %r4, %r0, 4, %r4;"""
+    mov.u32 %r3, bars; mad.lo.u32 %r3, %r0, 8, %r3; mov.u32 %r4, words;
+    mad.lo.u32 %r4, %r0, 4, %r4;"""
     produce = f"""{slot} {wait("%r3+16", "%r2")} st.shared.u32 [%r4], i;
     mbarrier.arrive.shared.b64 _, [%r3];"""
     consume = f"""{slot} {wait("%r3", "%r1")} ld.shared.u32 %r5, [%r4];
@@ -94,9 +96,12 @@ def test_every_cta_of_a_cluster_can_arrive_on_one_barrier(run_sound):
     [
         ("mbarrier-count", init(0), "got 0"),
         ("mbarrier-count", init(2**20), "got 1048576"),
-        ("mbarrier-count", init(1) + "mbarrier.expect_tx.shared.b64 [bars], 1048576;", "transaction"),
-        ("mbarrier-count", init(1) + "mbarrier.arrive.noComplete.shared.b64 %d0, [bars], 1;", "completed"),
-        ("mbarrier-surplus-arrival", init(2) + "mbarrier.arrive.shared.b64 _, [bars], 3;", "only 2 of 2"),
+        ("mbarrier-count", init(1) + "mbarrier.expect_tx.shared.b64 [bars], 1048576;",
+         "transaction"),
+        ("mbarrier-count", init(1) + "mbarrier.arrive.noComplete.shared.b64 %d0, [bars], 1;",
+         "completed"),
+        ("mbarrier-surplus-arrival", init(2) + "mbarrier.arrive.shared.b64 _, [bars], 3;",
+         "only 2 of 2"),
         ("mbarrier-uninitialized", ARRIVE, "shared bars of block"),
         ("mbarrier-reinit", init(2) + ARRIVE + init(2), "already live"),
         ("mbarrier-overwritten", init(1) + "st.shared.u32 [bars+4], 0;" + ARRIVE, "ordinary write"),
@@ -132,14 +137,16 @@ def test_a_wait_before_init_returns_false_with_a_warning_when_not_strict():
 def test_cancelled_clusters_are_each_handed_out_once(cluster):
     cancel = """clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes
     .multicast::cluster::all.b128 [words], [bars];"""
-    body = f""".reg .b128 response; mov.u32 %r1, %block; mov.u32 %r2, 0; mov.u32 %r3, %cluster_ctarank;
+    body = f""".reg .b128 response; mov.u32 %r1, %block; mov.u32 %r2, 0;
+    mov.u32 %r3, %cluster_ctarank;
     {init(1)} fence.mbarrier_init.release.cluster;
     work: mad.wide.u32 %d0, %r1, 4, %memory; red.add.u32 [%d0], 1; add.u32 %result, %result, 1;
     mbarrier.arrive.expect_tx.shared.b64 _, [bars], 16; fence.proxy.async; {CLUSTER_SYNC}
     {only("eq %r3, 0", cancel)} {wait("bars", "%r2", ".acquire.cluster")} xor.b32 %r2, %r2, 1;
     ld.shared.b128 response, [words];
     clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 %p0, response;
-    @%p0 clusterlaunchcontrol.query_cancel.get_first_ctaid.v4.b32.b128 {{%r1, %r4, %r5, _}}, response;
+    @%p0 clusterlaunchcontrol.query_cancel.get_first_ctaid.v4.b32.b128
+    {{%r1, %r4, %r5, _}}, response;
     add.u32 %r1, %r1, %r3; @%p0 bra work; {CLUSTER_SYNC}"""
     ptx = source(body, arch="sm_100a")
     nvidia.assemble(ptx, "sm_100a")

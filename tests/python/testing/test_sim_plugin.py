@@ -108,7 +108,8 @@ def test_the_device_fixture_adds_a_gpu_only_if_it_is_capable(
     gpus = [gpu.Gpu("GPU", Arch.parse(present))] if present else []
     monkeypatch.setattr(gpu, "visible", lambda: gpus)
     pytester.makepyfile(
-        f"import pytest\n{marker}\ndef test_it(device): print('\\non', device.arch, device.simulated)"
+        f"import pytest\n{marker}\ndef test_it(device):"
+        "print('\\non', device.arch, device.simulated)"
     )
     result = pytester.runpytest("-s")
     result.assert_outcomes(passed=len(expected), skipped=2 - len(expected))
