@@ -302,7 +302,8 @@ def values(name: str, value: Any, dtype: str | None) -> Data:
         before(assign(packed[0], value))
         return registers(name, packed)
     dtype = dtype or given or ("float32" if isinstance(items[0], float) else "uint32")
-    if len(items) == 1:
+    # On an unknown target TVM computes narrow floats as float32, so only storage has their bits.
+    if len(items) == 1 and bits_of(dtype) >= 32:
         return Scalar(_scalar(name, items[0], dtype), dtype)
     staged = scratch(dtype, len(items))
     for i, item in enumerate(items):

@@ -52,7 +52,7 @@ def _swap(op: str, data: Data) -> Form:
         raise BrokenRule(f"op={op!r} takes {listed(_SWAP_BITS[op])} bits, got {data}")
     if data.bits == 128:
         require(SM90, "a 128-bit swap")
-    whole = data.count == 1 and data.bits < 128
+    whole = data.count == 1 and data.bits in (32, 64)
     return Form("", f"b{data.bits}", data.dtype if whole else f"uint{data.bits}")
 
 

@@ -150,5 +150,6 @@ def test_compile_names_a_target_that_has_the_instruction(call, arch, named):
 
 
 def test_an_unknown_target_refuses_nothing():
-    kernel = kernel_of(lambda o: G5.wait.ld())
-    assert "tcgen05.wait::ld" in tirx_sync.emit(kernel, "sm_50").cuda
+    kernel = kernel_of(lambda o: G5.wait.ld(), fp8_load, lambda o: P.red(o.ptr("bfloat16"), 1.5))
+    cuda = tirx_sync.emit(kernel, "sm_50").cuda
+    assert all(text in cuda for text in ("tcgen05.wait::ld", "v4.e4m3x4", "add.noftz.bf16"))
