@@ -10,7 +10,10 @@ class Commit : public AsyncOp {
   Commit(Warp& warp, int lane, const Inst& inst)
       : AsyncOp(AsyncKind::kTensor, warp, Bit(lane), inst) {
     CtaGroup checked(agent(), inst.mode);
-    Ref barrier = ResolveMBarrier(agent(), inst.space, warp.Address(inst.ops[0], lane));
+    // Triton 3.6 passes a shared address where a generic one is due, and hardware takes it.
+    uint64_t address = warp.Address(inst.ops[0], lane);
+    Space space = address < kWindowSize ? Space::kSharedCluster : inst.space;
+    Ref barrier = ResolveMBarrier(agent(), space, address);
     uint64_t mask = inst.ops.size() > 1 ? warp.Get(inst.ops[1], lane) : Bit(barrier.cta->rank);
     for (int rank : MulticastRanks(agent(), mask)) {
       barriers_.push_back(MBarrierIn(agent(), barrier, rank));

@@ -39,9 +39,10 @@ def with_pointers(
 
 @triton.jit
 def with_descriptors(a, b, c, K: tl.constexpr, SPECIALIZE: tl.constexpr):
-    row = tl.program_id(0) * c.block_shape[0]
-    column = tl.program_id(1) * c.block_shape[1]
-    total = tl.zeros(c.block_shape, tl.float32)
+    BM: tl.constexpr = c.block_shape[0]
+    BN: tl.constexpr = c.block_shape[1]
+    row, column = tl.program_id(0) * BM, tl.program_id(1) * BN
+    total = tl.zeros((BM, BN), tl.float32)
     for k in tl.range(0, K, a.block_shape[1], warp_specialize=SPECIALIZE):
         total = tl.dot(a.load([row, k]), b.load([column, k]).T, total)
     c.store([row, column], total.to(c.dtype))
