@@ -124,11 +124,8 @@ class AsyncStore : public AsyncOp {
       : AsyncOp(AsyncKind::kMBarrier, warp, Bit(lane), inst),
         form_(inst.Attached<StoreForm>()),
         size_(form_.count * Bytes(inst.type)),
-        to_(Resolve(agent(), inst.space, warp.Address(inst.ops[0], lane), size_, size_)) {
-    if (to_.space != (form_.signals ? Space::kShared : Space::kGlobal)) {
-      Fail(agent(), "out-of-bounds",
-           Str(Describe(to_), " is not in ", form_.signals ? "shared" : "global", " memory"));
-    }
+        to_(ResolveIn(agent(), form_.signals ? Space::kShared : Space::kGlobal,
+                      warp.Address(inst.ops[0], lane), size_, size_)) {
     for (int i = 0; i < form_.count; ++i) {
       uint64_t value = warp.Get(inst.ops[1 + i], lane);
       std::memcpy(bytes_ + i * Bytes(inst.type), &value, Bytes(inst.type));
@@ -185,8 +182,10 @@ void ZeroShared(Warp& warp, const Inst& inst, Mask lanes) {
     Agent agent{warp, lane, inst};
     uint64_t size = warp.Get(inst.ops[1], lane), address = warp.Address(inst.ops[0], lane);
     RequireMultiple(agent, size, 8);
-    if (size)
-      std::memset(Access(agent, inst.space, address, size, 8, AccessKind::kWrite, {}), 0, size);
+    if (size == 0) continue;
+    Ref to = ResolveIn(agent, Space::kShared, address, size, 8);
+    Touch(agent, to, size, AccessKind::kWrite, {});
+    std::memset(to.data, 0, size);
   }
 }
 

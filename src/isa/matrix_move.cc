@@ -44,10 +44,7 @@ constexpr auto kToRow = [](uint8_t* reg, uint8_t* row, size_t n) { std::memcpy(r
 
 uint8_t* SharedRow(Warp& warp, const Inst& inst, const Operand& op, int lane, AccessKind kind) {
   Agent agent{warp, lane, inst};
-  Ref ref = Resolve(agent, inst.space, warp.Address(op, lane), kChunk, kChunk);
-  if (ref.space != Space::kShared) {
-    Fail(agent, "out-of-bounds", Str(Describe(ref), " is not in shared memory"));
-  }
+  Ref ref = ResolveIn(agent, Space::kShared, warp.Address(op, lane), kChunk, kChunk);
   Touch(agent, ref, kChunk, kind, {});
   return ref.data;
 }

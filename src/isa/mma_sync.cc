@@ -204,7 +204,7 @@ void DecodeMultiply(Decoder& d) {
     if (d.Accept(form)) d.Refuse(Str(".", form, " is not modelled"));
   }
   for (Element* element : {&f.d, &f.a, &f.b, &f.c}) *element = TakeElement(d);
-  if (!IsModelled(f)) d.Refuse("this shape is not modelled for these types");
+  if (!f.m || !IsModelled(f)) d.Refuse("this shape is not modelled for these types");
   d.Expect("row");
   d.Expect("col");
   if (f.a.bits == 1) {

@@ -61,8 +61,9 @@ void Alloc(Warp& warp, const Inst& inst, Mask lanes) {
     Fail(agent, "tmem-columns",
          Str("asks for ", columns, " columns, but its peer asked for ", block.columns));
   }
-  uint64_t slot = warp.Address(inst.ops[0], 0);
-  Store(Access(agent, inst.space, slot, 4, 4, AccessKind::kWrite, {}), block.column);
+  Ref slot = ResolveIn(agent, Space::kShared, warp.Address(inst.ops[0], 0), 4, 4);
+  Touch(agent, slot, 4, AccessKind::kWrite, {});
+  Store(slot.data, block.column);
 }
 
 void Dealloc(Warp& warp, const Inst& inst, Mask lanes) {

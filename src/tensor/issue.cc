@@ -47,6 +47,15 @@ ReduceOp TakeReduceOp(Decoder& d) {
   return ReduceOp(d.ExpectOneOf({"add", "min", "max", "inc", "dec", "and", "or", "xor"}));
 }
 
+Ref ResolveIn(const Agent& agent, Space required, uint64_t address, uint64_t size, uint32_t align) {
+  Ref ref = Resolve(agent, agent.inst.space, address, size, align);
+  if (ref.space != required) {
+    const char* name = required == Space::kShared ? "shared" : "global";
+    Fail(agent, "out-of-bounds", Str(Describe(ref), " is not in ", name, " memory"));
+  }
+  return ref;
+}
+
 void RequireMultiple(const Agent& agent, uint64_t size, uint32_t unit) {
   if (size % unit == 0) return;
   Fail(agent, "misaligned-access", Str("the size, ", size, " bytes, is not a multiple of ", unit));

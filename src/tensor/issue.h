@@ -57,6 +57,9 @@ bool TakeReceivers(Decoder& d);
 
 ReduceOp TakeReduceOp(Decoder& d);
 
+// `Resolve` in the instruction's space, for an address that must turn out to be in `required`.
+Ref ResolveIn(const Agent& agent, Space required, uint64_t address, uint64_t size, uint32_t align);
+
 // Faults unless `size` is a multiple of `unit`.
 void RequireMultiple(const Agent& agent, uint64_t size, uint32_t unit);
 

@@ -100,14 +100,15 @@ CtaGroup::CtaGroup(const Agent& agent, int size) : size(size) {
 int TakeCtaGroup(Decoder& d) { return 1 + d.ExpectOneOf({"cta_group::1", "cta_group::2"}); }
 
 uint32_t UniformValue(const Agent& agent, const Operand& op, std::string_view what) {
-  const uint32_t* row = agent.warp.U32(op);
+  uint64_t first = agent.warp.Address(op, 0);
   for (int lane = 1; lane < kWarpSize; ++lane) {
-    if (row[lane] == row[0]) continue;
+    uint64_t other = agent.warp.Address(op, lane);
+    if (other == first) continue;
     Fail(agent, "tmem-divergent-operand",
-         Str(what, " must be the same in all lanes, but is ", Hex{row[0]}, " in lane 0 and ",
-             Hex{row[lane]}, " in lane ", lane));
+         Str(what, " must be the same in all lanes, but is ", Hex{first}, " in lane 0 and ",
+             Hex{other}, " in lane ", lane));
   }
-  return static_cast<uint32_t>(row[0] + op.displacement);
+  return first;
 }
 
 void ShiftLanesDown(const Agent& agent, Cta& cta, uint32_t column) {

@@ -4,12 +4,15 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import triton
 import triton_matmuls as matmuls
+from packaging.version import Version
 from triton_launch import Descriptor, Launch
 
 # Triton leaves out the tcgen05 fences, which hardware has never been seen to need.
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tcgen05-fence")
 
+RECENT = pytest.mark.skipif(Version(triton.__version__) < Version("3.9"), reason="needs Triton 3.9")
 RNG = np.random.default_rng
 
 
@@ -58,9 +61,9 @@ def test_matmul_through_pointers(dtype, tile, majors, warps, instruction):
     ("dtype", "tile", "options", "instruction"),
     [
         ("float16", (128, 128, 64), {}, "cp.async.bulk.tensor"),
-        ("bfloat16", (128, 64, 32), {"SPECIALIZE": True}, "setmaxnreg"),
+        pytest.param("bfloat16", (128, 64, 32), {"SPECIALIZE": True}, "setmaxnreg", marks=RECENT),
         ("float8_e4m3fn", (64, 64, 32), {}, "kind::f8f6f4"),
-        ("float16", (256, 128, 64), {"num_ctas": 2}, "barrier.cluster"),
+        pytest.param("float16", (256, 128, 64), {"num_ctas": 2}, "barrier.cluster", marks=RECENT),
     ],
 )
 def test_matmul_through_tma_with_ragged_edges(dtype, tile, options, instruction):
