@@ -90,12 +90,19 @@ def _no_collections() -> Iterator[None]:
 @_no_collections()
 def _findings(func: tirx.PrimFunc) -> list[Finding]:
     ignored = _ignored(func)
+    rules = [rule for rule in RULES.values() if rule.name not in ignored]
     found: dict[object, Finding] = {}
-    for kernel in kernels(func):
-        for rule in RULES.values():
-            for fault in () if rule.name in ignored else rule.find(kernel):
-                where = fault.at.locate()
-                severity = fault.severity or rule.severity
-                finding = Finding(rule.name, severity, fault.message, where, rule.fix)
-                found.setdefault((rule.name, where or fault.message), finding)
+    try:
+        for kernel in kernels(func):
+            for rule in rules:
+                for at, message, severity in rule.find(kernel):
+                    where = at.locate()
+                    finding = Finding(
+                        rule.name, severity or rule.severity, message, where, rule.fix
+                    )
+                    found.setdefault((rule.name, where or message), finding)
+    except RecursionError:  # TVM may well compile it, so this must not stop it.
+        message = "the kernel is nested too deeply to be checked in full"
+        fix = "raise the limit with sys.setrecursionlimit"
+        found[None] = Finding("too-deep", "warning", message, location(func.span), fix)
     return sorted(found.values(), key=lambda f: (f.location is None, f.location or 0, f.rule))

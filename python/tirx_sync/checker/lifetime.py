@@ -67,6 +67,8 @@ class _Lifetimes:
         return not any(first < barrier < last for barrier in self._barriers)
 
     def _report(self, name: str, at: Op, message: str, arrival: Arrival, *earlier: Op) -> None:
+        if any(found == name and fault.at is at for found, fault in self.faults):
+            return
         doubtful = {guard for guard in arrival.trail.guards if not guard.decidable}
         doubtful -= self._common | set(at.guards)
         if not doubtful and (when := arrival.condition(*earlier)) is not None:
@@ -101,10 +103,12 @@ class _Lifetimes:
                 return heap._replace(early=_without(heap.early, free))
         total = sum(block.number("columns") or 0 for block in (*heap.live, op))
         if total > COLUMNS and heap.live and not _is_exclusive(op):
-            if any(self._side_by_side(op, free) for free in self._frees):
-                return None
-            message = f"{total} TMEM columns would be live, of {COLUMNS}, so tcgen05.alloc hangs"
-            self._report("tmem-overflow", op, message, arrival, *heap.live)
+            if not any(self._side_by_side(op, free) for free in self._frees):
+                message = (
+                    f"{total} TMEM columns would be live, of {COLUMNS}, so tcgen05.alloc hangs"
+                )
+                self._report("tmem-overflow", op, message, arrival, *heap.live)
+            return None
         return heap._replace(live=(*heap.live, op))
 
     def _free(self, heap: _Heap, arrival: Arrival) -> _Heap | None:

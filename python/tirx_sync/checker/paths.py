@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..compiler.outline.model import JUMPS, Branch, Guard, Kernel, Kind, Loop, Node, Op
+from ..compiler.outline.model import JUMPS, Branch, Guard, Kernel, Kind, Loop, Node, Op, walk
+from ..compiler.outline.values import unknown
 from .witness import described, inputs_for
 
 State = TypeVar("State", bound=Hashable)
 
-# Paths beyond this many are not followed, which can hide a fault but not invent one.
+# Paths beyond these limits are not followed, which can hide a fault but not invent one.
 _MOST_PATHS = 32
+_MOST_STEPS = 20_000
 
 
 class Trail(NamedTuple):
@@ -26,11 +28,13 @@ class Trail(NamedTuple):
 
     ``guards`` are the turns that mattered to its state. It has ``skipped`` if one of them went
     around something that would have changed the state, and ``looped`` if it has been around a loop.
+    ``born`` is the operation that started it.
     """
 
     guards: frozenset[Guard] = frozenset()
     skipped: bool = False
     looped: bool = False
+    born: Op | None = None
 
 
 class _Path(NamedTuple):
@@ -49,6 +53,7 @@ class Arrival(NamedTuple):
     op: Op
     trail: Trail
     around: tuple[Guard, ...]
+    loops: tuple[Loop, ...]
 
     @property
     def is_end(self) -> bool:
@@ -62,6 +67,10 @@ class Arrival(NamedTuple):
         Code under a guard that inputs do not settle is taken to be reachable. Such a guard might
         rule out the turn that skipped something, so then it must stand around ``earlier`` as well.
         """
+        born = self.trail.born
+        entered = (loop for loop in self.loops if born is None or born.order not in loop.span)
+        if any(_varies_with(self.op, loop) for loop in entered):
+            return None  # It may not run until a trip has changed the state.
         here = {*self.around, *self.op.guards}
         guards = {*self.trail.guards, *here, *(guard for op in earlier for guard in op.guards)}
         shared = here.intersection(*(op.guards for op in earlier))
@@ -90,10 +99,10 @@ def follow(
     It returns the next state, or ``None`` to follow this one no further. ``start`` may begin a
     new state at an operation. Loops are followed for at most ``trips`` trips.
     """
-    walk = _Walk(kernel, frozenset(kinds), step, start, trips)
+    walker = _Walk(kernel, frozenset(kinds), step, start, trips)
     paths = dict.fromkeys(_Path(state, Trail()) for state in initial)
     end = Op(Kind.EXIT, frozenset(), {}, lambda: None, kernel.threads, alive=kernel.threads)
-    walk.block([*walk.relevant(kernel.body), end], paths, ())
+    walker.block([*walker.relevant(kernel.body), end], paths, ())
 
 
 @dataclass
@@ -106,8 +115,9 @@ class _Walk(Generic[State]):
 
     def __post_init__(self) -> None:
         self._jumped: dict[Kind, _Paths] = {}
-        self._outside = 0
+        self._outside = self._steps = 0
         self._starting = True
+        self._loops: tuple[Loop, ...] = ()
 
     def relevant(self, nodes: list[Node]) -> list[Node]:
         kept: list[Node] = []
@@ -127,6 +137,8 @@ class _Walk(Generic[State]):
 
     def block(self, nodes: list[Node], paths: _Paths, around: tuple[Guard, ...]) -> _Paths | None:
         for node in nodes:
+            if self._steps > _MOST_STEPS:
+                return None
             if not paths and not self._starting:
                 break
             if isinstance(node, Op):
@@ -150,15 +162,16 @@ class _Walk(Generic[State]):
             return None
         if op.kind is Kind.TRAP:
             return None
+        self._steps += len(paths)
         after: _Paths = {}
         for path in paths:
-            state = self.step(path.state, Arrival(self.kernel, op, path.trail, around))
+            state = self.step(path.state, Arrival(self.kernel, op, path.trail, around, self._loops))
             if state is not None:
                 after[path if state is path.state else _Path(state, path.trail)] = None
         if op.kind is Kind.EXIT:
             return None if op.takes_all else paths
         if self._starting and len(after) < _MOST_PATHS and (state := self.start(op)) is not None:
-            after[_Path(state, Trail())] = None
+            after[_Path(state, Trail(born=op))] = None
         return after
 
     def _fork(
@@ -185,7 +198,9 @@ class _Walk(Generic[State]):
                     continue
                 skipped = other is not None and path in paths
                 if (guard.decidable or not skipped) and len(joined) < _MOST_PATHS:
-                    trail = Trail(trail.guards | {turn}, trail.skipped or skipped, trail.looped)
+                    trail = trail._replace(
+                        guards=trail.guards | {turn}, skipped=trail.skipped or skipped
+                    )
                     joined[_Path(state, trail)] = None
         return joined
 
@@ -200,28 +215,49 @@ class _Walk(Generic[State]):
         return self._fork(Guard.of(test), paths, around, run, lambda leaving, _: leaving)
 
     def _body(self, loop: Loop, done: int, paths: _Paths, around: tuple[Guard, ...]) -> _Paths:
-        outer = self._jumped, self._outside, self._starting
+        outer = self._jumped, self._outside, self._starting, self._loops
+        self._loops = (*self._loops, loop)
         self._jumped, self._outside, self._starting = {}, len(around), self._starting and not done
-        # Later trips are followed for the faults that they meet, and for what they change.
+        if done and _may_end_unseen(loop):
+            around = (*around, Guard(unknown(), True))
         marked = {_looped(path) if done else path: path for path in paths}
         ended = self.block(loop.body, dict.fromkeys(marked), around) or {}
         ended = {**ended, **self._jumped.get(Kind.CONTINUE, {})}
         ended = {marked.get(path, path): None for path in ended}
-        # Whether a break comes before or after what the loop does to a state is rarely certain.
-        states = {path.state for path in ended}
-        broken = {
+        # A break that inputs do not settle is taken to come between two trips.
+        leaving = {
             path: None
             for path in self._jumped.get(Kind.BREAK, {})
-            if path.state not in states and all(turn.decidable for turn in path.trail.guards)
+            if all(turn.decidable for turn in path.trail.guards)
         }
-        self._jumped, self._outside, self._starting = outer
-        if ended and ended.keys() != paths.keys() and done + 1 < self.trips:
+        self._jumped, self._outside, self._starting, self._loops = outer
+        # States are started on the first trip only. The last would leave the same ones behind.
+        leaving.update((path, None) for path in ended if not done and _each_trip(path, loop))
+        if done + 1 == self.trips:
+            settled = {path.state for path in paths}
+            ended = {path: None for path in ended if path.state in settled}
+        elif ended and ended.keys() != paths.keys():
             ended = self._trip(loop, done + 1, ended, around) or {}
-        return {**ended, **broken}
+        return {**ended, **leaving}
 
 
 def _looped(path: _Path) -> _Path:
     return _Path(path.state, path.trail._replace(looped=True))
+
+
+def _varies_with(op: Op, loop: Loop) -> bool:
+    return any(leaf.loop in loop.span for guard in op.guards for leaf in guard.test.leaves)
+
+
+def _each_trip(path: _Path, loop: Loop) -> bool:
+    """Whether every trip of the loop starts this path."""
+    born = path.trail.born
+    return born is not None and born.order in loop.span and not _varies_with(born, loop)
+
+
+def _may_end_unseen(loop: Loop) -> bool:
+    ops = (node for node in walk(loop.body) if isinstance(node, Op))
+    return any(op.kind in (Kind.BREAK, Kind.EXIT) and _varies_with(op, loop) for op in ops)
 
 
 def _matters(body: list[Node]) -> bool:

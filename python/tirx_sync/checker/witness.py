@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import weakref
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -13,17 +14,23 @@ from ..compiler.outline.values import Number, Symbol, Value
 
 Inputs = dict[Symbol, Number]
 
+_SEARCHES: weakref.WeakKeyDictionary[Kernel, dict[frozenset[Guard], Inputs | None]] = (
+    weakref.WeakKeyDictionary()
+)
 _ATTEMPTS = 1500
+_MOST_FAILURES = 200
 _MOST_TRIPS = 4096
 _MOST_TRIPS_BY_THREAD = 32
 
 
 def inputs_for(kernel: Kernel, guards: Iterable[Guard]) -> Inputs | None:
     """Inputs under which all the guards hold that inputs can settle, if any are found."""
-    guards = set(guards)
+    guards, known = frozenset(guards), _SEARCHES.setdefault(kernel, {})
     if any(guard.opposite in guards for guard in guards):
         return None
-    return next(launches(kernel, guards), None)
+    if guards not in known and sum(found is None for found in known.values()) < _MOST_FAILURES:
+        known[guards] = next(launches(kernel, guards), None)
+    return known.get(guards)
 
 
 def launches(kernel: Kernel, guards: Iterable[Guard], *values: Value) -> Iterator[Inputs]:

@@ -1,3 +1,4 @@
+import contextlib
 import warnings
 
 import pytest
@@ -95,3 +96,23 @@ def test_each_launch_of_a_function_has_its_own_block(threads, rule):
                     T.tvm_storage_sync("shared")
 
     expect(kernel, rule, on="cta_sync")
+
+
+@pytest.mark.parametrize("depth, rules", [(20, []), (400, ["too-deep"])])
+def test_a_kernel_too_deep_to_check_is_a_warning(depth, rules):
+    def nest(n):
+        with contextlib.ExitStack() as frames:
+            for bound in range(depth):
+                frames.enter_context(T.If(n > bound))
+                frames.enter_context(T.Then())
+            T.evaluate(T.cuda.cta_sync())
+
+    @T.prim_func
+    def kernel(n: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([32])
+        nest(n)
+
+    findings = tirx_sync.check(kernel, "sm_100a")
+    assert [finding.rule for finding in findings if finding.severity == "warning"] == rules

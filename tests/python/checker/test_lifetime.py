@@ -157,6 +157,24 @@ def test_allocations_add_up_over_the_trips_of_a_loop(trips, rule):
     expect(kernel, rule, "640 TMEM columns")
 
 
+@pytest.mark.parametrize("last_freed", [True, False])
+def test_each_trip_may_free_the_block_of_the_trip_before(last_freed):
+    @T.prim_func
+    def kernel(n: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([32])
+        slot = T.shared_scalar("uint32")
+        for i in range(n):
+            if i > 0:
+                T.evaluate(dealloc(slot, 512))
+            T.evaluate(alloc(slot, 512))
+        if last_freed and n > 0:
+            T.evaluate(dealloc(slot, 512))
+
+    expect(kernel, None if last_freed else "tmem-leak")
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_the_permit_is_kept_until_the_last_trip(inside):
     @T.prim_func

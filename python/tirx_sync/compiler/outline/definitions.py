@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .values import Symbol, Value, apply, unknown
 
 _LOOK_BACK = 24
-_MAX_DEPTH = 40
+_MAX_DEPTH = 24
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .definitions import Scope
 from .model import JUMPS, Branch, Guard, Kind, Loop, Node, Op, where
-from .values import Symbol, Value, apply, operands, unknown
+from .values import Value, apply, operands, unknown
 
 
 @dataclass
@@ -94,10 +94,12 @@ def _branch(draft: If, reach: _Reach, nodes: list[Node]) -> _Reach:
     for gone, left in ((first, second), (second, first)):
         if not gone.threads and taken == skipping:
             return after._replace(threads=left.threads, alive=left.alive, guards=left.guards)
+    together = first.threads == second.threads
+    passing = apply("or", _passing(first, reach), _passing(second, reach))
     return after._replace(
         threads=first.threads | second.threads,
         alive=first.alive | second.alive,
-        guards=(*reach.guards, _doubt([*first.guards, *second.guards], reach.guards)),
+        guards=(*reach.guards, Guard.of(passing if together else unknown())),
     )
 
 
@@ -122,15 +124,20 @@ def _loop(draft: Repeat, reach: _Reach, nodes: list[Node]) -> _Reach:
     if Kind.EXIT not in after.jumps:
         return reach
     alive = after.alive if rest is None else reach.alive
-    guards = (*reach.guards, _doubt(list(after.guards), reach.guards))
+    skipping = Value() if rest is None else apply("not", rest)
+    passing = apply("or", skipping, _passing(after, reach))
+    together = after.threads in (0, reach.threads) and passing.terms
+    guards = (*reach.guards, Guard.of(passing if together else unknown()))
     jumps = reach.jumps | {Kind.EXIT}
     return reach._replace(threads=reach.threads & alive, alive=alive, guards=guards, jumps=jumps)
 
 
-def _doubt(inner: list[Guard], outer: tuple[Guard, ...]) -> Guard:
-    """A guard for code that a jump under ``inner`` may have skipped."""
-    tests = tuple(guard.test for guard in inner if guard not in outer)
-    return Guard(Value.of(Symbol("depends", object(), tests)), True)
+def _passing(end: _Reach, outer: _Reach) -> Value:
+    """When control gets from ``outer`` to ``end`` without a jump."""
+    test = Value(int(end.threads != 0))
+    for guard in end.guards[len(outer.guards) :]:
+        test = apply("and", test, guard.test if guard.holds else apply("not", guard.test))
+    return test
 
 
 def _split(test: Value, threads: int, holds: bool = True) -> tuple[int, Value | None]:

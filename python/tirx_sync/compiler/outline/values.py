@@ -11,7 +11,7 @@ import numpy as np
 
 # One number for the whole CTA, or an array with one for each thread.
 Number = Any
-Role = Literal["input", "counter", "buffer", "mapped", "load", "apply", "depends", "unknown"]
+Role = Literal["input", "counter", "buffer", "mapped", "load", "apply", "unknown"]
 _NO_SYMBOLS: frozenset[Symbol] = frozenset()
 
 
@@ -24,7 +24,7 @@ class Symbol:
         ``input`` is chosen at launch; ``counter`` counts the trips of a loop from zero; ``buffer``
         is the address of the :class:`Buffer` in ``key``; ``mapped`` moves an address to the CTA of
         rank ``args[0]``; ``load`` is read from the address ``args[0]``; ``apply`` is the operator
-        ``key`` on ``args``; ``depends`` follows from ``args`` in some other way.
+        ``key`` on ``args``.
     limit
         An input or a counter is below this, if it is known.
     loop
