@@ -4,6 +4,9 @@
 #include "core/machine.h"
 #include "core/spin_probe.h"
 
+// Keeps the building of messages out of `Access`, into which all else is inlined.
+#define SIM_RARE [[gnu::noinline, gnu::cold]]
+
 namespace sim {
 namespace {
 
@@ -31,7 +34,8 @@ std::string SharedName(const Cta& cta, uint64_t offset) {
   return Str("shared ", Offset(SourceName(owner->variable->name), offset - owner->offset));
 }
 
-[[noreturn]] void OutOfBounds(const Agent& agent, uint64_t size, const std::string& where) {
+SIM_RARE [[noreturn]] void OutOfBounds(const Agent& agent, uint64_t size,
+                                       const std::string& where) {
   Fail(agent, "out-of-bounds", Str("the ", size, " bytes at ", where),
        "check the index, and guard the threads that have no element");
 }
@@ -40,7 +44,7 @@ bool Fits(uint64_t offset, uint64_t size, uint64_t limit) {
   return offset <= limit && size <= limit - offset;
 }
 
-[[gnu::cold, noreturn]] void BadGlobal(const Agent& agent, uint64_t address, uint64_t size) {
+SIM_RARE [[noreturn]] void BadGlobal(const Agent& agent, uint64_t address, uint64_t size) {
   const Allocation* buffer = agent.warp.machine.memory.Find(address);
   if (!buffer) {
     const char* hint = address < 1 << 20 ? " (a null pointer, or an address in another space)" : "";
@@ -64,7 +68,7 @@ Ref ResolveGlobal(const Agent& agent, uint64_t address, uint64_t size) {
   return {buffer->data + (address - buffer->address), Space::kGlobal, address, nullptr, buffer};
 }
 
-[[gnu::cold]] Cta& OtherCta(const Agent& agent, Space space, uint32_t address) {
+SIM_RARE Cta& OtherCta(const Agent& agent, Space space, uint32_t address) {
   Cta& own = agent.warp.cta;
   const uint32_t rank = address >> kRankShift;
   if (rank >= own.cluster.ctas.size()) {
@@ -86,8 +90,8 @@ Ref ResolveGlobal(const Agent& agent, uint64_t address, uint64_t size) {
   return own;
 }
 
-[[gnu::cold, noreturn]] void BadShared(const Agent& agent, const Cta& cta, uint32_t offset,
-                                       uint64_t size) {
+SIM_RARE [[noreturn]] void BadShared(const Agent& agent, const Cta& cta, uint32_t offset,
+                                     uint64_t size) {
   OutOfBounds(
       agent, size,
       Str(SharedName(cta, offset), " are outside the block's ", cta.shared.size() - kSharedStart,
@@ -104,24 +108,34 @@ Ref ResolveShared(const Agent& agent, Space space, uint32_t address, uint64_t si
   return {&cta->shared[offset], Space::kShared, offset, cta};
 }
 
+SIM_RARE [[noreturn]] void BadPrivate(const Agent& agent, const Ref& ref, uint64_t size,
+                                      uint64_t limit) {
+  OutOfBounds(agent, size, Str(Describe(ref), " are outside that space's ", limit, " bytes"));
+}
+
 Ref ResolvePrivate(const Agent& agent, Space space, uint64_t address, uint64_t size) {
   const bool local = space == Space::kLocal;
   std::vector<uint8_t>& params = agent.warp.cta.launch.params;
   const uint64_t limit = local ? agent.warp.local_bytes() : params.size();
   const Ref ref{local ? agent.warp.Local(agent.lane) : params.data(), space, address};
   if (!Fits(address, size, limit)) {
-    OutOfBounds(agent, size, Str(Describe(ref), " are outside that space's ", limit, " bytes"));
+    BadPrivate(agent, ref, size, limit);
   }
   return {ref.data + address, space, address};
 }
 
-[[gnu::cold, noreturn]] void Misaligned(const Agent& agent, const Ref& ref, uint32_t align) {
+SIM_RARE [[noreturn]] void Misaligned(const Agent& agent, const Ref& ref, uint32_t align) {
   Fail(agent, "misaligned-access", Str(Describe(ref), " is not aligned to ", align, " bytes"),
        "align the buffer and the index, or use a narrower access");
 }
 
-[[gnu::cold, noreturn]] void ReadOnly(const Agent& agent, const Ref& ref) {
+SIM_RARE [[noreturn]] void ReadOnly(const Agent& agent, const Ref& ref) {
   Fail(agent, "read-only", Str(Describe(ref), " is read-only"));
+}
+
+SIM_RARE void OwnerExited(const Agent& agent, const Ref& ref) {
+  Flag(agent, "exited-cta", Severity::kError, Str(Describe(ref), " is gone: that block has exited"),
+       "end the kernel with a cluster barrier, or have the block wait for this access");
 }
 
 }  // namespace
@@ -189,9 +203,7 @@ Ref Resolve(const Agent& agent, Space space, uint64_t address, uint64_t size, ui
 }
 
 void CheckOwnerIsAlive(const Agent& agent, const Ref& ref) {
-  if (ref.cta == &agent.warp.cta || !ref.cta->exited()) return;
-  Flag(agent, "exited-cta", Severity::kError, Str(Describe(ref), " is gone: that block has exited"),
-       "end the kernel with a cluster barrier, or have the block wait for this access");
+  if (ref.cta != &agent.warp.cta && ref.cta->exited()) OwnerExited(agent, ref);
 }
 
 void Touch(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind, Order order) {
@@ -210,8 +222,8 @@ void Touch(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind, O
   if (machine.observer) machine.observer->OnAccess({agent, ref, size, kind, order});
 }
 
-uint8_t* Access(const Agent& agent, Space space, uint64_t address, uint64_t size, uint32_t align,
-                AccessKind kind, Order order) {
+[[gnu::flatten]] uint8_t* Access(const Agent& agent, Space space, uint64_t address, uint64_t size,
+                                 uint32_t align, AccessKind kind, Order order) {
   const Ref ref = Resolve(agent, space, address, size, align);
   Touch(agent, ref, size, kind, order);
   return ref.data;

@@ -18,8 +18,9 @@ class Scheduler {
   struct Slot {
     uint32_t index = 0;
     uint32_t stall = 0;
-    std::unique_ptr<Cluster> cluster;
-    std::vector<Warp*> warps;
+    bool idle = false;  // Only a change in what `dozing` watch can give it work.
+    std::unique_ptr<Cluster> cluster = nullptr;
+    std::vector<Warp*> warps = {}, dozing = {};
   };
 
   struct Gpu {
@@ -30,20 +31,28 @@ class Scheduler {
   };
 
   // What a round achieved. Where nothing ran, something may have been held back on purpose.
-  enum Progress { kIdle, kHeldBack, kRan };
+  enum Progress { kIdle, kPolled, kHeldBack, kRan };
 
+  // One turn in `odds` is followed by a stall. A short one lasts up to 2^`bits` rounds.
+  struct Stalls {
+    uint32_t odds, bits;
+  };
+
+  uint32_t Draw(Stalls stalls);
   template <class Item, class Turn>
-  Progress Round(std::vector<Item>& items, uint32_t stall_odds, Turn turn);
+  Progress Round(std::vector<Item>& items, Stalls stalls, Turn turn);
   Progress RunGpu(Gpu& gpu);
   Progress RunSlot(Launch& launch, Slot& slot);
   Progress RunWarp(Warp& warp);
   void Begin(Gpu& gpu, Launch& launch);
+  bool OpenSlots(Gpu& gpu, uint32_t count);
   void Start(Launch& launch, Slot& slot);
   void Retire(Slot& slot);
 
   std::vector<Warp*> LiveWarps() const;
   bool OnlyWarpsCanProgress() const;
   void WakeDozing();
+  void Idle();
   void LookForSpin();
   void CheckLimits();
 
@@ -51,14 +60,14 @@ class Scheduler {
   Random& random_;
   void (*const poll_)();
   std::vector<Gpu> gpus_;
-  // One turn in this many is followed by a stall.
-  const uint32_t gpu_stall_odds_, slot_stall_odds_, warp_stall_odds_;
+  const Stalls gpu_stalls_, slot_stalls_, warp_stalls_;
   const uint32_t quantum_bits_;
 
   const uint64_t first_step_;
   uint64_t resident_bytes_ = 0;
   uint64_t resident_warps_ = 0;
   uint64_t turns_ = 0;
+  uint64_t last_wake_ = 0;
   uint64_t idle_rounds_ = 0;  // Since a cluster last ended.
   uint64_t quiet_since_ = 0;  // Steps and turns, at that time.
   uint32_t probes_ = 0;       // Likewise.

@@ -48,7 +48,6 @@ SpinProbe::SpinProbe(Machine& machine, const std::vector<Warp*>& warps, uint64_t
     slice.visited.resize(kernel.code.size());
     slice.steers.resize(kernel.code.size());
     watches_[warp].slice = &slice;
-    warp->WakeDozing();
   }
   machine.probe = this;
 }
