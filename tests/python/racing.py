@@ -1,0 +1,46 @@
+"""Assertions on what the simulator finds in a kernel that has a switch."""
+
+import linecache
+
+import tirx_sync
+from tirx_sync import sim
+
+SCHEDULES = 30
+
+
+def findings(program, *args, **options):
+    with tirx_sync.options(check="off"):
+        return sim.explore(program, *args, progress=False, **options).findings
+
+
+def assert_silent(program, *args, **options):
+    found = findings(program, *args, schedules=SCHEDULES, **options)
+    assert not found, "\n".join(map(str, found))
+
+
+def assert_reported(program, *args, rule, text="", on="", severity="error", **options):
+    """Some finding has ``rule`` and ``text``, on a line that has ``on``.
+
+    Every schedule must also show that something is wrong, however lucky it is.
+    """
+    runs = [findings(program, *args, schedules=1, seed=s, **options) for s in range(SCHEDULES)]
+    assert [seed for seed, found in enumerate(runs) if not found] == []
+    found = [finding for run in runs for finding in run]
+
+    def matches(finding):
+        where = finding.location
+        line = linecache.getline(where.file, where.line) if where else ""
+        return (
+            (finding.rule, finding.severity) == (rule, severity)
+            and text in finding.message
+            and on in line
+            and finding.fix
+        )
+
+    assert any(map(matches, found)), "\n".join(map(str, found[:6]))
+
+
+def assert_switch(program, *args, gpus=1, fault=1, **expected):
+    """The last argument of ``program`` is zero for the sound form, or ``fault`` for the broken."""
+    assert_silent(program, *args, 0, gpus=gpus)
+    assert_reported(program, *args, fault, gpus=gpus, **expected)
