@@ -1,0 +1,190 @@
+"""What race detection costs: each kernel's time with it over its time without, and its memory.
+
+The target is at most 10 times the time, each the best CPU time of three. Memory must follow what
+is touched and resident, so it should not grow when the same buffers see ten times the work.
+"""
+
+import multiprocessing
+import resource
+import sys
+import time
+import timeit
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tirx_sync import nvidia, sim
+
+SOURCE = r"""
+#define KERNEL extern "C" __global__ void
+#define FOR(i, n) for (int i = 0; i < (n); ++i)
+#define TID (int)threadIdx.x
+#define GID (int)(blockIdx.x * blockDim.x + threadIdx.x)
+__device__ int acquire(int* p) {
+  int v;
+  asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(v) : "l"(p) : "memory");
+  return v;
+}
+__device__ void signal(int* p) { asm volatile("red.release.gpu.add.s32 [%0], 1;" :: "l"(p) : "memory"); }
+__device__ void arrive(long* b) { asm volatile("mbarrier.arrive.b64 _, [%0];" :: "l"(b) : "memory"); }
+__device__ void wait(long* b, int parity) {
+  asm volatile("{ .reg .pred p; W: mbarrier.try_wait.parity.b64 p, [%0], %1; @!p bra W; }"
+               :: "l"(b), "r"(parity & 1) : "memory");
+}
+
+KERNEL add(float* a, float* b, int) { b[GID] += a[GID]; }
+KERNEL bytes(char* a, char* b, int) { b[GID] = a[GID]; }
+KERNEL plain_matmul(float* a, float* b, int n) {
+  float sum = 0;
+  FOR(k, n) sum += a[blockIdx.x * n + k] * a[k * n + TID];
+  b[GID] = sum;
+}
+KERNEL tiled_matmul(float* a, float* b, int n) {
+  __shared__ float s[16][16], t[16][16];
+  int x = TID % 16, y = TID / 16;
+  int row = blockIdx.x / (n / 16) * 16 + y, column = blockIdx.x % (n / 16) * 16 + x;
+  float sum = 0;
+  FOR(step, n / 16) {
+    s[y][x] = a[row * n + step * 16 + x];
+    t[y][x] = a[(step * 16 + y) * n + column];
+    __syncthreads();
+    FOR(k, 16) sum += s[y][k] * t[k][x];
+    __syncthreads();
+  }
+  b[row * n + column] = sum;
+}
+KERNEL tree_sum(float* a, float* b, int) {
+  __shared__ float s[256];
+  s[TID] = a[GID];
+  for (int half = 128; half; half /= 2) {
+    __syncthreads();
+    if (TID < half) s[TID] += s[TID + half];
+  }
+  if (TID == 0) b[blockIdx.x] = s[0];
+}
+KERNEL histogram(int* a, int* b, int) { atomicAdd(b + (GID * 2654435761u >> 22), 1); }
+KERNEL split_sum(float* a, float* b, int n) { atomicAdd(b + GID % n, a[GID]); }
+KERNEL every_thread_releases(int* a, int* b, int) { b[GID] = 1; signal(a + blockIdx.x % 8); }
+KERNEL grid_barrier(int* a, int* b, int n) {
+  FOR(round, n) {
+    b[(GID + round * 256) % (gridDim.x * 256)] += 1;
+    __syncthreads();
+    if (TID == 0) {
+      signal(a);
+      while (acquire(a) < (round + 1) * gridDim.x) {}
+    }
+    __syncthreads();
+  }
+}
+KERNEL spin_lock(int* a, int* b, int) {
+  if (TID == 0) {
+    while (atomicCAS(a, 0, 1)) {}
+    __threadfence();
+  }
+  __syncthreads();
+  b[TID] += 1;
+  __syncthreads();
+  if (TID == 0) {
+    __threadfence();
+    atomicExch(a, 0);
+  }
+}
+KERNEL mbarrier_ring(int* a, int* b, int n) {
+  __shared__ long full[2], empty[2];
+  __shared__ int ring[2][128];
+  if (TID < 2) {
+    asm volatile("mbarrier.init.b64 [%0], 128;" :: "l"(full + TID));
+    asm volatile("mbarrier.init.b64 [%0], 128;" :: "l"(empty + TID));
+  }
+  __syncthreads();
+  FOR(k, n) {
+    if (TID < 128) {
+      wait(empty + k % 2, k / 2 + 1);
+      ring[k % 2][TID] = k;
+      arrive(full + k % 2);
+    } else {
+      wait(full + k % 2, k / 2);
+      b[GID] += ring[k % 2][255 - TID];
+      arrive(empty + k % 2);
+    }
+  }
+}
+KERNEL flag_words(volatile long* a, volatile long* b, int n) {
+  FOR(k, n) {
+    a[(GID ^ 256) * 2 + k % 2] = k + 1;
+    while (a[GID * 2 + k % 2] <= k) {}
+  }
+}
+"""
+# The grid, of 256 threads a block, and the integer argument.
+KERNELS = {
+    "add": (4096, 0),
+    "bytes": (4096, 0),
+    "plain_matmul": (64, 256),
+    "tiled_matmul": (256, 256),
+    "tree_sum": (2048, 0),
+    "histogram": (4096, 0),
+    "split_sum": (4096, 16384),
+    "every_thread_releases": (1024, 0),
+    "grid_barrier": (132, 40),
+    "spin_lock": (200, 0),
+    "mbarrier_ring": (16, 500),
+    "flag_words": (16, 200),
+}
+# The same memory touched and the same threads resident, with ten times the work.
+GROWTH = {
+    "grid_barrier": [(132, 40), (132, 400)],
+    "mbarrier_ring": [(16, 500), (16, 5000)],
+    "spin_lock": [(5000, 0), (50000, 0)],
+    "histogram": [(4096, 0), (40960, 0)],
+}
+
+
+def launch(ptx: str, name: str, grid: int, n: int, **options: object) -> None:
+    a, b = np.zeros(1 << 20, np.int32), np.zeros(1 << 20, np.int32)
+    report = sim.run_ptx(ptx, a, b, n, grid=grid, block=256, kernel=name, **options)
+    assert not report.findings, report
+
+
+def compare(name: str, run: Callable[..., object]) -> None:
+    off, on = (
+        min(timeit.repeat(partial(run, detect=d), timer=time.process_time, repeat=3, number=1))
+        for d in (False, True)
+    )
+    print(f"{name:24} {1e3 * off:7.0f} ms off {1e3 * on:7.0f} ms on {on / off:5.1f} x", flush=True)
+
+
+def peak_mib(*case: object) -> float:
+    launch(*case, resident_ctas=132)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def triton_launches() -> dict[str, Callable[..., object]]:
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/python"))
+    import triton_matmuls as matmuls
+    from triton_launch import Descriptor, Launch
+
+    a, b, c = (np.ones((1024, 1024), np.float16) for _ in "abc")
+    sizes = {"M": 1024, "N": 1024, "K": 1024, "BM": 128, "BN": 128, "BK": 64}
+    tiles = Descriptor(a, (128, 64)), Descriptor(b, (128, 64)), Descriptor(c, (128, 128))
+    copies = Launch(matmuls.with_pointers, (8, 8), a, b, c, **sizes, M_MAJOR=False, N_MAJOR=True)
+    tma = Launch(matmuls.with_descriptors, (8, 8), *tiles, K=1024, SPECIALIZE=False)
+    return {"Triton 1024^3, cp.async": copies.run, "Triton 1024^3, TMA": tma.run}
+
+
+def main() -> None:
+    ptx = nvidia.compile_ptx(SOURCE, "sm_100a")
+    for name, cases in GROWTH.items():
+        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+            small, large = (pool.apply(peak_mib, (ptx, name, *case)) for case in cases)
+        print(f"{name:24} {small:5.0f} MiB at peak, and {large:.0f} MiB for ten times the work")
+    for name, case in KERNELS.items():
+        compare(name, partial(launch, ptx, name, *case))
+    for name, run in triton_launches().items():
+        compare(name, run)
+
+
+if __name__ == "__main__":
+    main()
