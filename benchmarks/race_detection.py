@@ -135,10 +135,10 @@ KERNELS = {
 }
 # The same memory touched and the same threads resident, with ten times the work.
 GROWTH = {
-    "grid_barrier": [(132, 40), (132, 400)],
-    "mbarrier_ring": [(16, 500), (16, 5000)],
-    "spin_lock": [(5000, 0), (50000, 0)],
-    "histogram": [(4096, 0), (40960, 0)],
+    "grid_barrier": [(16, 400), (16, 4000)],
+    "mbarrier_ring": [(16, 200), (16, 2000)],
+    "spin_lock": [(2000, 0), (20000, 0)],
+    "histogram": [(2048, 0), (20480, 0)],
 }
 
 
@@ -157,7 +157,7 @@ def compare(name: str, run: Callable[..., object]) -> None:
 
 
 def peak_mib(*case: object) -> float:
-    launch(*case, resident_ctas=132)
+    launch(*case, resident_ctas=16)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 

@@ -13,7 +13,7 @@ constexpr Rule kPoisonRead{"poison-read", Severity::kWarning,
 // How many unordered accesses a location remembers. Each is a warp's, with all of its lanes.
 constexpr size_t kGlobalReads = 8, kOtherReads = 32, kUpdates = 8, kTwins = 64;
 // How many relaxed writers one atomic instruction follows. A histogram meets one in every lane.
-constexpr int kAtomicBudget = 16;
+constexpr int kAtomicBudget = 8;
 
 // ldmatrix, stmatrix and the synchronous tcgen05 instructions belong to no one lane.
 bool IsCollective(const Inst& inst) {
@@ -138,7 +138,7 @@ Accesses::Open Accesses::Begin(const AccessEvent& event) {
       record.awaited = FindsAwaitedValue(agent, event.ref, event.size);
     }
   }
-  budget_ = event.kind == AccessKind::kAtomic ? kAtomicBudget : INT32_MAX;
+  budget_ = kAtomicBudget;
   uint32_t id = world_.history.Add(record);
   return {{std::move(record), space, &warp, *knowledge, op ? &op->flow : &warp.flow,
            op ? &op->after_fence : &warp.after_fence, op != nullptr},
@@ -369,7 +369,9 @@ void Accesses::AddWrite(const Open& open, Cell& cell, int lane, bool twin) {
     history.Clear(cell.reads);
     history.Clear(cell.writes);
   } else {
-    history.EraseIf(cell.reads, [&](const Entry& old) { return !history[old.record].strong(); });
+    history.EraseIf(cell.reads, [&](const Entry& old) {
+      return !history[old.record].strong() || history[old.record].awaited;
+    });
     if (Extend(cell.writes, entry)) return;
     bool kept_own = false;
     history.EraseIf(cell.writes, [&](const Entry& old) {

@@ -49,8 +49,9 @@ bool Arrive(const WarpState& warp, Mask lanes, Stamp stamp, Order order, Scope d
   }
   bool released = false;
   for (const View& view : warp.views) {
-    if (!(view.lanes & lanes) || !view.fenced || !(*view.fenced)[distance].time) continue;
-    const Offer& offer = (*view.fenced)[distance];
+    Offers offers = view.lanes & lanes ? view.Release({}, 0) : Offers{};
+    if (!offers || !(*offers)[distance]) continue;
+    const Offer& offer = (*offers)[distance];
     into.Join(offer.knowledge);
     into.known.Raise({stamp.actor, offer.time}, view.lanes & lanes);
     released = true;
@@ -88,6 +89,9 @@ void OnBarrier(World& world, const BarrierEvent& event) {
         state.unwaited |= warp_bit;
         state.arrivals.push_back(source.Now());
         state.threads += std::popcount(event.lanes);
+        if (std::exchange(warp.seen_is_news, false)) {
+          for (Scope distance : kScopes) warp.cta.relayed[distance].Join(warp.seen[distance]);
+        }
       }
       Stamp stamp = warp.Tick();
       bool relaxed = whole_cluster && event.order.sem == Sem::kRelaxed;

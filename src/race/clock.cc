@@ -61,38 +61,65 @@ void Clock::Grow() {
   root_ = Counted<Node>(std::move(parent));
 }
 
-void Clock::JoinTrees(Clock other) {
+void Clock::JoinTrees(const Clock& other) {
+  if (!root_) {
+    *this = other;
+    return;
+  }
   while (top_ < other.top_) Grow();
-  while (other.top_ < top_) other.Grow();
-  root_ = Merge(root_, other.root_, top_);
+  Counted<Node>* node = &root_;
+  for (int level = top_; level > other.top_; --level) node = &Own(*node).child[0];
+  Absorb(*node, other.root_, other.top_);
 }
 
-// Both merges return an operand where they can. Of two equal ones they take `b`, so that clocks
-// which meet come to share their trees, and later joins stop at the first pointer.
-Counted<Clock::Detail> Clock::Merge(const Counted<Detail>& a, const Counted<Detail>& b) {
-  if (!a || a == b) return b;
-  if (!b) return a;
-  Detail merged{.latest = std::max(a->latest, b->latest)};
-  for (int i = 0; i < kWarpSize; ++i) merged.lane[i] = std::max(a->lane[i], b->lane[i]);
-  if (merged.lane == b->lane) return b;
-  return merged.lane == a->lane ? a : Counted<Detail>(merged);
+bool Clock::Exceeds(const Node& a, const Node& b, int slot) {
+  if (a.floor[slot] > b.floor[slot]) return true;
+  const Counted<Detail>&mine = a.detail[slot], &theirs = b.detail[slot];
+  if (!mine || mine == theirs || mine->latest <= b.floor[slot]) return false;
+  if (!theirs || mine->latest > theirs->latest) return true;
+  int later = 0;
+  for (int i = 0; i < kWarpSize; ++i) later |= mine->lane[i] > theirs->lane[i];
+  return later;
 }
 
-Counted<Clock::Node> Clock::Merge(const Counted<Node>& a, const Counted<Node>& b, int level) {
-  if (!a || a == b) return b;
-  if (!b) return a;
-  Node merged;
+bool Clock::Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level) {
+  if (!a || a == b) return false;
+  if (!b) return true;
+  for (int i = 0; i < kFan; ++i) {
+    if (level > 0 ? a->child[i] != b->child[i] && Exceeds(a->child[i], b->child[i], level - 1)
+                  : Exceeds(*a, *b, i)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+// It takes `from` itself where it can, even if the two are equal, so that clocks which meet come to
+// share their trees, and later joins stop at the first pointer.
+void Clock::Absorb(Counted<Node>& into, const Counted<Node>& from, int level) {
+  if (!from || into == from) return;
+  if (!Exceeds(into, from, level)) {
+    into = from;
+    return;
+  }
+  // A node of its own costs nothing to change, so the search for news is left to its children.
+  if ((level == 0 || !into.unique()) && !Exceeds(from, into, level)) return;
+  Node& node = Own(into);
   for (int i = 0; i < kFan; ++i) {
     if (level > 0) {
-      merged.child[i] = Merge(a->child[i], b->child[i], level - 1);
-      continue;
+      Absorb(node.child[i], from->child[i], level - 1);
+    } else if (!Exceeds(node, *from, i)) {
+      node.floor[i] = from->floor[i];
+      node.detail[i] = from->detail[i];
+    } else if (Exceeds(*from, node, i)) {
+      node.floor[i] = std::max(node.floor[i], from->floor[i]);
+      if (!from->detail[i]) continue;
+      const Detail& theirs = *from->detail[i];
+      Detail& mine = Own(node.detail[i]);
+      for (int j = 0; j < kWarpSize; ++j) mine.lane[j] = std::max(mine.lane[j], theirs.lane[j]);
+      mine.latest = std::max(mine.latest, theirs.latest);
     }
-    merged.floor[i] = std::max(a->floor[i], b->floor[i]);
-    Counted<Detail> detail = Merge(a->detail[i], b->detail[i]);
-    if (detail && detail->latest > merged.floor[i]) merged.detail[i] = std::move(detail);
   }
-  if (merged == *b) return b;
-  return merged == *a ? a : Counted<Node>(std::move(merged));
 }
 
 Actor Actors::Take(Time& time) {

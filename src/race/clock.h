@@ -40,20 +40,21 @@ class Clock {
     std::array<Time, kWarpSize> lane{};
     Time latest = 0;
   };
-  // A radix tree over actors. Only the lowest level uses `floor` and `detail`.
+  // A radix tree over actors. The lowest level uses `floor` and `detail`; the others, `child`.
   struct Node {
     std::array<Counted<Node>, kFan> child;
     std::array<Time, kFan> floor{};  // Holds for every lane.
     std::array<Counted<Detail>, kFan> detail;
-    bool operator==(const Node&) const = default;
   };
 
   static int Slot(Actor actor, int level) { return actor >> (level * kFanBits) & (kFan - 1); }
-  static Counted<Detail> Merge(const Counted<Detail>& a, const Counted<Detail>& b);
-  static Counted<Node> Merge(const Counted<Node>& a, const Counted<Node>& b, int level);
+  // Whether `a` may hold an event that `b` lacks.
+  static bool Exceeds(const Node& a, const Node& b, int slot);
+  static bool Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level);
+  static void Absorb(Counted<Node>& into, const Counted<Node>& from, int level);
   bool Spans(Actor actor) const { return uint64_t{actor} >> ((top_ + 1) * kFanBits) == 0; }
   void Grow();
-  void JoinTrees(Clock other);
+  void JoinTrees(const Clock& other);
 
   Counted<Node> root_;
   int top_ = 0;  // The level of `root_`.

@@ -57,7 +57,10 @@ class Dispatcher : public Detector {
   }
 
   void OnFence(const FenceEvent& event) override {
-    Next().Of(event.warp).Fence(event);
+    WarpState& warp = Next().Of(event.warp);
+    if (event.order.sem == Sem::kSeqCst)
+      warp.Acquire(event.lanes, event.order.scope, warp.cta.relayed);
+    warp.Fence(event);
     if (event.kind == FenceKind::kMBarrierInit) parts_->mbarriers.OnInitFence(event);
   }
   void OnBarrier(const BarrierEvent& event) override {

@@ -5,11 +5,16 @@
 namespace sim::race {
 namespace {
 
+// Whether `knowledge` is sure to hold what `lanes` of `write` offer.
+bool Holds(const Knowledge& knowledge, const Record& write, const Offer& offer, Mask lanes) {
+  Stamp stamp{write.issuer, offer.inherited ? write.stamp.time : offer.time};
+  return write.inst && !(lanes & ~knowledge.known.Lanes(stamp));
+}
+
 void Take(Knowledge& into, const Record& write, const Offer& offer, Mask lanes) {
-  Stamp stamp{write.issuer, offer.time};
-  if (write.inst && !(lanes & ~into.known.Lanes(stamp))) return;
+  if (Holds(into, write, offer, lanes)) return;
   into.Join(offer.knowledge);
-  if (write.inst) into.known.Raise(stamp, lanes);
+  if (write.inst) into.known.Raise({write.issuer, offer.time}, lanes);
 }
 
 void Follow(Flow& flow, const Record& write) {
@@ -34,32 +39,32 @@ Record& SummaryFor(std::vector<Record>& summaries, const Counted<Block>& block, 
 void Observe(World& world, const Current& now, List& writes, Knowledge& acquired, int& budget) {
   const Record& read = now.record;
   WarpState& warp = *now.warp;
+  bool incomplete = warp.flow.executed.Has(kIncomplete);
+  auto give_up = [&] {
+    if (!std::exchange(incomplete, true)) warp.flow.executed.Raise(kIncomplete);
+  };
   for (Entry& entry : world.history.Entries(writes)) {
     const Record& write = world.history[entry.record];
     if (!write.signal || Finished(write, now)) continue;
     if (write.inst && !MorallyStrong(write, read)) continue;
     entry.observed = true;
     const Offers& offers = write.signal->offers;
-    bool skipped = entry.lossy;
-    if (!write.inst || !warp.flow.executed.Has(write.stamp)) {
-      if (offers || budget-- > 0) {
-        Follow(warp.flow, write);
-      } else {
-        skipped = true;
-      }
+    if (entry.lossy) give_up();
+    if (!offers && read.writes() && (incomplete || budget-- <= 0)) {
+      give_up();
+      continue;
     }
-    if (skipped && !warp.flow.executed.Has(kIncomplete)) warp.flow.executed.Raise(kIncomplete);
+    if (!write.inst || !warp.flow.executed.Has(write.stamp)) Follow(warp.flow, write);
 
     Scope distance = Distance(*write.block, *read.block);
-    if (!offers || !(*offers)[distance].time) {
+    if (!offers || !(*offers)[distance]) {
       if (write.inst && write.issuer != read.issuer) {
         warp.cta.weak_link = {write.inst, distance, static_cast<bool>(offers)};
       }
       continue;
     }
     const Offer& offer = (*offers)[distance];
-    if (write.inst && !(entry.lanes & ~now.knowledge.known.Lanes({write.issuer, offer.time})))
-      continue;
+    if (Holds(now.knowledge, write, offer, entry.lanes)) continue;
     // A summary no longer knows how near its writers were.
     if (!write.inst) distance = Scope::kCta;
     if (Acquires(read.order.sem) && read.order.scope >= distance) {
@@ -67,6 +72,7 @@ void Observe(World& world, const Current& now, List& writes, Knowledge& acquired
     } else {
       Take(warp.seen[distance], write, offer, entry.lanes);
       warp.seen_by = read.inst;
+      warp.seen_is_news = true;
     }
   }
 }
@@ -85,7 +91,7 @@ void Summarize(History& history, List& writes) {
     const ByScope<Offer>& offers = *write.signal->offers;
     Scope scope = Scope::kCta;
     for (Scope wider : kScopes) {
-      if (offers[wider].time) scope = wider;
+      if (offers[wider]) scope = wider;
     }
     if (scope == Scope::kCta && write.block->retired) return true;
     Signal& signal = *SummaryFor(summaries, write.block, scope).signal;

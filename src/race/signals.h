@@ -9,7 +9,7 @@
 namespace sim::race {
 
 // Follows what the strong read `now` sees in `writes`. What it acquires is added to `acquired`.
-// At most `budget` relaxed writers are followed; it is lowered by their number.
+// An atomic follows at most `budget` relaxed writers, and lowers it by their number.
 void Observe(World& world, const Current& now, List& writes, Knowledge& acquired, int& budget);
 
 // Shortens a sequence of updates, and keeps what the older ones released in summaries.

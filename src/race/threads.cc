@@ -17,10 +17,19 @@ Scope Distance(const Block& a, const Block& b) {
 }
 
 Offers View::Release(Order order, Time time) const {
-  if (!Releases(order.sem)) return fenced;
+  Scope released = Releases(order.sem) ? order.scope : Scope::kNone;
+  if (released == Scope::kNone && knowledge.performed[0] == Clock{}) return fenced;
   Offers offers(fenced ? *fenced : ByScope<Offer>{});
   for (Scope scope : kScopes) {
-    if (scope <= order.scope) (*offers)[scope] = {knowledge, time};
+    Offer& offer = (*offers)[scope];
+    const Clock& performed = knowledge.performed[scope == Scope::kSys];
+    if (scope <= released) {
+      offer = {knowledge, time};
+    } else if (performed != offer.knowledge.performed[scope == Scope::kSys]) {
+      offer.knowledge.known.Join(performed);
+      offer.knowledge.JoinProxied(knowledge);
+      offer.inherited = true;
+    }
   }
   return offers;
 }
@@ -98,23 +107,34 @@ void WarpState::Synchronize(Mask lanes) {
   Update(lanes, [&](View& view) { view.knowledge = all; });
 }
 
-void WarpState::AcquireSeen(Mask lanes, Scope scope) {
-  if (!seen_by) return;
+void WarpState::Acquire(Mask lanes, Scope scope, const ByScope<Knowledge>& from) {
   for (Scope distance : kScopes) {
-    if (distance <= scope) Learn(lanes, seen[distance]);
+    if (distance <= scope && from[distance] != Knowledge{}) Learn(lanes, from[distance]);
   }
+}
+
+// Two fence.sc synchronize only where signals force their order. Taking the order of this schedule
+// would hide races by luck.
+void WarpState::MemoryFence(const FenceEvent& event) {
+  Order order = event.order;
+  if (Acquires(order.sem)) Acquire(event.lanes, order.scope, seen);
+  if (!Releases(order.sem)) return;
+  Stamp stamp = Tick();
+  Update(event.lanes, [&](View& view) {
+    if (order.sem == Sem::kSeqCst && order.scope >= Scope::kGpu) {
+      Clock past = view.knowledge.known;
+      past.Raise(stamp, event.lanes);
+      view.knowledge.performed[0] = past;
+      if (order.scope == Scope::kSys) view.knowledge.performed[1] = past;
+    }
+    view.fenced = view.Release(order, stamp.time);
+  });
 }
 
 void WarpState::Fence(const FenceEvent& event) {
   switch (event.kind) {
     case FenceKind::kMemory:
-      // The order of two fence.sc is left out: it would hide a race in one schedule by luck.
-      if (Acquires(event.order.sem)) AcquireSeen(event.lanes, event.order.scope);
-      if (Releases(event.order.sem)) {
-        Time now = Tick().time;
-        Update(event.lanes, [&](View& view) { view.fenced = view.Release(event.order, now); });
-      }
-      return;
+      return MemoryFence(event);
     case FenceKind::kProxy:
       return ProxyFence(event);
     case FenceKind::kTensorBefore:

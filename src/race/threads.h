@@ -19,8 +19,13 @@ struct Knowledge {
   Clock known;
   std::array<Clock, kFences> proxied;  // The part of `known` that each proxy fence has followed.
 
+  // The part that a fence.sc has performed for the GPU, and for the system. Any strong write that
+  // follows releases it, in whichever thread: `__threadfence(); __syncthreads();` relies on that.
+  std::array<Clock, 2> performed;
+
   void Join(const Knowledge& other) {
     known.Join(other.known);
+    for (int i = 0; i < 2; ++i) performed[i].Join(other.performed[i]);
     JoinProxied(other);
   }
   void JoinProxied(const Knowledge& other) {
@@ -54,7 +59,9 @@ constexpr Scope kScopes[] = {Scope::kCta, Scope::kCluster, Scope::kGpu, Scope::k
 // What a release hands over: `knowledge`, and the releasing lane's own events up to `time`.
 struct Offer {
   Knowledge knowledge;
-  Time time = 0;  // Zero if nothing is released.
+  Time time = 0;
+  bool inherited = false;  // It holds what another thread's fence.sc performed.
+  explicit operator bool() const { return time || inherited; }
 };
 // The latest release that reaches a thread at each distance.
 using Offers = Counted<ByScope<Offer>>;
@@ -115,7 +122,8 @@ struct WarpState {
   // What strong reads have seen released, by distance, for an acquire fence to take.
   ByScope<Knowledge> seen;
   const Inst* seen_by = nullptr;
-  uint64_t seen_at = 0;  // The address of the last such read.
+  bool seen_is_news = false;  // Since the warp last came to a CTA barrier.
+  uint64_t seen_at = 0;       // The address of the last such read.
 
   Mask exited = 0;
 
@@ -143,7 +151,7 @@ struct WarpState {
   void Synchronize(Mask lanes);
 
   void Fence(const FenceEvent& event);
-  void AcquireSeen(Mask lanes, Scope scope);
+  void Acquire(Mask lanes, Scope scope, const ByScope<Knowledge>& from);
   void Group(const GroupEvent& event);
   void Retire();
 
@@ -155,6 +163,7 @@ struct WarpState {
 
   void Split(Mask lanes);
   void Coalesce();
+  void MemoryFence(const FenceEvent& event);
   void ProxyFence(const FenceEvent& event);
   void Complete(Strand strand, Time until, Mask lanes);
 

@@ -60,7 +60,8 @@ void World::Start(Cta& cta) {
   const Counted<Grid>& grid = streams[cta.launch.device].grid;
   auto state = std::make_unique<CtaState>(cta, Counted<Block>({grid, cta.id, cta.cluster.index}));
   for (size_t i = 0; i < cta.warps.size(); ++i) {
-    state->warps.push_back(std::make_unique<WarpState>(*state, actors, Knowledge{grid->start, {}}));
+    state->warps.push_back(
+        std::make_unique<WarpState>(*state, actors, Knowledge{grid->start, {}, {}}));
   }
   ctas[&cta] = std::move(state);
 }

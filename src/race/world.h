@@ -76,6 +76,8 @@ struct CtaState {
   std::vector<Mark> visitors{};  // Accesses by other CTAs, which must precede this one's exit.
   size_t visitors_allowed = 0;
   WeakLink weak_link{};
+  // What warps had `seen` before a barrier. A fence.sc after it acquires that in any thread.
+  ByScope<Knowledge> relayed{};
 };
 
 struct Stream {

@@ -13,8 +13,8 @@ def findings(program, *args, **options):
         return sim.explore(program, *args, progress=False, **options).findings
 
 
-def assert_silent(program, *args, **options):
-    found = findings(program, *args, schedules=SCHEDULES, **options)
+def assert_silent(program, *args, schedules=SCHEDULES, **options):
+    found = findings(program, *args, schedules=schedules, **options)
     assert not found, "\n".join(map(str, found))
 
 
