@@ -37,8 +37,8 @@ def grid_rounds(ctas: int) -> tvm.tirx.PrimFunc:
     return rounds
 
 
-def channel_chain(ctas: int, count: int, depth: int = 4) -> tvm.tirx.PrimFunc:
-    link = Channel("float32", lanes=FLOATS // count, count=count, depth=depth)
+def channel_chain(ctas: int, count: int) -> tvm.tirx.PrimFunc:
+    link = Channel("float32", lanes=FLOATS // count, count=count)
     stride = link.state_bytes // 4
 
     @T.prim_func
@@ -72,10 +72,6 @@ def measure() -> tuple[list[Row], list[Row]]:
     rows, others = [], []
     for ctas, target in ((132, 0.85), (528, 0.95)):
         clusters = {f"Arrive once per cluster of {n}": f"arrive_per_cluster_of_{n}" for n in (2, 4)}
-        clusters |= {
-            n: n
-            for n in "arrive_per_cta t_back2 t_back4 t_back8 t_atompoll t_flag t_flag_fenced t_acqpoll".split()
-        }
         launches = {what: peer(name, ctas) for what, name in clusters.items()}
         launches |= {"ours": compiled(grid_rounds(ctas)), "peer": peer("grid_sync", ctas)}
         ns = time_grid(launches, ctas)
@@ -86,9 +82,6 @@ def measure() -> tuple[list[Row], list[Row]]:
     for ctas in (8, 132):
         variants = {
             "Channel, 16 bytes a lane": compiled(channel_chain(ctas, 2)),
-            "Channel, 32 bytes a lane": compiled(channel_chain(ctas, 4)),
-            "Channel, depth 1": compiled(channel_chain(ctas, 1, 1)),
-            "Channel, depth 2": compiled(channel_chain(ctas, 1, 2)),
             "One tag in a 128-bit word, no back-pressure": peer("wide_words", ctas),
         }
         launches = {

@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 
 from ..compiler.expansion import BrokenRule, Expr
 from . import _args, _memory, _packing
-from ._build import emit, register, when
+from ._build import emit, register
 
 # After the slots, a channel's state has three counters for each lane. The sender's GPU holds the
 # first two, and the receiver's GPU holds the slots and the third, so that all polling is local.
@@ -36,7 +36,8 @@ class Channel:
     count
         How many values make a message.
     depth
-        How many messages a lane holds before ``send`` waits: a power of two.
+        The slots of a lane: a power of two, at least 2. ``send`` returns once one of them is free,
+        so a sender may run ``depth - 1`` messages ahead.
 
     Attributes
     ----------
@@ -59,8 +60,8 @@ class Channel:
         self._format = _packing.Format(dtype, count)
         self._lanes = _args.static("lanes", lanes)
         self._depth = _args.static("depth", depth)
-        if self._depth.bit_count() != 1:
-            raise BrokenRule(f"depth must be a power of two, got {depth}")
+        if self._depth < 2 or self._depth.bit_count() != 1:
+            raise BrokenRule(f"depth must be a power of two from 2 up, got {depth}")
         # Words move in pairs where they can, and neighbouring lanes' pairs are adjacent.
         width = min(self._format.words, 2)
         self._slots_shape = (self._depth, math.ceil(self._format.words / width), self._lanes, width)
@@ -89,8 +90,6 @@ class Channel:
         ``peers`` holds the address of each rank's symmetric allocation, as for ``PeerGroup``. At
         ``offset`` bytes, each has a state for every rank, which no other end may use.
         """
-        if self._depth < 2:
-            raise BrokenRule("an exchange needs a depth of at least 2, got 1")
         table = _memory.PeerTable(peers)
         world = _args.static("the length of peers", table.world)
         rank = table.rank("rank", rank)
@@ -172,15 +171,13 @@ class Sender:
 
     @_args.checked
     def send(self, src: Any) -> None:
-        """Send a value or a local buffer of ``count``. It waits only while the lane is full."""
+        """Send a value or a local buffer of ``count``, then wait if that has filled the lane."""
+        # Making room after the write keeps that wait out of the message's latency.
         payload = self._far.format.pack(src)
-        full = self._sent[0] - self._acknowledged[0] >= T.uint32(self._far.depth)
-        with T.While(full):
-            self._near.load(self._acknowledged, _ACKNOWLEDGED)
         number = _advance(self._sent)
         self._far.put(number, payload)
         self._near.store(_SENT, number)
-        with when(full):  # Ask now, so that the answer is there before the next send needs it.
+        with T.While(number - self._acknowledged[0] >= T.uint32(self._far.depth)):
             self._near.load(self._acknowledged, _ACKNOWLEDGED)
 
 

@@ -7,13 +7,16 @@ from typing import Any
 from tvm.script import tirx as T
 
 from ..compiler import tracing
-from ..compiler.expansion import BrokenRule
+from ..compiler.expansion import BrokenRule, Expr
 from ..intrinsics import kernel
 from ..intrinsics.group import GroupLike
 from . import _args, _memory, _threads
 from ._build import emit, register, when
 
 _PHASE_BIT = 1 << 31
+# An H100 takes a cycle or two for each arrival. Up to this many CTAs, all have arrived before an
+# atomic's result comes back, so the first poll does not wait for that result.
+_SMALL_GRID = 192
 
 
 @T.meta_class
@@ -46,7 +49,8 @@ class GridBarrier:
     def __init__(self, state: Any, *, group: GroupLike = "cta") -> None:
         self._group = _threads.Group(group)
         self._counter = _memory.view(_memory.base("state", state, size=4, align=4), "uint32", 1)
-        others = T.uint32(_threads.cta_count() - 1)
+        self._ctas = register("uint32", T.uint32(_threads.cta_count()))
+        others = self._ctas[0] - T.uint32(1)
         self._share = register(
             "uint32",
             T.Select(_threads.cta_index() == 0, T.uint32(_PHASE_BIT) - others, T.uint32(1)),
@@ -60,7 +64,7 @@ class GridBarrier:
     def sync(self) -> None:
         """Arrive, and wait for every CTA."""
         self.arrive()
-        self.wait()
+        self._wait(paced=True)
 
     @_args.checked
     def arrive(self) -> None:
@@ -68,23 +72,52 @@ class GridBarrier:
         self._alternate("arrive")
         self._group.sync()
         with when(self._group.leader()):
-            # The leader's rank is 0. Given a uniform address, ptxas would wrap the atomic in a
-            # warp-wide aggregation, which is slower and waits here for the result.
-            counter = self._counter.ptr_to([self._rank[0]])
-            emit(T.ptx.atom(self._before[0], counter, self._share[0], sem="release"))
+            emit(T.ptx.atom(self._before[0], self._word(), self._share[0], sem="release"))
 
     @_args.checked
     def wait(self) -> None:
         """Wait until every CTA has arrived. What they wrote before arriving is then visible."""
+        self._wait(paced=False)
+
+    def _wait(self, *, paced: bool) -> None:
         self._alternate("wait")
         with when(self._group.leader()):
-            counter, before = self._counter.ptr_to([0]), self._before[0]
-            now = register("uint32", before + self._share[0])
-            pending = (now[0] ^ before) < T.uint32(_PHASE_BIT)
-            with T.While(pending):  # The last CTA to arrive never polls.
-                emit(T.ptx["ld.relaxed.gpu.global.u32"](now[0], counter))
-            emit(T.ptx.semaphore.acquire(now[0], counter, group="thread"))
+            now = register("uint32")
+            if paced:
+                self._look_after_the_rush(now)
+            else:
+                self._take_own_count(now)
+            with T.While((now[0] ^ self._before[0]) < T.uint32(_PHASE_BIT)):
+                self._poll(now)
+            emit(T.ptx.semaphore.acquire(now[0], self._word(), group="thread"))
         self._group.sync()
+
+    def _look_after_the_rush(self, now: Any) -> None:
+        """Time the first poll to land just after the last arrival, as polls delay arrivals."""
+        ctas = self._ctas[0]
+        with T.If(ctas <= T.uint32(_SMALL_GRID)):
+            with T.Then():
+                _pause(ctas + ctas // T.uint32(2))
+                self._poll(now)
+            with T.Else():
+                self._take_own_count(now)
+                # One of these is the number of CTAs yet to arrive, and the other is far larger.
+                with_first, without = (
+                    (total - now[0]) % T.uint32(_PHASE_BIT) for total in (T.uint32(0), ctas)
+                )
+                _pause(T.min(with_first, without))
+
+    def _take_own_count(self, now: Any) -> None:
+        """The counter as this CTA left it, which spares the last to arrive any poll."""
+        T.buffer_store(now, self._before[0] + self._share[0], [0])
+
+    def _word(self) -> Expr:
+        # The leader's rank is 0. Given a uniform address, ptxas would wrap the atomic in a
+        # warp-wide aggregation, which is slower and makes ``arrive`` wait for the result.
+        return self._counter.ptr_to([self._rank[0]])
+
+    def _poll(self, now: Any) -> None:
+        emit(T.ptx["ld.relaxed.gpu.global.u32"](now[0], self._word()))
 
     def _alternate(self, call: str) -> None:
         """Refuse a call that certainly follows the wrong one."""
@@ -95,3 +128,15 @@ class GridBarrier:
                 "grid-barrier-order",
             )
         self._last_call = (call, place)
+
+
+def _pause(cycles: Expr) -> None:
+    """Idle for less time than ``nanosleep`` can."""
+
+    def clock() -> Expr:
+        return T.uint32(T.cuda.mov_sreg(32, "clock"))
+
+    start = register("uint32", clock())
+    elapsed = register("uint32", T.uint32(0))
+    with T.While(elapsed[0] < cycles):
+        T.buffer_store(elapsed, clock() - start[0], [0])

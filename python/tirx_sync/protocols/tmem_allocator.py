@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import tvm
@@ -91,7 +92,8 @@ class TmemAllocator:
 
     Call its methods from every thread that uses the memory: it picks the warp that issues each
     instruction. ``tvm.compile`` refuses a kernel that leaks a block, frees one twice, holds more
-    than 512 columns or allocates after ``relinquish``.
+    than 512 columns or allocates after ``relinquish``. Allocating and freeing also order the
+    group's completed accesses to tensor memory against its later ones.
 
     Parameters
     ----------
@@ -158,7 +160,7 @@ class TmemAllocator:
         with when(self._in_allocating_warp()):
             slot = self._slots.ptr_to([block._slot])
             emit(T.ptx.tcgen05.alloc(slot, n_cols=columns, cta_group=self._cta_group))
-            self._meet_peer()
+        self._meet_peer()
         if wait:
             self.wait(group)
         return block
@@ -166,8 +168,8 @@ class TmemAllocator:
     @_args.checked
     def wait(self, group: GroupLike = "cta") -> None:
         """Wait until the blocks allocated so far can be used: for a pair, in both CTAs."""
-        _threads.Group(group, whole_warps=True).sync()
-        emit(T.ptx.tcgen05.fence.after_thread_sync())
+        with _fenced():
+            _threads.Group(group, whole_warps=True).sync()
         for block in self._blocks:
             block._published = True
 
@@ -198,11 +200,10 @@ class TmemAllocator:
                 fix="if the earlier free() is on another path, name the block: free(block)",
             )
         emit(T.ptx.tcgen05.wait.ld(), T.ptx.tcgen05.wait.st())
-        emit(T.ptx.tcgen05.fence.before_thread_sync())
-        _threads.Group(group, whole_warps=True).sync()
-        with when(self._in_allocating_warp()):
+        with _fenced():
+            _threads.Group(group, whole_warps=True).sync()
             self._meet_peer()
-            emit(T.ptx.tcgen05.fence.after_thread_sync())
+        with when(self._in_allocating_warp()):
             for block in blocks:
                 addr = self._slots[block._slot]
                 emit(T.ptx.tcgen05.dealloc(addr, n_cols=block.columns, cta_group=self._cta_group))
@@ -238,11 +239,20 @@ class TmemAllocator:
         """
         if self._cta_group == 1:
             return
-        rank = _threads.cluster_rank()
-        self._peer.arrive(rank=rank ^ 1, pred=rank % 2 == 1)
-        self._peer.wait(self._phase[0])
-        self._peer.arrive(rank=rank ^ 1, pred=rank % 2 == 0)
-        T.buffer_store(self._phase, self._phase[0] ^ 1, [0])
+        with when(self._in_allocating_warp()):
+            rank = _threads.cluster_rank()
+            self._peer.arrive(rank=rank ^ 1, pred=rank % 2 == 1)
+            self._peer.wait(self._phase[0])
+            self._peer.arrive(rank=rank ^ 1, pred=rank % 2 == 0)
+            T.buffer_store(self._phase, self._phase[0] ^ 1, [0])
+
+
+@contextlib.contextmanager
+def _fenced() -> Iterator[None]:
+    """Make the synchronization within order tensor memory accesses too."""
+    emit(T.ptx.tcgen05.fence.before_thread_sync())
+    yield
+    emit(T.ptx.tcgen05.fence.after_thread_sync())
 
 
 def _row_per_lane(shape: Sequence[int]) -> Any:
