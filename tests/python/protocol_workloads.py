@@ -4,7 +4,6 @@ A reader folds all that it reads into one word, in order, so one stale, early or
 million rounds changes the result. The simulator and the GPU run the same kernels.
 """
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,6 @@ from tirx_sync import (
     MBarriers,
     NamedBarrier,
     PeerGroup,
-    SyncWarning,
     TmemAllocator,
     sim,
 )
@@ -59,14 +57,18 @@ class Workload:
     func: Any
     state: np.ndarray
     writers: np.ndarray
+    world: int = 1
 
-    def simulate(self, seed, rounds=ROUNDS):
-        """Run one schedule, and compare with NumPy. Every finding raises."""
-        seen = np.zeros(self.writers.shape, np.uint32)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", SyncWarning)
-            self._queue(seed, seen, rounds).synchronize()
-        np.testing.assert_array_equal(seen, folded(self.writers, rounds))
+    def explore(self, schedules, rounds=ROUNDS):
+        """The findings of many schedules. A result that differs from NumPy's is one."""
+
+        def scenario(machine):
+            seen = np.zeros(self.writers.shape, np.uint32)
+            self._queue(machine, seen, rounds)
+            machine.synchronize()
+            np.testing.assert_array_equal(seen, folded(self.writers, rounds))
+
+        return sim.explore(scenario, gpus=self.world, schedules=schedules, progress=False).findings
 
     def run(self, device, rounds):
         """Run on the ``device`` fixture twice, with no reset between, and compare with NumPy."""
@@ -76,10 +78,8 @@ class Workload:
             device.run(self.func, state, seen, rounds)
             np.testing.assert_array_equal(seen, folded(self.writers, rounds))
 
-    def _queue(self, seed, seen, rounds):
-        machine = sim.Machine(seed=seed)
+    def _queue(self, machine, seen, rounds):
         machine.launch(self.func, self.state.copy(), seen, rounds)
-        return machine
 
 
 def grid_barrier(ctas, threads, split=False, named=False):
@@ -287,9 +287,9 @@ def receive_all(inbox, seen, me, rounds, count):
 
 
 def tmem_rounds(cta_group, named=False):
-    """Two warpgroups take turns on the same lanes of a block, allocated afresh each round.
+    """One warpgroup feeds another through a block, ordered only by allocating and freeing a second.
 
-    The last store and load of a round are still in flight when it frees.
+    The reader's load, and its store to the second block, are still in flight when that is freed.
     """
     threads = 256 + 32 * named
 
@@ -307,21 +307,24 @@ def tmem_rounds(cta_group, named=False):
         team = T.meta_var(members(256, named))
         if tid < 256:
             me, row = cta * 128 + tid % 128, tid // 32 % 4 * 32
-            value = T.uint32(0)
-            if tid < 128:
-                seen[cta, tid] = T.uint32(0)
+            value, result = T.uint32(0), T.uint32(0)
+            kept = tmem.allocate(64, wait=False)
+            tmem.wait(team)
             for step in range(rounds):
-                block = tmem.allocate(32, group=team)
-                if tid // 128 == step % 2:
-                    sent = stamp(step, me)
-                    T.ptx.tcgen05.st(block.addr, sent, shape="32x32b", num=1, row=row)
+                sent = stamp(step, me)
+                if tid < 128:
+                    T.ptx.tcgen05.st(kept.addr, sent, shape="32x32b", num=1, row=row)
                     T.ptx.tcgen05.wait.st()
-                    T.ptx.tcgen05.ld(block.addr, value, shape="32x32b", num=1, row=row)
-                    T.ptx.tcgen05.st(block.addr, sent, shape="32x32b", num=1, row=row, col=1)
-                tmem.free(block, group=team)
-                if tid // 128 == step % 2:
-                    seen[cta, tid % 128] = fold(seen[cta, tid % 128], value)
+                passing = tmem.allocate(32, group=team)
+                if tid >= 128:
+                    T.ptx.tcgen05.ld(kept.addr, value, shape="32x32b", num=1, row=row)
+                    T.ptx.tcgen05.st(passing.addr, sent, shape="32x32b", num=1, row=row)
+                tmem.free(passing, group=team)
+                result = fold(result, value)
             tmem.relinquish()
+            tmem.free(group=team)
+            if tid >= 128:
+                seen[cta, tid - 128] = result
 
     return Workload(kernel, np.zeros(1, np.uint32), np.arange(256).reshape(2, 128))
 
@@ -334,24 +337,26 @@ class TeamWorkload(Workload):
     stand for all of them, and its ``seen`` is the rows of those ranks.
     """
 
-    world: int
     multicast: bool = False
 
-    def _queue(self, seed, seen, rounds):
-        machine = sim.Machine(gpus=self.world, seed=seed)
+    def _queue(self, machine, seen, rounds):
         states = [self.state.copy() for _ in range(self.world)]
         peers = np.array([machine.address(state, gpu) for gpu, state in enumerate(states)])
         multicast = machine.multicast(states).address if self.multicast else 0
         for _ in range(2):  # A fast rank starts the second launch while others are in the first.
             for rank, rows in enumerate(np.split(seen, self.world)):
                 machine.launch(self.func, peers.copy(), multicast, rank, rows, rounds, gpu=rank)
-        return machine
 
 
 def peer_rounds(world, local=1, slots=1, ring=False, multicast=False):
-    """Every thread reads the next rank's memory, after a barrier or after that rank's signal."""
-    data = PeerGroup.state_bytes(world, slots)
+    """Every thread reads the next rank's memory, after a barrier or after that rank's signal.
+
+    With a multicast address the payloads are written through it.
+    """
+    start = PeerGroup.state_bytes(world, slots)
     width = slots * 64
+    stages = world if ring else 2  # In a ring, a rank may run that far ahead of its reader.
+    shape = (stages, world * width)
 
     @T.prim_func
     def kernel(
@@ -366,26 +371,29 @@ def peer_rounds(world, local=1, slots=1, ring=False, multicast=False):
         tid = T.thread_id([64])
         rank = first_rank + here
         team = PeerGroup(peers, rank, multicast=multicast, slot=slot)
-        after, before = (rank + 1) % world, (rank + world - 1) % world
-        mine = team.buffer(rank, (2, slots, 64), "uint32", offset=data)
-        theirs = team.buffer(after, (2, slots, 64), "uint32", offset=data)
+        me, after = rank * width + slot * 64 + tid, (rank + 1) % world
+        mine = team.buffer(rank, shape, "uint32", offset=start)
+        theirs = team.buffer(after, shape, "uint32", offset=start)
+        everyones = team.multicast_buffer(shape, "uint32", offset=start)
         result = T.uint32(0)
         for step in range(rounds):
-            dawdle(step, (rank * width + slot * 64 + tid) // 32)
-            mine[step % 2, slot, tid] = stamp(step, rank * width + slot * 64 + tid)
+            dawdle(step, me // 32)
+            if multicast == 0:
+                mine[step % stages, me] = stamp(step, me)
+            else:
+                T.ptx.multimem.st(
+                    everyones.ptr_to([step % stages, me]), stamp(step, me), sem="weak"
+                )
             if ring:
-                team.signal(before)
+                team.signal((rank + world - 1) % world)
                 team.wait(after)
             else:
                 team.barrier()
-            result = fold(result, theirs[step % 2, slot, 63 - tid])
-            if ring:
-                team.signal(after)
-                team.wait(before)
+            result = fold(result, theirs[step % stages, after * width + slot * 64 + 63 - tid])
         seen[here, slot * 64 + tid] = result
 
     writers = np.roll(np.arange(world * width).reshape(world, slots, 64), -1, axis=0)[..., ::-1]
-    state = np.full(data // 4 + 2 * width, NEAR_WRAP, np.uint32)
+    state = np.full(start // 4 + stages * world * width, NEAR_WRAP, np.uint32)
     return TeamWorkload(kernel, state, writers.reshape(world, width), world, multicast)
 
 

@@ -57,19 +57,19 @@ def test_any_bit_pattern_arrives_unchanged(device, dtype, count):
     assert dst.tobytes() == src.tobytes()
 
 
-def test_a_lane_holds_depth_messages_between_launches_and_no_more():
+def test_messages_wait_between_launches_and_a_full_lane_blocks_its_sender():
     link = Channel("int32", lanes=32, depth=4)
     kernel, state = stream(link, "int32", 1, 5), np.zeros(link.state_bytes, np.uint8)
     src = np.arange(5 * 32, dtype=np.int32).reshape(5, 32, 1)
     dst = np.zeros_like(src)
-    sim.run(kernel, state, src, dst, 4, 0)
-    sim.run(kernel, state, src, dst, 0, 4)
-    np.testing.assert_array_equal(dst[:4], src[:4])
+    sim.run(kernel, state, src, dst, 3, 0)
+    sim.run(kernel, state, src, dst, 0, 3)
+    np.testing.assert_array_equal(dst[:3], src[:3])
     with pytest.raises(SyncError, match="deadlock"):
-        sim.run(kernel, state, src, dst, 5, 0)
+        sim.run(kernel, state, src, dst, 4, 0)
 
 
-@pytest.mark.parametrize(("count", "depth"), [(1, 4), (4, 1)])
+@pytest.mark.parametrize(("count", "depth"), [(1, 4), (4, 2)])
 def test_order_holds_across_the_wrap_and_across_launches(device, count, depth):
     workloads.channel_ring(3, count, depth).run(device, rounds=9)
 
@@ -107,7 +107,8 @@ def test_no_fence_is_paid_and_no_word_is_wider_than_the_memory_model_makes_atomi
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"depth": 3}, "power of two, got 3"),
+        ({"depth": 3}, "power of two from 2 up, got 3"),
+        ({"depth": 1}, "got 1"),
         ({"lanes": 0}, "lanes must be from 1"),
         ({"count": 1.5}, "count must be an integer"),
         ({"dtype": "float4_e2m1fn"}, "8 to 64 bits"),
@@ -119,7 +120,7 @@ def test_a_bad_layout_is_refused_on_the_host(options, words):
         Channel(**{"dtype": "float32", "lanes": 32} | options)
 
 
-SMALL = Channel("float32", lanes=32, count=2, depth=1)
+SMALL = Channel("float32", lanes=32, count=2, depth=2)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ SMALL = Channel("float32", lanes=32, count=2, depth=1)
         (lambda k: SMALL.receiver(k.words, 32), "bad-argument", "from 0 to 31, got 32"),
         (lambda k: SMALL.sender(k.words, 0).send(1.0), "bad-argument", "got 1 x float32"),
         (lambda k: SMALL.receiver(k.words, 0).recv(k.words), "bad-argument", "local buffer"),
-        (lambda k: SMALL.exchange(k.peers, 0, k.tid), "bad-argument", "depth of at least 2"),
+        (lambda k: SMALL.exchange(k.peers, 0, k.tid, offset=8), "bad-argument", "multiple of 16"),
     ],
 )
 def test_misuse_is_refused_while_tracing(body, rule, words):

@@ -18,7 +18,7 @@ def test_a_ring_of_stages_loses_nothing(device, scope, cluster):
 
 
 @pytest.mark.parametrize("cluster", [2, 8])
-def test_each_pair_of_a_cluster_shares_the_even_ranks_barrier(device, cluster):
+def test_each_pair_shares_the_even_ranks_barrier(device, cluster):
     workloads.mbarrier_pairs(8, cluster).run(device, rounds=5)
 
 

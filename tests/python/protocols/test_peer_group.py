@@ -25,7 +25,7 @@ def run_on_every_gpu(kernel, seed, multicast=True):
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_small_groups_work_too(world):
-    workloads.peer_rounds(world, slots=2).simulate(seed=0)
+    assert workloads.peer_rounds(world, slots=2).explore(10) == []
 
 
 @T.prim_func

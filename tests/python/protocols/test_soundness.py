@@ -1,11 +1,17 @@
 """Every protocol is clean under many schedules, and needs each of its barriers and fences."""
 
+import dataclasses
 import functools
 import os
+import re
 
 import pytest
+import tvm
+import tvm_ffi
+from tvm import tirx
 
 import protocol_workloads as workloads
+import tirx_sync
 
 SCHEDULES = int(os.environ.get("TIRX_SYNC_SCHEDULES", "200"))
 
@@ -18,7 +24,7 @@ WORKLOADS = {
     "tmem-pair": lambda: workloads.tmem_rounds(2, named=True),
     "grid": lambda: workloads.grid_barrier(3, 64),
     "grid-split": lambda: workloads.grid_barrier(3, 64, split=True, named=True),
-    "channel": lambda: workloads.channel_ring(2, count=3, depth=1),
+    "channel": lambda: workloads.channel_ring(2, count=3, depth=2),
     "channel-between-gpus": lambda: workloads.channel_between_gpus(2),
     "all-gather": lambda: workloads.all_gather(8),
     "peer-barrier": lambda: workloads.peer_rounds(8),
@@ -26,6 +32,11 @@ WORKLOADS = {
     "peer-signals": lambda: workloads.peer_rounds(3, slots=2, ring=True),
     "peer-signals-multicast": lambda: workloads.peer_rounds(3, ring=True, multicast=True),
 }
+# The others add no barrier or fence to these.
+MUTATED = [
+    *("named-barriers", "mbarriers-cta", "mbarriers-cluster", "tmem-pair", "grid", "channel"),
+    *("peer-barrier-multicast", "peer-signals-multicast"),
+]
 
 
 @functools.cache
@@ -34,6 +45,69 @@ def workload(name):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_every_schedule_is_clean_and_gives_the_right_payloads(name):
-    for seed in range(SCHEDULES):
-        workload(name).simulate(seed)
+def test_the_checker_and_every_schedule_find_nothing(name):
+    assert tirx_sync.check(workload(name).func, "sm_100a") == []
+    assert workload(name).explore(SCHEDULES) == []
+
+
+SYNCHRONIZING = re.compile(r"cta_sync|bar_sync|bar_arrive|barrier_cluster|fence|wait")
+WEAKER = {"release": "relaxed", "acquire": "relaxed", "sys": "gpu"}
+
+
+def weakenings(stmt):
+    """Each way to take one barrier, fence, wait or ordering out of a statement, and its name."""
+    if isinstance(stmt, tirx.While):
+        if "clock" not in str(stmt):
+            yield "the polling loop", tirx.Evaluate(0)
+        return
+    call = stmt.value
+    if not isinstance(call, tvm.ir.Call):
+        return
+    words = [arg.value if isinstance(arg, tvm.ir.StringImm) else "" for arg in call.args]
+    name = ".".join(filter(None, [call.op.name.rpartition(".")[2], *words]))
+    if SYNCHRONIZING.search(call.op.name):
+        yield name, tirx.Evaluate(0)
+        if "wait_until" not in name:
+            return
+    for position, word in enumerate(words):
+        if word in WEAKER and "relaxed" not in words:
+            args = [
+                *call.args[:position],
+                tvm.ir.StringImm(WEAKER[word]),
+                *call.args[position + 1 :],
+            ]
+            weaker = tvm.ir.Call(call.op, args, call.attrs, call.ty_args, call.span, call.ty)
+            yield f"{word} of {name}", tirx.Evaluate(weaker)
+
+
+def mutants(func):
+    lowered, sites = tirx_sync.lower(func, "sm_100a"), []
+    kinds = (tirx.Evaluate, tirx.While)
+    tvm_ffi.structural_walk(lowered.body, [(kind, sites.append) for kind in kinds])
+    for site in sites:
+        for name, replacement in weakenings(site):
+
+            def swap(stmt, site=site, replacement=replacement):
+                return replacement if stmt.same_as(site) else stmt
+
+            body = tvm_ffi.structural_map(
+                lowered.body, [(kind, swap) for kind in kinds], order="pre"
+            )
+            yield name, lowered.with_body(body)
+
+
+def objections(sound, func):
+    """The rules that ``func`` breaks in place of ``sound.func``, with multicast or without."""
+    variants = [dataclasses.replace(sound, func=func)]
+    if getattr(sound, "multicast", False):
+        variants.append(dataclasses.replace(variants[0], multicast=False))
+    runs = (variant.explore(schedules) for schedules in (2, 30) for variant in variants)
+    return {finding.rule for finding in next(filter(None, runs), [])}
+
+
+@pytest.mark.parametrize("name", MUTATED)
+def test_the_simulator_objects_to_the_loss_of_any_barrier_fence_or_ordering(name):
+    sound = workload(name)
+    verdicts = [(removed, objections(sound, func)) for removed, func in mutants(sound.func)]
+    assert verdicts
+    assert [removed for removed, rules in verdicts if not rules] == []

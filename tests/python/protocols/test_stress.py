@@ -20,7 +20,7 @@ ONE_GPU = {
     "grid": lambda sms: workloads.grid_barrier(sms, 256),
     "grid-split": lambda sms: workloads.grid_barrier(3 * sms + 1, 64, split=True, named=True),
     "channel": lambda sms: workloads.channel_ring(sms),
-    "channel-wide-and-shallow": lambda sms: workloads.channel_ring(sms, count=3, depth=1),
+    "channel-wide-and-shallow": lambda sms: workloads.channel_ring(sms, count=3, depth=2),
 }
 EIGHT_RANKS = {
     "channel-between-gpus": lambda: workloads.channel_between_gpus(8, local=8),

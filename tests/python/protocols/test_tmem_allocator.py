@@ -67,7 +67,7 @@ def test_live_blocks_keep_their_own_address_and_size(device):
     assert counts == [416, 288, 0]
 
 
-def test_roles_wait_apart_on_a_named_barrier_with_the_callers_slot_and_barrier(device):
+def test_roles_wait_apart_on_a_named_barrier(device):
     @T.prim_func
     def kernel(data: T.Buffer((2, 32), "uint32")):
         T.device_entry()
@@ -96,7 +96,7 @@ def test_roles_wait_apart_on_a_named_barrier_with_the_callers_slot_and_barrier(d
 
 
 @pytest.mark.parametrize("ctas", [1, 2])
-def test_a_typed_buffer_serves_tvms_tile_primitives_and_pool(device, ctas):
+def test_a_typed_buffer_serves_tile_primitives(device, ctas):
     m, n, k = 128, 64, 64
 
     @T.prim_func
