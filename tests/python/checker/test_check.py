@@ -1,5 +1,6 @@
 import contextlib
 import warnings
+from pathlib import Path
 
 import pytest
 import tvm
@@ -7,6 +8,7 @@ from tvm.script import tirx as T
 
 import tirx_sync
 from checking import alloc, expect
+from tirx_sync.checker.rule import RULES
 from tirx_sync.intrinsics.kernel import strict_tmem
 
 
@@ -116,3 +118,27 @@ def test_a_kernel_too_deep_to_check_is_a_warning(depth, rules):
 
     findings = tirx_sync.check(kernel, "sm_100a")
     assert [finding.rule for finding in findings if finding.severity == "warning"] == rules
+
+
+def test_the_manual_lists_every_rule():
+    manual = (Path(__file__).parents[3] / "docs" / "rules.md").read_text()
+    assert [name for name in RULES if f"| `{name}` |" not in manual] == []
+
+
+@pytest.mark.parametrize("where, rule", [("host", None), ("device", None), (None, "tmem-leak")])
+def test_an_assertion_rules_an_input_out(where, rule):
+    @T.prim_func
+    def kernel(n: T.int32):
+        if where == "host":
+            assert n > 0, "n is positive"
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([32])
+        slot = T.shared_scalar("uint32")
+        if where == "device":
+            assert n > 0, "n is positive"
+        T.evaluate(alloc(slot))
+        if n > 0:
+            T.ptx.tcgen05.dealloc(slot, n_cols=64)
+
+    expect(kernel, rule)

@@ -36,7 +36,12 @@ def block(rng, steps, names, depth):
             sides = [block(rng, steps, names, depth - 1) for _ in range(2)]
             return ("if", test, sides[0], sides[1] if rng.random() < 0.5 else [])
         trips, counter = rng.choice([1, 2, "m", "n"]), f"i{depth}"
-        return ("for", counter, trips, block(rng, steps, [*names, counter], depth - 1))
+        return (
+            rng.choice(["for", "while"]),
+            counter,
+            trips,
+            block(rng, steps, [*names, counter], depth - 1),
+        )
 
     return [statement() for _ in range(rng.randint(1, 3))]
 
@@ -52,7 +57,7 @@ def interpret(program, env, trace, ran):
                 then if compare(env[name], number) else otherwise, env, trace, ran
             ):
                 return jump
-        elif kind == "for":
+        elif kind in ("for", "while"):
             counter, trips, body = rest
             for trip in range(env.get(trips, trips)):
                 jump = interpret(body, {**env, counter: trip}, trace, ran)
@@ -109,6 +114,13 @@ def emit(program, env, slot):
             counter, trips, body = rest
             with T.serial(env.get(trips, trips)) as trip:
                 emit(body, {**env, counter: trip}, slot)
+        elif kind == "while":
+            counter, trips, body = rest
+            done = T.alloc_local((1,), "int32")
+            T.buffer_store(done, 0, [0])
+            with T.While(done[0] < env.get(trips, trips)):
+                T.buffer_store(done, done[0] + 1, [0])
+                emit(body, {**env, counter: done[0] - 1}, slot)
         elif kind == "return":
             add_to_parent(tirx.Return(T.int32(0)))
         else:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from .values import Symbol, Value, apply, unknown
@@ -28,12 +28,12 @@ class Scope:
     def __post_init__(self) -> None:
         self.chain: tuple[Scope, ...] = (self, *(self.parent.chain if self.parent else ()))
 
-    @cached_property
+    @functools.cached_property
     def test(self) -> Value:
         assert self.read_test is not None
         return self.read_test()
 
-    @cached_property
+    @functools.cached_property
     def loops(self) -> list[Scope]:
         """The loops around it, innermost first."""
         return [scope for scope in self.chain if scope.parent and scope.read_test is None]
@@ -56,6 +56,14 @@ class _Assignment:
     read: Callable[[], Value] | None
     index: Callable[[], Value] | None
     value: Value | None = None
+
+
+class _Carried(NamedTuple):
+    """An element whose value is not known, after so many of its buffer's assignments."""
+
+    target: Hashable
+    element: Value
+    count_before: int
 
 
 class Definitions:
@@ -97,8 +105,30 @@ class Definitions:
             self._found[key] = self._merge(assignments, count, index, point)
         found = self._found[key]
         if found is None:
-            return Value.of(Symbol("unknown", key[:3], loop=_carrier(assignments, point)))
+            return Value.of(
+                Symbol("unknown", _Carried(*key[:3]), loop=_carrier(assignments, point))
+            )
         return found
+
+    def after_trips(self, value: Value, loop: Scope, trips: int) -> Value:
+        """What ``value``, read at the end of a loop's body, is when that many trips are done."""
+        assert loop.parent is not None
+        before, end = Point(loop.start, loop.parent), Point(loop.end + 1, loop)
+
+        @functools.cache
+        def at_start(trip: int, symbol: Symbol) -> Value | None:
+            if symbol.loop != loop.start or not isinstance(symbol.key, _Carried):
+                return None
+            target, index, count = symbol.key
+            if count != _count_before(self._assignments[target], loop.start):
+                return None  # It is from the middle of a trip.
+            if trip == 0:
+                return self.element(target, index, before)
+            return self.element(target, index, end).substitute(
+                functools.partial(at_start, trip - 1)
+            )
+
+        return value.substitute(functools.partial(at_start, trips - 1))
 
     def _merge(
         self, assignments: list[_Assignment], count: int, index: Value, point: Point

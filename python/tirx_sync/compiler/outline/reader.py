@@ -214,7 +214,12 @@ class _Reader:
         def runs(done: int) -> Value:
             if done == 0:
                 return entering()
-            return Value(1) if again().constant else unknown(scope.start)
+            if again().constant:
+                return Value(1)
+            if not runs(0).decidable or any(op.kind is Kind.CONTINUE for op in _ops(drafts)):
+                return unknown(scope.start)
+            later = self.expressions.definitions.after_trips(again(), scope, done)
+            return later if later.decidable else unknown(scope.start)
 
         def polls() -> list[Value]:
             return [again(), *(end.test if end.read_test else unknown(end.start) for end in ends)]

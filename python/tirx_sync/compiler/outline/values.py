@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -165,6 +166,22 @@ class Value:
             term = numbers[symbol] * _fit(factor, numbers[symbol])
             total = _sum(total, term)
         return total
+
+    def substitute(self, replace: Callable[[Symbol], Value | None]) -> Value:
+        """The value with each leaf replaced by what ``replace`` gives, unless that is None."""
+
+        @functools.cache
+        def term(symbol: Symbol) -> Value:
+            if symbol.role != "apply":
+                return replace(symbol) or Value.of(symbol)
+            name, dtype = symbol.key
+            return apply(name, *map(whole, symbol.args), dtype=dtype)
+
+        def whole(value: Value) -> Value:
+            terms = (term(symbol) * factor for symbol, factor in value.terms.items())
+            return sum(terms, Value(value.known))
+
+        return whole(self)
 
 
 def unknown(loop: int = 0) -> Value:
