@@ -43,9 +43,8 @@ def rule(name: str, fix: str, severity: Severity = "error") -> Callable[[Find], 
 TMEM_WRITES = (Kind.MMA, Kind.TMEM_COPY, Kind.TMEM_SHIFT)
 TMEM_ACCESSES = (Kind.TMEM_LOAD, Kind.TMEM_STORE, *TMEM_WRITES)
 BARRIERS = (Kind.BARRIER, Kind.CLUSTER_BARRIER, Kind.FOREIGN)
-# All by which a thread might let others know how far it is, and all by which it might learn.
-RELEASES = (*BARRIERS, Kind.MBARRIER_ARRIVE, Kind.COMMIT, Kind.STRONG, Kind.FENCE)
-ACQUIRES = (*BARRIERS, Kind.MBARRIER_WAIT, Kind.STRONG, Kind.FENCE)
+# All by which a thread might let others know how far it is.
+RELEASES = (*BARRIERS, Kind.MBARRIER_ARRIVE, Kind.COMMIT, Kind.STRONG)
 
 
 class Pending(NamedTuple):

@@ -85,6 +85,7 @@ def test_a_kernel_has_one_cta_group_and_a_cluster_to_match(groups, cluster, rule
         ("named, of all", None),
         ("mbarrier", None),
         ("none", "tmem-free-under-access"),
+        ("fence", "tmem-free-under-access"),
         ("warp", "tmem-free-under-access"),
         ("named, of the others", "tmem-free-under-access"),
         ("before the wait", "tmem-free-under-access"),
@@ -119,6 +120,8 @@ def test_barriers_stand_between_alloc_access_and_free(barrier, rule):
             T.cuda.warpgroup_sync(1)
         if barrier == "named, of the others" and warp > 0:
             T.ptx.bar.sync(1, 96)
+        if barrier == "fence":
+            T.cuda.thread_fence()
         if barrier == "warp":
             T.cuda.warp_sync()
         if barrier == "mbarrier":

@@ -320,6 +320,8 @@ class _Reader:
         self._calls_within(value, stmt)
         if self._is_register(buffer):
             self._write(buffer, stmt, self._later(value))
+        elif self.expressions.volatile and self._root(buffer) in self.expressions.volatile:
+            self._emit(Effect(Kind.STRONG, {}), stmt)
         elif effect := instructions.store(stmt, self._scope.lanes):
             self._emit(effect, stmt)
         elif space_of(buffer) != "local":
