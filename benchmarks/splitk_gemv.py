@@ -5,33 +5,13 @@ more than L2 holds. The figure is the median replay over the number of calls. "A
 torch kernel after each call, in both graphs, so that no call can start under the one before it.
 """
 
-import statistics
-from collections.abc import Callable
-
 import torch
+from cuda_graphs import microseconds
 
 from tirx_sync.kernels import splitk_gemv
 
 TARGETS = {(256, 65536): 0.85, (1024, 32768): 1.0, (4096, 14336): 1.0}
 ROTATED_BYTES = 512 << 20
-CALLS = 60
-REPLAYS = 15
-
-
-def microseconds(call: Callable[[torch.Tensor], object], matrices: list[torch.Tensor]) -> float:
-    call(matrices[0])
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for i in range(CALLS):
-            call(matrices[i % len(matrices)])
-    times = []
-    for _ in range(REPLAYS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(1000 * start.elapsed_time(end) / CALLS)
-    return statistics.median(times)
 
 
 def compare(n: int, k: int, target: float) -> None:

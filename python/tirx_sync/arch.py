@@ -53,6 +53,7 @@ class Feature:
 
 SM70 = Feature(("sm_70",))
 SM80 = Feature(("sm_80",))
+FP8 = Feature(("sm_89",))
 SM90 = Feature(("sm_90",))
 TCGEN05 = Feature(("sm_100a", "sm_103a", "sm_110a", "sm_100f", "sm_110f"))
 TCGEN05_SHIFT = Feature(("sm_100a", "sm_103a", "sm_110a"))

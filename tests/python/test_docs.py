@@ -13,6 +13,7 @@ BLOCK = re.compile(r"^(<!-- on a GPU -->\n)?```python\n(.*?)^```", re.MULTILINE 
 
 # What each example prints once its own comparisons have passed.
 EXAMPLES = {
+    "all_reduce.py": "hold the same sum",
     "deadlock.py": "lacks 124 of 128 arrivals",
     "demo.py": "The MMA is within",
     "mma.py": "The MMA is within",

@@ -92,6 +92,16 @@ class Machine:
             max_memory=max_memory,
         )
 
+    @property
+    def gpus(self) -> int:
+        """How many GPUs it has."""
+        return self._system.gpus
+
+    @property
+    def arch(self) -> str:
+        """The target for which :meth:`launch` compiles."""
+        return self._arch
+
     def address(self, array: Any, gpu: int = 0, *, name: str = "array") -> int:
         """Place ``array`` on a GPU, and return the address at which every GPU reaches it.
 

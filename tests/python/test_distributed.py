@@ -1,0 +1,83 @@
+"""Real process groups, with gloo on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tirx_sync import distributed, gpu
+
+WORKER = str(Path(__file__).with_name("distributed_worker.py"))
+ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+    "TIRX_SYNC_WATCHDOG_MS": "60000",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def run_all(commands, ranks):
+    """Run each ``(arguments, environment)`` at once, and expect every rank to pass."""
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *arguments],
+            env=os.environ | ENVIRONMENT | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for arguments, environment in commands
+    ]
+    try:
+        output = "".join(process.communicate(timeout=200)[0] for process in processes)
+    finally:
+        for process in processes:
+            process.terminate()
+    assert output.count(" passed") == ranks, output
+
+
+def run_on_nodes(scenario, nodes):
+    """One process for each entry of ``nodes``, as torchrun would start it on that node."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": str(len(nodes))}
+    run_all(
+        [
+            ([WORKER, scenario], shared | {"RANK": str(rank), "GROUP_RANK": node})
+            for rank, node in enumerate(nodes)
+        ],
+        len(nodes),
+    )
+
+
+def test_a_group_that_spans_hosts_reduces_inside_each_and_then_between():
+    run_on_nodes("between_hosts", "0101")
+
+
+@pytest.mark.requires_gpu("sm_90")
+def test_every_algorithm_under_torchrun():
+    """With one GPU, two processes take turns on it."""
+    ranks = min(max(len(gpu.visible()), 2), 8)
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    run_all([([*torchrun, *address, WORKER, "on_gpus"], {})], ranks)
+
+
+@pytest.mark.requires_gpu("sm_90")
+def test_cuda_tensors_across_uneven_nodes():
+    run_on_nodes("across_nodes", "001")
+
+
+def test_what_cannot_be_reduced_is_refused():
+    with pytest.raises(ValueError, match=r"dense CUDA tensor, got a torch\.strided one on cpu"):
+        distributed.all_reduce(torch.ones(4))
+    with pytest.raises(TypeError, match="must be a torch tensor, got list"):
+        distributed.all_reduce([1.0])
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        distributed.symmetric_memory(64)
