@@ -23,7 +23,17 @@ def build(func: tvm.tirx.PrimFunc, arch: str) -> Any:
     target = tvm.target.Target({"kind": "cuda", "arch": arch})
     with target:
         executable = tvm.compile(func, target=target, tir_pipeline="tirx")
-    return executable.jit()[str(func.attrs["global_symbol"])]
+    compiled = executable.jit()[str(func.attrs["global_symbol"])]
+
+    def launch(*args: Any) -> None:
+        import torch
+
+        current = torch.cuda.current_device()
+        compiled(*args)
+        if torch.cuda.current_device() != current:  # TVM leaves the tensors' device selected.
+            torch.cuda.set_device(current)
+
+    return launch
 
 
 def check_tensor(name: str, value: Any, dtypes: tuple[str, ...], ndim: int) -> None:
