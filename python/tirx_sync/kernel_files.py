@@ -51,6 +51,8 @@ def _parse_errors() -> Iterator[None]:
     """Report what TVMScript refuses. Left alone, TVM's exception hook prints none of it."""
     try:
         yield
+    except SyncError:
+        raise  # An intrinsic's error is both kinds, and has its own rule and line.
     except tvm.error.DiagnosticError as error:
         match = re.match(r"error: (.*?)\n --> ([^\n]*):(\d+):\d+", str(error), re.DOTALL)
         where = Location(match[2], int(match[3])) if match else None
