@@ -1,5 +1,6 @@
-"""One kernel with every kind of wait. Run as a script, it hangs in one of them on the GPU."""
+"""One kernel with every kind of wait. ``main`` hangs in one of them on the GPU."""
 
+import os
 import sys
 
 import numpy as np
@@ -125,9 +126,9 @@ def main(name):
     for signal in (1, 0):
         state = tvm.runtime.tensor(initial_state(), tvm.cuda(0))
         module(state, which, signal)
-        tvm.cuda(0).sync()
+        try:
+            tvm.cuda(0).sync()
+        except RuntimeError as error:
+            print(error, file=sys.stderr, flush=True)
+            os._exit(1)  # TVM aborts when it frees a tensor of a ruined context.
         print(f"signal {signal} gave {state.numpy()[1]}", flush=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -224,8 +224,13 @@ def test_a_peer_barrier_with_an_absent_peer_is_bounded(capfd):
 @pytest.mark.requires_gpu("sm_90")
 @pytest.mark.parametrize("name", CASES)
 def test_a_hang_on_the_gpu_becomes_a_report_and_an_error(name):
+    script = (
+        "import sys; sys.modules['torch'] = None\n"  # tvm-ffi would spend seconds importing it.
+        f"import stuck_kernels; stuck_kernels.main({name!r})"
+    )
     result = subprocess.run(  # A trap ruins the CUDA context.
-        [sys.executable, stuck_kernels.__file__, name],
+        [sys.executable, "-c", script],
+        cwd=os.path.dirname(stuck_kernels.__file__),
         env=os.environ | {"TIRX_SYNC_WATCHDOG_MS": "500"},
         capture_output=True,
         text=True,
@@ -233,5 +238,5 @@ def test_a_hang_on_the_gpu_becomes_a_report_and_an_error(name):
     )
     assert "signal 1 gave 1" in result.stdout, result.stderr
     assert "signal 0" not in result.stdout
-    assert result.returncode != 0 and "CUDA" in result.stderr
+    assert result.returncode == 1 and "CUDA" in result.stderr
     assert_reported(result.stdout, *CASES[name], limit="500")
