@@ -14,7 +14,7 @@ from . import _args, _memory, _threads
 from ._build import emit, register, when
 
 _PHASE_BIT = 1 << 31
-# An H100 takes a cycle or two for each arrival. Up to this many CTAs, all have arrived before an
+# An H100 takes about a cycle for each arrival. Up to this many CTAs, all have arrived before an
 # atomic's result comes back, so the first poll does not wait for that result.
 _SMALL_GRID = 192
 
@@ -97,7 +97,7 @@ class GridBarrier:
         ctas = self._ctas[0]
         with T.If(ctas <= T.uint32(_SMALL_GRID)):
             with T.Then():
-                _pause(ctas + ctas // T.uint32(2))
+                _pause(ctas)
                 self._poll(now)
             with T.Else():
                 self._take_own_count(now)

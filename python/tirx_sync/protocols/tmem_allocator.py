@@ -57,7 +57,7 @@ class TmemBlock:
             )
         if any(place.encloses(tracing.place()) for place in self._freed):
             raise BrokenRule(f"these {self.columns} columns have been freed", "tmem-use-after-free")
-        return self._slots[self._slot]
+        return self._slots[self._slot].astype("uint32")
 
     @_args.checked
     def buffer(
