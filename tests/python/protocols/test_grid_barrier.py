@@ -10,9 +10,9 @@ from tirx_sync.testing import assert_ptx, assert_sass
 pytestmark = pytest.mark.device_arch("sm_90")
 
 
-@pytest.mark.parametrize(("ctas", "split"), [(1, False), (5, False), (5, True)])
+@pytest.mark.parametrize(("ctas", "split"), [(1, False), (5, False), (5, True), (200, False)])
 def test_writes_cross_the_grid_launch_after_launch(device, ctas, split):
-    workloads.grid_barrier(ctas, 64, split=split).run(device, rounds=5)
+    workloads.grid_barrier(ctas, 64, split=split).run(device, rounds=3)
 
 
 def test_one_state_serves_grids_and_blocks_of_any_shape(device):

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 from tvm.script import tirx as T
+from tvm.tirx.lang.alloc_pool import SMEMPool
+from tvm.tirx.lang.pipeline import Pipeline
 
 import protocol_workloads as workloads
 from protocol_errors import refused, traced
@@ -48,6 +50,41 @@ def test_a_phase_waits_for_the_bytes_that_each_cta_expects(device, scope, ctas):
     dst = np.zeros_like(src)
     device.run(kernel, src, dst)
     np.testing.assert_array_equal(dst, src)
+
+
+def test_init_also_publishes_tvms_pipeline_in_the_same_pool(device):
+    @T.prim_func
+    def kernel(data: T.Buffer((5, 32), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([64])
+        pool = SMEMPool()
+        tiles = pool.alloc((2, 32), "int32")
+        pipe = Pipeline(
+            pool, 2, full="mbar", empty="mbar", init_full=32, init_empty=32, leader=tid == 0
+        )
+        done = MBarriers(count=32, pool=pool)
+        pool.commit()
+        done.init()
+        if tid < 32:
+            for step in range(4):
+                pipe.empty.wait(step % 2, (step // 2 + 1) % 2)
+                tiles[step % 2, tid] = data[step, tid]
+                pipe.full.arrive(step % 2)
+            done.wait(0)
+            data[4, tid] = tiles[0, tid]
+        else:
+            total = 0
+            for step in range(4):
+                pipe.full.wait(step % 2, step // 2)
+                total += tiles[step % 2, tid - 32]
+                pipe.empty.arrive(step % 2)
+            tiles[0, tid - 32] = total
+            done.arrive()
+
+    data = np.arange(5 * 32, dtype=np.int32).reshape(5, 32)
+    device.run(kernel, data)
+    np.testing.assert_array_equal(data[4], data[:4].sum(0))
 
 
 def test_batches_share_one_barrier_and_a_ctas_own_need_only_ampere():
