@@ -1,13 +1,14 @@
 #include "race/clock.h"
 
 #include <algorithm>
+#include <atomic>
 
 namespace sim::race {
 namespace {
 
 // Makes `part` safe to change in place.
 template <class T>
-T& Own(Counted<T>& part) {
+T& Unshare(Counted<T>& part) {
   if (!part) {
     part = Counted<T>(T{});
   } else if (!part.unique()) {
@@ -17,6 +18,14 @@ T& Own(Counted<T>& part) {
 }
 
 }  // namespace
+
+Clock::Node& Clock::Own(Counted<Node>& node) {
+  bool copies = node && !node.unique();
+  Unshare(node);
+  if (copies) node->name = 0;
+  node->held_by = {};
+  return *node;
+}
 
 Mask Clock::Lanes(Stamp stamp) const {
   if (!root_ || !Spans(stamp.actor)) return 0;
@@ -48,7 +57,7 @@ void Clock::Raise(Stamp stamp, Mask lanes) {
     if (node->detail[slot] && node->detail[slot]->latest <= stamp.time) node->detail[slot] = {};
     return;
   }
-  Detail& detail = Own(node->detail[slot]);
+  Detail& detail = Unshare(node->detail[slot]);
   for (int lane : sim::Lanes(lanes)) detail.lane[lane] = std::max(detail.lane[lane], stamp.time);
   detail.latest = std::max(detail.latest, stamp.time);
 }
@@ -85,12 +94,17 @@ bool Clock::Exceeds(const Node& a, const Node& b, int slot) {
 bool Clock::Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level) {
   if (!a || a == b) return false;
   if (!b) return true;
+  if (b->name && (a->held_by[0] == b->name || a->held_by[1] == b->name)) return false;
   for (int i = 0; i < kFan; ++i) {
     if (level > 0 ? a->child[i] != b->child[i] && Exceeds(a->child[i], b->child[i], level - 1)
                   : Exceeds(*a, *b, i)) {
       return true;
     }
   }
+  if (level == 0) return false;
+  static std::atomic<uint64_t> names;
+  if (!b->name) b->name = ++names;
+  a->held_by = {b->name, a->held_by[0]};
   return false;
 }
 
@@ -102,8 +116,7 @@ void Clock::Absorb(Counted<Node>& into, const Counted<Node>& from, int level) {
     into = from;
     return;
   }
-  // A node of its own costs nothing to change, so the search for news is left to its children.
-  if ((level == 0 || !into.unique()) && !Exceeds(from, into, level)) return;
+  if (!Exceeds(from, into, level)) return;
   Node& node = Own(into);
   for (int i = 0; i < kFan; ++i) {
     if (level > 0) {
@@ -115,7 +128,7 @@ void Clock::Absorb(Counted<Node>& into, const Counted<Node>& from, int level) {
       node.floor[i] = std::max(node.floor[i], from->floor[i]);
       if (!from->detail[i]) continue;
       const Detail& theirs = *from->detail[i];
-      Detail& mine = Own(node.detail[i]);
+      Detail& mine = Unshare(node.detail[i]);
       for (int j = 0; j < kWarpSize; ++j) mine.lane[j] = std::max(mine.lane[j], theirs.lane[j]);
       mine.latest = std::max(mine.latest, theirs.latest);
     }

@@ -45,12 +45,17 @@ class Clock {
     std::array<Counted<Node>, kFan> child;
     std::array<Time, kFan> floor{};  // Holds for every lane.
     std::array<Counted<Detail>, kFan> detail;
+    // A node only ever gains events, so one that was found to hold this one still does. Without
+    // that memory, each arrival at a grid's barrier would compare the whole grid.
+    uint64_t name = 0;
+    std::array<uint64_t, 2> held_by{};
   };
 
   static int Slot(Actor actor, int level) { return actor >> (level * kFanBits) & (kFan - 1); }
   // Whether `a` may hold an event that `b` lacks.
   static bool Exceeds(const Node& a, const Node& b, int slot);
   static bool Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level);
+  static Node& Own(Counted<Node>& node);
   static void Absorb(Counted<Node>& into, const Counted<Node>& from, int level);
   bool Spans(Actor actor) const { return uint64_t{actor} >> ((top_ + 1) * kFanBits) == 0; }
   void Grow();
