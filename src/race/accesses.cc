@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "race/idioms.h"
 #include "race/signals.h"
 
 namespace sim::race {

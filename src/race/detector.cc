@@ -21,7 +21,8 @@ class Dispatcher : public Detector {
     if (!parts_) parts_.emplace(machine_, written_);
     Stream& stream = Next().streams[launch.device];
     stream.known.Raise({DeviceActor(launch.device), stream.launches});
-    stream.grid = Counted<Grid>({launch.device, ++stream.launches, launch.block, stream.known});
+    stream.grid = Counted<Grid>(
+        {*launch.kernel, launch.device, ++stream.launches, launch.block, stream.known});
   }
 
   // The host has waited for every GPU, so all that happened precedes all that will.
@@ -37,7 +38,7 @@ class Dispatcher : public Detector {
   }
   void OnCtaExit(Cta& cta) override {
     World& world = Next();
-    world.CheckVisitors(world.Of(cta));
+    world.CheckExit(world.Of(cta));
   }
   void OnCtaRetire(Cta& cta) override {
     World& world = Next();
@@ -85,6 +86,11 @@ class Dispatcher : public Detector {
     OpState state{&warp, strand, {actor, warp.Tick().time}, {}, warp.flow, warp.after_fence};
     for (const View& view : warp.views) {
       if (view.lanes & op.lanes) state.knowledge.Join(view.knowledge);
+    }
+    if (strand == Strand::kBulkWrite) {
+      Stamp read{warp.ActorOf(Strand::kBulkRead), state.stamp.time};
+      warp.cta.bulk_stores[op.warp.index] = {read, warp.cta.block, &op.inst, op.warp.index,
+                                             FirstLane(op.lanes)};
     }
     world.ops.insert_or_assign(&op, std::move(state));
     timeline.OnAsyncIssue(op);

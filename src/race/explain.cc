@@ -1,4 +1,5 @@
 // Names the edge that two conflicting accesses lack, and how to add it.
+#include "race/idioms.h"
 #include "race/ordering.h"
 
 namespace sim::race {
@@ -111,6 +112,13 @@ class Explainer {
   Diagnosis Race() const {
     if (conflict_.same_value)
       return Because(kSameValue, "nothing orders them, but both write the same value");
+    bool same_warp = earlier_.issuer == later_.issuer;
+    bool issued = same_warp || now_.flow->executed.Has({earlier_.issuer, earlier_.stamp.time});
+    if (issued && ResultUsedFirst()) {
+      return Because(kTensorWaitAdvised,
+                     "no tcgen05.wait::ld completes the earlier one, and the use of its result "
+                     "orders no memory access");
+    }
     if (earlier_.Is("tcgen05.dealloc") || later_.Is("tcgen05.dealloc")) {
       return Because(kFreeUnderAccess, "the access is not known to be complete before the free");
     }
@@ -127,8 +135,6 @@ class Explainer {
       return Because(kMixedSize, "accesses of ", later_.element, " and ", earlier_.element,
                      " bytes do not synchronize");
     }
-    bool same_warp = earlier_.issuer == later_.issuer;
-    bool issued = same_warp || now_.flow->executed.Has({earlier_.issuer, earlier_.stamp.time});
     bool executed = now_.flow->executed.Has(earlier_.stamp);
     if (now_.space == Space::kTensor) return TensorRace(same_warp, issued);
     if (earlier_.async() && !executed) {
@@ -140,9 +146,18 @@ class Explainer {
     return Because(kNoEdge, "no barrier, and no release and acquire, orders them");
   }
 
+  // Production kernels count on the use of a load's registers to complete it.
+  bool ResultUsedFirst() const {
+    if (earlier_.strand != Strand::kTensorLoad) return false;
+    Grid& grid = *earlier_.block->grid;
+    auto [answer, fresh] = grid.uses_result_first.try_emplace(earlier_.inst);
+    if (fresh) answer->second = UsesResultFirst(grid.kernel, *earlier_.inst);
+    return answer->second;
+  }
+
   Diagnosis TensorRace(bool same_warp, bool issued) const {
     if (!issued) return Because(kNoEdge, "no barrier or mbarrier orders them");
-    // A store of what was loaded depends on the load, and production kernels rely on that.
+    // They also count on a store's following its own warp's loads and stores.
     bool advised =
         same_warp && later_.strand == Strand::kTensorStore && earlier_.strand != Strand::kTensor;
     return Because(advised ? kTensorWaitAdvised : kTensorWait, "no ",

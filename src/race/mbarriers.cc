@@ -53,8 +53,13 @@ void MBarriers::OnEvent(const MBarrierEvent& event) {
     case MBarrierEvent::kArrive:
     case MBarrierEvent::kCompleteTx:
       CheckInit(event, source, state);
-      world_.Visit(source, source.Now().stamp, owner);
-      if (event.kind != MBarrierEvent::kExpectTx) Signal(event, source, state);
+      if (event.kind == MBarrierEvent::kExpectTx) {
+        // The arrival that it may be a part of stands for it.
+        if (event.agent.inst.origin->opcode.starts_with("mbarrier.arrive")) return;
+        return world_.Visit(source, source.Now().stamp, owner);
+      }
+      Signal(event, source, state);
+      world_.Visit(source, state.latest.stamp, owner);
   }
 }
 

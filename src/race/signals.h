@@ -15,7 +15,4 @@ void Observe(World& world, const Current& now, List& writes, Knowledge& acquired
 // Shortens a sequence of updates, and keeps what the older ones released in summaries.
 void Summarize(History& history, List& writes);
 
-// Whether the load is the test of a loop that only one value ends, and finds that value.
-bool FindsAwaitedValue(const Agent& agent, const Ref& ref, uint64_t size);
-
 }  // namespace sim::race

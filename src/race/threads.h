@@ -1,7 +1,7 @@
 // What each thread knows to have happened before it.
 #pragma once
 
-#include <memory>
+#include <map>
 
 #include "core/machine.h"
 #include "race/clock.h"
@@ -78,10 +78,12 @@ struct View {
 
 // A launch and a CTA, as far as the record of an access needs them. They outlive the real ones.
 struct Grid {
+  const Kernel& kernel;
   int device;
   Time serial;  // Among the launches of its GPU.
   Dim3 block;
   Clock start;
+  std::map<const Inst*, bool> uses_result_first{};  // Of each tcgen05.ld that was asked about.
 };
 struct Block {
   Counted<Grid> grid;

@@ -12,11 +12,16 @@ constexpr Rule kExitedCta{
     "exited-cta", Severity::kError,
     "End the kernel with a cluster barrier, or wait for every remote arrival."};
 
+constexpr Rule kStoreInFlight{
+    "exited-cta", Severity::kWarning,
+    "Put cp.async.bulk.commit_group and wait_group.read before the exit."};
+
+bool AnyFollows(const CtaState& cta, Stamp stamp) {
+  return std::ranges::any_of(cta.warps, [&](auto& warp) { return warp->flow.MayFollow(stamp); });
+}
+
 void ForgetOrderedVisitors(CtaState& cta) {
-  std::erase_if(cta.visitors, [&](const Mark& visit) {
-    return std::ranges::any_of(cta.warps,
-                               [&](auto& warp) { return warp->flow.MayFollow(visit.stamp); });
-  });
+  std::erase_if(cta.visitors, [&](const Mark& visit) { return AnyFollows(cta, visit.stamp); });
 }
 
 }  // namespace
@@ -59,9 +64,11 @@ Shadow& World::ShadowOf(const Ref& ref) {
 void World::Start(Cta& cta) {
   const Counted<Grid>& grid = streams[cta.launch.device].grid;
   auto state = std::make_unique<CtaState>(cta, Counted<Block>({grid, cta.id, cta.cluster.index}));
+  // The boundary between launches orders every proxy.
+  Knowledge start{grid->start, {}, {}};
+  if (streams.size() > 1) start.proxied.fill(grid->start);
   for (size_t i = 0; i < cta.warps.size(); ++i) {
-    state->warps.push_back(
-        std::make_unique<WarpState>(*state, actors, Knowledge{grid->start, {}, {}}));
+    state->warps.push_back(std::make_unique<WarpState>(*state, actors, start));
   }
   ctas[&cta] = std::move(state);
 }
@@ -103,7 +110,12 @@ void World::Visit(const Source& source, Stamp stamp, CtaState& owner) {
   owner.visitors.push_back(visit);
 }
 
-void World::CheckVisitors(CtaState& cta) {
+void World::CheckExit(CtaState& cta) {
+  for (const auto& [warp, store] : cta.bulk_stores) {
+    if (AnyFollows(cta, store.stamp) || !Fresh(kStoreInFlight, *store.inst)) continue;
+    Report(kStoreInFlight, *store.inst,
+           Str(Name(store), " reads shared memory, and nothing keeps its CTA from exiting first"));
+  }
   ForgetOrderedVisitors(cta);
   for (const Mark& visit : cta.visitors) {
     if (!Fresh(kExitedCta, *visit.inst)) continue;

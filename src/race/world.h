@@ -75,6 +75,7 @@ struct CtaState {
   std::vector<TensorBlock> tensor_blocks{};
   std::vector<Mark> visitors{};  // Accesses by other CTAs, which must precede this one's exit.
   size_t visitors_allowed = 0;
+  std::map<int, Mark> bulk_stores{};  // The last of each warp, whose read must precede it too.
   WeakLink weak_link{};
   // What warps had `seen` before a barrier. A fence.sc after it acquires that in any thread.
   ByScope<Knowledge> relayed{};
@@ -126,7 +127,7 @@ class World {
 
   // Notes that `source` has used memory or an mbarrier of `owner`.
   void Visit(const Source& source, Stamp stamp, CtaState& owner);
-  void CheckVisitors(CtaState& cta);
+  void CheckExit(CtaState& cta);
 
   // Whether to report `rule` at `inst`. Copies of a line that unrolling made count as one.
   bool Fresh(const Rule& rule, const Inst& inst);

@@ -176,6 +176,49 @@ def test_each_edge_of_an_mma_pipeline_is_needed(fault, rule, severity, text, on)
     assert_switch(two_mmas, floats(2, 128), fault=fault, **expected)
 
 
+def test_a_load_whose_result_is_used_before_the_barrier_earns_only_a_warning():
+    @T.prim_func
+    def kernel(A: T.Buffer((64,), "float32"), broken: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        tx = T.thread_id([64])
+        base = T.shared_scalar("uint32")
+        value = T.local_scalar("float32")
+        if tx < 32:
+            T.ptx.tcgen05.alloc(T.address_of(base), n_cols=32)
+        T.cuda.cta_sync()
+        value = A[tx]
+        T.ptx.tcgen05.st(base, value, shape="32x32b", num=1, row=tx // 32 * 32)
+        T.ptx.tcgen05.wait.st()
+        T.ptx.tcgen05.ld(base, value, shape="32x32b", num=1, row=tx // 32 * 32)
+        if broken == 0:
+            T.ptx.tcgen05.wait.ld()
+        A[tx] = value
+        T.cuda.cta_sync()
+        if tx < 32:
+            T.ptx.tcgen05.dealloc(base, n_cols=32)
+
+    assert_switch(kernel, floats(64), rule="tcgen05-wait", severity="warning", on="dealloc")
+
+
+def test_a_cta_outlives_its_tma_stores():
+    @T.prim_func
+    def kernel(out: T.Buffer((4,), "float32"), broken: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        tile = T.alloc_buffer((4,), "float32", scope="shared", align=16)
+        for i in range(4):
+            tile[i] = 2.0
+        T.ptx.fence.proxy_async("shared::cta")
+        T.ptx[STORE](out.ptr_to([0]), tile.ptr_to([0]), T.uint32(16))
+        T.ptx["cp.async.bulk.commit_group"]()
+        if broken == 0:
+            T.ptx["cp.async.bulk.wait_group.read"](0)
+
+    assert_switch(kernel, floats(4), rule="exited-cta", severity="warning", on="STORE")
+
+
 def test_a_tensor_store_is_waited_for_before_the_load():
     @T.prim_func
     def kernel(A: T.Buffer((32,), "float32"), broken: T.int32):

@@ -181,15 +181,14 @@ def test_another_cta_uses_a_barrier_after_its_init(fault, rule, severity):
         tx = T.thread_id([32])
         bar = T.alloc_buffer((1,), "uint64", scope="shared")
         if tx == 0:
-            T.ptx.mbarrier.init(bar.ptr_to([0]), 1)
+            T.ptx.mbarrier.init(bar.ptr_to([0]), 32)
         if broken != 2:
             T.ptx.fence.mbarrier_init()
         T.cuda.cta_sync()
         if broken != 1:
             T.ptx.barrier.cluster.arrive("relaxed")
             T.ptx.barrier.cluster.wait()
-        if tx == 0:
-            T.ptx.mbarrier.arrive(bar.ptr_to([0]), remote=1 - rank)
+        T.ptx.mbarrier.arrive(bar.ptr_to([0]), remote=1 - rank)
         T.ptx.mbarrier.wait(bar.ptr_to([0]), 0)
 
     assert_switch(kernel, fault=fault, rule=rule, severity=severity, on="remote=")

@@ -1,6 +1,9 @@
-// Recognizes the test of a loop that waits for one value.
+#include "race/idioms.h"
+
+#include <algorithm>
+
 #include "core/kernel.h"
-#include "race/signals.h"
+#include "core/machine.h"
 
 namespace sim::race {
 namespace {
@@ -64,6 +67,27 @@ bool FindsAwaitedValue(const Agent& agent, const Ref& ref, uint64_t size) {
   if (value != agent.warp.Get(compare.ops[first ? 3 : 2], agent.lane)) return false;
   uint32_t if_different = equal == guard.negated ? Target(kernel, branch) : branch + 1;
   return PollsAgain(kernel, if_different, load);
+}
+
+bool UsesResultFirst(const Kernel& kernel, const Inst& load) {
+  std::vector<bool> results(kernel.registers.size());
+  auto add_results = [&](const Inst& inst) {
+    for (const Operand& op : inst.ops) {
+      if (op.written && op.bank == Operand::kRegisters) results[op.reg] = true;
+    }
+  };
+  add_results(load);
+  for (const Inst* inst = &load + 1; inst != kernel.code.data() + kernel.code.size(); ++inst) {
+    if (Is(*inst, "mbarrier.arrive") || (Is(*inst, "bar") && !Is(*inst, "bar.warp"))) break;
+    if (std::ranges::none_of(inst->ops, [&](const Operand& op) {
+          return !op.written && op.bank == Operand::kRegisters && results[op.reg];
+        })) {
+      continue;
+    }
+    if (!Is(*inst, "mov")) return true;
+    add_results(*inst);
+  }
+  return false;
 }
 
 }  // namespace sim::race
