@@ -174,9 +174,15 @@ def describe(loop: tirx.While, waiting: Any) -> Text:
 
 def _describe_phase(call: Call, inner: set[tirx.Var]) -> Text:
     operands = [arg for arg in call.args if not isinstance(arg, StringImm)]
-    address, phase = operands[0 if call.op.name == "tirx.cuda.func_call" else 1 :][:2]
+    unknown = Text("expected an mbarrier's phase to complete, saw it pending")
+    if call.op.name != "tirx.cuda.func_call":
+        address, phase = operands[1:3]
+    elif call.args[0].value.startswith("tirx_sync_"):
+        address, phase = operands[:2]
+    else:  # The parameters of a user's helper could mean anything.
+        return unknown
     if _mentions([address, phase], inner):
-        return Text("expected an mbarrier's phase to complete, saw it pending")
+        return unknown
     return Text(
         "expected phase {} of the mbarrier at shared address {} to complete, "
         "saw it still in phase {}",

@@ -173,10 +173,7 @@ def _report(loop: tirx.While, waiting: Any, limit_ms: float) -> tvm.ir.Call:
     spans = (stmt.span for stmt in (loop, *polls.find(loop, tirx.Stmt)))
     where = next(filter(None, map(location, spans)), None)
     text = polls.describe(loop, waiting)
-    values = [
-        cuda.cuda_cvta_generic_to_shared(v) if isinstance(v.ty, tvm.ir.PointerType) else v
-        for v in text.values
-    ]
+    values = [_printable(value) for value in text.values]
     kinds = [_printf_kind(str(value.ty)) for value in values]
     message = (
         f"{escape(f'{where}: ').replace('%', '%%') if where else ''}error: "
@@ -191,6 +188,12 @@ def _report(loop: tirx.While, waiting: Any, limit_ms: float) -> tvm.ir.Call:
         arguments="".join(f", v{i}" for i in range(len(kinds))),
     )
     return cuda.cuda_func_call(name, *values, source_code=source)
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value.ty, tvm.ir.PointerType):
+        return cuda.cuda_cvta_generic_to_shared(value)
+    return tirx.Cast("float32", value) if "float" in str(value.ty) else value
 
 
 def _printf_kind(dtype: str) -> tuple[str, str]:

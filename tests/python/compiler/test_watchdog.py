@@ -114,6 +114,26 @@ def test_a_spin_on_a_plain_load_is_bounded():
     assert "expected value >= %g, saw value = %g" in cuda_of(plain, watchdog_ms=100)
 
 
+def test_a_loop_around_a_users_polling_helper_is_bounded():
+    source = """__device__ int ready(void* bar) {
+      int done;
+      asm volatile("{.reg .pred p; mbarrier.try_wait.parity.b64 p, [%1], 0; selp.b32 %0, 1, 0, p;}"
+                   : "=r"(done) : "l"(bar));
+      return done;
+    }"""
+
+    @T.prim_func
+    def helped(A: T.Buffer((1,), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        bar = T.alloc_buffer((1,), "uint64", scope="shared")
+        while not T.cuda.func_call("ready", bar.data, source_code=source, return_type="bool"):
+            pass
+
+    assert "an mbarrier's phase to complete" in cuda_of(helped, watchdog_ms=100)
+
+
 def test_a_file_name_stays_text(tmp_path):
     file = shutil.copy(stuck_kernels.__file__, tmp_path / '%s{0}");\n#error \\.py')
     with tirx_sync.options(check="off", watchdog_ms=100):
