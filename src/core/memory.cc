@@ -16,13 +16,20 @@ std::string Offset(std::string_view name, int64_t offset) {
 }
 
 // Compilers mangle a kernel's own `x` as `_ZZ<length><kernel>E<length>x`.
-std::string_view SourceName(std::string_view name) {
+std::string_view Demangle(std::string_view name) {
   if (!name.starts_with("_ZZ")) return name;
   for (size_t length = 1; length < name.size(); ++length) {
     const std::string_view head = name.substr(0, name.size() - length);
     if (head.ends_with(Str("E", length))) return name.substr(head.size());
   }
   return name;
+}
+
+// TVM calls the storage of `x`, or of its private member, `x_ptr` or `x__member_ptr`.
+std::string_view SourceName(std::string_view name) {
+  name = Demangle(name);
+  if (!name.ends_with("_ptr")) return name;
+  return name.substr(0, std::min(name.find("__", 1), name.size() - 4));
 }
 
 std::string SharedName(const Cta& cta, uint64_t offset) {
