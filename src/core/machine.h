@@ -119,7 +119,7 @@ class Machine {
   explicit Machine(const MachineConfig& config);
   ~Machine();
 
-  const MachineConfig config;
+  MachineConfig config;
   Random random;
   GlobalMemory memory;
   std::unique_ptr<Observer> observer;  // Usually null; test it before building an event.

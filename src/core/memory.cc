@@ -28,7 +28,7 @@ std::string_view Demangle(std::string_view name) {
 // TVM calls the storage of `x`, or of its private member, `x_ptr` or `x__member_ptr`.
 std::string_view SourceName(std::string_view name) {
   name = Demangle(name);
-  if (!name.ends_with("_ptr")) return name;
+  if (name == "_ptr" || !name.ends_with("_ptr")) return name;
   return name.substr(0, std::min(name.find("__", 1), name.size() - 4));
 }
 
@@ -193,8 +193,9 @@ std::string Describe(const Ref& ref) {
 }
 
 Ref Resolve(const Agent& agent, Space space, uint64_t address, uint64_t size, uint32_t align) {
-  if (space == Space::kGeneric) {
-    const uint64_t window = address & -kWindowSize;
+  // On hardware the parameters lie in global memory, and kernels copy tensor maps from there.
+  const uint64_t window = address & -kWindowSize;
+  if (space == Space::kGeneric || (space == Space::kGlobal && window == kParamWindow)) {
     space = window == kSharedWindow  ? Space::kSharedCluster
             : window == kLocalWindow ? Space::kLocal
             : window == kParamWindow ? Space::kParam

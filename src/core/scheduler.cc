@@ -24,13 +24,14 @@ uint32_t& StallOf(auto& item) { return item.stall; }
 
 }  // namespace
 
-// Each seed has its own temper, from one that keeps all in step to one that often stalls a party
-// until the others can go no further.
+// Seed 0 keeps warps in step, much as hardware does. Every other has its own temper, up to one that
+// often stalls a party until the others can go no further.
 Scheduler::Scheduler(Machine& machine, void (*poll)())
     : machine_(machine),
       random_(machine.random),
       poll_(poll),
       gpus_(machine.config.devices),
+      in_step_(machine.config.seed == 0),
       gpu_stalls_{2u << random_.Below(5), 6},
       slot_stalls_{2u << random_.Below(6), 2},
       warp_stalls_{2u << random_.Below(8), 8},
@@ -41,14 +42,14 @@ Scheduler::Scheduler(Machine& machine, void (*poll)())
 }
 
 uint32_t Scheduler::Draw(Stalls stalls) {
-  if (random_.Below(stalls.odds)) return 0;
+  if (in_step_ || random_.Below(stalls.odds)) return 0;
   return random_.Below(2) ? kLongStall : AnyMagnitude(random_, stalls.bits);
 }
 
 // Gives a turn to each item that is not stalled, starting anywhere and going either way.
 template <class Item, class Turn>
 Scheduler::Progress Scheduler::Round(std::vector<Item>& items, Stalls stalls, Turn turn) {
-  const uint32_t count = items.size(), pick = random_.Below(2 * count);
+  const uint32_t count = items.size(), pick = in_step_ ? 0 : random_.Below(2 * count);
   const uint32_t stride = pick < count ? 1 : count - 1;
   Progress progress = kIdle;
   bool skipped = false;
@@ -78,7 +79,10 @@ Scheduler::Progress Scheduler::RunWarp(Warp& warp) {
   if (dozed && warp.WatchedValueChanged()) warp.WakeDozing();
   if (!warp.ready()) return kIdle;
   const uint64_t before = machine_.steps;
-  warp.Run((dozed ? kPollSteps : 1) + random_.Below(1u << quantum_bits_));
+  // Warps that leave a barrier together stay close at first. Longer turns are faster.
+  const uint32_t extra = in_step_ ? std::min<uint64_t>(warp.steps_since_wait() / 2, 255)
+                                  : random_.Below(1u << quantum_bits_);
+  warp.Run((dozed ? kPollSteps : 1) + extra);
   warp.cta.cluster.async.Advance(machine_.steps - before);
   // A look at a value that has changed, but not enough, is nothing to keep the others stalled for.
   return dozed && warp.dozing() && !warp.ready() ? kPolled : kRan;

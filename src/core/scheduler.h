@@ -60,6 +60,7 @@ class Scheduler {
   Random& random_;
   void (*const poll_)();
   std::vector<Gpu> gpus_;
+  const bool in_step_;
   const Stalls gpu_stalls_, slot_stalls_, warp_stalls_;
   const uint32_t quantum_bits_;
 

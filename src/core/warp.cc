@@ -134,6 +134,8 @@ void Warp::Retry(const Inst& inst, Mask lanes, const Wait& wait) {
 
 void Warp::Suspend(const Inst& inst, Mask lanes, const Wait& wait) {
   Move({PcOf(inst) + 1, lanes, wait, &inst});
+  // The warp that completes a barrier gets no head start on the others.
+  if (!active_ && !ready_) stop_ = 0;
 }
 
 void Warp::Wake(const void* key) {
@@ -251,6 +253,7 @@ void Warp::Run(uint32_t budget) {
     Add({pc_, active_, {}, &code_[pc_]});
     active_ = 0;
   }
+  steps_since_wait_ = ready_ && stop_ ? steps_since_wait_ + steps - start : 0;
   starved_ = unserved & ready_;
   starved_for_ = starved_ ? starved_for_ + steps - start : 0;
 }

@@ -139,6 +139,7 @@ class Warp {
   // Runs at most `budget` instructions.
   void Run(uint32_t budget);
   bool ready() const { return ready_ != 0; }
+  uint64_t steps_since_wait() const { return steps_since_wait_; }
   bool dozing() const { return !watched_.empty(); }
   bool WatchedValueChanged() const;
   void WakeDozing();
@@ -168,6 +169,7 @@ class Warp {
   uint64_t starved_for_ = 0;
   uint64_t stop_ = 0;  // The machine's step at which the turn ends.
   uint64_t wake_time_ = 0;
+  uint64_t steps_since_wait_ = 0;
   std::vector<Path> paths_;
   std::vector<Poll> polls_, previous_polls_, watched_;
   std::unique_ptr<uint8_t[]> registers_;

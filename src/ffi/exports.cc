@@ -84,7 +84,11 @@ void* NewMachine(int64_t seed, int devices, int64_t sm_count, int64_t resident_c
                       uint64_t(max_steps), uint64_t(max_memory)});
 }
 
-void Reseed(void* machine, int64_t seed) { AsMachine(machine).random = Random(seed); }
+void Reseed(void* machine, int64_t seed) {
+  AsMachine(machine).config.seed = seed;
+  AsMachine(machine).random = Random(seed);
+}
+
 void DetectRaces(void* machine) {
   AsMachine(machine).observer = race::Detector::Make(AsMachine(machine));
 }

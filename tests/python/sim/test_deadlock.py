@@ -134,3 +134,13 @@ def test_one_seed_gives_one_order_and_seeds_differ():
         assert orders == [order(seed, **shape) for seed in SEEDS]
         assert len(set(orders)) > len(SEEDS) // 2
         assert len({np.argmin(found) for found in orders}) > 2
+
+
+def test_seed_zero_keeps_warps_in_step_and_other_seeds_do_not():
+    # Thread 0 overwrites the word soon after the barrier, while the others read it at once.
+    overwrite = only("eq %thread, 0", repeat(3, "") + "st.shared.u32 [words], 2;")
+    body = (
+        f"@%first st.shared.u32 [words], 1; bar.sync 0; ld.shared.u32 %result, [words];{overwrite}"
+    )
+    late = [run(body, block=512, seed=seed, detect=False).max() == 2 for seed in SEEDS]
+    assert not late[0] and any(late)

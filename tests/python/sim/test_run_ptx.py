@@ -179,6 +179,11 @@ def test_a_bad_address_names_its_buffer(rule, body, text):
     assert text in fault(rule, body, block=1).message
 
 
+def test_a_global_load_reaches_the_generic_address_of_a_parameter():
+    body = "cvta.param.u64 %d0, memory; ld.global.u64 %d1, [%d0]; setp.eq.u64 %p0, %d1, %memory;"
+    assert run(body + "selp.u32 %result, 1, 0, %p0;").all()
+
+
 def test_a_read_only_array_is_never_written():
     frozen = np.frombuffer(bytes(4), np.uint32)
     with pytest.raises(SyncError, match="argument 0 is read-only"):
