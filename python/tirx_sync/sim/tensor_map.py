@@ -11,7 +11,8 @@ from typing import Any, Literal
 from ..diagnostics import Finding, SyncError
 from . import arrays
 
-# Each element type's number in ``tensormap.replace``, and its bits.
+# In the order of the driver's CUtensorMapDataType: each type's number in ``tensormap.replace``, and
+# its bits.
 _ELEMENTS = {
     "uint8": (0, 8),
     "uint16": (1, 16),
@@ -21,9 +22,9 @@ _ELEMENTS = {
     "int64": (5, 64),
     "float16": (6, 16),
     "float32": (7, 32),
-    "float32_ftz": (8, 32),
     "float64": (9, 64),
     "bfloat16": (10, 16),
+    "float32_ftz": (8, 32),
     "tfloat32": (11, 32),
     "tfloat32_ftz": (12, 32),
     "b4x16": (13, 4),
@@ -160,7 +161,9 @@ def encode_for_tvm(out: Any, dtype: object, rank: int, tensor: Any, *numbers: in
     swizzle = _SWIZZLES[mode] if 0 <= mode < len(_SWIZZLES) else None
     if swizzle is None:
         raise _error(f"swizzle mode {mode} is not modelled")
-    _require(forced in ([], [-1], [11]), f"the forced data type must be -1 or 11, not {forced}")
+    if forced and forced[0] != -1:
+        _require(0 <= forced[0] < len(_ELEMENTS), f"there is no data type {forced[0]}")
+        dtype = list(_ELEMENTS)[forced[0]]
     encoded = TensorMap(
         None,
         box,
@@ -168,7 +171,7 @@ def encode_for_tvm(out: Any, dtype: object, rank: int, tensor: Any, *numbers: in
         swizzle_atom=swizzle[1],
         fill="nan" if fill else "zero",
         steps=steps,
-        dtype="tfloat32" if forced == [11] else str(dtype),
+        dtype=str(dtype),
         shape=shape,
         strides=strides,
     ).encode(tensor.value)
