@@ -145,3 +145,27 @@ def test_gemm_async_gives_numpys_answer(dtype, n, k, swizzle, ctas):
     c = np.zeros((128 * ctas, n), np.float32)
     sim.run(gemm(dtype, n, k, swizzle, ctas), a, b, c)
     np.testing.assert_allclose(c, a.astype(np.float64) @ b.astype(np.float64).T, atol=1e-4)
+
+
+def test_a_tensor_map_is_an_argument_of_run():
+    load = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+    @T.prim_func
+    def kernel(source: T.TensorMap(), B: T.Buffer((32,), "float32")):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        tile = T.alloc_buffer((32,), "float32", scope="shared", align=128)
+        barriers = T.alloc_shared([1], "uint64")
+        loaded = T.meta_var(barriers.ptr_to([0]))
+        T.ptx.mbarrier.init.shared.b64(loaded, T.uint32(1))
+        T.ptx.fence.proxy.async_.shared__cta()
+        T.ptx.mbarrier.arrive.expect_tx.shared.b64(loaded, T.uint32(128))
+        T.ptx[load](tile.ptr_to([0]), T.address_of(source), 4, 1, loaded)
+        T.cuda.mbarrier_wait(loaded, 0)
+        for i in range(32):
+            B[i] = tile[i]
+
+    a, b = np.arange(256, dtype=np.float32).reshape(8, 32), np.zeros(32, np.float32)
+    sim.run(kernel, sim.TensorMap(a[::2, :16], (4, 8)), b)
+    np.testing.assert_array_equal(b.reshape(4, 8), [*a[2::2, 4:12], np.zeros(8)])

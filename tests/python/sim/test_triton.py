@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-
 import triton
-import triton_matmuls as matmuls
 from packaging.version import Version
+
+import triton_matmuls as matmuls
 from triton_launch import Descriptor, Launch
 
 # Triton leaves out the tcgen05 fences, which hardware has never been seen to need.

@@ -8,7 +8,9 @@ import pytest
 from differential.record_tensor import CASES, FAULT, RECORDING, digest, run_all
 from tirx_sync import SyncError, gpu, sim
 
-RECORDED = json.loads((Path(__file__).parent / RECORDING).read_text())["sha256"]
+RECORDED = json.loads((Path(__file__).parents[1] / "differential" / RECORDING).read_text())[
+    "sha256"
+]
 
 
 @pytest.mark.filterwarnings("ignore:.*(swizzle pattern|after each row)")

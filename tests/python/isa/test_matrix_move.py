@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from tmem_rig import Rig, layout
 
 from tirx_sync import SyncError, sim
+from tmem_rig import Rig, layout
 
 OWN_ROW = "mad.lo.u32 %to, %thread, 16, %tile;"
 FOUR = "{%v0, %v1, %v2, %v3}"
