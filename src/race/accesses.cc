@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "race/idioms.h"
-#include "race/signals.h"
 
 namespace sim::race {
 namespace {
@@ -13,8 +12,6 @@ constexpr Rule kPoisonRead{"poison-read", Severity::kWarning,
 
 // How many unordered accesses a location remembers. Each is a warp's, with all of its lanes.
 constexpr size_t kGlobalReads = 8, kOtherReads = 32, kUpdates = 8, kTwins = 64;
-// How many relaxed writers one atomic instruction follows. A histogram meets one in every lane.
-constexpr int kAtomicBudget = 8;
 
 // ldmatrix, stmatrix and the synchronous tcgen05 instructions belong to no one lane.
 bool IsCollective(const Inst& inst) {
@@ -139,7 +136,6 @@ Accesses::Open Accesses::Begin(const AccessEvent& event) {
       record.awaited = FindsAwaitedValue(agent, event.ref, event.size);
     }
   }
-  budget_ = kAtomicBudget;
   uint32_t id = world_.history.Add(record);
   return {{std::move(record), space, &warp, *knowledge, op ? &op->flow : &warp.flow,
            op ? &op->after_fence : &warp.after_fence, op != nullptr},
@@ -152,7 +148,7 @@ Accesses::Open Accesses::Begin(const AccessEvent& event) {
 
 void Accesses::Close() {
   if (doubt_) Resolve();
-  FinishAcquire();
+  acquirer_.Finish();
   open_[0].reset();
   open_[1].reset();
 }
@@ -165,7 +161,7 @@ void Accesses::Apply(Open& open, const AccessEvent& event, Cell& cell, uint64_t 
   if (cell.writes.record) {
     twin = Check(open, event, cell.writes, offset, size);
     if (record.strong() && !open.op && (!record.writes() || record.kind == AccessKind::kAtomic)) {
-      Acquire(open, event, cell);
+      acquirer_.Read(open.now, lane, event.ref, cell.writes, size == event.size);
     }
   } else if (record.kind != AccessKind::kWrite) {
     CheckPoison(event, offset, size);
@@ -277,40 +273,6 @@ void Accesses::KeepWritten() {
   }
 }
 
-void Accesses::Acquire(Open& open, const AccessEvent& event, Cell& cell) {
-  WarpState& warp = *open.now.warp;
-  const Record& read = open.now.record;
-  Mask lane = Bit(event.agent.lane);
-  if (acquiring_.flag != event.ref.data) {
-    FinishAcquire();
-  } else if (!read.writes() && !(acquiring_.lanes & lane)) {
-    acquiring_.lanes |= lane;
-    return;
-  }
-  acquiring_.warp = &warp;
-  acquiring_.flag = event.ref.data;
-  acquiring_.lanes |= lane;
-  Observe(world_, open.now, cell.writes, acquiring_.knowledge, budget_);
-  // A strong read and then an acquire of the same flag are a pattern, even if it changed between.
-  if (!Acquires(read.order.sem)) {
-    warp.seen_at = event.ref.address;
-  } else if (warp.seen_by && warp.seen_at == event.ref.address) {
-    for (Scope distance : kScopes) {
-      if (distance <= read.order.scope) acquiring_.knowledge.Join(warp.seen[distance]);
-    }
-  }
-}
-
-void Accesses::FinishAcquire() {
-  if (!acquiring_.lanes) return;
-  if (acquiring_.knowledge != Knowledge{}) {
-    acquiring_.warp->Learn(acquiring_.lanes, acquiring_.knowledge);
-    acquiring_.knowledge = {};
-  }
-  acquiring_.flag = nullptr;
-  acquiring_.lanes = 0;
-}
-
 // Adds the lanes of `entry` to the last one, if that is of the same record.
 bool Accesses::Extend(List& list, const Entry& entry) {
   if (!list.record) return false;
@@ -377,7 +339,7 @@ void Accesses::AddWrite(const Open& open, Cell& cell, int lane, bool twin) {
     bool kept_own = false;
     history.EraseIf(cell.writes, [&](const Entry& old) {
       const Record& earlier = history[old.record];
-      if (write.updates()) return !earlier.strong() || Finished(earlier, open.now);
+      if (write.updates()) return !earlier.strong();
       // A release, then a strong store by the same thread, is a release pattern.
       return Releases(write.order.sem) || !Releases(earlier.order.sem) ||
              earlier.issuer != write.issuer || !(old.lanes & entry.lanes) ||

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "race/ordering.h"
+#include "race/signals.h"
 
 namespace sim::race {
 
@@ -12,7 +12,8 @@ using WrittenBytes = std::map<uint64_t, std::vector<bool>>;
 
 class Accesses {
  public:
-  Accesses(World& world, WrittenBytes& written) : world_(world), written_(written) {}
+  Accesses(World& world, WrittenBytes& written)
+      : world_(world), written_(written), acquirer_(world.history) {}
 
   void OnAccess(const AccessEvent& event);
   // Must precede every other event. The lanes of an instruction come one by one, and share their
@@ -49,27 +50,17 @@ class Accesses {
   // Returns whether the access may be one of several that store the same value.
   bool Check(Open& open, const AccessEvent& event, List& list, uint64_t offset, uint32_t size);
   void CheckPoison(const AccessEvent& event, uint64_t offset, uint32_t size);
-  void Acquire(Open& open, const AccessEvent& event, Cell& cell);
   void AddRead(const Open& open, List& reads, int lane);
   void AddWrite(const Open& open, Cell& cell, int lane, bool twin);
   bool Extend(List& list, const Entry& entry);
   void Resolve();
-  void FinishAcquire();
 
   World& world_;
   WrittenBytes& written_;
   std::array<std::optional<Open>, 2> open_;  // A read and a write, which copies alternate.
   uint64_t opened_ = 0;
   std::optional<Doubt> doubt_;
-
-  // What some lanes of the open strong read have acquired from one location.
-  struct {
-    WarpState* warp = nullptr;
-    const uint8_t* flag = nullptr;
-    Mask lanes = 0;
-    Knowledge knowledge;
-  } acquiring_;
-  int budget_ = 0;
+  Acquirer acquirer_;
 };
 
 }  // namespace sim::race

@@ -5,6 +5,9 @@
 namespace sim::race {
 namespace {
 
+// How many relaxed writers one atomic instruction follows. A histogram meets new ones in each lane.
+constexpr int kRelaxedFollowed = 8;
+
 // Whether `knowledge` is sure to hold what `lanes` of `write` offer.
 bool Holds(const Knowledge& knowledge, const Record& write, const Offer& offer, Mask lanes) {
   Stamp stamp{write.issuer, offer.inherited ? write.stamp.time : offer.time};
@@ -34,47 +37,121 @@ Record& SummaryFor(std::vector<Record>& summaries, const Counted<Block>& block, 
   return summary;
 }
 
-}  // namespace
+bool Synchronizes(const Record& write, const Current& now) {
+  if (!write.inst) return true;
+  return write.signal && !Finished(write, now) && MorallyStrong(write, now.record);
+}
 
-void Observe(World& world, const Current& now, List& writes, Knowledge& acquired, int& budget) {
+void GiveUp(Flow& flow) {
+  if (!flow.executed.Has(kIncomplete)) flow.executed.Raise(kIncomplete);
+}
+
+// Follows one write that `now` has seen. What it acquires is added to `acquired`.
+void Observe(const Current& now, const Record& write, const Entry& entry, Knowledge& acquired) {
   const Record& read = now.record;
   WarpState& warp = *now.warp;
-  bool incomplete = warp.flow.executed.Has(kIncomplete);
-  auto give_up = [&] {
-    if (!std::exchange(incomplete, true)) warp.flow.executed.Raise(kIncomplete);
-  };
-  for (Entry& entry : world.history.Entries(writes)) {
-    const Record& write = world.history[entry.record];
-    if (!write.signal || Finished(write, now)) continue;
-    if (write.inst && !MorallyStrong(write, read)) continue;
-    entry.observed = true;
-    const Offers& offers = write.signal->offers;
-    if (entry.lossy) give_up();
-    if (!offers && read.writes() && (incomplete || budget-- <= 0)) {
-      give_up();
-      continue;
-    }
-    if (!write.inst || !warp.flow.executed.Has(write.stamp)) Follow(warp.flow, write);
+  if (entry.lossy) GiveUp(warp.flow);
+  if (!write.inst || !warp.flow.executed.Has(write.stamp)) Follow(warp.flow, write);
 
-    Scope distance = Distance(*write.block, *read.block);
-    if (!offers || !(*offers)[distance]) {
-      if (write.inst && write.issuer != read.issuer) {
-        warp.cta.weak_link = {write.inst, distance, static_cast<bool>(offers)};
-      }
-      continue;
+  const Offers& offers = write.signal->offers;
+  Scope distance = Distance(*write.block, *read.block);
+  if (!offers || !(*offers)[distance]) {
+    if (write.inst && write.issuer != read.issuer) {
+      warp.cta.weak_link = {write.inst, distance, static_cast<bool>(offers)};
     }
-    const Offer& offer = (*offers)[distance];
-    if (Holds(now.knowledge, write, offer, entry.lanes)) continue;
-    // A summary no longer knows how near its writers were.
-    if (!write.inst) distance = Scope::kCta;
-    if (Acquires(read.order.sem) && read.order.scope >= distance) {
-      Take(acquired, write, offer, entry.lanes);
-    } else {
-      Take(warp.seen[distance], write, offer, entry.lanes);
-      warp.seen_by = read.inst;
-      warp.seen_is_news = true;
+    return;
+  }
+  const Offer& offer = (*offers)[distance];
+  if (Holds(now.knowledge, write, offer, entry.lanes)) return;
+  // A summary no longer knows how near its writers were.
+  if (!write.inst) distance = Scope::kCta;
+  if (Acquires(read.order.sem) && read.order.scope >= distance) {
+    Take(acquired, write, offer, entry.lanes);
+  } else {
+    Take(warp.seen[distance], write, offer, entry.lanes);
+    warp.seen_by = read.inst;
+    warp.seen_is_news = true;
+  }
+}
+
+// A strong read and then an acquire of the same flag are a pattern, even if it changed between.
+void ClosePattern(const Current& now, const uint8_t* flag, Knowledge& acquired) {
+  WarpState& warp = *now.warp;
+  Order order = now.record.order;
+  if (!Acquires(order.sem)) {
+    warp.seen_at = flag;
+  } else if (warp.seen_by && warp.seen_at == flag) {
+    for (Scope distance : kScopes) {
+      if (distance <= order.scope) acquired.Join(warp.seen[distance]);
     }
   }
+}
+
+}  // namespace
+
+void Acquirer::Read(const Current& now, int lane, const Ref& flag, List& writes, bool whole) {
+  bool updates = now.record.writes();
+  if (!updates && whole && history_.Entries(writes).size() > 1) {
+    return Postpone(now, lane, flag, writes);
+  }
+  now.warp->CatchUp();
+  if (flag_ != flag.data) Flush();
+  bool shares = flag_ && !updates && !(lanes_ & Bit(lane));
+  warp_ = now.warp;
+  flag_ = flag.data;
+  lanes_ |= Bit(lane);
+  if (shares) return;
+  for (Entry& entry : history_.Entries(writes)) {
+    const Record& write = history_[entry.record];
+    if (!Synchronizes(write, now)) continue;
+    entry.observed = true;
+    if (updates && !write.signal->offers && ++relaxed_followed_ > kRelaxedFollowed) {
+      if (relaxed_followed_ == kRelaxedFollowed + 1) GiveUp(warp_->flow);
+    } else {
+      Observe(now, write, entry, acquired_);
+    }
+  }
+  ClosePattern(now, flag_, acquired_);
+}
+
+// Each poll of a counter sees all that the last one did. Following only the poll that ends the loop
+// keeps the cost of a grid's barrier linear in the grid.
+void Acquirer::Postpone(const Current& now, int lane, const Ref& flag, List& writes) {
+  WarpState::Poll& poll = now.warp->poll;
+  if (poll.flag != flag.data || poll.inst != now.record.inst) now.warp->CatchUp();
+  // Nothing has happened since another lane, or this one, read the same list.
+  bool shares = poll.flag && postponed_ == &writes;
+  poll.inst = now.record.inst;
+  poll.flag = flag.data;
+  postponed_ = &writes;
+  poll.lanes |= Bit(lane);
+  if (shares) return;
+  std::vector<std::pair<Record, Entry>> sequence;
+  sequence.reserve(history_.Entries(writes).size());
+  for (Entry& entry : history_.Entries(writes)) {
+    if (!Synchronizes(history_[entry.record], now)) continue;
+    entry.observed = true;
+    sequence.emplace_back(history_[entry.record], entry);
+  }
+  poll.follow = [now, flag = flag.data, sequence = std::move(sequence)] {
+    Knowledge acquired;
+    for (const auto& [write, entry] : sequence) Observe(now, write, entry, acquired);
+    ClosePattern(now, flag, acquired);
+    return acquired;
+  };
+}
+
+void Acquirer::Flush() {
+  if (!flag_) return;
+  if (acquired_ != Knowledge{}) warp_->Learn(lanes_, std::exchange(acquired_, {}));
+  flag_ = nullptr;
+  lanes_ = 0;
+}
+
+void Acquirer::Finish() {
+  Flush();
+  postponed_ = nullptr;
+  relaxed_followed_ = 0;
 }
 
 void Summarize(History& history, List& writes) {

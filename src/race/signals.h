@@ -8,9 +8,30 @@
 
 namespace sim::race {
 
-// Follows what the strong read `now` sees in `writes`. What it acquires is added to `acquired`.
-// An atomic follows at most `budget` relaxed writers, and lowers it by their number.
-void Observe(World& world, const Current& now, List& writes, Knowledge& acquired, int& budget);
+// Gives threads what their strong reads have seen released.
+class Acquirer {
+ public:
+  explicit Acquirer(History& history) : history_(history) {}
+
+  // `lane` of the strong read or atomic `now` reads `writes` at `flag`. They are the `whole` of
+  // what it reads, unless it spans several cells.
+  void Read(const Current& now, int lane, const Ref& flag, List& writes, bool whole);
+  // Must follow the last lane of an instruction.
+  void Finish();
+
+ private:
+  void Postpone(const Current& now, int lane, const Ref& flag, List& writes);
+  void Flush();
+
+  History& history_;
+  // Some lanes of one instruction, and what they have acquired from one flag.
+  WarpState* warp_ = nullptr;
+  const uint8_t* flag_ = nullptr;
+  Mask lanes_ = 0;
+  Knowledge acquired_;
+  int relaxed_followed_ = 0;
+  const List* postponed_ = nullptr;
+};
 
 // Shortens a sequence of updates, and keeps what the older ones released in summaries.
 void Summarize(History& history, List& writes);

@@ -1,6 +1,7 @@
 // What each thread knows to have happened before it.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "core/machine.h"
@@ -124,8 +125,21 @@ struct WarpState {
   // What strong reads have seen released, by distance, for an acquire fence to take.
   ByScope<Knowledge> seen;
   const Inst* seen_by = nullptr;
-  bool seen_is_news = false;  // Since the warp last came to a CTA barrier.
-  uint64_t seen_at = 0;       // The address of the last such read.
+  bool seen_is_news = false;         // Since the warp last came to a CTA barrier.
+  const uint8_t* seen_at = nullptr;  // The flag of the last strong read.
+
+  // A poll whose edges have not been followed yet. `CatchUp` must precede the warp's other events.
+  struct Poll {
+    const Inst* inst = nullptr;
+    const uint8_t* flag = nullptr;
+    Mask lanes = 0;
+    std::function<Knowledge()> follow;
+  } poll;
+  void CatchUp() {
+    if (!poll.flag) return;
+    Learn(poll.lanes, poll.follow());
+    poll = {};
+  }
 
   Mask exited = 0;
 

@@ -47,10 +47,18 @@ CtaState& World::Of(const Cta& cta) {
   return *last_cta_;
 }
 
+WarpState& World::Of(const Warp& warp) {
+  WarpState& state = *Of(warp.cta).warps[warp.index];
+  state.CatchUp();
+  return state;
+}
+
 Source World::Of(const Agent& agent) {
   auto op = agent.op ? ops.find(agent.op) : ops.end();
-  if (op == ops.end()) return {agent, Of(agent.warp), nullptr};
-  return {agent, *op->second.warp, &op->second};
+  if (op != ops.end()) return {agent, *op->second.warp, &op->second};
+  WarpState& warp = *Of(agent.warp.cta).warps[agent.warp.index];
+  if (warp.poll.inst != &agent.inst) warp.CatchUp();
+  return {agent, warp, nullptr};
 }
 
 Shadow& World::ShadowOf(const Ref& ref) {

@@ -118,7 +118,7 @@ class World {
   std::unordered_map<const Allocation*, Shadow> buffers;
 
   CtaState& Of(const Cta& cta);
-  WarpState& Of(const Warp& warp) { return *Of(warp.cta).warps[warp.index]; }
+  WarpState& Of(const Warp& warp);
   Source Of(const Agent& agent);
   Shadow& ShadowOf(const Ref& ref);
   void Start(Cta& cta);
