@@ -251,7 +251,7 @@ class Parser {
         attributes.max_cluster_size = ParseCount(lexer_, name, 1 << 16);
       } else if (name == ".explicitcluster") {
         attributes.explicit_cluster = true;
-      } else {
+      } else if (name != ".blocksareclusters") {  // A grid is always given in CTAs here.
         Unsupported(Str("the directive ", name));
       }
     }

@@ -26,7 +26,8 @@ _RUNTIME: dict[str, Callable[..., Any]] = {
 
 _COOPERATIVE = "tirx.use_cooperative_launch"
 _DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
-_FLAGS = (_COOPERATIVE, "tirx.use_programtic_dependent_launch")  # These take no argument.
+# These tags take no argument.
+_FLAGS = (_COOPERATIVE, "tirx.use_programtic_dependent_launch", "tirx.use_required_block_dimension")
 _TENSOR_MAP_TAG = 1
 _OPAQUE_HANDLE = 3
 _NUMBER_KINDS = {0: "i", 1: "u", 2: "f", 6: "u"}  # By DLPack's type code; 6 is bool.
@@ -71,11 +72,11 @@ class _Signature:
         def extents(prefix: str) -> list[int]:  # TVM launches an extent of zero as one.
             return [given.get(f"{prefix}.{axis}") or 1 for axis in "xyz"]
 
-        cluster = extents("clusterCtaIdx")
+        clustered = any(tag.startswith("clusterCtaIdx") for tag in given)
         return LaunchShape(
             grid=extents("blockIdx"),
             block=extents("threadIdx"),
-            cluster=None if cluster == [1, 1, 1] else cluster,
+            cluster=extents("clusterCtaIdx") if clustered else None,
             smem=given.get(_DYNAMIC_SHARED, 0),
             cooperative=_COOPERATIVE in self.tags,
         )

@@ -131,6 +131,23 @@ def test_kernels_run_in_order_around_a_workspace():
     assert not tvm.cuda(0).exist
 
 
+def test_a_required_block_size_launches_whole_clusters():
+    @T.prim_func
+    def ranks(A: T.Buffer((4,), "int32")):
+        T.device_entry()
+        T.attr({"tirx.required_block_size": 1})
+        bx = T.cta_id([4])
+        rank = T.cta_id_in_cluster([2])
+        tx = T.thread_id([32])
+        if tx == 0:
+            A[bx] = rank + 1
+
+    a = np.zeros(4, "int32")
+    sim.run(ranks, a)
+    assert ".blocksareclusters" in tirx_sync.emit(ranks, "sm_100a").ptx
+    assert a.tolist() == [1, 2, 1, 2]
+
+
 def test_cooperative_groups_find_their_grid_barrier():
     @T.prim_func
     def rotate(A: T.Buffer((8,), "int32"), B: T.Buffer((8,), "int32")):
