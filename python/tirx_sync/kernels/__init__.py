@@ -1,7 +1,15 @@
 """Finished kernels, built on the intrinsics and protocols. They take torch CUDA tensors."""
 
+from .gemm import gemm_sm100, gemm_sm100_plan
 from .gemv import splitk_gemv
 from .reduction import all_reduce, all_reduce_bytes
 from .symmetric import SymmetricMemory
 
-__all__ = ["SymmetricMemory", "all_reduce", "all_reduce_bytes", "splitk_gemv"]
+__all__ = [
+    "SymmetricMemory",
+    "all_reduce",
+    "all_reduce_bytes",
+    "gemm_sm100",
+    "gemm_sm100_plan",
+    "splitk_gemv",
+]

@@ -36,12 +36,16 @@ def build(func: tvm.tirx.PrimFunc, arch: str) -> Any:
     return launch
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def check_tensor(name: str, value: Any, dtypes: tuple[str, ...], ndim: int) -> None:
     import torch
 
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a torch tensor, got {type(value).__name__}")
-    if str(value.dtype).removeprefix("torch.") not in dtypes:
+    if dtype_name(value.dtype) not in dtypes:
         raise ValueError(f"{name} must be {' or '.join(dtypes)}, got {value.dtype}")
     if value.ndim != ndim:
         raise ValueError(f"{name} must be {ndim}-dimensional, got shape {tuple(value.shape)}")
@@ -56,19 +60,28 @@ def check_output(
             f"out must be contiguous and of shape {shape}, "
             f"got shape {tuple(out.shape)} with strides {out.stride()}"
         )
-    start = out.data_ptr()
-    for tensor in inputs:  # One that is not contiguous is copied before `out` is written.
-        if tensor.is_contiguous() and -out.nbytes < start - tensor.data_ptr() < tensor.nbytes:
-            raise ValueError("out must not overlap an input")
+    for tensor in inputs:
+        if tensor.numel() and out.numel():
+            last = sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            if -out.nbytes < out.data_ptr() - tensor.data_ptr() < (last + 1) * tensor.itemsize:
+                raise ValueError("out must not overlap an input")
+
+
+def common_device(**tensors: torch.Tensor | None) -> torch.device:
+    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
+    if len(set(devices.values())) > 1:
+        found = ", ".join(f"{name} on {device}" for name, device in devices.items())
+        raise ValueError(f"the tensors must be on one device, got {found}")
+    return next(iter(devices.values()))
 
 
 def common_gpu(**tensors: torch.Tensor | None) -> torch.device:
-    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    first = next(iter(devices.values()))
-    if first.type != "cuda" or any(device != first for device in devices.values()):
-        found = ", ".join(f"{name} on {device}" for name, device in devices.items())
-        raise ValueError(f"the tensors must be on one CUDA device, got {found}")
-    return first
+    if (device := common_device(**tensors)).type != "cuda":
+        first = next(iter(tensors))
+        raise ValueError(f"the tensors must be on one CUDA device, got {first} on {device}")
+    return device
 
 
 _states: dict[tuple[Any, ...], torch.Tensor] = {}
@@ -78,10 +91,12 @@ def launch_state(owner: str, words: int, device: torch.device) -> torch.Tensor:
     """Int32 words that start at zero and last for the process, for ``owner``'s semaphores.
 
     Launches that can overlap must not share them, so each stream has its own, and so has each
-    CUDA graph, which may be replayed on any stream.
+    CUDA graph, which may be replayed on any stream. Off the GPU, each caller has its own.
     """
     import torch
 
+    if device.type != "cuda":
+        return torch.zeros(words, dtype=torch.int32, device=device)
     stream = torch.cuda.current_stream(device).cuda_stream
     key = owner, words, device.index, stream, _capture_id(stream)
     if key not in _states:

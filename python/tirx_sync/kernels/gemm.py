@@ -1,0 +1,222 @@
+"""``gemm_sm100`` on torch tensors: checking them, choosing tiles, and meeting TMA's alignment."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from ..arch import TCGEN05, Arch
+from . import _torch
+from .gemm_kernel import ROWS, gemm_kernel, span_of
+
+if TYPE_CHECKING:
+    import torch
+    import tvm
+
+    from ..sim import Machine
+
+_INPUTS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+_OUTPUTS = ("float16", "bfloat16", "float32")
+_TILE_WIDTHS = (256, 128, 64)
+_LARGEST_EXTENT = 2**30  # TMA's coordinates are int32.
+_B200_SMS = 148
+
+_compiled = functools.cache(_torch.build)
+
+
+def gemm_sm100(
+    A: torch.Tensor,
+    B: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    split_k: int = 1,
+    cta_group: int | None = None,
+    tile_n: int | None = None,
+    sm_count: int | None = None,
+    machine: Machine | None = None,
+) -> torch.Tensor:
+    """``A @ B.T`` on Blackwell's tensor cores, accumulated in float32, with the same bits every run.
+
+    It runs on the current stream and can be captured in a CUDA graph. It records no gradient.
+
+    Parameters
+    ----------
+    A, B
+        Tensors of shapes ``(M, K)`` and ``(N, K)``, both float16, bfloat16, float8_e4m3fn or
+        float8_e5m2. One whose rows are not dense and 16-byte aligned is copied.
+    out
+        Where to put the result: contiguous, of shape ``(M, N)``, and apart from the inputs.
+    out_dtype
+        float16, bfloat16 or float32. By default that of ``out``, or else that of 16-bit inputs,
+        and bfloat16 for fp8.
+    split_k
+        How many shares to cut K into, for a product with too few tiles to fill the GPU. They are
+        added in order. K gives at most one share for each 128 bytes of a row.
+    cta_group, tile_n
+        A tile has ``128 * cta_group`` rows, for one CTA or a pair, and 64, 128 or 256 columns. By
+        default they follow from the shape.
+    sm_count
+        The most SMs to occupy. By default all, and 148 for CPU tensors.
+    machine
+        A ``sim.Machine`` to run on, with CPU tensors. It is synchronized before the call returns.
+
+    Examples
+    --------
+    >>> C = tirx_sync.kernels.gemm_sm100(A, B)
+    >>> C = tirx_sync.kernels.gemm_sm100(A.cpu(), B.cpu(), machine=tirx_sync.sim.Machine())
+    """
+    import torch
+
+    C = _result(A, B, out, out_dtype)
+    if machine is not None:
+        _check_simulated(machine, C.device)
+    elif C.device.type != "cuda":
+        raise ValueError(
+            f"the tensors must be on a CUDA device, got {C.device}. "
+            "To simulate CPU tensors, pass machine=tirx_sync.sim.Machine()"
+        )
+    elif not TCGEN05.on(Arch.parse(arch := _torch.arch_of(C.device))):
+        raise ValueError(f"gemm_sm100 needs {TCGEN05}, and {C.device} is {arch}")
+    func, args = _plan(A, B, C, split_k, cta_group, tile_n, sm_count)
+    if 0 in (*A.shape, *B.shape):
+        return C.zero_()
+    if machine is not None:
+        machine.launch(func, *args)
+        machine.synchronize()
+    else:
+        with torch.cuda.device(C.device):
+            _compiled(func, arch)(*args)
+    return C if args[2].data_ptr() == C.data_ptr() else C.copy_(args[2][:, : len(B)])
+
+
+def gemm_sm100_plan(
+    A: torch.Tensor,
+    B: torch.Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    split_k: int = 1,
+    cta_group: int | None = None,
+    tile_n: int | None = None,
+    sm_count: int | None = None,
+) -> tuple[tvm.tirx.PrimFunc, tuple[Any, ...]]:
+    """The kernel that :func:`gemm_sm100` would launch, and its arguments. It launches nothing.
+
+    The arguments start with A, B and a matrix whose first N columns receive the result. The others
+    are opaque, and serve any number of launches, one after another. The tensors may be on the CPU.
+
+    Examples
+    --------
+    >>> func, args = tirx_sync.kernels.gemm_sm100_plan(A, B, split_k=2)
+    >>> tirx_sync.check(func, "sm_100a")
+    []
+    >>> tirx_sync.sim.explore(func, *args, schedules=20).findings
+    []
+    """
+    C = _result(A, B, None, out_dtype)
+    if 0 in (*A.shape, *B.shape):
+        raise ValueError(f"an empty product has no launch, got {tuple(A.shape)}, {tuple(B.shape)}")
+    return _plan(A, B, C, split_k, cta_group, tile_n, sm_count)
+
+
+def _result(A: Any, B: Any, out: Any, out_dtype: Any) -> torch.Tensor:
+    """Check the tensors, and return ``out`` or a new one."""
+    import torch
+
+    _torch.check_tensor("A", A, _INPUTS, 2)
+    _torch.check_tensor("B", B, (_torch.dtype_name(A.dtype),), 2)
+    (m, k), n = A.shape, len(B)
+    if B.shape[1] != k:
+        raise ValueError(f"B must be of shape (N, {k}) for A @ B.T, got {tuple(B.shape)}")
+    if max(m, n, k) > _LARGEST_EXTENT:
+        raise ValueError(f"M, N and K must be at most 2**30, got {m}, {n} and {k}")
+    if out_dtype not in (None, *(getattr(torch, name) for name in _OUTPUTS)):
+        raise ValueError(f"out_dtype must be torch.{', torch.'.join(_OUTPUTS)}, got {out_dtype!r}")
+    if out is not None:
+        dtypes = _OUTPUTS if out_dtype is None else (_torch.dtype_name(out_dtype),)
+        _torch.check_output(out, dtypes, (m, n), A, B)
+    _torch.common_device(A=A, B=B, out=out)
+    if out is not None:
+        return out
+    return A.new_empty((m, n), dtype=out_dtype or (A.dtype if A.itemsize == 2 else torch.bfloat16))
+
+
+def _check_simulated(machine: Any, device: torch.device) -> None:
+    from ..sim import Machine
+
+    if not isinstance(machine, Machine):
+        raise TypeError(f"machine must be a sim.Machine, got {type(machine).__name__}")
+    if device.type != "cpu":
+        raise ValueError(f"a machine takes CPU tensors, got tensors on {device}")
+
+
+def _plan(
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    split_k: int,
+    ctas: int | None,
+    tile_n: int | None,
+    sms: int | None,
+) -> tuple[tvm.tirx.PrimFunc, tuple[Any, ...]]:
+    import torch
+
+    (m, k), n, device = A.shape, len(B), C.device
+    dtype, out_dtype = _torch.dtype_name(A.dtype), _torch.dtype_name(C.dtype)
+    if sms is None:
+        sms = (
+            torch.cuda.get_device_properties(device).multi_processor_count
+            if C.is_cuda
+            else _B200_SMS
+        )
+    _check_count("sm_count", sms, 1)
+    ctas = _choice("cta_group", ctas, (1, 2)) or (2 if m > ROWS and sms > 1 else 1)
+    _check_count("sm_count", sms, ctas)
+    _check_count("split_k", split_k, 1)
+    splits = min(split_k, _ceil(k, span_of(dtype)))
+
+    def tiles(width: int) -> int:
+        return _ceil(m, ROWS * ctas) * _ceil(n, width)
+
+    def rows_loaded(width: int) -> int:
+        """By the busiest SM, for each step along K. Loads take at least as long as the MMAs."""
+        return _ceil(tiles(width) * splits, sms // ctas) * (ROWS + width // ctas)
+
+    tile_n = _choice("tile_n", tile_n, _TILE_WIDTHS) or min(_TILE_WIDTHS, key=rows_loaded)
+    slots = tiles(tile_n) * ctas if splits > 1 else 1
+    shares = C.new_empty((slots, splits, tile_n // 4, ROWS, 4), dtype=torch.float32)
+    words = 2 * max(1024, 1 << (slots - 1).bit_length())
+    counters = _torch.launch_state("gemm_sm100", words, device).view(torch.uint32).view(-1, 2)
+    A, B, C = A.detach(), B.detach(), C.detach()
+    A, B = (x if _suits_tma(x) else _padded_like(x)[:, :k].copy_(x) for x in (A, B))
+    if n * C.itemsize % 16 or not _suits_tma(C):  # TMA stores whole units of 16 bytes.
+        C = _padded_like(C)
+    clusters = min(tiles(tile_n) * splits, sms // ctas)
+    return gemm_kernel(dtype, out_dtype, ctas, tile_n), (A, B, C, shares, counters, clusters)
+
+
+def _suits_tma(matrix: torch.Tensor) -> bool:
+    pitch, step = matrix.stride()
+    aligned = (matrix.data_ptr() | pitch * matrix.itemsize) % 16 == 0
+    return aligned and step == 1 and pitch >= matrix.shape[1]
+
+
+def _padded_like(matrix: torch.Tensor) -> torch.Tensor:
+    """An uninitialized matrix with rows of whole 32-byte sectors."""
+    rows, columns = matrix.shape
+    return matrix.new_empty((rows, _ceil(columns, 32) * 32))
+
+
+def _ceil(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def _choice(name: str, value: Any, allowed: tuple[int, ...]) -> int | None:
+    if value is not None and (type(value) is not int or value not in allowed):
+        raise ValueError(f"{name} must be one of {sorted(allowed)}, got {value!r}")
+    return value
+
+
+def _check_count(name: str, value: Any, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
