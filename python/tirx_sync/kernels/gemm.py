@@ -36,7 +36,7 @@ def gemm_sm100(
     sm_count: int | None = None,
     machine: Machine | None = None,
 ) -> torch.Tensor:
-    """``A @ B.T`` on Blackwell's tensor cores, accumulated in float32, with the same bits every run.
+    """``A @ B.T`` on Blackwell, accumulated in float32, with the same bits on every run.
 
     It runs on the current stream and can be captured in a CUDA graph. It records no gradient.
 

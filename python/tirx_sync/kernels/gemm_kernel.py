@@ -59,12 +59,7 @@ def gemm_kernel(dtype: str, out_dtype: str, ctas: int, tile_n: int) -> tvm.tirx.
 
     @T.prim_func
     def gemm_sm100(
-        a: T.handle,
-        b: T.handle,
-        c: T.handle,
-        partials: T.handle,
-        state: T.handle,
-        clusters: T.int32,
+        a: T.handle, b: T.handle, c: T.handle, sums: T.handle, state: T.handle, clusters: T.int32
     ) -> None:
         T.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
         M, N, K, SPLITS = T.int64(), T.int64(), T.int64(), T.int64()
@@ -72,7 +67,7 @@ def gemm_kernel(dtype: str, out_dtype: str, ctas: int, tile_n: int) -> tvm.tirx.
         B = _matrix(b, N, K, dtype)
         C = _matrix(c, M, T.int64(), out_dtype)  # N columns, and any padding.
         # For each CTA's tile and share of K. A warp's vectors of four columns lie side by side.
-        shares = T.match_buffer(partials, (T.int64(), SPLITS, tile_n // 4, ROWS, 4), align=16)
+        shares = T.match_buffer(sums, (T.int64(), SPLITS, tile_n // 4, ROWS, 4), align=16)
         counters = T.match_buffer(state, (T.int32(), 2), "uint32", align=4)
         T.device_entry()
         rank = T.cta_id_in_cluster([ctas])
@@ -85,6 +80,7 @@ def gemm_kernel(dtype: str, out_dtype: str, ctas: int, tile_n: int) -> tvm.tirx.
         b_tiles = pool.alloc_tcgen05_mma_AB((stages, b_rows, tile_k), dtype)
         c_tiles = pool.alloc_tcgen05_mma_AB((2, ROWS, chunk), out_dtype)
         ticket = pool.alloc((1,), "uint32")
+        # A stage is loaded and then consumed. An accumulator is computed and then drained.
         loaded = MBarriers(stages, scope=to_even, pool=pool)
         consumed = MBarriers(stages, scope=to_both, pool=pool)
         computed = MBarriers(2, scope=to_both, pool=pool)
@@ -109,21 +105,20 @@ def gemm_kernel(dtype: str, out_dtype: str, ctas: int, tile_n: int) -> tvm.tirx.
         part = T.alloc_local((chunk,), "float32")
 
         @T.inline
+        def fetch(tiles: Any, stage: Any, matrix: Any, top: Any, left: Any) -> None:
+            box = T.meta_var(matrix[top : top + tiles.shape[1], left : left + tile_k])
+            tma(tiles[stage, :, :], box, mbar=loaded[stage].ptr, cta_group=ctas)
+
+        @T.inline
         def load() -> None:
             ring = PipelineState(stages, phase=1)
             while work.valid():
-                b_row: T.let = col + rank * b_rows
                 for step in T.serial(steps):
                     at: T.let = (first_step + step) * tile_k
                     consumed[ring.stage].wait(ring.phase)
                     loaded[ring.stage].expect(ctas * stage_bytes, pred=rank == 0, sem="relaxed")
-                    signal = T.meta_var({"mbar": loaded[ring.stage].ptr, "cta_group": ctas})
-                    tma(a_tiles[ring.stage, :, :], A[row : row + ROWS, at : at + tile_k], **signal)
-                    tma(
-                        b_tiles[ring.stage, :, :],
-                        B[b_row : b_row + b_rows, at : at + tile_k],
-                        **signal,
-                    )
+                    fetch(a_tiles, ring.stage, A, row, at)
+                    fetch(b_tiles, ring.stage, B, col + rank * b_rows, at)
                     ring.advance()
                 work.next_tile()
             for _ in T.serial(stages):  # No commit may arrive after this CTA has exited.
@@ -192,6 +187,7 @@ def gemm_kernel(dtype: str, out_dtype: str, ctas: int, tile_n: int) -> tvm.tirx.
 
         @T.inline
         def hand_over(taddr: Any, at: Any) -> None:
+            """Leave this share's chunk at column ``at`` for the holder of the last ticket."""
             read(taddr)
             if row + thread < m:
                 for i in T.unroll(chunk // 4):
@@ -200,6 +196,7 @@ def gemm_kernel(dtype: str, out_dtype: str, ctas: int, tile_n: int) -> tvm.tirx.
 
         @T.inline
         def finish(taddr: Any, at: Any, stage: Any) -> None:
+            """Add up every share's chunk at column ``at``, round it, and send it to C."""
             total, rounded = T.alloc_local((chunk,), "float32"), T.alloc_local((chunk,), out_dtype)
             Tx.fill(total[:], 0.0)
             for share in T.serial(splits, unroll=False):
@@ -228,7 +225,7 @@ def gemm_kernel(dtype: str, out_dtype: str, ctas: int, tile_n: int) -> tvm.tirx.
         else:
             block = tmem.allocate(2 * tile_n, group=tmem_users)
             tmem.relinquish()
-            T.ptx["griddepcontrol.launch_dependents"]()
+            T.ptx["griddepcontrol.launch_dependents"]()  # Any sooner, they could take the columns.
             if warp < MULTIPLY_WARP:
                 store(block)
             elif rank == 0:
