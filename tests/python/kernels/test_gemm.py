@@ -177,7 +177,7 @@ def test_it_is_clean_under_check_and_assembles_with_no_spills(variant, arch):
     func, _ = gemm_sm100_plan(*operands(1, 1, 1, variant[0]), **options(variant))
     assert tirx_sync.check(func, arch) == []
     resources = tirx_sync.emit(func, arch).resources
-    assert (resources.spill_stores, resources.spill_loads, resources.stack_bytes) == (0, 0, 0)
+    assert resources.spill_store_bytes == resources.spill_load_bytes == resources.stack_bytes == 0
 
 
 def test_a_large_product_gets_paired_mmas_and_vector_accesses():
