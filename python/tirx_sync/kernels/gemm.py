@@ -6,6 +6,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from ..arch import TCGEN05, Arch
+from ..compiler import options
 from . import _torch
 from .gemm_kernel import ROWS, gemm_kernel, span_of
 
@@ -20,8 +21,6 @@ _OUTPUTS = ("float16", "bfloat16", "float32")
 _TILE_WIDTHS = (256, 128, 64)
 _LARGEST_EXTENT = 2**30  # TMA's coordinates are int32.
 _B200_SMS = 148
-
-_compiled = functools.cache(_torch.build)
 
 
 def gemm_sm100(
@@ -86,7 +85,7 @@ def gemm_sm100(
         machine.synchronize()
     else:
         with torch.cuda.device(C.device):
-            _compiled(func, arch)(*args)
+            _compiled(func, arch, options.current())(*args)
     return C if args[2].data_ptr() == C.data_ptr() else C.copy_(args[2][:, : len(B)])
 
 
@@ -117,6 +116,11 @@ def gemm_sm100_plan(
     if 0 in (*A.shape, *B.shape):
         raise ValueError(f"an empty product has no launch, got {tuple(A.shape)}, {tuple(B.shape)}")
     return _plan(A, B, C, split_k, cta_group, tile_n, sm_count)
+
+
+@functools.cache
+def _compiled(func: tvm.tirx.PrimFunc, arch: str, _options: object) -> Any:
+    return _torch.build(func, arch)
 
 
 def _result(A: Any, B: Any, out: Any, out_dtype: Any) -> torch.Tensor:

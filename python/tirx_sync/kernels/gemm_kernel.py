@@ -14,7 +14,7 @@ the semaphore return to zero by themselves.
 """
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import tvm
 from tvm.script import tirx as T
@@ -49,12 +49,13 @@ def _matrix(handle: Any, rows: Any, columns: Any, dtype: str) -> Any:
 
 
 @functools.cache
-def gemm_kernel(dtype: str, out_dtype: str, ctas: int, tile_n: int) -> tvm.tirx.PrimFunc:
+def gemm_kernel(dtype: str, out_dtype: str, ctas: Literal[1, 2], tile_n: int) -> tvm.tirx.PrimFunc:
     """The kernel for tiles of ``128 * ctas`` by ``tile_n``, for any size and any split of K."""
     tile_m, tile_k, chunk, b_rows = ROWS * ctas, span_of(dtype), span_of(out_dtype), tile_n // ctas
     stage_bytes = (ROWS + b_rows) * SPAN
     stages = STAGE_ROOM // stage_bytes
-    to_even, to_both = ("pair", "cluster") if ctas == 2 else ("cta", "cta")
+    to_even: Literal["pair", "cta"] = "pair" if ctas == 2 else "cta"
+    to_both: Literal["cluster", "cta"] = "cluster" if ctas == 2 else "cta"
     commit = functools.partial(T.ptx.tcgen05.commit, cta_group=ctas, cta_mask=0b11 * (ctas - 1))
 
     @T.prim_func

@@ -55,8 +55,10 @@ def on(device):
 @pytest.fixture
 def gemm(device):
     def run(*tensors, **keywords):
-        machine = sim.Machine(seed=device.seed) if device.simulated else None
-        return gemm_sm100(*tensors, machine=machine, **keywords)
+        if device.simulated:
+            return gemm_sm100(*tensors, machine=sim.Machine(seed=device.seed), **keywords)
+        with tirx_sync.options(watchdog_ms=5000):
+            return gemm_sm100(*tensors, **keywords)
 
     return run
 
