@@ -65,8 +65,7 @@ def gemm_sm100(
     >>> C = tirx_sync.kernels.gemm_sm100(A, B)
     >>> C = tirx_sync.kernels.gemm_sm100(A.cpu(), B.cpu(), machine=tirx_sync.sim.Machine())
     """
-    import torch
-
+    _check_options(split_k, cta_group, tile_n, sm_count)
     C = _result(A, B, out, out_dtype)
     if machine is not None:
         _check_simulated(machine, C.device)
@@ -77,15 +76,14 @@ def gemm_sm100(
         )
     elif not TCGEN05.on(Arch.parse(arch := _torch.arch_of(C.device))):
         raise ValueError(f"gemm_sm100 needs {TCGEN05}, and {C.device} is {arch}")
-    func, args = _plan(A, B, C, split_k, cta_group, tile_n, sm_count)
     if 0 in (*A.shape, *B.shape):
         return C.zero_()
+    func, args = _plan(A, B, C, split_k, cta_group, tile_n, sm_count)
     if machine is not None:
         machine.launch(func, *args)
         machine.synchronize()
     else:
-        with torch.cuda.device(C.device):
-            _compiled(func, arch, options.current())(*args)
+        _compiled(func, arch, options.current())(*args)
     return C if args[2].data_ptr() == C.data_ptr() else C.copy_(args[2][:, : len(B)])
 
 
@@ -112,6 +110,7 @@ def gemm_sm100_plan(
     >>> tirx_sync.sim.explore(func, *args, schedules=20).findings
     []
     """
+    _check_options(split_k, cta_group, tile_n, sm_count)
     C = _result(A, B, None, out_dtype)
     if 0 in (*A.shape, *B.shape):
         raise ValueError(f"an empty product has no launch, got {tuple(A.shape)}, {tuple(B.shape)}")
@@ -145,6 +144,20 @@ def _result(A: Any, B: Any, out: Any, out_dtype: Any) -> torch.Tensor:
     return A.new_empty((m, n), dtype=out_dtype or (A.dtype if A.itemsize == 2 else torch.bfloat16))
 
 
+def _check_options(split_k: Any, cta_group: Any, tile_n: Any, sm_count: Any) -> None:
+    for name, value, allowed in ("cta_group", cta_group, (1, 2)), ("tile_n", tile_n, _TILE_WIDTHS):
+        if value is not None and (type(value) is not int or value not in allowed):
+            raise ValueError(f"{name} must be one of {sorted(allowed)}, got {value!r}")
+    _check_count("split_k", split_k, 1)
+    if sm_count is not None:
+        _check_count("sm_count", sm_count, cta_group or 1)
+
+
+def _check_count(name: str, value: Any, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+
+
 def _check_simulated(machine: Any, device: torch.device) -> None:
     from ..sim import Machine
 
@@ -167,16 +180,10 @@ def _plan(
 
     (m, k), n, device = A.shape, len(B), C.device
     dtype, out_dtype = _torch.dtype_name(A.dtype), _torch.dtype_name(C.dtype)
-    if sms is None:
-        sms = (
-            torch.cuda.get_device_properties(device).multi_processor_count
-            if C.is_cuda
-            else _B200_SMS
-        )
-    _check_count("sm_count", sms, 1)
-    ctas = _choice("cta_group", ctas, (1, 2)) or (2 if m > ROWS and sms > 1 else 1)
-    _check_count("sm_count", sms, ctas)
-    _check_count("split_k", split_k, 1)
+    if sms is None and C.is_cuda:
+        sms = torch.cuda.get_device_properties(device).multi_processor_count
+    sms = sms or _B200_SMS
+    ctas = ctas or (2 if m > ROWS and sms > 1 else 1)
     splits = min(split_k, _ceil(k, span_of(dtype)))
 
     def tiles(width: int) -> int:
@@ -186,7 +193,7 @@ def _plan(
         """By the busiest SM, for each step along K. Loads take at least as long as the MMAs."""
         return _ceil(tiles(width) * splits, sms // ctas) * (ROWS + width // ctas)
 
-    tile_n = _choice("tile_n", tile_n, _TILE_WIDTHS) or min(_TILE_WIDTHS, key=rows_loaded)
+    tile_n = tile_n or min(_TILE_WIDTHS, key=rows_loaded)
     slots = tiles(tile_n) * ctas if splits > 1 else 1
     shares = C.new_empty((slots, splits, tile_n // 4, ROWS, 4), dtype=torch.float32)
     words = 2 * max(1024, 1 << (slots - 1).bit_length())
@@ -213,14 +220,3 @@ def _padded_like(matrix: torch.Tensor) -> torch.Tensor:
 
 def _ceil(total: int, size: int) -> int:
     return -(-total // size)
-
-
-def _choice(name: str, value: Any, allowed: tuple[int, ...]) -> int | None:
-    if value is not None and (type(value) is not int or value not in allowed):
-        raise ValueError(f"{name} must be one of {sorted(allowed)}, got {value!r}")
-    return value
-
-
-def _check_count(name: str, value: Any, least: int) -> None:
-    if type(value) is not int or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
