@@ -82,15 +82,15 @@ def _under_varying_tests(kernel: Kernel, nodes: list[Node]) -> Iterator[Fault]:
     for node in nodes:
         if isinstance(node, Op):
             continue
-        if isinstance(node, Branch):
-            tests, sides = [node.guard.test], [node.then, node.otherwise]
-        else:
-            tests, sides = [node.runs(trip) for trip in range(3)], [node.body]
+        sides = [node.then, node.otherwise] if isinstance(node, Branch) else [node.body]
         inside = [next(filter(_is_cta_wide, walk(side)), None) for side in sides]
+        if not any(inside):
+            continue
+        tests = [node.guard.test] if isinstance(node, Branch) else list(map(node.runs, range(3)))
         barriers = [op for op in inside if isinstance(op, Op) and op.threads == op.alive]
         if len(barriers) == 1 and (when := _splits(kernel, barriers[0], tests)) is not None:
             yield Fault(barriers[0], f"only some of the threads reach a CTA barrier{when}")
-        elif any(inside):
+        else:
             for side in sides:
                 yield from _under_varying_tests(kernel, side)
 

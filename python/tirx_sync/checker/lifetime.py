@@ -71,6 +71,9 @@ class _Lifetimes:
             return
         doubtful = {guard for guard in arrival.trail.guards if not guard.decidable}
         doubtful -= self._common | set(at.guards)
+        if arrival.trail.guards.difference(arrival.op.guards):
+            # What led to this state might be just what keeps the operation from running.
+            doubtful |= {guard for guard in arrival.op.guards if not guard.decidable} - self._common
         if not doubtful and (when := arrival.condition(*earlier)) is not None:
             self.faults.append((name, Fault(at, message + when)))
 

@@ -157,7 +157,8 @@ class _Walk(Generic[State]):
         if op.kind in (Kind.BREAK, Kind.CONTINUE):
             turns = frozenset(around[self._outside :])
             jumped = self._jumped.setdefault(op.kind, {})
-            for state, trail in paths:
+            # A jump that inputs do not settle may never skip what the rest of the trip does.
+            for state, trail in paths if all(turn.decidable for turn in turns) else ():
                 jumped[_Path(state, trail._replace(guards=trail.guards | turns))] = None
             return None
         if op.kind is Kind.TRAP:
@@ -224,12 +225,7 @@ class _Walk(Generic[State]):
         ended = self.block(loop.body, dict.fromkeys(marked), around) or {}
         ended = {**ended, **self._jumped.get(Kind.CONTINUE, {})}
         ended = {marked.get(path, path): None for path in ended}
-        # A break that inputs do not settle is taken to come between two trips.
-        leaving = {
-            path: None
-            for path in self._jumped.get(Kind.BREAK, {})
-            if all(turn.decidable for turn in path.trail.guards)
-        }
+        leaving = self._jumped.get(Kind.BREAK, {})
         self._jumped, self._outside, self._starting, self._loops = outer
         # States are started on the first trip only. The last would leave the same ones behind.
         leaving.update((path, None) for path in ended if not done and _each_trip(path, loop))

@@ -49,7 +49,8 @@ class _Stores:
     def __init__(self, kernel: Kernel) -> None:
         self.faults: list[Fault] = []
         self._kernel = kernel
-        readers = kernel.ops(*_READERS) if kernel.ops(Kind.STORE) else []
+        shared = any("global" not in op.modifiers for op in kernel.ops(Kind.STORE))
+        readers = kernel.ops(*_READERS) if shared else []
         self.reads = {op: places for op in readers if (places := _shared_sources(op))}
         self._fences = [op for op in kernel.ops(Kind.PROXY_FENCE) if "global" not in op.modifiers]
 

@@ -237,8 +237,9 @@ class Expressions:
 
     def index(self, indices: Sequence[Expr], point: Point) -> Value:
         """A number that tells the elements of a local buffer apart."""
-        index = Value()
-        for axis in items(indices):
+        first, *rest = items(indices) or [0]
+        index = self.value(first, point)
+        for axis in rest:
             index = index * 65536 + self.value(axis, point)
         return index
 

@@ -27,6 +27,9 @@ Stmt = Any
 # Loops of at most this many trips are unrolled if they allocate or free TMEM.
 _UNROLL = 32
 _ADDRESS_CALLS = ("tirx.address_of", "tirx.buffer_data", "tirx.tvm_access_ptr", "tirx.reinterpret")
+# Expressions that are quicker to look at than to walk, for the calls that they do not have.
+_LEAVES = {"IntImm", "FloatImm", "Var", "TensorLoad"}
+_PAIRS = {"Add", "Sub", "Mul", "EQ", "NE", "LT", "BitwiseXor"}
 _ASSERTIONS = ("tirx.cuda.trap_when_assert_failed", "tirx.assume")
 
 
@@ -401,7 +404,10 @@ class _Reader:
             self._write(buffer, None, None)
 
     def _calls_within(self, expr: Expr, stmt: Stmt) -> None:
-        if type(expr).__name__ in ("IntImm", "FloatImm", "Var", "TensorLoad"):
+        kind = type(expr).__name__
+        if kind in _LEAVES or (
+            kind in _PAIRS and {type(expr.a).__name__, type(expr.b).__name__} <= _LEAVES
+        ):
             return
         calls: list[Expr] = []
         tvm_ffi.structural_walk(expr, (tvm.ir.Call, calls.append))
