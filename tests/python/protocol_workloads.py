@@ -308,8 +308,7 @@ def tmem_rounds(cta_group, named=False):
         if tid < 256:
             me, row = cta * 128 + tid % 128, tid // 32 % 4 * 32
             value, result = T.uint32(0), T.uint32(0)
-            kept = tmem.allocate(64, wait=False)
-            tmem.wait(team)
+            kept = tmem.allocate(64, group=team)  # scaffolding
             for step in range(rounds):
                 sent = stamp(step, me)
                 if tid < 128:
@@ -322,7 +321,7 @@ def tmem_rounds(cta_group, named=False):
                 tmem.free(passing, group=team)
                 result = fold(result, value)
             tmem.relinquish()
-            tmem.free(group=team)
+            tmem.free(group=team)  # scaffolding
             if tid >= 128:
                 seen[cta, tid - 128] = result
 

@@ -235,15 +235,16 @@ class TmemAllocator:
         """Meet the peer's allocating warp.
 
         The odd rank calls and the even rank answers. Were both to arrive at once, one could arrive
-        again before the other had seen the phase.
+        again before the other had seen the phase. No ordinary memory is handed over, so neither
+        pays for a release.
         """
         if self._cta_group == 1:
             return
         with when(self._in_allocating_warp()):
             rank = _threads.cluster_rank()
-            self._peer.arrive(rank=rank ^ 1, pred=rank % 2 == 1)
+            self._peer.arrive(rank=rank ^ 1, pred=rank % 2 == 1, sem="relaxed")
             self._peer.wait(self._phase[0])
-            self._peer.arrive(rank=rank ^ 1, pred=rank % 2 == 0)
+            self._peer.arrive(rank=rank ^ 1, pred=rank % 2 == 0, sem="relaxed")
             T.buffer_store(self._phase, self._phase[0] ^ 1, [0])
 
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-import os
+import itertools
+import linecache
 import re
 
 import pytest
@@ -12,8 +13,9 @@ from tvm import tirx
 
 import protocol_workloads as workloads
 import tirx_sync
+from tirx_sync.compiler import source_lines
 
-SCHEDULES = int(os.environ.get("TIRX_SYNC_SCHEDULES", "200"))
+SCHEDULES = 200
 
 WORKLOADS = {
     "named-barriers": lambda: workloads.named_barriers(1),
@@ -80,11 +82,17 @@ def weakenings(stmt):
             yield f"{word} of {name}", tirx.Evaluate(weaker)
 
 
+def is_scaffolding(stmt):
+    """Whether a workload marks the line as only repeating a call that it tests on another."""
+    where = source_lines.location(stmt.span)
+    return where and linecache.getline(where.file, where.line).endswith("# scaffolding\n")
+
+
 def mutants(func):
     lowered, sites = tirx_sync.lower(func, "sm_100a"), []
     kinds = (tirx.Evaluate, tirx.While)
     tvm_ffi.structural_walk(lowered.body, [(kind, sites.append) for kind in kinds])
-    for site in sites:
+    for site in itertools.filterfalse(is_scaffolding, sites):
         for name, replacement in weakenings(site):
 
             def swap(stmt, site=site, replacement=replacement):
@@ -108,6 +116,13 @@ def objections(sound, func):
 @pytest.mark.parametrize("name", MUTATED)
 def test_the_simulator_objects_to_the_loss_of_any_barrier_fence_or_ordering(name):
     sound = workload(name)
+    assert sound.explore(2) == []
     verdicts = [(removed, objections(sound, func)) for removed, func in mutants(sound.func)]
     assert verdicts
     assert [removed for removed, rules in verdicts if not rules] == []
+
+
+def test_a_pair_that_skips_its_handshake_frees_before_the_peer_has_allocated(monkeypatch):
+    monkeypatch.setattr(tirx_sync.TmemAllocator, "_meet_peer", lambda self: None)
+    findings = workloads.tmem_rounds(2).explore(10)
+    assert "tmem-free-before-peer" in {finding.rule for finding in findings}

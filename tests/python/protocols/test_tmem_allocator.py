@@ -152,7 +152,7 @@ def test_a_pairs_round_trip_takes_four_lines_and_emits_the_whole_protocol():
         tmem.relinquish()
         tmem.free()
 
-    handshake = ["mbarrier.arrive.release.cluster", "mbarrier.try_wait.parity.acquire.cluster"]
+    handshake = ["mbarrier.arrive.relaxed.cluster", "mbarrier.try_wait.parity.acquire.cluster"]
     assert_ptx(
         traced(body, cluster=2),
         "sm_100a",
