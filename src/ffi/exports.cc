@@ -4,6 +4,9 @@
 #include <tvm/ffi/function.h>
 #include <tvm/ffi/string.h>
 
+#include <mutex>
+#include <utility>
+
 #include "core/kernel.h"
 #include "core/machine.h"
 #include "race/detector.h"
@@ -17,9 +20,11 @@ using List = ffi::Array<ffi::Any>;
 // A parsed module, and the kernels of it that have been linked.
 struct Program {
   std::shared_ptr<const ptx::Module> module;
-  std::map<std::string, std::shared_ptr<const Kernel>> kernels;
+  std::map<std::string, std::shared_ptr<const Kernel>> kernels = {};
+  std::mutex mutex = {};  // Machines on several threads share a program, and run without the GIL.
 
-  const std::shared_ptr<const Kernel>& Get(const std::string& name) {
+  std::shared_ptr<const Kernel> Get(const std::string& name) {
+    const std::lock_guard lock(mutex);
     if (!kernels.contains(name)) kernels.emplace(name, Link(module, name));
     return kernels.at(name);
   }
@@ -48,7 +53,7 @@ List Attempt(Body body) {
 }
 
 List ParseProgram(ffi::Bytes text) {
-  return Attempt([&]() -> void* { return new Program{ptx::Parse(std::string(text)), {}}; });
+  return Attempt([&]() -> void* { return new Program{ptx::Parse(std::string(text))}; });
 }
 
 void FreeProgram(void* program) { delete &AsProgram(program); }
@@ -65,7 +70,8 @@ List KernelNames(void* program) {
 List KernelParameters(void* program, std::string name) {
   return Attempt([&] {
     List parameters;
-    for (auto [variable, offset] : AsProgram(program).Get(name)->parameters) {
+    const std::shared_ptr<const Kernel> kernel = AsProgram(program).Get(name);
+    for (auto [variable, offset] : kernel->parameters) {
       const bool scalar = !variable->is_array && variable->vector == 1;
       parameters.push_back(List{Str(scalar ? Info(variable->type).name : ""), variable->size});
     }

@@ -14,6 +14,7 @@ import numpy as np
 import tvm_ffi
 
 from .. import nvidia
+from ..diagnostics import Finding, report
 from . import program, tensor_map
 from ._native import callback, shim
 from .system import LaunchShape, System
@@ -29,8 +30,8 @@ _DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 # These tags take no argument.
 _FLAGS = (_COOPERATIVE, "tirx.use_programtic_dependent_launch", "tirx.use_required_block_dimension")
 _TENSOR_MAP_TAG = 1
-_OPAQUE_HANDLE = 3
-_NUMBER_KINDS = {0: "i", 1: "u", 2: "f", 6: "u"}  # By DLPack's type code; 6 is bool.
+_HANDLE = 3
+_WIDTHS = {0: (32, 64), 1: (32,), 2: (32, 64)}  # That TVM passes, by DLPack's type code.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ current_stream: contextvars.ContextVar[Stream] = contextvars.ContextVar("tirx_sy
 class _Signature:
     """A kernel as the host calls it: its arguments, then a value for each launch tag."""
 
-    type_codes: list[int]
+    types: list[int]  # Each is a DLDataType.
     tags: list[str]
     extra_tags: list[int]
 
@@ -58,11 +59,12 @@ class _Signature:
             value = value.value
         if self.extra_tags[index : index + 1] == [_TENSOR_MAP_TAG]:
             return ctypes.string_at(value, size)
-        code = self.type_codes[index]
-        kind = "u" if code == _OPAQUE_HANDLE else _NUMBER_KINDS.get(code)
-        if kind is None:
-            raise TypeError(f"TVM cannot pass argument {index}, of type code {code}, to a kernel")
-        if kind == "f":
+        code, bits = self.types[index] & 0xFF, self.types[index] >> 8 & 0xFF
+        if code != _HANDLE and bits not in _WIDTHS.get(code, ()):
+            message = f"on a GPU, TVM cannot pass this kernel's {bits}-bit argument {index}"
+            fix = "make it an int32, uint32, int64, float32 or float64"
+            report([Finding("argument-type", "warning", message, fix=fix)], strict=False)
+        if isinstance(value, float):
             return np.dtype(f"f{size}").type(value).tobytes()
         return (int(value or 0) % (1 << 8 * size)).to_bytes(size, "little")
 
@@ -97,7 +99,7 @@ def _deserialize(serialized: bytes) -> tuple[str, dict[str, _Signature], str]:
 
     def entry() -> tuple[str, _Signature]:
         name, _ = text(), text()
-        return name, _Signature(each(lambda: number(4) & 0xFF), each(text), each(lambda: number(4)))
+        return name, _Signature(each(lambda: number(4)), each(text), each(lambda: number(4)))
 
     return text(), dict(each(entry)), text()
 

@@ -36,6 +36,20 @@ def test_the_host_code_sizes_the_grid_and_passes_numbers(device):
         np.testing.assert_array_equal(a.astype(np.float32), np.arange(n) / 2 - 3)
 
 
+def test_a_number_that_tvm_could_not_pass_on_a_gpu_is_warned_of():
+    @T.prim_func
+    def store(A: T.Buffer((1,), "uint64"), value: T.uint64):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        A[0] = value
+
+    a = np.zeros(1, "uint64")
+    with pytest.warns(tirx_sync.SyncWarning, match="cannot pass this kernel's 64-bit argument 1"):
+        sim.run(store, a, 2**40)
+    assert a[0] == 2**40
+
+
 def test_torch_tensors_and_their_views_change_in_place():
     whole = torch.ones(2, 16, dtype=torch.bfloat16, requires_grad=True)
     sim.run(scale, whole[1], np.float32(4), np.int8(1), arch="sm_90")
