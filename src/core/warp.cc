@@ -12,7 +12,7 @@ namespace {
 // The path with the lowest program counter runs first, so that paths meet again where they join.
 // The others get a turn after this many instructions.
 constexpr uint64_t kPatience = 4096;
-constexpr size_t kMaxPolls = 512;
+constexpr size_t kMaxPolls = 4096;
 constexpr size_t kRowAlignment = 64;
 
 const char kDozing = 0, kMeeting = 0;  // Their addresses are keys.
