@@ -203,6 +203,7 @@ Mark MarkOf(const Record& record, int lane) {
 }
 
 std::string_view Verb(const Record& record) {
+  if (record.Is("tcgen05.dealloc")) return "frees";
   return record.updates() ? "updates" : record.writes() ? "writes" : "reads";
 }
 
