@@ -1,10 +1,12 @@
 """What the plugin costs a program that does not use it: `import tvm` and `tvm.compile`.
 
-Each sample is a fresh process, with the plugin loaded or with TIRX_SYNC_AUTOLOAD=0, in turn.
-Times are CPU time. It needs no GPU.
+Each sample is a fresh process that imports TVM with TIRX_SYNC_AUTOLOAD=0, loads the plugin, and
+then compiles with TVM's own pipeline and with ours in turn. Both sides of a ratio thus come from
+one process, which a busy machine disturbs far less than two. Times are CPU time. It needs no GPU.
 """
 
 import argparse
+import importlib
 import json
 import os
 import statistics
@@ -49,53 +51,61 @@ def make_kernel():
     return ring
 
 
-def sample():
-    """Seconds for each step, in this process."""
-    sys.modules["torch"] = None  # tvm-ffi imports it if it can, and its time would hide ours.
+def seconds(step, *args, **kwargs):
     start = time.process_time()
-    import tvm
+    step(*args, **kwargs)
+    return time.process_time() - start
 
-    imported = time.process_time()
+
+def sample():
+    """Seconds for each step without the plugin and with it, in this process."""
+    sys.modules["torch"] = None  # tvm-ffi imports it if it can, and its time would hide ours.
+    importing = seconds(importlib.import_module, "tvm")
+    import tvm
+    from tvm.tirx import compilation_pipeline
+
+    import tirx_sync
+
+    compilation_pipeline.register_tir_pipeline("stock", compilation_pipeline.tirx_pipeline)
+    loading = seconds(lambda: tirx_sync.load())
     kernel = make_kernel()
-    traced = time.process_time()
-    target = tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})
-    compiles = []
-    for _ in range(1 + COMPILES):
-        before = time.process_time()
-        with target:
-            tvm.compile(kernel, target=target, tir_pipeline="tirx")
-        compiles.append(time.process_time() - before)
+    with tvm.target.Target({"kind": "cuda", "arch": "sm_90a"}) as target:
+        tvm.compile(kernel, target, tir_pipeline="stock")  # TVM's own first-use costs.
+        compiles = [
+            [seconds(tvm.compile, kernel, target, tir_pipeline=name) for name in ("stock", "tirx")]
+            for _ in range(1 + COMPILES)
+        ]
     return {
-        "import tvm": imported - start,
-        "tvm.compile, first": compiles[0],
-        "tvm.compile, later": statistics.median(compiles[1:]),
-        "import, trace and compile": traced - start + compiles[0],
+        "import tvm": [(importing, importing + loading)],
+        "tvm.compile, first": compiles[:1],
+        "tvm.compile, later": compiles[1:],
     }
 
 
-def sample_in_new_process(autoload):
+def sample_in_new_process():
     # TVM stops at CUDA source, as it does with no GPU: NVRTC's time would hide ours.
-    env = os.environ | {"TIRX_SYNC_AUTOLOAD": autoload, "TVM_COMPILE_FORCE_FALLBACK": "1"}
+    env = os.environ | {"TIRX_SYNC_AUTOLOAD": "0", "TVM_COMPILE_FORCE_FALLBACK": "1"}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     return json.loads(subprocess.check_output([sys.executable, __file__, "--sample"], env=env))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=15, help="pairs of processes")
+    parser.add_argument("--processes", type=int, default=9)
     parser.add_argument("--sample", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.sample:
         print(json.dumps(sample()))
         return
-    sample_in_new_process("1")  # Writes the bytecode caches.
-    pairs = [(sample_in_new_process("0"), sample_in_new_process("1")) for _ in range(args.pairs)]
-    print(f"{'':26}{'off, ms':>9}{'on, ms':>9}{'ratio':>7}  quartiles    target {TARGET}")
-    for step in pairs[0][0]:
-        off, on = (1e3 * statistics.median(pair[i][step] for pair in pairs) for i in (0, 1))
-        low, ratio, high = statistics.quantiles(b[step] / a[step] for a, b in pairs)
+    sample_in_new_process()  # Writes the bytecode caches.
+    samples = [sample_in_new_process() for _ in range(args.processes)]
+    print(f"{'':20}{'off, ms':>9}{'on, ms':>9}{'ratio':>7}  quartiles    target {TARGET}")
+    for step in samples[0]:
+        pairs = [pair for result in samples for pair in result[step]]
+        off, on = (1e3 * statistics.median(side) for side in zip(*pairs, strict=True))
+        low, ratio, high = statistics.quantiles(on / off for off, on in pairs)
         verdict = "met" if ratio <= TARGET else "missed"
-        print(f"{step:26}{off:9.1f}{on:9.1f}{ratio:7.3f}  {low:.3f}-{high:.3f}  {verdict}")
+        print(f"{step:20}{off:9.1f}{on:9.1f}{ratio:7.3f}  {low:.3f}-{high:.3f}  {verdict}")
 
 
 if __name__ == "__main__":
