@@ -14,6 +14,10 @@ include(cmake/Library.cmake)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER core_sources EXCLUDE REGEX "/src/shim/[^/]*$")
 tirx_sync_add_library(tirx_sync_sim ${core_sources})
+# As one unit, the race detector compiles faster and its hot path is inlined across its files.
+file(GLOB race_sources src/race/*.cc)
+set_source_files_properties(${race_sources} PROPERTIES UNITY_GROUP race)
+set_target_properties(tirx_sync_sim PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_precompile_headers(
   tirx_sync_sim PRIVATE
   <algorithm> <array> <deque> <functional> <map> <memory> <optional> <set> <span> <string>
