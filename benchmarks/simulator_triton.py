@@ -4,10 +4,12 @@ The target is at most 100 times NumPy's time, in under 1 GB. Both sides report t
 Set OPENBLAS_NUM_THREADS=1, so that idle threads of NumPy's BLAS do not count toward its time.
 """
 
+import functools
 import resource
 import sys
 import time
 import timeit
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,6 +27,7 @@ def main() -> None:
     import triton_matmuls as matmuls
     from triton_launch import Descriptor, Launch
 
+    warnings.filterwarnings("ignore", "(?s).*tcgen05-fence")  # Triton leaves those fences out.
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal((SIZE, SIZE)).astype(np.float16) for _ in "ab")
     wide_a, wide_b = a.astype(np.float32), b.astype(np.float32)
@@ -43,11 +46,12 @@ def main() -> None:
             "TMA": Launch(matmuls.with_descriptors, grid, *tensors, K=SIZE, SPECIALIZE=False),
         }
         for name, launch in launches.items():
-            c[:] = 0
-            seconds = best_seconds(launch.run, 3)
-            np.testing.assert_allclose(c, expected, rtol=1e-3, atol=1e-2)
-            ratio = seconds / numpy_seconds
-            print(f"{bm} x {bn} x {bk} tiles, {name}: {1e3 * seconds:.0f} ms, {ratio:.1f} x NumPy")
+            for detect in True, False:
+                c[:] = 0
+                seconds = best_seconds(functools.partial(launch.run, detect=detect), 3)
+                np.testing.assert_allclose(c, expected, rtol=1e-3, atol=1e-2)
+                case = f"{bm} x {bn} x {bk} tiles, {name}, detect={detect}"
+                print(f"{case}: {1e3 * seconds:.0f} ms, {seconds / numpy_seconds:.1f} x NumPy")
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"Peak memory of the process, with Triton's compiler: {peak:.0f} MiB")

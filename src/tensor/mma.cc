@@ -199,8 +199,7 @@ void Mma::ScaledProduct(Cta& cta, uint32_t lane, const float* a, const float* co
 }
 
 void Mma::WriteRow(const TmemColumns& d, uint32_t lane, const float* sums) const {
-  if (accumulate_) d.Access(lane, AccessKind::kRead);
-  uint32_t* cells = d.Access(lane, AccessKind::kWrite);
+  uint32_t* cells = d.Access(lane, accumulate_ ? AccessKind::kReduce : AccessKind::kWrite);
   if (shape_.d != Type::kS32) {
     float factor = accumulate_ ? 1.0f / (1 << form_.d_shift) : 0;
     return Accumulate(shape_.d, sums, factor, layout_.columns, cells);
