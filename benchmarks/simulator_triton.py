@@ -15,6 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tirx_sync import SyncWarning
+
 SIZE = 1024
 
 
@@ -27,7 +29,7 @@ def main() -> None:
     import triton_matmuls as matmuls
     from triton_launch import Descriptor, Launch
 
-    warnings.filterwarnings("ignore", "(?s).*tcgen05-fence")  # Triton leaves those fences out.
+    warnings.simplefilter("ignore", SyncWarning)  # Triton leaves out fences that the ISA asks for.
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal((SIZE, SIZE)).astype(np.float16) for _ in "ab")
     wide_a, wide_b = a.astype(np.float32), b.astype(np.float32)
