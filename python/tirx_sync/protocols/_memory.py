@@ -92,11 +92,11 @@ def offset(value: Expr, align: int) -> Expr:
 
 def view(start: Expr, dtype: str, *shape: Expr, skip: int = 0) -> Any:
     """A global buffer at ``skip`` bytes past a pointer or a ``uint64`` address."""
-    data = tvm.tirx.Var("state", tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global"))
     if operands.dtype_of(start):
-        T.Bind(T.reinterpret(data.ty, start + T.uint64(skip)), var=data)
+        pointer = tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
+        data = T.Bind(T.reinterpret(pointer, start + T.uint64(skip)))
     else:  # TVM cannot reinterpret a pointer for a target that lacks fp8.
-        T.Bind(tvm.tirx.call_intrin(data.ty, "tirx.handle_add_byte_offset", start, skip), var=data)
+        data = T.Bind(T.handle_add_byte_offset(start, skip))
     return T.decl_buffer(shape, dtype, data=data, scope="global")
 
 

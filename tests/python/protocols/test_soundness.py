@@ -28,7 +28,8 @@ WORKLOADS = {
     "grid-split": lambda: workloads.grid_barrier(3, 64, split=True, named=True),
     "channel": lambda: workloads.channel_ring(2, count=3, depth=2),
     "channel-between-gpus": lambda: workloads.channel_between_gpus(2),
-    "all-gather": lambda: workloads.all_gather(8),
+    "all-gather": lambda: workloads.all_gather(8, count=1),
+    "all-gather-wide": lambda: workloads.all_gather(2, count=3),
     "peer-barrier": lambda: workloads.peer_rounds(8),
     "peer-barrier-multicast": lambda: workloads.peer_rounds(8, multicast=True),
     "peer-signals": lambda: workloads.peer_rounds(3, slots=2, ring=True),
@@ -50,6 +51,12 @@ def workload(name):
 def test_the_checker_and_every_schedule_find_nothing(name):
     assert tirx_sync.check(workload(name).func, "sm_100a") == []
     assert workload(name).explore(SCHEDULES) == []
+
+
+@pytest.mark.parametrize("name", ["tmem-pair", "grid", "channel", "peer-barrier"])
+def test_a_kernel_prints_and_parses_back(name):
+    script = workload(name).func.script()
+    assert tvm.script.from_source(script).script() == script
 
 
 SYNCHRONIZING = re.compile(r"cta_sync|bar_sync|bar_arrive|barrier_cluster|fence|wait")
