@@ -98,7 +98,8 @@ Accesses::Open& Accesses::OpenFor(const AccessEvent& event) {
 
 Accesses::Open Accesses::Begin(const AccessEvent& event) {
   const Agent& agent = event.agent;
-  auto [_, warp, op] = world_.Of(agent);
+  bool polls = event.kind == AccessKind::kRead && event.order.sem != Sem::kWeak;
+  auto [_, warp, op] = world_.Of(agent, polls ? event.ref.data : nullptr);
   Record record;
   record.inst = &agent.inst;
   record.block = warp.cta.block;
@@ -161,7 +162,7 @@ void Accesses::Apply(Open& open, const AccessEvent& event, Cell& cell, uint64_t 
   if (cell.writes.record) {
     twin = Check(open, event, cell.writes, offset, size);
     if (record.strong() && !open.op && (!record.writes() || record.kind == AccessKind::kAtomic)) {
-      acquirer_.Read(open.now, lane, event.ref, cell.writes, size == event.size);
+      acquirer_.Read(open.now, event.agent, event.ref, cell.writes, size == event.size);
     }
   } else if (record.kind != AccessKind::kWrite) {
     CheckPoison(event, offset, size);

@@ -89,17 +89,21 @@ void ClosePattern(const Current& now, const uint8_t* flag, Knowledge& acquired) 
 
 }  // namespace
 
-void Acquirer::Read(const Current& now, int lane, const Ref& flag, List& writes, bool whole) {
+void Acquirer::Read(const Current& now, const Agent& agent, const Ref& flag, List& writes,
+                    bool whole) {
   bool updates = now.record.writes();
-  if (!updates && whole && history_.Entries(writes).size() > 1) {
-    return Postpone(now, lane, flag, writes);
+  // The first lane of an atomic may be an arrival that polls follow. The others are not worth it.
+  bool arrives =
+      Releases(now.record.order.sem) && !Acquires(now.record.order.sem) && !flag_ && !postponed_;
+  if ((!updates || arrives) && whole && history_.Entries(writes).size() > 1) {
+    return Postpone(now, agent, flag, writes);
   }
   now.warp->CatchUp();
   if (flag_ != flag.data) Flush();
-  bool shares = flag_ && !updates && !(lanes_ & Bit(lane));
+  bool shares = flag_ && !updates && !(lanes_ & Bit(agent.lane));
   warp_ = now.warp;
   flag_ = flag.data;
-  lanes_ |= Bit(lane);
+  lanes_ |= Bit(agent.lane);
   if (shares) return;
   for (Entry& entry : history_.Entries(writes)) {
     const Record& write = history_[entry.record];
@@ -116,15 +120,15 @@ void Acquirer::Read(const Current& now, int lane, const Ref& flag, List& writes,
 
 // Each poll of a counter sees all that the last one did. Following only the poll that ends the loop
 // keeps the cost of a grid's barrier linear in the grid.
-void Acquirer::Postpone(const Current& now, int lane, const Ref& flag, List& writes) {
+void Acquirer::Postpone(const Current& now, const Agent& agent, const Ref& flag, List& writes) {
   WarpState::Poll& poll = now.warp->poll;
-  if (poll.flag != flag.data || poll.inst != now.record.inst) now.warp->CatchUp();
+  if (!poll.SupersededBy(agent, flag.data)) now.warp->CatchUp();
   // Nothing has happened since another lane, or this one, read the same list.
   bool shares = poll.flag && postponed_ == &writes;
   poll.inst = now.record.inst;
   poll.flag = flag.data;
   postponed_ = &writes;
-  poll.lanes |= Bit(lane);
+  poll.lanes |= Bit(agent.lane);
   if (shares) return;
   std::vector<std::pair<Record, Entry>> sequence;
   sequence.reserve(history_.Entries(writes).size());

@@ -13,14 +13,14 @@ class Acquirer {
  public:
   explicit Acquirer(History& history) : history_(history) {}
 
-  // `lane` of the strong read or atomic `now` reads `writes` at `flag`. They are the `whole` of
+  // One lane of the strong read or atomic `now` reads `writes` at `flag`. They are the `whole` of
   // what it reads, unless it spans several cells.
-  void Read(const Current& now, int lane, const Ref& flag, List& writes, bool whole);
+  void Read(const Current& now, const Agent& agent, const Ref& flag, List& writes, bool whole);
   // Must follow the last lane of an instruction.
   void Finish();
 
  private:
-  void Postpone(const Current& now, int lane, const Ref& flag, List& writes);
+  void Postpone(const Current& now, const Agent& agent, const Ref& flag, List& writes);
   void Flush();
 
   History& history_;

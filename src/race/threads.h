@@ -134,6 +134,13 @@ struct WarpState {
     const uint8_t* flag = nullptr;
     Mask lanes = 0;
     std::function<Knowledge()> follow;
+
+    // Whether a strong read of `at` by `agent` sees all that this poll saw, and takes as much.
+    bool SupersededBy(const Agent& agent, const uint8_t* at) const {
+      if (at != flag) return false;
+      if (inst == &agent.inst) return true;
+      return !Acquires(inst->order.sem) && lanes == Bit(agent.lane);
+    }
   } poll;
   void CatchUp() {
     if (!poll.flag) return;

@@ -53,11 +53,11 @@ WarpState& World::Of(const Warp& warp) {
   return state;
 }
 
-Source World::Of(const Agent& agent) {
+Source World::Of(const Agent& agent, const uint8_t* polled) {
   auto op = agent.op ? ops.find(agent.op) : ops.end();
   if (op != ops.end()) return {agent, *op->second.warp, &op->second};
   WarpState& warp = *Of(agent.warp.cta).warps[agent.warp.index];
-  if (warp.poll.inst != &agent.inst) warp.CatchUp();
+  if (!polled || !warp.poll.SupersededBy(agent, polled)) warp.CatchUp();
   return {agent, warp, nullptr};
 }
 

@@ -119,7 +119,8 @@ class World {
 
   CtaState& Of(const Cta& cta);
   WarpState& Of(const Warp& warp);
-  Source Of(const Agent& agent);
+  // `polled` is the flag, if the agent's event is a strong read.
+  Source Of(const Agent& agent, const uint8_t* polled = nullptr);
   Shadow& ShadowOf(const Ref& ref);
   void Start(Cta& cta);
   void Retire(Cta& cta);
