@@ -101,7 +101,6 @@ bool Clock::Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level) {
       return true;
     }
   }
-  if (level == 0) return false;
   static std::atomic<uint64_t> names;
   if (!b->name) b->name = ++names;
   a->held_by = {b->name, a->held_by[0]};
