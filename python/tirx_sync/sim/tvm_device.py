@@ -11,7 +11,7 @@ import tvm_ffi
 
 from ..arch import Arch
 from ..compiler import cuda_source
-from . import cuda_module, tensor_map, tensor_map
+from . import cuda_module, tensor_map
 from ._native import callback, core, shim
 from .cuda_module import Stream, current_stream
 from .system import MAX_MEMORY, System
@@ -132,7 +132,4 @@ def install(arch: Arch, *, strict: bool) -> System:
     tvm_ffi.register_global_func("ffi.Module.load_from_bytes.cuda", callback(load), override=True)
     encoder = callback(tensor_map.encode_for_tvm)
     tvm_ffi.register_global_func(tensor_map.TVM_ENCODER, encoder, override=True)
-    tvm_ffi.register_global_func(
-        tensor_map.TVM_ENCODER, callback(tensor_map.encode_for_tvm), override=True
-    )
     return system
