@@ -181,24 +181,29 @@ struct Field {
 
 constexpr Field kFields[] = {
     {"global_address", offsetof(TensorMap, address), 8, 1},
-    {"global_stride", offsetof(TensorMap, strides), 8, 4},
+    {"global_stride", offsetof(TensorMap, strides), 5, 4},
     {"global_dim", offsetof(TensorMap, last_index), 4, 5, true},
-    {"box_dim", offsetof(TensorMap, last_in_box), 4, 5, true},
-    {"element_stride", offsetof(TensorMap, skips), 4, 5, true},
-    {"rank", offsetof(TensorMap, last_axis), 4, 1},
-    {"elemtype", offsetof(TensorMap, element), 4, 1},
-    {"interleave_layout", offsetof(TensorMap, interleave), 4, 1},
-    {"swizzle_mode", offsetof(TensorMap, swizzle), 4, 1},
-    {"swizzle_atomicity", offsetof(TensorMap, atomicity), 4, 1},
-    {"fill_mode", offsetof(TensorMap, fill_with_nan), 4, 1},
+    {"box_dim", offsetof(TensorMap, last_in_box), 1, 5, true},
+    {"element_stride", offsetof(TensorMap, skips), 1, 5, true},
+    {"rank", offsetof(TensorMap, last_axis), 1, 1},
+    {"elemtype", offsetof(TensorMap, element), 1, 1},
+    {"interleave_layout", offsetof(TensorMap, interleave), 1, 1},
+    {"swizzle_mode", offsetof(TensorMap, swizzle), 1, 1},
+    {"swizzle_atomicity", offsetof(TensorMap, atomicity), 1, 1},
+    {"fill_mode", offsetof(TensorMap, fill_with_nan), 1, 1},
 };
 
 void Replace(Warp& warp, const Inst& inst, Mask lanes) {
   const auto& field = inst.Attached<Field>();
   for (int lane : Lanes(lanes)) {
-    uint8_t* map = Access({warp, lane, inst}, inst.space, warp.Address(inst.ops[0], lane),
-                          TensorMap::kSize, TensorMap::kAlign, AccessKind::kWrite, {});
-    uint64_t value = warp.Get(inst.ops[1], lane) - field.less_one;
+    Agent agent{warp, lane, inst};
+    uint8_t* map = Access(agent, inst.space, warp.Address(inst.ops[0], lane), TensorMap::kSize,
+                          TensorMap::kAlign, AccessKind::kWrite, {});
+    uint64_t value = warp.Get(inst.ops[1], lane);
+    if (value > LowBits(8 * field.size) + field.less_one) {
+      Fail(agent, "tensor-map", Str(value, " is too large for this field"));
+    }
+    value -= field.less_one;
     std::memcpy(map + field.offset, &value, field.size);
   }
 }
@@ -209,7 +214,7 @@ void DecodeReplace(Decoder& d) {
   auto found = std::ranges::find_if(kFields, [&](const Field& f) { return d.Accept(f.name); });
   if (found == std::end(kFields)) d.Refuse("it names no field of a tensor map");
   Field field = *found;
-  Type type = d.TakeType({field.size == 8 ? Type::kB64 : Type::kB32});
+  Type type = d.TakeType({field.size > 4 ? Type::kB64 : Type::kB32});
   d.TakeSpace();
   d.Address();
   if (field.count > 1) {

@@ -55,16 +55,15 @@ void TensorBox::Validate(const Agent& agent, size_t rank) const {
                                 : "the swizzle with an 8-byte flip",
              " is not modelled"));
   }
-  require(map.last_axis + 1 == rank, "the map has ", map.last_axis + 1, " dimensions, not ", rank);
+  require(map.last_axis + 1u == rank, "the map has ", map.last_axis + 1, " dimensions, not ", rank);
   uint32_t align = map.padded() ? 32 : 16;
   require(map.address % align == 0, "the tensor's address is not a multiple of ", align);
   uint64_t bytes = std::max(RowWidth(map), SwizzleOf(map).span);
   for (size_t axis = 0; axis < rank; ++axis) {
-    require(map.last_in_box[axis] < 256 && map.skips[axis] < 8, "dimension ", axis,
-            " needs a box of 1 to 256 elements and a traversal stride of 1 to 8");
+    require(map.skips[axis] < 8, "dimension ", axis, " needs a traversal stride of 1 to 8");
     if (axis == 0) continue;
-    require(map.strides[axis - 1] % align == 0, "the stride of dimension ", axis, ", ",
-            map.strides[axis - 1], " bytes, is not a multiple of ", align);
+    require(map.stride(axis) % align == 0, "the stride of dimension ", axis, ", ", map.stride(axis),
+            " bytes, is not a multiple of ", align);
     bytes *= map.last_in_box[axis] / (map.skips[axis] + 1) + 1;
   }
   require(bytes <= kMaxBoxBytes, "a box of ", bytes, " bytes does not fit in shared memory");
@@ -115,7 +114,7 @@ void TensorBox::AddRow(const Agent& agent, const int64_t* index) {
   uint64_t address = map.address;
   for (uint32_t axis = 1; axis <= map.last_axis; ++axis) {
     if (index[axis] < 0 || index[axis] > map.last_index[axis]) return;
-    address += index[axis] * map.strides[axis - 1];
+    address += index[axis] * map.stride(axis);
   }
   int64_t first = std::max<int64_t>(index[0], 0), bits = map.bits();
   int64_t last = std::min<int64_t>(index[0] + map.last_in_box[0], map.last_index[0]);
@@ -173,7 +172,7 @@ void TensorBox::Pack(std::vector<uint8_t>& bytes) const {
 }
 
 void TensorBox::DeclareMapRead(const Agent& agent) const {
-  Touch(agent, map_ref_, TensorMap::kSize, AccessKind::kRead, {.proxy = Proxy::kTensorMap});
+  Touch(agent, map_ref_, sizeof map, AccessKind::kRead, {.proxy = Proxy::kTensorMap});
 }
 
 }  // namespace sim

@@ -36,7 +36,7 @@ _PADDED = ("b4x16_p64", "b6x16_p32")
 _SWIZZLES = [(0, 16), (32, 16), (64, 16), (128, 16), (128, 32), None, (128, 64)]
 _ATOMICITY = {16: 0, 32: 1, 64: 3}
 # The fields of ``struct TensorMap`` in src/tensor/tensor_map.h.
-_LAYOUT = struct.Struct("<Q4Q5I5I5I6I4x")
+_LAYOUT = struct.Struct("<Q5I20s5B5B6B64x")
 _MAX_RANK = 5
 TVM_ENCODER = "runtime.cuTensorMapEncodeTiled"
 
@@ -112,8 +112,8 @@ class TensorMap:
 
         return _LAYOUT.pack(
             address,
-            *[*reversed(strides), *[0] * (_MAX_RANK - rank)],
             *less_one(shape),
+            b"".join(int(stride).to_bytes(5, "little") for stride in reversed(strides)),
             *less_one(self.box),
             *less_one(steps),
             rank - 1,

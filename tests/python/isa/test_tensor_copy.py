@@ -26,7 +26,7 @@ def wait(size):
         @!%p bra again; }}"""
 
 
-def run(body, tensor_map=bytes(128), *, tiles=None, data=None, ctas=1, **options):
+def run(body, tensor_map=bytes(128), *, tiles=None, data=None, ctas=1, machine=None, **options):
     """One thread in each CTA runs ``body`` on its tile of shared memory. Returns the tiles."""
     tiles = np.zeros((ctas, TILE), np.uint8) if tiles is None else tiles
     meet = "barrier.cluster.arrive; barrier.cluster.wait;"
@@ -49,7 +49,9 @@ mbarrier.init.shared.b64 [%bar], 1; fence.mbarrier_init.release.cluster; fence.p
 {meet} {body} {meet}
 {each_word("ld.shared.b32 %word, [%to]; st.global.b32 [%at], %word;")}
 }}"""
-    sim.run_ptx(ptx, tensor_map, tiles, data, grid=ctas, block=1, cluster=ctas, **options)
+    machine = machine or sim.Machine(**options)
+    machine.launch_ptx(ptx, tensor_map, tiles, data, grid=ctas, block=1, cluster=ctas)
+    machine.synchronize()
     return tiles
 
 
@@ -108,6 +110,15 @@ def test_a_multicast_to_pairs_signals_the_cta_of_the_barriers_parity():
         setp.ne.u32 %p, %to, %bar; @%p bra odd; {wait(256)} odd:"""
     tiles = run(body, sim.TensorMap(a, (1, 128)), ctas=4)
     np.testing.assert_array_equal(tiles[:, :128], a[[0, 1, 0, 1]])
+
+
+def test_the_first_half_of_a_map_is_all_of_it():
+    a = noise(2, 64)
+    machine = sim.Machine()
+    encoded = sim.TensorMap(a, (2, 64)).encode(machine.address(a))
+    body = f"{LOAD} [%tile], [%map, {{0, 0}}], [%bar]; {wait(128)}"
+    tiles = run(body, encoded[:64] + b"\xff" * 64, machine=machine)
+    np.testing.assert_array_equal(tiles[0, :128], a.ravel())
 
 
 def test_cp_mask_picks_bytes_of_every_16():
@@ -200,6 +211,7 @@ def test_a_swizzled_box_off_its_boundary_is_a_warning():
         (f"{STORE} [%map, {{0, -1}}], [%tile];", "coordinate -1"),
         (f"{STORE.replace('cp.', 'cp.reduce.')}.add [%map, {{0, 0}}], [%tile];", "map of u8"),
         ("cp.async.bulk.global.shared::cta.bulk_group [%own], [%tile], 24;", "multiple of 16"),
+        ("tensormap.replace.tile.box_dim.b1024.b32 [%own], 0, 257;", "257 is too large"),
         ("cp.async.ca.shared.global [%tile], [%own], 4, 8;", "source size, 8"),
     ],
 )

@@ -89,7 +89,7 @@ def test_mutated_tensor_maps(copy):
         valid = sim.TensorMap(array, (2, 4, 128)).encode(machine.address(array))
         words = np.frombuffer(valid, np.uint32).copy()
         for _ in range(2):
-            words[rng.randrange(32)] ^= 1 << rng.choice([0, 1, 2, 3, rng.randrange(32)])
+            words[rng.randrange(16)] ^= 1 << rng.choice([0, 1, 2, 3, rng.randrange(32)])
         return words.tobytes(), 0, 0, 0, rng.choice([0, 1, 4, -1, 2**31 - 1]), 0
 
     body = copy.replace("MAP", "[%map, {0, %shape, 1}]")
