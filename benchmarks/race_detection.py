@@ -65,6 +65,10 @@ KERNEL tree_sum(float* a, float* b, int) {
   if (TID == 0) b[blockIdx.x] = s[0];
 }
 KERNEL histogram(int* a, int* b, int) { atomicAdd(b + (GID * 2654435761u >> 22), 1); }
+KERNEL fenced_histogram(int* a, int* b, int) {
+  __threadfence();
+  atomicAdd(b + (GID * 2654435761u >> 22), 1);
+}
 KERNEL split_sum(float* a, float* b, int n) { atomicAdd(b + GID % n, a[GID]); }
 KERNEL every_thread_releases(int* a, int* b, int) { b[GID] = 1; signal(a + blockIdx.x % 8); }
 KERNEL grid_barrier(int* a, int* b, int n) {
@@ -126,10 +130,11 @@ KERNELS = {
     "tiled_matmul": (256, 256),
     "tree_sum": (2048, 0),
     "histogram": (4096, 0),
+    "fenced_histogram": (2048, 0),
     "split_sum": (4096, 16384),
     "every_thread_releases": (1024, 0),
     "grid_barrier": (132, 40),
-    "spin_lock": (200, 0),
+    "spin_lock": (500, 0),
     "mbarrier_ring": (16, 500),
     "flag_words": (16, 200),
 }

@@ -13,6 +13,9 @@ constexpr Rule kPoisonRead{"poison-read", Severity::kWarning,
 // How many unordered accesses a location remembers. Each is a warp's, with all of its lanes.
 constexpr size_t kGlobalReads = 8, kOtherReads = 32, kUpdates = 8, kTwins = 64;
 
+// An atomic instruction that updates this many places at once is taken to scatter data.
+constexpr int kScatter = 24;
+
 // ldmatrix, stmatrix and the synchronous tcgen05 instructions belong to no one lane.
 bool IsCollective(const Inst& inst) {
   std::string_view opcode = inst.origin->opcode;
@@ -49,6 +52,10 @@ void Accesses::OnAccess(const AccessEvent& event) {
   if (ref.cta && ref.cta != &event.agent.warp.cta && ref.cta != open.visited && ref.data) {
     open.visited = ref.cta;
     world_.Visit(world_.Of(event.agent), open.now.record.stamp, world_.Of(*ref.cta));
+  }
+  if (open.now.record.updates() && std::exchange(open.updated, ref.data) != ref.data &&
+      ++open.places == kScatter) {
+    scattering_.insert(&event.agent.inst);
   }
   Shadow& shadow = world_.ShadowOf(ref);
   uint64_t start = ref.address - (ref.allocation ? ref.allocation->address : 0);
@@ -137,6 +144,9 @@ Accesses::Open Accesses::Begin(const AccessEvent& event) {
       record.awaited = FindsAwaitedValue(agent, event.ref, event.size);
     }
   }
+  bool pooled = record.signal && record.signal->offers && record.order.sem == Sem::kRelaxed &&
+                scattering_.contains(record.inst);
+  if (pooled) acquirer_.Pool(record, lanes);
   uint32_t id = world_.history.Add(record);
   return {{std::move(record), space, &warp, *knowledge, op ? &op->flow : &warp.flow,
            op ? &op->after_fence : &warp.after_fence, op != nullptr},
@@ -144,7 +154,8 @@ Accesses::Open Accesses::Begin(const AccessEvent& event) {
           agent.op,
           lanes,
           id,
-          ++opened_};
+          ++opened_,
+          pooled};
 }
 
 void Accesses::Close() {
@@ -325,7 +336,7 @@ void Accesses::AddRead(const Open& open, List& reads, int lane) {
 void Accesses::AddWrite(const Open& open, Cell& cell, int lane, bool twin) {
   History& history = world_.history;
   const Record& write = open.now.record;
-  Entry entry{.record = open.id, .lanes = LanesOf(write, lane)};
+  Entry entry{.record = open.id, .pooled = open.pooled, .lanes = LanesOf(write, lane)};
   if (twin) {
     if (Extend(cell.writes, entry)) return;
     if (history.Entries(cell.writes).size() >= kTwins) Thin(history, cell.writes);

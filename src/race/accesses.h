@@ -30,7 +30,10 @@ class Accesses {
     Mask lanes;  // That may use it.
     uint32_t id;
     uint64_t number;
+    bool pooled;
     const Cta* visited = nullptr;
+    const uint8_t* updated = nullptr;  // The last place, and how many it has been.
+    int places = 0;
   };
   // A conflict that stands only if the write changes the bytes, which it has not yet moved.
   struct Doubt {
@@ -60,6 +63,7 @@ class Accesses {
   std::array<std::optional<Open>, 2> open_;  // A read and a write, which copies alternate.
   uint64_t opened_ = 0;
   std::optional<Doubt> doubt_;
+  std::set<const Inst*> scattering_;  // Atomics whose lanes go to many places: data, and not flags.
   Acquirer acquirer_;
 };
 

@@ -41,7 +41,8 @@ struct Record {
 };
 
 struct Entry {
-  uint32_t record : 29 = 0;
+  uint32_t record : 28 = 0;
+  uint32_t pooled : 1 = 0;    // It, or a forgotten update before it, released into the pool.
   uint32_t observed : 1 = 0;  // A strong write that a strong read has seen.
   uint32_t lossy : 1 = 0;     // Relaxed updates before this one were forgotten.
   uint32_t spilled : 1 = 0;   // Private to `History`.

@@ -25,7 +25,7 @@ void Follow(Flow& flow, const Record& write) {
   if (write.inst) flow.executed.Raise(write.stamp);
 }
 
-// The summary for `scope` around `block`, made if there is none. It is never shared by two cells.
+// The summary for `scope` around `block`, made if there is none.
 Record& SummaryFor(std::vector<Record>& summaries, const Counted<Block>& block, Scope scope) {
   for (Record& summary : summaries) {
     if (summary.order.scope == scope && Distance(*summary.block, *block) <= scope) return summary;
@@ -35,6 +35,24 @@ Record& SummaryFor(std::vector<Record>& summaries, const Counted<Block>& block, 
   summary.order = {Sem::kRelease, scope};
   summary.signal = Counted<Signal>({Offers(ByScope<Offer>{}), {}});
   return summary;
+}
+
+// Adds what `lanes` of `write` release to the summary for its scope.
+void Fold(std::vector<Record>& summaries, const Record& write, Mask lanes) {
+  const ByScope<Offer>& offers = *write.signal->offers;
+  Scope scope = Scope::kCta;
+  for (Scope wider : kScopes) {
+    if (offers[wider]) scope = wider;
+  }
+  if (scope == Scope::kCta && write.block->retired) return;
+  Signal& signal = *SummaryFor(summaries, write.block, scope).signal;
+  Knowledge merged = std::move((*signal.offers)[scope].knowledge);
+  // The nearest offer is the latest, and holds the others.
+  Take(merged, write, offers[Scope::kCta], lanes);
+  for (Scope within : kScopes) {
+    if (within <= scope) (*signal.offers)[within] = {merged, 1};
+  }
+  Follow(signal.flow, write);
 }
 
 bool Synchronizes(const Record& write, const Current& now) {
@@ -105,8 +123,10 @@ void Acquirer::Read(const Current& now, const Agent& agent, const Ref& flag, Lis
   flag_ = flag.data;
   lanes_ |= Bit(agent.lane);
   if (shares) return;
+  bool pooled = false;
   for (Entry& entry : history_.Entries(writes)) {
     const Record& write = history_[entry.record];
+    pooled |= entry.pooled;
     if (!Synchronizes(write, now)) continue;
     entry.observed = true;
     if (updates && !write.signal->offers && ++relaxed_followed_ > kRelaxedFollowed) {
@@ -114,6 +134,9 @@ void Acquirer::Read(const Current& now, const Agent& agent, const Ref& flag, Lis
     } else {
       Observe(now, write, entry, acquired_);
     }
+  }
+  if (pooled && (Acquires(now.record.order.sem) || !std::exchange(pool_seen_, true))) {
+    for (const Record& summary : pool_) Observe(now, summary, {}, acquired_);
   }
   ClosePattern(now, flag_, acquired_);
 }
@@ -132,10 +155,15 @@ void Acquirer::Postpone(const Current& now, const Agent& agent, const Ref& flag,
   if (shares) return;
   std::vector<std::pair<Record, Entry>> sequence;
   sequence.reserve(history_.Entries(writes).size());
+  bool pooled = false;
   for (Entry& entry : history_.Entries(writes)) {
+    pooled |= entry.pooled;
     if (!Synchronizes(history_[entry.record], now)) continue;
     entry.observed = true;
     sequence.emplace_back(history_[entry.record], entry);
+  }
+  if (pooled) {
+    for (const Record& summary : pool_) sequence.emplace_back(summary, Entry{});
   }
   poll.follow = [now, flag = flag.data, sequence = std::move(sequence)] {
     Knowledge acquired;
@@ -143,6 +171,14 @@ void Acquirer::Postpone(const Current& now, const Agent& agent, const Ref& flag,
     ClosePattern(now, flag, acquired);
     return acquired;
   };
+}
+
+void Acquirer::Pool(Record& update, Mask lanes) {
+  std::erase_if(pool_, [](const Record& summary) {
+    return summary.order.scope == Scope::kCta && summary.block->retired;
+  });
+  Fold(pool_, update, lanes);
+  update.signal->offers = {};
 }
 
 void Acquirer::Flush() {
@@ -156,39 +192,30 @@ void Acquirer::Finish() {
   Flush();
   postponed_ = nullptr;
   relaxed_followed_ = 0;
+  pool_seen_ = false;
 }
 
 void Summarize(History& history, List& writes) {
   std::span<Entry> entries = history.Entries(writes);
   size_t folded = entries.size() / 2, index = 0;
   std::vector<Record> summaries;
-  bool lossy = false;
+  bool lossy = false, pooled = false;
   history.EraseIf(writes, [&](const Entry& entry) {
     const Record& write = history[entry.record];
     if (index++ >= folded && write.inst) return false;
     bool releases = write.signal && write.signal->offers;
     lossy |= entry.lossy || !releases;
-    if (!releases) return true;
-    const ByScope<Offer>& offers = *write.signal->offers;
-    Scope scope = Scope::kCta;
-    for (Scope wider : kScopes) {
-      if (offers[wider]) scope = wider;
-    }
-    if (scope == Scope::kCta && write.block->retired) return true;
-    Signal& signal = *SummaryFor(summaries, write.block, scope).signal;
-    Offer merged = (*signal.offers)[scope];
-    // The nearest offer is the latest, and holds the others.
-    Take(merged.knowledge, write, offers[Scope::kCta], entry.lanes);
-    for (Scope within : kScopes) {
-      if (within <= scope) (*signal.offers)[within] = {merged.knowledge, 1};
-    }
-    Follow(signal.flow, write);
+    pooled |= entry.pooled;
+    if (releases) Fold(summaries, write, entry.lanes);
     return true;
   });
   for (Record& summary : summaries) {
     history.Push(writes, {.record = history.Add(std::move(summary)), .lanes = kAllLanes});
   }
-  if (lossy && writes.record) history.Entries(writes).back().lossy = true;
+  if (!writes.record) return;
+  Entry& last = history.Entries(writes).back();
+  last.lossy |= lossy;
+  last.pooled |= pooled;
 }
 
 }  // namespace sim::race

@@ -18,6 +18,9 @@ class Acquirer {
   void Read(const Current& now, const Agent& agent, const Ref& flag, List& writes, bool whole);
   // Must follow the last lane of an instruction.
   void Finish();
+  // Moves what `lanes` of `update` release into a pool that all such updates share. A sequence for
+  // each bin of a histogram that follows a fence would cost far more, and tell no more.
+  void Pool(Record& update, Mask lanes);
 
  private:
   void Postpone(const Current& now, const Agent& agent, const Ref& flag, List& writes);
@@ -31,6 +34,8 @@ class Acquirer {
   Knowledge acquired_;
   int relaxed_followed_ = 0;
   const List* postponed_ = nullptr;
+  std::vector<Record> pool_;  // Summaries.
+  bool pool_seen_ = false;    // By this instruction.
 };
 
 // Shortens a sequence of updates, and keeps what the older ones released in summaries.

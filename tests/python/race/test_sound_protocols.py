@@ -112,6 +112,13 @@ KERNEL(a_test_and_test_and_set_lock) {
   __syncwarp();
   if (TID % 32 == 0) WRITE("st.release.gpu", flags, 0);
 }
+KERNEL(a_counter_for_each_thread) {
+  while (atomicAdd(flags + TID, 0) < CTA) {}
+  FENCE("acq_rel.gpu");
+  data[TID] += 1;
+  FENCE("acq_rel.gpu");
+  atomicAdd(flags + TID, 1);
+}
 KERNEL(a_ticket_lock) {
   int ticket;
   if (TID == 0) {
