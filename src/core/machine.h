@@ -81,6 +81,8 @@ struct LaunchConfig {
   uint32_t dynamic_shared = 0;
   bool explicit_cluster = false;
   bool cooperative = false;
+  // Whether a TMEM lane below 32 may stand for the same lane of the warp's own quarter.
+  bool implied_quarter = false;
 };
 
 struct Launch : LaunchConfig {

@@ -158,14 +158,15 @@ List HostAddress(void* machine, int64_t address, int64_t size, bool write) {
 
 // `shape` holds the grid, the block and, if there is one, the cluster.
 List Enqueue(void* machine, void* program, std::string name, int device, ffi::Array<int64_t> shape,
-             int64_t dynamic_shared, bool cooperative, ffi::Array<ffi::Bytes> args) {
+             int64_t dynamic_shared, bool cooperative, bool implied_quarter,
+             ffi::Array<ffi::Bytes> args) {
   auto dim = [&](int i) {
     return Dim3{uint32_t(shape[i]), uint32_t(shape[i + 1]), uint32_t(shape[i + 2])};
   };
   const bool clustered = shape.size() > 6;
   const LaunchConfig config{
-      device,    dim(0),     dim(3), clustered ? dim(6) : Dim3{}, uint32_t(dynamic_shared),
-      clustered, cooperative};
+      device,    dim(0),      dim(3),         clustered ? dim(6) : Dim3{}, uint32_t(dynamic_shared),
+      clustered, cooperative, implied_quarter};
   std::vector<std::string> bytes;
   for (const ffi::Bytes& arg : args) bytes.emplace_back(arg);
   return Attempt([&] {

@@ -46,13 +46,17 @@ Slot SlotOf(Shape shape, uint32_t half, uint32_t lane, uint32_t word) {
 // The first lane that the warp reaches through `address`.
 uint32_t FirstTmemLane(const Agent& agent, TmemAddress address, uint32_t lanes) {
   uint32_t quarter = agent.warp.index % 4 * 32;
-  // Hardware supplies the quarter itself. TVM's tile primitives rely on that, and leave it zero.
+  // The ISA wants the quarter spelled out. TVM's tile primitives leave it zero and count on the
+  // hardware to supply it, so that case goes on as they expect.
   uint32_t first = address.lane < 32 ? quarter + address.lane : address.lane;
-  if (first < quarter || first + lanes > quarter + 32) {
-    Fail(agent, "tmem-lane",
-         Str("TMEM lanes ", first, " to ", first + lanes - 1, " are outside lanes ", quarter,
-             " to ", quarter + 31, ", the quarter of warp ", agent.warp.index),
-         "warp w reaches only the 32 lanes from 32 * (w % 4) on");
+  const bool outside = first < quarter || first + lanes > quarter + 32;
+  if (outside || (first != address.lane && !agent.warp.cta.launch.implied_quarter)) {
+    const std::string message =
+        Str("TMEM lanes ", address.lane, " to ", address.lane + lanes - 1, " are outside lanes ",
+            quarter, " to ", quarter + 31, ", the quarter of warp ", agent.warp.index);
+    const char* fix = "warp w reaches only the 32 lanes from 32 * (w % 4) on";
+    if (outside) Fail(agent, "tmem-lane", message, fix);
+    Flag(agent, "tmem-lane", Severity::kError, message, fix);
   }
   if (address.lane % 16) {
     Fail(agent, "misaligned-access", Str("TMEM lane ", address.lane, " is not a multiple of 16"));

@@ -5,6 +5,8 @@ import pytest
 import torch
 from tvm.script import tirx as T
 
+from tirx_sync import SyncError, sim
+
 pytestmark = pytest.mark.filterwarnings("error::tirx_sync.SyncWarning")
 
 tcgen05 = T.ptx.tcgen05
@@ -80,6 +82,33 @@ def test_ld_returns_what_st_stored(device, shape, num, packed):
     B = np.zeros_like(A)
     device.run(kernel, A, B)
     np.testing.assert_array_equal(B, A)
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_only_tvms_own_spelling_may_leave_out_the_warps_quarter(stock):
+    @T.prim_func
+    def kernel(out: T.Buffer((128, 1), "uint32")):
+        T.device_entry()
+        T.cta_id([1])
+        warp = T.warp_id([4])
+        tid = T.thread_id([128])
+        slot = T.alloc_shared((1,), "uint32")
+        bar = T.alloc_shared((1,), "uint64")
+        begin(warp, slot, bar, 32)
+        if stock:
+            T.ptx["tcgen05.st.sync.aligned.32x32b.x1.b32"](slot[0], tid)
+        else:
+            tcgen05.st(slot[0], tid, shape="32x32b", num=1)
+        tcgen05.wait.st()
+        end(warp, tid, slot, 32, out)
+
+    out = np.zeros((128, 1), "uint32")
+    if stock:
+        sim.run(kernel, out)
+        assert out[:, 0].tolist() == list(range(128))
+    else:
+        with pytest.raises(SyncError, match="tmem-lane"):
+            sim.run(kernel, out)
 
 
 def test_cp_moves_a_shared_tile_into_lanes(device):

@@ -106,9 +106,13 @@ def test_a_bad_address_stops_the_run(address, rule, message):
     assert rule in [finding.rule for finding in error.value.findings]
 
 
-def test_an_address_in_the_first_quarter_means_the_warps_own(run_sm100):
-    rig = Rig(run_sm100)
-    rig.run(load_at("mov.u32 %to, %tmem;"))
+def test_an_address_that_omits_the_quarter_is_an_error_but_the_run_goes_on():
+    rig = Rig(sim.run_ptx)
+    with pytest.raises(SyncError, match="lanes 0 to 31 are outside"):
+        rig.run(load_at("mov.u32 %to, %tmem;"), strict=True)
+    rig = Rig(sim.run_ptx)
+    with pytest.warns(SyncWarning, match="tmem-lane"):
+        rig.run(load_at("mov.u32 %to, %tmem;"), strict=False)
     np.testing.assert_array_equal(rig.registers[0, :, :2], rig.tmem[0, :, :2])
 
 

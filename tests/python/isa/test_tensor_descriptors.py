@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 import pytest
-from tmem_rig import HEADER
 
 from tirx_sync import SyncError, sim
+from tmem_rig import HEADER
 
 pytestmark = pytest.mark.filterwarnings("ignore::tirx_sync.SyncWarning")
 
