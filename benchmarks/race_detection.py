@@ -27,8 +27,12 @@ __device__ int acquire(int* p) {
   asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(v) : "l"(p) : "memory");
   return v;
 }
-__device__ void signal(int* p) { asm volatile("red.release.gpu.add.s32 [%0], 1;" :: "l"(p) : "memory"); }
-__device__ void arrive(long* b) { asm volatile("mbarrier.arrive.b64 _, [%0];" :: "l"(b) : "memory"); }
+__device__ void signal(int* p) {
+  asm volatile("red.release.gpu.add.s32 [%0], 1;" :: "l"(p) : "memory");
+}
+__device__ void arrive(long* b) {
+  asm volatile("mbarrier.arrive.b64 _, [%0];" :: "l"(b) : "memory");
+}
 __device__ void wait(long* b, int parity) {
   asm volatile("{ .reg .pred p; W: mbarrier.try_wait.parity.b64 p, [%0], %1; @!p bra W; }"
                :: "l"(b), "r"(parity & 1) : "memory");
@@ -115,6 +119,12 @@ KERNEL mbarrier_ring(int* a, int* b, int n) {
     }
   }
 }
+KERNEL only_proxy_fences(int*, int*, int n) {
+  FOR(k, n) {
+    asm volatile("fence.proxy.async;");
+    __syncthreads();
+  }
+}
 KERNEL flag_words(volatile long* a, volatile long* b, int n) {
   FOR(k, n) {
     a[(GID ^ 256) * 2 + k % 2] = k + 1;
@@ -137,6 +147,7 @@ KERNELS = {
     "spin_lock": (500, 0),
     "mbarrier_ring": (16, 500),
     "flag_words": (16, 200),
+    "only_proxy_fences": (32, 1000),
 }
 # The same memory touched and the same threads resident, with ten times the work.
 GROWTH = {
