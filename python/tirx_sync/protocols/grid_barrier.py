@@ -48,6 +48,7 @@ class GridBarrier:
     @_args.checked
     def __init__(self, state: Any, *, group: GroupLike = "cta") -> None:
         self._group = _threads.Group(group)
+        self._alone = isinstance(group, str) and group == "thread"
         self._counter = _memory.view(_memory.base("state", state, size=4, align=4), "uint32", 1)
         self._ctas = register("uint32", T.uint32(_threads.cta_count()))
         others = self._ctas[0] - T.uint32(1)
@@ -81,7 +82,8 @@ class GridBarrier:
 
     def _wait(self, *, paced: bool) -> None:
         self._alternate("wait")
-        with when(self._group.leader()):
+        # The leader's whole warp polls, in one request. Reconverging after a lone lane is slower.
+        with when(self._rank[0] < 32):
             now = register("uint32")
             if paced:
                 self._look_after_the_rush(now)
@@ -89,7 +91,7 @@ class GridBarrier:
                 self._take_own_count(now)
             with T.While((now[0] ^ self._before[0]) < T.uint32(_PHASE_BIT)):
                 self._poll(now)
-            emit(T.ptx.semaphore.acquire(now[0], self._word(), group="thread"))
+            emit(T.ptx.semaphore.acquire(now[0], self._counter, group="thread"))
         self._group.sync()
 
     def _look_after_the_rush(self, now: Any) -> None:
@@ -99,6 +101,7 @@ class GridBarrier:
             with T.Then():
                 _pause(ctas)
                 self._poll(now)
+                self._share_with_warp(self._before)
             with T.Else():
                 self._take_own_count(now)
                 # One of these is the number of CTAs yet to arrive, and the other is far larger.
@@ -109,7 +112,12 @@ class GridBarrier:
 
     def _take_own_count(self, now: Any) -> None:
         """The counter as this CTA left it, which spares the last to arrive any poll."""
+        self._share_with_warp(self._before)
         T.buffer_store(now, self._before[0] + self._share[0], [0])
+
+    def _share_with_warp(self, word: Any) -> None:
+        if not self._alone:
+            emit(T.ptx["shfl_sync.idx.b32"](word[0], word[0], 0, 31, 0xFFFFFFFF))
 
     def _word(self) -> Expr:
         # The leader's rank is 0. Given a uniform address, ptxas would wrap the atomic in a
@@ -117,7 +125,7 @@ class GridBarrier:
         return self._counter.ptr_to([self._rank[0]])
 
     def _poll(self, now: Any) -> None:
-        emit(T.ptx["ld.relaxed.gpu.global.u32"](now[0], self._word()))
+        emit(T.ptx["ld.relaxed.gpu.global.u32"](now[0], self._counter.ptr_to([0])))
 
     def _alternate(self, call: str) -> None:
         """Refuse a call that certainly follows the wrong one."""
