@@ -22,12 +22,16 @@ def test_each_lane_follows_its_own_path(run_sound):
     assert run_sound(body, block=70)[0].tolist() == [collatz_steps(n) for n in range(1, 71)]
 
 
-def test_lanes_of_one_warp_take_turns_at_a_lock(run_sound):
+def test_lanes_of_one_warp_take_turns_at_a_lock():
+    """As the ISA promises. It must stay off a GPU: ptxas 13.0 reconverges the warp inside the
+    critical section, and an H100 then hangs.
+    """
     body = """retry: atom.acquire.gpu.cas.b32 %r0, [%memory], 0, 1;
     setp.ne.u32 %p0, %r0, 0; @%p0 bra retry;
     ld.u32 %r1, [%memory+4]; add.u32 %r1, %r1, 1; st.u32 [%memory+4], %r1;
     st.release.gpu.u32 [%memory], 0; barrier.sync 0; ld.u32 %result, [%memory+4];"""
-    assert (run_sound(body, block=64) == 64).all()
+    for seed in SEEDS:
+        assert (run(body, block=64, seed=seed) == 64).all()
 
 
 @pytest.mark.parametrize("poll", ["ld.acquire.cta", "atom.acquire.cta.add"])

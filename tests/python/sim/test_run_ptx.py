@@ -208,8 +208,10 @@ def test_static_shared_memory_starts_on_1024_bytes_and_dynamic_follows_it():
 
 def test_ctrl_c_interrupts_a_run():
     program = f"""
+import signal
 import numpy as np
 from tirx_sync import sim
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 out = np.zeros(32, "uint32")
 sim.run_ptx({source("")!r}, out, None, grid=1, block=32)
 try:
