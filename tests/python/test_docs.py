@@ -7,6 +7,10 @@ from pathlib import Path
 
 import pytest
 
+import tirx_sync
+from tirx_sync import sim
+from tirx_sync.testing.device import Device
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(<!-- on a GPU -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -45,6 +49,23 @@ def test_an_example_runs(path, on_gpu, capsys, monkeypatch):
         monkeypatch.setattr("tirx_sync.gpu.visible", tuple)
     run(path)
     assert EXAMPLES[path.name] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["mma", "pipeline", "split_k", "tmem_round_trip"])
+def test_an_examples_kernel_is_clean_under_check_and_200_schedules(name, monkeypatch):
+    findings, run_once = [], Device.run
+
+    def explore_then_run(device, func, *args):
+        findings.append(tirx_sync.check(func, device.arch))
+        report = sim.explore(func, *args, arch=device.arch, schedules=200, progress=False)
+        findings.append(report.findings)
+        run_once(device, func, *args)
+
+    monkeypatch.setattr("tirx_sync.gpu.visible", tuple)
+    monkeypatch.setattr(Device, "run", explore_then_run)
+    run(ROOT / "examples" / f"{name}.py")
+    assert findings
+    assert not any(findings), findings
 
 
 @anywhere
