@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import tvm
 
 from .. import gpu
+from ..compiler import options
 
 if TYPE_CHECKING:
     import torch
@@ -18,22 +20,22 @@ def arch_of(device: torch.device) -> str:
     return str(gpu.visible()[device.index].arch)
 
 
-def build(func: tvm.tirx.PrimFunc, arch: str) -> Any:
-    """The kernel as a function of torch tensors. It runs on torch's current stream."""
+@functools.cache  # For good: a CUDA graph may outlive any other reference to the kernel.
+def _compiled(func: tvm.tirx.PrimFunc, arch: str, _options: options.Options) -> Any:
     target = tvm.target.Target({"kind": "cuda", "arch": arch})
     with target:
         executable = tvm.compile(func, target=target, tir_pipeline="tirx")
-    compiled = executable.jit()[str(func.attrs["global_symbol"])]
+    return executable.jit()[str(func.attrs["global_symbol"])]
 
-    def launch(*args: Any) -> None:
-        import torch
 
-        current = torch.cuda.current_device()
-        compiled(*args)
-        if torch.cuda.current_device() != current:  # TVM leaves the tensors' device selected.
-            torch.cuda.set_device(current)
+def launch(func: tvm.tirx.PrimFunc, arch: str, *args: Any) -> None:
+    """Start a kernel on torch's current stream. It is compiled once for the options in force."""
+    import torch
 
-    return launch
+    current = torch.cuda.current_device()
+    _compiled(func, arch, options.current())(*args)
+    if torch.cuda.current_device() != current:  # TVM leaves the tensors' device selected.
+        torch.cuda.set_device(current)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 from ..arch import TCGEN05, Arch
-from ..compiler import options
 from . import _torch
 from .gemm_kernel import ROWS, gemm_kernel, span_of
 
@@ -83,7 +81,7 @@ def gemm_sm100(
         machine.launch(func, *args)
         machine.synchronize()
     else:
-        _compiled(func, arch, options.current())(*args)
+        _torch.launch(func, arch, *args)
     return C if args[2].data_ptr() == C.data_ptr() else C.copy_(args[2][:, : len(B)])
 
 
@@ -115,11 +113,6 @@ def gemm_sm100_plan(
     if 0 in (*A.shape, *B.shape):
         raise ValueError(f"an empty product has no launch, got {tuple(A.shape)}, {tuple(B.shape)}")
     return _plan(A, B, C, split_k, cta_group, tile_n, sm_count)
-
-
-@functools.cache
-def _compiled(func: tvm.tirx.PrimFunc, arch: str, _options: object) -> Any:
-    return _torch.build(func, arch)
 
 
 def _result(A: Any, B: Any, out: Any, out_dtype: Any) -> torch.Tensor:

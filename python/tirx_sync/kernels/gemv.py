@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import tvm
 from tvm.script import tirx as T
 
-from ..arch import SM90, Arch
+from .. import gpu
+from ..arch import SM90
 from . import _torch
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def _dot(a: Any, b: Any, u: Any, width: int, total: Any) -> Any:
     return sum((element(a, i) * element(b, i) for i in range(width)), total)
 
 
+@functools.cache
 def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
     """The kernel for loads of ``width`` elements: 8, or 1 where rows are not 16-byte aligned.
 
@@ -129,11 +131,6 @@ def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
     return splitk_gemv
 
 
-@functools.cache
-def _compiled(width: int, arch: str) -> Any:
-    return _torch.build(gemv_kernel(width, SM90.on(Arch.parse(arch))), arch)
-
-
 def splitk_gemv(
     W: "torch.Tensor", x: "torch.Tensor", out: "torch.Tensor | None" = None
 ) -> "torch.Tensor":
@@ -166,5 +163,6 @@ def splitk_gemv(
     W, x = W.detach().contiguous(), x.detach().contiguous()
     aligned = (2 * k | W.data_ptr() | x.data_ptr()) % 16 == 0
     state = _torch.launch_state("splitk_gemv", STATE_WORDS, device)
-    _compiled(8 if aligned else 1, _torch.arch_of(device))(W, x, y, state, split_count(n, k))
+    kernel = gemv_kernel(8 if aligned else 1, SM90.on(gpu.visible()[device.index].arch))
+    _torch.launch(kernel, _torch.arch_of(device), W, x, y, state, split_count(n, k))
     return y

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,6 @@ from . import _torch
 
 if TYPE_CHECKING:
     from ..sim import Machine
-
-_build = functools.cache(_torch.build)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,4 +74,4 @@ class SymmetricMemory:
         if self.simulated:
             self._owner.launch(func, *args, gpu=self.rank)
         else:
-            _build(func, self.arch)(*args)
+            _torch.launch(func, self.arch, *args)

@@ -1,4 +1,3 @@
-import functools
 import itertools
 
 import ml_dtypes
@@ -10,7 +9,6 @@ import tirx_sync
 from tirx_sync import sim
 from tirx_sync.kernels import gemv, splitk_gemv
 
-kernel = functools.cache(gemv.gemv_kernel)
 on_gpu = pytest.mark.requires_gpu("sm_80")
 
 
@@ -19,7 +17,7 @@ def problem(n, k):
     W, x = (rng.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in ((n, k), k))
     state = np.zeros(gemv.STATE_WORDS, "int32")
     arguments = W, x, np.full(n, np.nan, W.dtype), state, gemv.split_count(n, k)
-    return kernel(1 if k % 8 else 8, True), arguments
+    return gemv.gemv_kernel(1 if k % 8 else 8, True), arguments
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (20, 64), (13, 8200), (3, 5001), (8, 70000)])
@@ -49,7 +47,7 @@ def test_it_is_clean_under_check_and_explore():
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
 def test_it_assembles_with_no_spills(arch):
-    assert tirx_sync.emit(kernel(8, arch != "sm_80"), arch).resources.stack_bytes == 0
+    assert tirx_sync.emit(gemv.gemv_kernel(8, arch != "sm_80"), arch).resources.stack_bytes == 0
 
 
 def test_bad_tensors_are_refused():
