@@ -242,6 +242,10 @@ def test_a_peer_barrier_with_an_absent_peer_is_bounded(capfd):
 
 
 @pytest.mark.requires_gpu("sm_90")
+@pytest.mark.skipif(
+    "PYTEST_XDIST_WORKER" in os.environ,
+    reason="processes that trap side by side on one GPU can stall; run make test-gpu",
+)
 @pytest.mark.parametrize("name", CASES)
 def test_a_hang_on_the_gpu_becomes_a_report_and_an_error(name):
     script = (
