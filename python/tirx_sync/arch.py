@@ -63,3 +63,9 @@ TCGEN05_SCALE_D = Feature(("sm_100a", "sm_103a", "sm_100f"))
 MULTIMEM_FP8 = Feature(
     ("sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a", "sm_100f", "sm_110f")
 )
+
+# Limits that are the same on every target.
+TMEM_COLUMN_COUNTS = (32, 64, 128, 256, 512)
+ARRIVAL_COUNTS = range(1, 2**20)
+BYTE_COUNTS = range(2**20)
+BARRIER_IDS = range(16)

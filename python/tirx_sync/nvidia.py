@@ -131,28 +131,6 @@ def compile_cubin(cuda: str, arch: str) -> tuple[bytes, str]:
     raise SyncError(Finding("ptxas", "error", what, where))
 
 
-def assemble(ptx: str, arch: str) -> bytes:
-    """Assemble PTX text with nvJitLink, whose code differs from NVRTC's at function calls."""
-    from cuda.bindings import nvjitlink
-
-    options = [f"-arch={arch}", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        data = ptx.encode() + b"\0"
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "kernel.ptx")
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        return bytes(cubin)
-    except nvjitlink.nvJitLinkError:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        what, _ = _read_ptxas_error(_text(log), ptx)
-        raise SyncError(Finding("ptxas", "error", what)) from None
-    finally:
-        nvjitlink.destroy(linker)
-
-
 def disassemble(cubin: bytes) -> str:
     """The SASS of a cubin."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

@@ -8,6 +8,7 @@ import tvm
 from tvm.script import tirx as T
 from tvm.support import nvcc
 
+import ptxas
 import tirx_sync
 from stock_kernels import calling, reverse
 from tirx_sync import nvidia
@@ -100,18 +101,11 @@ def test_a_cuda_error_in_the_kernel_has_the_users_line():
         _ = tirx_sync.emit(undefined, "sm_90a").ptx
 
 
-def test_ptx_text_can_be_assembled_alone():
-    ptx = tirx_sync.emit(reverse, "sm_90a").ptx
-    assert "BAR.SYNC" in nvidia.disassemble(nvidia.assemble(ptx, "sm_90a"))
-    with pytest.raises(tirx_sync.SyncError, match=r"in `bar\.sink"):
-        nvidia.assemble(ptx.replace("bar.sync", "bar.sink"), "sm_90a")
-
-
 def test_ptx_keeps_only_the_library_constants_that_are_used():
     assert "_ZN" not in tirx_sync.emit(reverse, "sm_90a").ptx
     use = 'asm volatile("prefetch.L1 [%0];" :: "l"(&cuda::std::numeric_limits<int>::digits));'
     ptx = tirx_sync.emit(calling(use), "sm_90a").ptx
-    assert nvidia.assemble(ptx, "sm_90a").startswith(b"\x7fELF")
+    assert ptxas.assemble(ptx, "sm_90a").startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("arch", ["100a", "sm_90x", "compute_90", 90, None])

@@ -7,6 +7,7 @@ import itertools
 import operator
 from collections.abc import Iterator
 
+from ..arch import BARRIER_IDS
 from ..compiler.outline.model import (
     Branch,
     Guard,
@@ -22,7 +23,6 @@ from ..compiler.outline.values import Value
 from .rule import Fault, rule, who
 from .witness import described, launches
 
-_IDS = range(16)
 _LAUNCHES_TRIED = 64
 
 
@@ -117,7 +117,7 @@ def _splits(kernel: Kernel, op: Op, tests: list[Value]) -> str | None:
 def bad_id(kernel: Kernel) -> Iterator[Fault]:
     for op in kernel.ops(Kind.BARRIER):
         ids = op.numbers("id")
-        bad = [each for each in ids if each not in _IDS]
+        bad = [each for each in ids if each not in BARRIER_IDS]
         if bad and (op.exact or bad == ids):
             yield Fault(op, f"there is no barrier with id {bad[0]}")
 

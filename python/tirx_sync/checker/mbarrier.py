@@ -6,13 +6,14 @@ import functools
 import weakref
 from collections.abc import Iterator
 
+from ..arch import ARRIVAL_COUNTS
 from ..compiler.outline.model import Guard, Kernel, Kind, Op, distinct, whole_warps
 from ..compiler.outline.values import Place, Value, apply
 from .paths import Arrival, follow
 from .rule import BARRIERS, Fault, Pending, hidden, is_closed, named, rule, starting_at, who
 from .witness import described, inputs_for, instances, runs_throughout
 
-_LIMIT = 2**20 - 1
+_LIMIT = ARRIVAL_COUNTS[-1]
 _USES = (Kind.MBARRIER_ARRIVE, Kind.MBARRIER_TX, Kind.MBARRIER_WAIT, Kind.COMMIT, Kind.ASYNC_COPY)
 _ALL = (Kind.MBARRIER_INIT, Kind.MBARRIER_INVAL, *_USES)
 _OFFSETS: weakref.WeakKeyDictionary[Op, set[int] | None] = weakref.WeakKeyDictionary()

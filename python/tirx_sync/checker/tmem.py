@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..arch import TMEM_COLUMN_COUNTS
 from ..compiler.outline.model import Kernel, Kind, Op, warps, whole_warps
 from ..diagnostics import Severity
 from .lifetime import COLUMNS, same_slot, slot_read_by
@@ -29,7 +30,7 @@ _WAITS = {Kind.TMEM_LOAD: Kind.WAIT_LOAD, Kind.TMEM_STORE: Kind.WAIT_STORE}
 def columns(kernel: Kernel) -> Iterator[Fault]:
     for op in kernel.ops(Kind.ALLOC, Kind.DEALLOC):
         exclusive = "exclusive" in op.modifiers
-        legal = range(32, COLUMNS + 65, 32) if exclusive else (32, 64, 128, 256, COLUMNS)
+        legal = range(32, COLUMNS + 65, 32) if exclusive else TMEM_COLUMN_COUNTS
         if (count := op.number("columns")) is not None and count not in legal:
             yield Fault(op, f"{op.kind.value} cannot take {count} columns")
 

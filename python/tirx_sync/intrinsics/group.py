@@ -7,13 +7,13 @@ from typing import Any, Literal, TypeAlias
 
 from tvm import tirx
 
+from ..arch import BARRIER_IDS
 from ..compiler import stock
 from ..compiler.expansion import BrokenRule, Code, Expr, assign, ptx, scratch, when
 from ..compiler.operands import bits_of, integer, show
 
 GroupLike: TypeAlias = Literal["thread", "warp", "cta"] | tuple[Expr, Expr]
 
-BARRIER_IDS = range(16)
 BARRIER_THREADS = range(32, 1024 + 1, 32)
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from tvm import tirx
 
-from ..arch import SM80, SM90
+from ..arch import ARRIVAL_COUNTS, BYTE_COUNTS, SM80, SM90
 from ..compiler import stock
 from ..compiler.expansion import (
     BrokenRule,
@@ -31,9 +31,6 @@ from .ordering import reads_shared_data
 
 Space = Literal["shared", "shared::cta", "shared::cluster"]
 Scope = Literal["cta", "cluster"]
-
-ARRIVAL_COUNTS = range(1, 2**20)
-BYTE_COUNTS = range(2**20)
 
 _TRY_WAIT_ONCE = r"""
 __forceinline__ __device__ uint32_t tirx_sync_mbarrier_try_wait_once(

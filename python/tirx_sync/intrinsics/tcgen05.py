@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from ..arch import TCGEN05, TCGEN05_SHIFT
+from ..arch import TCGEN05, TCGEN05_SHIFT, TMEM_COLUMN_COUNTS
 from ..compiler import stock
 from ..compiler.expansion import BrokenRule, Code, Expr, asm, dotted, ptx
 from ..compiler.operands import (
@@ -25,8 +25,6 @@ from .mbarrier import barrier_address
 
 CtaGroup = Literal[1, 2]
 Shape = Literal["32x32b", "16x32bx2", "16x64b", "16x128b", "16x256b"]
-
-COLUMN_COUNTS = (32, 64, 128, 256, 512)
 
 _REGISTERS_PER_REPEAT = {"32x32b": 1, "16x32bx2": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4}
 _MULTICASTS = {
@@ -51,7 +49,7 @@ def tmem_address(name: str, base: Expr, row: Expr = 0, col: Expr = 0) -> Expr:
 
 
 def _columns(n_cols: Expr) -> Expr:
-    return integer("n_cols", n_cols, "uint32", COLUMN_COUNTS, "tmem-columns")
+    return integer("n_cols", n_cols, "uint32", TMEM_COLUMN_COUNTS, "tmem-columns")
 
 
 def _transfer(

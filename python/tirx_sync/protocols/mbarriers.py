@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from tvm.script import tirx as T
 
+from ..arch import ARRIVAL_COUNTS
 from ..compiler import operands
 from ..compiler.expansion import BrokenRule, Expr
 from ..intrinsics import kernel
@@ -58,7 +59,7 @@ class MBarriers:
         storage: Any = None,
     ) -> None:
         self._size = _args.static("size", size, range(1, 1 << 15), "mbarrier-count")
-        self._count = _args.index("count", count, range(1, 1 << 20), "mbarrier-count")
+        self._count = _args.index("count", count, ARRIVAL_COUNTS, "mbarrier-count")
         self._scope = operands.choice("scope", scope, ("cta", "cluster", "pair"))
         self._words = _memory.shared("storage", storage, pool, "uint64", self._size)
         self._first: Expr = 0

@@ -11,6 +11,7 @@ import tvm
 from tvm.script import tirx as T
 from tvm.tirx.layout import S, TCol, TileLayout, TLane, tmem_datapath_layout
 
+from ..arch import TMEM_COLUMN_COUNTS
 from ..compiler import tracing
 from ..compiler.expansion import BrokenRule, Expr
 from ..intrinsics import kernel
@@ -152,7 +153,7 @@ class TmemAllocator:
         With ``wait=False`` only the allocating warp need call it, and the block has no address
         until :meth:`wait`.
         """
-        columns = _args.static("columns", columns, (32, 64, 128, 256, 512), "tmem-columns")
+        columns = _args.static("columns", columns, TMEM_COLUMN_COUNTS, "tmem-columns")
         if not wait and group != "cta":
             raise BrokenRule("with wait=False, give the group to wait()")
         block = TmemBlock(columns, self._slots, self._free_slot())

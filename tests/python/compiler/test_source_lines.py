@@ -9,6 +9,7 @@ from tvm.backend.cuda.lang.pipeline import MBarrier
 from tvm.script import tirx as T
 from tvm.script.tirx import tile as Tx
 
+import ptxas
 import stock_kernels
 from tirx_sync import nvidia
 from tirx_sync.compiler import cuda_source
@@ -79,7 +80,7 @@ def test_lines_change_no_instruction(ptx):
 
 
 def test_ptx_with_lines_assembles(ptx):
-    assert nvidia.assemble(ptx, ARCH).startswith(b"\x7fELF")
+    assert ptxas.assemble(ptx, ARCH).startswith(b"\x7fELF")
 
 
 def test_a_file_name_stays_text(tmp_path):

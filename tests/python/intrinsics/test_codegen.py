@@ -162,3 +162,31 @@ def test_block_scaled_descriptors_follow_the_isa(a, b, scale, k, fields):
 
     types = fields[0] << 7 | fields[1] << 10 | fields[2] << 23
     assert descriptor_bits(encode) == [types | 1 << 14 | 48 >> 3 << 17 | 256 >> 7 << 27]
+
+
+FP8_MMA = {"d_dtype": "float32", "a_dtype": "float8_e5m2", "b_dtype": "float8_e5m2", "cta_group": 1}
+SCALES = {"sfa_dtype": "float8_e8m0fnu", "sfb_dtype": "float8_e8m0fnu"}
+D, A, B, IDESC, META, SFA, SFB = range(101, 108)
+MASKS = (111, 112, 113, 114)
+
+
+@pytest.mark.parametrize(
+    ("form", "arguments", "isa_order"),
+    [
+        (T.ptx.tcgen05.mma, (D, A, B, IDESC, *MASKS), (D, A, B, IDESC, *MASKS)),
+        (T.ptx.tcgen05.mma.sp, (D, A, B, META, IDESC, *MASKS), (D, A, B, META, IDESC, *MASKS)),
+        (T.ptx.tcgen05.mma.block_scale, (D, A, B, SFA, SFB, IDESC), (D, A, B, IDESC, SFA, SFB)),
+        (
+            T.ptx.tcgen05.mma.sp.block_scale,
+            (D, A, B, SFA, SFB, META, IDESC),
+            (D, A, B, META, IDESC, SFA, SFB),
+        ),
+    ],
+)
+def test_an_mmas_operands_reach_the_places_that_the_isa_gives_them(form, arguments, isa_order):
+    options = FP8_MMA | (SCALES if SFA in arguments else {})
+    kernel = kernel_of(lambda o: form(*arguments, **options, use_a_tmem=True))
+    ptx = tirx_sync.emit(kernel, "sm_100a").ptx
+    constants = dict(re.findall(r"mov\.[bu]\d+\s+(%\w+), (\d+);", ptx))
+    operands = re.findall(r"%rd?\d+|\b1\d\d\b", re.search(r"tcgen05\.mma\S+(.*?);", ptx)[1])
+    assert tuple(int(constants.get(operand, operand)) for operand in operands) == isa_order

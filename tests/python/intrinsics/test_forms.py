@@ -8,10 +8,11 @@ import re
 import pytest
 import tvm
 
+import ptxas
 import tirx_sync
 from intrinsic_forms import FAMILIES
 from scaffold import kernel_of
-from tirx_sync import SyncError, nvidia
+from tirx_sync import SyncError
 from tirx_sync.arch import Arch
 from tirx_sync.compiler.expansion import Expansion
 from tirx_sync.compiler.registry import INTRINSICS
@@ -66,7 +67,7 @@ def ptxas_accepts(form, arch):
             {form.opcode} {form.operands};
         }}"""
     try:
-        nvidia.assemble(ptx, arch)
+        ptxas.assemble(ptx, arch)
     except SyncError:
         return False
     return True
@@ -88,7 +89,7 @@ def test_every_accepted_form_assembles_as_the_isa_spells_it(family, arch):
     with tirx_sync.options(check="off"):
         code = tirx_sync.emit(kernel_of(*(form.call for form in forms)), arch)
     assert [form for form in forms if form.opcode not in code.ptx] == []
-    assert nvidia.assemble(code.ptx, arch)
+    assert ptxas.assemble(code.ptx, arch)
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -3,8 +3,9 @@ import functools
 import numpy as np
 import pytest
 
+import ptxas
 import snippet
-from tirx_sync import gpu, nvidia, sim
+from tirx_sync import gpu, sim
 
 # A signal cannot interrupt a wait for the GPU, and a kernel spins until its process ends.
 _ENDS_THE_PROCESS = pytest.mark.timeout(60, method="thread")
@@ -36,7 +37,7 @@ def run_sound(request):
     """``snippet.run`` for a correct sm_90 kernel: on a GPU, or assembled and under many seeds."""
 
     def simulate(ptx, *arrays, **shape):
-        nvidia.assemble(ptx, "sm_90")
+        ptxas.assemble(ptx, "sm_90")
         outcomes = []
         for seed in snippet.SEEDS:
             outcomes.append([array.copy() for array in arrays])

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import ptxas
 from snippet import CLUSTER_SYNC, SEEDS, fault, only, repeat, run, source, wait
-from tirx_sync import SyncWarning, nvidia, sim
+from tirx_sync import SyncWarning, sim
 
 ARRIVE = "mbarrier.arrive.shared.b64 _, [bars];"
 REMOTE = "mov.u32 %r0, bars; mapa.shared::cluster.u32 %r0, %r0, 0;"
@@ -149,7 +150,7 @@ def test_cancelled_clusters_are_each_handed_out_once(cluster):
     {{%r1, %r4, %r5, _}}, response;
     add.u32 %r1, %r1, %r3; @%p0 bra work; {CLUSTER_SYNC}"""
     ptx = source(body, arch="sm_100a")
-    nvidia.assemble(ptx, "sm_100a")
+    ptxas.assemble(ptx, "sm_100a")
     for seed in SEEDS:
         tiles_done, visits = np.zeros(40, np.uint32), np.zeros(40, np.uint32)
         shape = {"grid": 40, "block": 1, "cluster": cluster}

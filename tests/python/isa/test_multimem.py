@@ -6,9 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import ptxas
 from differential.harness import expand
 from differential.operands import width
-from tirx_sync import SyncError, nvidia, sim
+from tirx_sync import SyncError, sim
 
 GPUS, THREADS = 3, 32
 DTYPES = {
@@ -61,7 +62,7 @@ def prepare(instruction, form):
     else:
         body += "".join(f"ld.b{bits} {name}, {at};" for name, at in zip(names, own, strict=True))
         body += f"multimem.{instruction}.{form} [%all], {value};"
-    nvidia.assemble(kernel(body), "sm_100a")
+    ptxas.assemble(kernel(body), "sm_100a")
 
     dtype, random = np.dtype(DTYPES[kind.partition("x")[0]]), np.random.default_rng(0)
     shape = GPUS + 1, THREADS * size // dtype.itemsize

@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+import ptxas
 from differential import harness
 from differential.harness import snippets
-from tirx_sync import SyncError, nvidia, sim
+from tirx_sync import SyncError, sim
 
 REGISTERS = ".reg .b16 %h; .reg .b32 %r; .reg .b64 %x; .reg .pred %p;"
 
@@ -67,6 +68,6 @@ def test_the_message_names_the_instruction_and_what_is_wrong(code, words):
     ptx = harness.kernel(cases, "sm_100a")
     if code in INVALID:
         with pytest.raises(SyncError):
-            nvidia.assemble(ptx, "sm_100a")
+            ptxas.assemble(ptx, "sm_100a")
     else:
-        assert nvidia.assemble(ptx, "sm_100a")
+        assert ptxas.assemble(ptx, "sm_100a")

@@ -4,9 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import ptxas
 from differential import harness
 from differential.harness import expand, forms, snippets
-from tirx_sync import nvidia, sim
+from tirx_sync import sim
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -21,7 +22,7 @@ HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
 def run(cases):
     """The operands and the two results of one case, which ptxas must accept."""
     (case,) = cases
-    nvidia.assemble(harness.kernel(cases, "sm_100a"), "sm_100a")
+    ptxas.assemble(harness.kernel(cases, "sm_100a"), "sm_100a")
     return case.operands(), harness.run(sim.run_ptx, cases, "sm_100a")[0]
 
 
