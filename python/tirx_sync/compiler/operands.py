@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -15,6 +16,14 @@ from .expansion import BrokenRule, Expr, assign, before, scratch
 
 _T = TypeVar("_T")
 Space = Literal["global", "shared"]
+
+
+def plain(value: Any) -> Any:
+    """``value`` without the wrappers that NumPy and TVM's parser put around it."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    value = getattr(value, "scalar", value)
+    return value.asobject() if hasattr(value, "asobject") else value
 
 
 def show(value: Any) -> str:

@@ -15,6 +15,7 @@ from tvm.script.ir_builder import IRBuilder
 from ..arch import Feature
 from ..diagnostics import Finding, SyncError
 from .expansion import BrokenRule, Code, Expansion, require
+from .operands import plain
 from .source_lines import location
 
 INTRINSICS: dict[str, Intrinsic] = {}
@@ -44,10 +45,8 @@ def _literal_dtype(number: int) -> str:
 
 def _encode(name: str, value: Any) -> Any:
     """A Python argument as IR. ``None`` is the empty tuple."""
-    value = getattr(value, "scalar", value)
-    if hasattr(value, "asobject"):  # A comparison that TVM has not yet turned into a node.
-        value = value.asobject()
-    elif type(value).__module__ == "numpy" and value.shape == ():
+    value = plain(value)
+    if type(value).__module__ == "numpy" and value.shape == ():
         value = value.item()
     if value is None or isinstance(value, tuple | list):
         return tvm.ir.Tuple([_encode(name, item) for item in value or ()])

@@ -93,7 +93,7 @@ def all_reduce(tensor: Any, memory: SymmetricMemory, *, algorithm: Algorithm | N
     >>> machine.synchronize()
     """
     data, address = _bytes_of(tensor, memory)
-    dtype, world = str(tensor.dtype).removeprefix("torch."), memory.world
+    dtype, world = _torch.dtype_name(tensor.dtype), memory.world
     check_request(dtype, algorithm, memory.arch)
     if world not in WORLDS:
         raise ValueError(f"all_reduce takes 2 to 8 ranks on a host, got {world}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
 
@@ -35,7 +34,7 @@ def index(
     name: str, value: Any, allowed: Collection[int] = range(2**31), rule: str = "bad-argument"
 ) -> Expr:
     """An ``int32`` that may be computed at run time. A constant must be among ``allowed``."""
-    return operands.integer(name, plain(value), "int32", allowed, rule)
+    return operands.integer(name, operands.plain(value), "int32", allowed, rule)
 
 
 def static(
@@ -50,11 +49,3 @@ def static(
             "use a Python number; inside a kernel, name one with T.meta_var",
         )
     return known
-
-
-def plain(value: Any) -> Any:
-    """``value`` without the wrappers that NumPy and TVM's parser put around it."""
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        return int(value)
-    value = getattr(value, "scalar", value)
-    return value.asobject() if hasattr(value, "asobject") else value

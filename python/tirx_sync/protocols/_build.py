@@ -14,7 +14,6 @@ from tvm.script import tirx as T
 
 from ..compiler import operands
 from ..compiler.expansion import Expr
-from ._args import plain
 
 
 def emit(*calls: Expr) -> None:
@@ -25,7 +24,7 @@ def emit(*calls: Expr) -> None:
 @contextlib.contextmanager
 def when(condition: Expr) -> Iterator[None]:
     """What is emitted within runs only where ``condition`` is true, or not zero."""
-    guard = operands.guard(plain(condition))
+    guard = operands.guard(operands.plain(condition))
     if guard is None:
         yield
         return

@@ -32,7 +32,7 @@ def shared(name: str, given: Any, pool: Any, dtype: str, size: int) -> Any:
         if not hasattr(pool, "alloc"):
             raise BrokenRule(f"pool must be an SMEMPool, got {operands.show(pool)}")
         return pool.alloc((size,), dtype, align=8)
-    buffer = given = _args.plain(given)
+    buffer = given = operands.plain(given)
     if isinstance(given, tvm.ir.TensorLoad) and _elements(given.source) == 1:
         buffer = given.source
     if not (
@@ -51,7 +51,7 @@ def shared(name: str, given: Any, pool: Any, dtype: str, size: int) -> Any:
 
 def base(name: str, value: Any, *, size: int, align: int) -> Expr:
     """A global buffer, pointer or 64-bit address for :func:`view`, with room for ``size`` bytes."""
-    value = _args.plain(value)
+    value = operands.plain(value)
     if operands.dtype_of(value) in ("int64", "uint64"):
         return value.astype("uint64")
     found = operands.address(name, value, "global").expr
@@ -62,7 +62,7 @@ def base(name: str, value: Any, *, size: int, align: int) -> Expr:
 
 def address(name: str, value: Any) -> Expr:
     """A 64-bit integer that holds an address, as a ``uint64``."""
-    value = _args.plain(value)
+    value = operands.plain(value)
     if not isinstance(value, int) and operands.dtype_of(value) not in ("int64", "uint64"):
         raise BrokenRule(f"{name} must be an int64 address, got {operands.show(value)}")
     return operands.integer(name, value, "uint64")
@@ -87,7 +87,7 @@ def _check_room(name: str, first: Any, size: int, align: int) -> None:
 
 def offset(value: Expr, align: int) -> Expr:
     """A count of bytes as a ``uint64``."""
-    return operands.integer("offset", _args.plain(value), "uint64", range(0, 2**62, align))
+    return operands.integer("offset", operands.plain(value), "uint64", range(0, 2**62, align))
 
 
 def view(start: Expr, dtype: str, *shape: Expr, skip: int = 0) -> Any:
@@ -106,7 +106,7 @@ def view_at(base: Expr, nbytes: Expr, dtype: str, shape: Sequence[Expr]) -> Any:
 
 def local_elements(name: str, value: Any, dtype: str, count: int) -> list[Expr]:
     """The elements of a local buffer, slice or scalar, which must be ``count`` of ``dtype``."""
-    found = operands.registers(name, _args.plain(value))
+    found = operands.registers(name, operands.plain(value))
     if (str(found.buffer.dtype), found.count) != (dtype, count):
         raise BrokenRule(f"{name} must be {count} x {dtype}, got {found}")
     shape = [int(length) for length in found.buffer.shape]

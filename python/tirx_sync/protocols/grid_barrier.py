@@ -48,7 +48,6 @@ class GridBarrier:
     @_args.checked
     def __init__(self, state: Any, *, group: GroupLike = "cta") -> None:
         self._group = _threads.Group(group)
-        self._alone = isinstance(group, str) and group == "thread"
         self._counter = _memory.view(_memory.base("state", state, size=4, align=4), "uint32", 1)
         self._ctas = register("uint32", T.uint32(_threads.cta_count()))
         others = self._ctas[0] - T.uint32(1)
@@ -116,7 +115,7 @@ class GridBarrier:
         T.buffer_store(now, self._before[0] + self._share[0], [0])
 
     def _share_with_warp(self, word: Any) -> None:
-        if not self._alone:
+        if self._group.leader() is not None:  # A group of one has no one to tell.
             emit(T.ptx["shfl_sync.idx.b32"](word[0], word[0], 0, 31, 0xFFFFFFFF))
 
     def _word(self) -> Expr:
