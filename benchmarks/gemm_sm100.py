@@ -15,9 +15,9 @@ from collections.abc import Callable
 
 import torch
 
-from tirx_sync import gpu
 from tirx_sync.arch import TCGEN05
 from tirx_sync.kernels import gemm_sm100
+from tirx_sync.toolchain import gpu
 
 # M, N, K and split_k.
 PROBLEMS = [

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tirx_sync import nvidia, sim
+from tirx_sync import sim
+from tirx_sync.toolchain import nvidia
 
 SOURCE = r"""
 #define KERNEL extern "C" __global__ void
@@ -179,8 +180,8 @@ def peak_mib(*case: object) -> float:
 
 def triton_launches() -> dict[str, Callable[..., object]]:
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests/python"))
-    import triton_matmuls as matmuls
-    from triton_launch import Descriptor, Launch
+    from support import triton_matmuls as matmuls
+    from support.triton_launch import Descriptor, Launch
 
     a, b, c = (np.ones((1024, 1024), np.float16) for _ in "abc")
     sizes = {"M": 1024, "N": 1024, "K": 1024, "BM": 128, "BN": 128, "BK": 64}

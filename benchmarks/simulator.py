@@ -15,7 +15,8 @@ import numpy as np
 from tvm.script import tirx as T
 
 import tirx_sync
-from tirx_sync import nvidia, sim
+from tirx_sync import sim
+from tirx_sync.toolchain import nvidia
 
 ARCH = "sm_100a"
 

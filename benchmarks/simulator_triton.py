@@ -26,8 +26,8 @@ def best_seconds(work: Callable[[], object], repeat: int) -> float:
 
 def main() -> None:
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests/python"))
-    import triton_matmuls as matmuls
-    from triton_launch import Descriptor, Launch
+    from support import triton_matmuls as matmuls
+    from support.triton_launch import Descriptor, Launch
 
     warnings.simplefilter("ignore", SyncWarning)  # Triton leaves out fences that the ISA asks for.
     rng = np.random.default_rng(0)

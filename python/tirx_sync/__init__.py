@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .protocols import NamedBarrier as NamedBarrier
     from .protocols import PeerGroup as PeerGroup
     from .protocols import TmemAllocator as TmemAllocator
-    from .toolchain import emit as emit
+    from .toolchain.emit import emit as emit
 
 _SUBMODULES = ("distributed", "kernels", "protocols", "sim", "testing")
 _EXPORTS = {
@@ -37,7 +37,7 @@ _EXPORTS = {
     "SyncWarning": "diagnostics",
     "TmemAllocator": "protocols",
     "check": "checker",
-    "emit": "toolchain",
+    "emit": "toolchain.emit",
     "load": "_plugin",
     "lower": "compiler.lowering",
     "options": "compiler.options",

@@ -46,7 +46,7 @@ def run(path):
 def test_an_example_runs(path, on_gpu, capsys, monkeypatch):
     monkeypatch.syspath_prepend(path.parent)
     if not on_gpu:
-        monkeypatch.setattr("tirx_sync.gpu.visible", tuple)
+        monkeypatch.setattr("tirx_sync.toolchain.gpu.visible", tuple)
     run(path)
     assert EXAMPLES[path.name] in capsys.readouterr().out
 
@@ -61,7 +61,7 @@ def test_an_examples_kernel_is_clean_under_check_and_200_schedules(name, monkeyp
         findings.append(report.findings)
         run_once(device, func, *args)
 
-    monkeypatch.setattr("tirx_sync.gpu.visible", tuple)
+    monkeypatch.setattr("tirx_sync.toolchain.gpu.visible", tuple)
     monkeypatch.setattr(Device, "run", explore_then_run)
     run(ROOT / "examples" / f"{name}.py")
     assert findings

@@ -10,10 +10,10 @@ from tvm import tirx
 
 from ..compiler.lowering import lower, requests_of
 from ..compiler.options import CheckMode
-from ..compiler.outline.reader import kernels
 from ..compiler.source_lines import location
 from ..diagnostics import Finding, SyncError, report
 from . import barriers, lifetime, mbarrier, memory, ordering, proxy, tmem  # noqa: F401  (they register)
+from .outline.reader import kernels
 from .rule import RULES
 
 _IGNORE = "tirx_sync.ignore"

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterator
 
 from ..arch import BARRIER_IDS
-from ..compiler.outline.model import (
+from .outline.model import (
     Branch,
     Guard,
     Kernel,
@@ -19,7 +19,7 @@ from ..compiler.outline.model import (
     where,
     whole_warps,
 )
-from ..compiler.outline.values import Value
+from .outline.values import Value
 from .rule import Fault, rule, who
 from .witness import described, launches
 

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..compiler.outline.model import Kernel, Kind, Op, whole_warps
-from ..compiler.outline.values import Place
 from ..diagnostics import Severity
+from .outline.model import Kernel, Kind, Op, whole_warps
+from .outline.values import Place
 from .paths import Arrival, follow
 from .rule import Fault, hidden, is_closed, named, rule
 

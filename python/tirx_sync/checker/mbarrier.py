@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterator
 
 from ..arch import ARRIVAL_COUNTS
-from ..compiler.outline.model import Guard, Kernel, Kind, Op, distinct, whole_warps
-from ..compiler.outline.values import Place, Value, apply
+from .outline.model import Guard, Kernel, Kind, Op, distinct, whole_warps
+from .outline.values import Place, Value, apply
 from .paths import Arrival, follow
 from .rule import BARRIERS, Fault, Pending, hidden, is_closed, named, rule, starting_at, who
 from .witness import described, inputs_for, instances, runs_throughout

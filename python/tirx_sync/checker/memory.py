@@ -6,8 +6,8 @@ import functools
 import re
 from collections.abc import Iterator
 
-from ..compiler.outline.model import VECTORS, Kernel, Kind, Loop, Op, distinct, walk
-from ..compiler.outline.values import Place, Symbol, Value
+from .outline.model import VECTORS, Kernel, Kind, Loop, Op, distinct, walk
+from .outline.values import Place, Symbol, Value
 from .rule import Fault, rule
 from .witness import runs_throughout
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from ..compiler.outline.model import Kernel, Kind, Op
-from ..compiler.outline.values import Value
 from .mbarrier import surely_same
+from .outline.model import Kernel, Kind, Op
+from .outline.values import Value
 from .paths import Arrival, follow
 from .rule import (
     RELEASES,

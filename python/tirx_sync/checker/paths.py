@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..compiler.outline.model import JUMPS, Branch, Guard, Kernel, Kind, Loop, Node, Op, walk
-from ..compiler.outline.values import unknown
+from .outline.model import JUMPS, Branch, Guard, Kernel, Kind, Loop, Node, Op, walk
+from .outline.values import unknown
 from .witness import described, inputs_for
 
 State = TypeVar("State", bound=Hashable)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..compiler.outline.model import Kernel, Kind, Op
-from ..compiler.outline.values import Place, Value, unknown
+from .outline.model import Kernel, Kind, Op
+from .outline.values import Place, Value, unknown
 from .paths import Arrival, follow
 from .rule import RELEASES, Fault, Pending, hidden, is_closed, named, rule
 from .witness import spans

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..compiler.outline.model import WARP, Kernel, Kind, Loop, Op, warps, whole_warps
 from ..diagnostics import Severity
+from .outline.model import WARP, Kernel, Kind, Loop, Op, warps, whole_warps
 
 
 class Fault(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..arch import TMEM_COLUMN_COUNTS
-from ..compiler.outline.model import Kernel, Kind, Op, warps, whole_warps
 from ..diagnostics import Severity
 from .lifetime import COLUMNS, same_slot, slot_read_by
+from .outline.model import Kernel, Kind, Op, warps, whole_warps
 from .paths import Arrival, follow
 from .rule import (
     RELEASES,

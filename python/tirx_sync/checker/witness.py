@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ..compiler.outline.model import Guard, Kernel, Op, distinct, where
-from ..compiler.outline.values import Number, Symbol, Value
+from .outline.model import Guard, Kernel, Op, distinct, where
+from .outline.values import Number, Symbol, Value
 
 Inputs = dict[Symbol, Number]
 

@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..diagnostics import Location
-from ..line_info import mark_for
+from ..toolchain.line_info import mark_for
 from . import device_code
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))

@@ -10,6 +10,7 @@ from tvm.backend.cuda.op import cuda_mov_sreg as mov_sreg
 from tvm.backend.cuda.op import cuda_tcgen05_encode_matrix_descriptor as encode_matrix_descriptor
 from tvm.backend.cuda.op import cuda_wait_until as wait_until
 from tvm.backend.cuda.op import cuda_warp_sync as warp_sync
+from tvm.backend.cuda.ptx import table
 
 __all__ = [
     "cta_sync",
@@ -20,6 +21,7 @@ __all__ = [
     "mbarrier_wait",
     "mbarrier_wait_acquire_cluster",
     "mov_sreg",
+    "table",
     "wait_until",
     "warp_sync",
 ]

@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.backend.cuda import op as cuda
 
-from ..line_info import escape
+from ..toolchain.line_info import escape
 from . import device_code, polls
 from .expansion import Code, Expansion, assign, ptx, scratch, spin, when
 from .source_lines import location

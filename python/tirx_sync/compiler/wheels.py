@@ -25,7 +25,7 @@ def install() -> None:
 def _load_cuda_runtime() -> None:
     """TVM's CUDA runtime links to libcudart, and the loader does not search the wheels for it."""
     ctypes.CDLL("libcuda.so.1")
-    from .. import nvidia
+    from ..toolchain import nvidia
 
     for root in nvidia.wheel_roots():
         if (cudart := root / "lib" / "libcudart.so.13").is_file():
@@ -38,7 +38,7 @@ def _load_cuda_runtime() -> None:
 def _compile(cuda: str) -> bytes | bytearray:
     if os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() != "nvrtc" or _tvm_finds_headers():
         return nvcc.tvm_callback_cuda_compile(cuda)
-    from .. import nvidia
+    from ..toolchain import nvidia
 
     return nvidia.compile_cubin(cuda, "sm_" + nvcc.get_target_compute_version().replace(".", ""))[0]
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import tvm
 
-from .. import gpu
 from ..compiler import options
+from ..toolchain import gpu
 
 if TYPE_CHECKING:
     import torch

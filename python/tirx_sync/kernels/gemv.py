@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import tvm
 from tvm.script import tirx as T
 
-from .. import gpu
 from ..arch import SM90
+from ..toolchain import gpu
 from . import _torch
 
 if TYPE_CHECKING:

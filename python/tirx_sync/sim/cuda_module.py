@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from .. import nvidia
 from ..diagnostics import Finding, report
+from ..toolchain import nvidia
 from . import program, tensor_map
 from ._native import callback, shim
 from .system import LaunchShape, System

@@ -12,7 +12,7 @@ from . import listing
 if TYPE_CHECKING:
     import tvm
 
-    from ..toolchain import Emitted
+    from ..toolchain.emit import Emitted
 
     Kernel: TypeAlias = tvm.tirx.PrimFunc | tvm.IRModule
 
@@ -102,7 +102,7 @@ def assert_sass(
 
 
 def _emit(func: Kernel, arch: str) -> Emitted:
-    from ..toolchain import (
+    from ..toolchain.emit import (
         emit,
     )  # pytest imports this module in every run, and TVM is slow to load.
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from .. import gpu
 from ..arch import Arch
+from ..toolchain import gpu
 
 if TYPE_CHECKING:
     import tvm

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import pytest
 
-from .. import gpu
 from ..arch import Arch
+from ..toolchain import gpu
 
 pytest_plugins = ["tirx_sync.testing.sim_plugin"]
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .. import gpu
 from ..arch import Arch
+from ..toolchain import gpu
 from .device import Device, find_device
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 import pytest
 from tvm.script import tirx as T
 
-from checking import expect
+from support.checking import expect
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import tvm
 from tvm.script import tirx as T
 
 import tirx_sync
-from checking import alloc, expect
+from support.checking import alloc, expect
 from tirx_sync.checker.rule import RULES
 from tirx_sync.intrinsics.kernel import strict_tmem
 

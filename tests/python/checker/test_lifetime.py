@@ -1,7 +1,7 @@
 import pytest
 from tvm.script import tirx as T
 
-from checking import alloc, dealloc, expect, relinquish
+from support.checking import alloc, dealloc, expect, relinquish
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 from tvm.backend.cuda.lang.pipeline import Pipeline, PipelineState
 from tvm.script import tirx as T
 
-from checking import arrive, expect, init
+from support.checking import arrive, expect, init
 
 
 @pytest.mark.parametrize(

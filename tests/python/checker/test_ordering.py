@@ -3,7 +3,7 @@ from tvm.script import tirx as T
 from tvm.script.tirx import tile as Tx
 from tvm.tirx.layout import S, TCol, TileLayout, TLane, tid_in_wg
 
-from checking import expect
+from support.checking import expect
 
 SHAPE = {"shape": "32x32b", "num": 1}
 TYPES = {"d_dtype": "float32", "a_dtype": "float16", "b_dtype": "float16"}

@@ -12,7 +12,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script.builder.ir import add_to_parent, prim_func
 
 import tirx_sync
-from checking import alloc, dealloc, relinquish
+from support.checking import alloc, dealloc, relinquish
 
 PROGRAMS = int(os.environ.get("TIRX_SYNC_CHECKER_PROGRAMS", "400"))
 INPUTS = range(6)

@@ -2,7 +2,7 @@ import pytest
 from tvm.script import tirx as T
 from tvm.script.tirx import tile as Tx
 
-from checking import arrive, expect, init
+from support.checking import arrive, expect, init
 
 STORE = "cp.async.bulk.global.shared::cta.bulk_group"
 

@@ -1,7 +1,7 @@
 import pytest
 from tvm.script import tirx as T
 
-from checking import alloc, arrive, dealloc, expect, init, relinquish
+from support.checking import alloc, arrive, dealloc, expect, init, relinquish
 
 
 @pytest.mark.parametrize("columns", [32, 512, 16, 96, 1024])

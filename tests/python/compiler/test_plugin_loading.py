@@ -14,7 +14,7 @@ from tvm.backend.cuda.codegen.registry import CODEGEN_REGISTRY
 from tvm.script import tirx as T
 
 import tirx_sync
-from scaffold import kernel_of
+from support.scaffold import kernel_of
 from tirx_sync import _plugin
 from tirx_sync.compiler.options import current
 from tirx_sync.compiler.registry import INTRINSICS

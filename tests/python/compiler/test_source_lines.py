@@ -9,11 +9,10 @@ from tvm.backend.cuda.lang.pipeline import MBarrier
 from tvm.script import tirx as T
 from tvm.script.tirx import tile as Tx
 
-import ptxas
-import stock_kernels
-from tirx_sync import nvidia
+from support import ptxas, stock_kernels
 from tirx_sync.compiler import cuda_source
 from tirx_sync.testing import listing
+from tirx_sync.toolchain import nvidia
 
 ARCH = "sm_90a"
 

@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 from tvm.script import tirx as T
 
-import stock_kernels
-import stuck_kernels
 import tirx_sync
-from stuck_kernels import CASES, WAITS
+from support import stock_kernels, stuck_kernels
+from support.stuck_kernels import CASES, WAITS
 from tirx_sync.testing import assert_ptx
 
 ARCH = "sm_90a"

@@ -59,13 +59,13 @@ def driver_tensor_map(array, box, *, dtype, shape, strides, swizzle=0, fill="zer
 
 
 def _run_on_gpu(name):
-    import cuda_driver
+    from support import cuda_driver
 
     return CASES[name](cuda_driver.run_ptx, driver_tensor_map)
 
 
 def _device_name():
-    import cuda_driver
+    from support import cuda_driver
 
     return cuda_driver.device_name()
 

@@ -45,7 +45,7 @@ def summary(family, results):
 
 
 def main():
-    import cuda_driver
+    from support import cuda_driver
 
     recorded = {
         family: summary(family, harness.run(cuda_driver.run_ptx, cases))

@@ -9,7 +9,7 @@ from tvm.backend.cuda.cpp import descriptors as tvm_descriptors
 from tvm.script import tirx as T
 
 import tirx_sync
-from scaffold import kernel_of
+from support.scaffold import kernel_of
 from tirx_sync.testing import assert_ptx, listing
 
 

@@ -7,7 +7,7 @@ import tvm
 from tvm.script import tirx as T
 
 import tirx_sync
-from scaffold import kernel_of
+from support.scaffold import kernel_of
 from tirx_sync import SyncError
 
 P, G5 = T.ptx, T.ptx.tcgen05

@@ -8,10 +8,10 @@ import re
 import pytest
 import tvm
 
-import ptxas
 import tirx_sync
-from intrinsic_forms import FAMILIES
-from scaffold import kernel_of
+from support import ptxas
+from support.intrinsic_forms import FAMILIES
+from support.scaffold import kernel_of
 from tirx_sync import SyncError
 from tirx_sync.arch import Arch
 from tirx_sync.compiler.expansion import Expansion

@@ -3,9 +3,9 @@ import functools
 import numpy as np
 import pytest
 
-import ptxas
-import snippet
-from tirx_sync import gpu, sim
+from support import ptxas, snippet
+from tirx_sync import sim
+from tirx_sync.toolchain import gpu
 
 # A signal cannot interrupt a wait for the GPU, and a kernel spins until its process ends.
 _ENDS_THE_PROCESS = pytest.mark.timeout(60, method="thread")
@@ -14,7 +14,7 @@ _ENDS_THE_PROCESS = pytest.mark.timeout(60, method="thread")
 def _on_gpu():
     if not gpu.visible():
         pytest.skip("raw PTX needs the real driver")
-    import cuda_driver
+    from support import cuda_driver
 
     return cuda_driver.run_ptx
 

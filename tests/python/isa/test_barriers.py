@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from snippet import CLUSTER_SYNC, SEEDS, fault, only, repeat, run
+from support.snippet import CLUSTER_SYNC, SEEDS, fault, only, repeat, run
 from tirx_sync import SyncWarning
 
 OWN_WORD = "mov.u32 %r7, words; mad.lo.u32 %r6, %thread, 4, %r7;"

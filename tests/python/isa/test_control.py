@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from snippet import HEADER, SEEDS, fault, only, repeat, run, source
+from support.snippet import HEADER, SEEDS, fault, only, repeat, run, source
 from tirx_sync import sim
 
 THREADS = np.arange(32)

@@ -83,7 +83,7 @@ def assert_agree(family, simulated, real):
 def test_results_agree_with_the_gpu(family, pytestconfig):
     if pytestconfig.getoption("tirx_sim", None):
         pytest.skip("needs the real GPU, not the simulated one")
-    import cuda_driver
+    from support import cuda_driver
 
     cases = FAMILIES[family]
     assert_agree(family, harness.run(sim.run_ptx, cases), harness.run(cuda_driver.run_ptx, cases))

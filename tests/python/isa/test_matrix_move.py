@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from support.tmem_rig import Rig, layout
 from tirx_sync import SyncError, sim
-from tmem_rig import Rig, layout
 
 OWN_ROW = "mad.lo.u32 %to, %thread, 16, %tile;"
 FOUR = "{%v0, %v1, %v2, %v3}"

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-import ptxas
-from snippet import CLUSTER_SYNC, SEEDS, fault, only, repeat, run, source, wait
+from support import ptxas
+from support.snippet import CLUSTER_SYNC, SEEDS, fault, only, repeat, run, source, wait
 from tirx_sync import SyncWarning, sim
 
 ARRIVE = "mbarrier.arrive.shared.b64 _, [bars];"

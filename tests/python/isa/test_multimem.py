@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import ptxas
 from differential.harness import expand
 from differential.operands import width
+from support import ptxas
 from tirx_sync import SyncError, sim
 
 GPUS, THREADS = 3, 32

@@ -15,7 +15,8 @@ import pytest
 
 from differential import harness
 from differential.cases import FAMILIES
-from tirx_sync import SyncError, nvidia, sim
+from tirx_sync import SyncError, sim
+from tirx_sync.toolchain import nvidia
 
 MUTANTS = int(os.environ.get("TIRX_SYNC_MUTANTS", "1000"))
 SOURCES = Path(__file__).parents[1] / "mutation"

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-import ptxas
 from differential import harness
 from differential.harness import snippets
+from support import ptxas
 from tirx_sync import SyncError, sim
 
 REGISTERS = ".reg .b16 %h; .reg .b32 %r; .reg .b64 %x; .reg .pred %p;"

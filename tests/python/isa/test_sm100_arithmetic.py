@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-import ptxas
 from differential import harness
 from differential.harness import expand, forms, snippets
+from support import ptxas
 from tirx_sync import sim
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

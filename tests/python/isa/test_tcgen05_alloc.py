@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from support.tmem_rig import HEADER
 from tirx_sync import SyncError, SyncWarning, sim
-from tmem_rig import HEADER
 
 SYNC = "tcgen05.fence::before_thread_sync; bar.sync 0; tcgen05.fence::after_thread_sync;"
 CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-import mma_problem
-from mma_problem import Problem
+from support import mma_problem
+from support.mma_problem import Problem
 from tirx_sync import SyncError, sim
 
 BF16 = {"a": "bf16", "b": "bf16"}

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from support.tmem_rig import Rig, layout
 from tirx_sync import SyncError, SyncWarning, sim
-from tmem_rig import Rig, layout
 
 # The registers of one repeat.
 SHAPES = {"32x32b": 1, "16x32bx2": 1, "16x64b": 1, "16x128b": 2, "16x256b": 4}

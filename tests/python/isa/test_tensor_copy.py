@@ -6,8 +6,8 @@ The H100's recording covers the rest.
 import numpy as np
 import pytest
 
+from support.tmem_rig import HEADER
 from tirx_sync import SyncError, SyncWarning, sim
-from tmem_rig import HEADER
 
 SIGNAL = "mbarrier::complete_tx::bytes"
 LOAD = f"cp.async.bulk.tensor.2d.shared::cluster.global.{SIGNAL}"

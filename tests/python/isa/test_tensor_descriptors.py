@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
+from support.tmem_rig import HEADER
 from tirx_sync import SyncError, sim
-from tmem_rig import HEADER
 
 pytestmark = pytest.mark.filterwarnings("ignore::tirx_sync.SyncWarning")
 

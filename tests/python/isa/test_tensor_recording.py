@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from differential.record_tensor import CASES, FAULT, RECORDING, digest, run_all
-from tirx_sync import SyncError, gpu, sim
+from tirx_sync import SyncError, sim
+from tirx_sync.toolchain import gpu
 
 RECORDED = json.loads((Path(__file__).parents[1] / "differential" / RECORDING).read_text())[
     "sha256"

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from tvm.script import tirx as T
 
-import protocol_workloads as workloads
-from protocol_errors import refused
+from support import protocol_workloads as workloads
+from support.protocol_errors import refused
 from tirx_sync import Channel, SyncError, sim
 from tirx_sync.testing import assert_ptx, assert_sass
 

@@ -4,8 +4,8 @@ from tvm.script import tirx as T
 from tvm.tirx.lang.alloc_pool import SMEMPool
 from tvm.tirx.lang.pipeline import Pipeline
 
-import protocol_workloads as workloads
-from protocol_errors import refused, traced
+from support import protocol_workloads as workloads
+from support.protocol_errors import refused, traced
 from tirx_sync import MBarriers
 from tirx_sync.testing import assert_ptx, assert_sass
 

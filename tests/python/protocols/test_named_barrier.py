@@ -1,8 +1,8 @@
 import pytest
 from tvm.script import tirx as T
 
-import protocol_workloads as workloads
-from protocol_errors import refused, traced
+from support import protocol_workloads as workloads
+from support.protocol_errors import refused, traced
 from tirx_sync import NamedBarrier, SyncError
 from tirx_sync.testing import assert_ptx
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from tvm.script import tirx as T
 
-import protocol_workloads as workloads
-from protocol_errors import refused, traced
+from support import protocol_workloads as workloads
+from support.protocol_errors import refused, traced
 from tirx_sync import PeerGroup, sim
 from tirx_sync.testing import assert_ptx
 

@@ -11,8 +11,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-import protocol_workloads as workloads
 import tirx_sync
+from support import protocol_workloads as workloads
 from tirx_sync.compiler import source_lines
 
 SCHEDULES = 200

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tvm
 
-import protocol_workloads as workloads
 import tirx_sync
+from support import protocol_workloads as workloads
 
 ROUNDS = 1_000_000
 WATCHDOG_MS = 5000  # A fault then traps, and does not leave the GPU spinning.

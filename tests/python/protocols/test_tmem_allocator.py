@@ -6,9 +6,9 @@ from tvm.script.tirx import tile as Tx
 from tvm.tirx.lang.alloc_pool import SMEMPool
 from tvm.tirx.layout import S, TileLayout, tid_in_wg
 
-import protocol_workloads as workloads
 import tirx_sync
-from protocol_errors import refused, traced
+from support import protocol_workloads as workloads
+from support.protocol_errors import refused, traced
 from tirx_sync import MBarriers, NamedBarrier, SyncError, SyncWarning, TmemAllocator
 from tirx_sync.testing import assert_ptx
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tvm.script import tirx as T
 
-from racing import assert_switch
+from support.racing import assert_switch
 
 LOAD = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
 STORE = "cp.async.bulk.global.shared::cta.bulk_group"

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from racing import assert_reported, assert_silent, findings
-from tirx_sync import nvidia
+from support.racing import assert_reported, assert_silent, findings
+from tirx_sync.toolchain import nvidia
 
 SOURCE = r"""
 #define KERNEL extern "C" __global__ void

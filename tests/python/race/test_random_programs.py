@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from racing import findings
+from support.racing import findings
 
 PROGRAMS = int(os.environ.get("TIRX_SYNC_RANDOM_PROGRAMS", "500"))
 SCOPES = ["cta", "cluster", "gpu", "sys"]

@@ -7,8 +7,8 @@ import functools
 import numpy as np
 import pytest
 
-from racing import assert_silent
-from tirx_sync import nvidia
+from support.racing import assert_silent
+from tirx_sync.toolchain import nvidia
 
 SOURCE = r"""
 #define KERNEL(name) extern "C" __global__ void name(int* data, int* flags)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from snippet import CLUSTER_SYNC, SEEDS, fault, only, repeat, run, wait
+from support.snippet import CLUSTER_SYNC, SEEDS, fault, only, repeat, run, wait
 
 POLL = "ld.acquire.gpu.u32 %r0, [%memory+8];"
 UNTIL_SET = "setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;"

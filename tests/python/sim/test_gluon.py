@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia import blackwell
 from triton.experimental.gluon.language.nvidia.blackwell import mbarrier
 from triton.experimental.gluon.language.nvidia.hopper import cluster
 
-from triton_launch import Launch
+from support.triton_launch import Launch
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tcgen05-fence")
 

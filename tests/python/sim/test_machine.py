@@ -10,9 +10,10 @@ import tvm
 from tvm.script import tirx as T
 
 import tirx_sync
-from snippet import SEEDS, only, source
-from stock_kernels import calling, reverse
-from tirx_sync import SyncError, gpu, sim
+from support.snippet import SEEDS, only, source
+from support.stock_kernels import calling, reverse
+from tirx_sync import SyncError, sim
+from tirx_sync.toolchain import gpu
 
 COOPERATIVE = ["blockIdx.x", "threadIdx.x", "tirx.use_cooperative_launch"]
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from snippet import HEADER, fault, repeat, run, source
+from support.snippet import HEADER, fault, repeat, run, source
 from tirx_sync import SyncError, sim
 
 SM90 = HEADER.format(arch="sm_90")

@@ -6,8 +6,8 @@ import pytest
 import triton
 from packaging.version import Version
 
-import triton_matmuls as matmuls
-from triton_launch import Descriptor, Launch
+from support import triton_matmuls as matmuls
+from support.triton_launch import Descriptor, Launch
 
 # Triton leaves out the tcgen05 fences, which hardware has never been seen to need.
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tcgen05-fence")

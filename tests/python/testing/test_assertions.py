@@ -3,7 +3,7 @@ import re
 import pytest
 from tvm.script import tirx as T
 
-from stock_kernels import calling, reverse
+from support.stock_kernels import calling, reverse
 from tirx_sync import SyncError
 from tirx_sync.testing import assert_cuda, assert_ptx, assert_sass, listing
 

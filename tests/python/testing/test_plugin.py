@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from tirx_sync import gpu
 from tirx_sync.arch import Arch
+from tirx_sync.toolchain import gpu
 
 H100 = gpu.Gpu("H100", Arch.parse("sm_90a"))
 B200 = gpu.Gpu("B200", Arch.parse("sm_100a"), multicast=True)

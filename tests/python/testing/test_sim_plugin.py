@@ -2,8 +2,8 @@
 
 import pytest
 
-from tirx_sync import gpu
 from tirx_sync.arch import Arch
+from tirx_sync.toolchain import gpu
 
 WRITTEN_FOR_A_GPU = """
 import numpy as np, pytest, tirx_sync, tvm

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import tvm
 
+from ..checker import check
+from ..diagnostics import Finding, SyncError
 from . import kernel_files
-from .checker import check
-from .diagnostics import Finding, SyncError
 
 
 def run(specs: Sequence[str], arch: str, form: str) -> int:

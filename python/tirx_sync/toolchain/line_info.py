@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from .diagnostics import Location
+from ..diagnostics import Location
 
 SOURCE_NAME = "tvm_kernels.cu"
 

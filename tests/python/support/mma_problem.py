@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from tmem_rig import Rig, layout
+from support.tmem_rig import Rig, layout
 
 # The NumPy type, the bits and the code in the instruction descriptor.
 TYPES = {

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 import tvm
 
-from .diagnostics import Finding, Location, SyncError
+from ..diagnostics import Finding, Location, SyncError
 
 Kernel: TypeAlias = tvm.tirx.PrimFunc | tvm.IRModule
 

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 import tvm
 
+from ..arch import Arch
+from ..compiler import cuda_source
+from ..diagnostics import SyncError
 from . import nvidia
-from .arch import Arch
-from .compiler import cuda_source
-from .diagnostics import SyncError
 
 _Output = TypeVar("_Output")
 

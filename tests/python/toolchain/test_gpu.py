@@ -1,7 +1,7 @@
 import pytest
 from cuda.bindings import driver
 
-from tirx_sync import gpu
+from tirx_sync.toolchain import gpu
 
 Attribute = driver.CUdevice_attribute
 

@@ -8,10 +8,10 @@ import tvm
 from tvm.script import tirx as T
 from tvm.support import nvcc
 
-import ptxas
 import tirx_sync
-from stock_kernels import calling, reverse
-from tirx_sync import nvidia
+from support import ptxas
+from support.stock_kernels import calling, reverse
+from tirx_sync.toolchain import nvidia
 
 
 def test_each_stage_is_for_the_target():
@@ -132,8 +132,8 @@ def test_only_a_kernel_can_be_emitted():
 
 _WITHOUT_TOOLKIT = """
 import tvm, tirx_sync
-from tirx_sync import nvidia
-from stock_kernels import reverse
+from tirx_sync.toolchain import nvidia
+from support.stock_kernels import reverse
 
 code = tirx_sync.emit(reverse, "sm_90a")
 assert "BAR.SYNC" in code.sass
@@ -149,7 +149,7 @@ def test_the_wheels_suffice_with_the_system_toolkit_hidden(tmp_path):
     env = {name: value for name, value in os.environ.items() if name not in hidden}
     env |= {"PATH": str(tmp_path), "CUDA_PATH": str(tmp_path)}
     command = [sys.executable, "-c", _WITHOUT_TOOLKIT]
-    here = Path(__file__).parent
+    here = Path(__file__).parents[1]
     result = subprocess.run(command, cwd=here, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     used = [Path(line).resolve() for line in result.stdout.splitlines()]

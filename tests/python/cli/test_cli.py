@@ -3,9 +3,10 @@ import sys
 import pytest
 import tvm
 
-import stock_kernels
 import tirx_sync
-from tirx_sync import cli, nvidia
+from support import stock_kernels
+from tirx_sync import cli
+from tirx_sync.toolchain import nvidia
 
 KERNELS = stock_kernels.__file__
 

@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tvm.backend.cuda.ptx import table
-
+from ...compiler.stock import table
 from .definitions import Point
 from .expressions import Expr, Expressions, bits_of, item, space_of
 from .model import VECTORS, Kind

@@ -7,7 +7,7 @@ import platform
 import subprocess
 from collections.abc import Callable
 
-from . import gpu, nvidia
+from ..toolchain import gpu, nvidia
 
 
 def run() -> int:

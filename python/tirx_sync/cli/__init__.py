@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from .arch import Arch
-from .diagnostics import SyncError
+from ..arch import Arch
+from ..diagnostics import SyncError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -68,39 +68,16 @@ def _arch(name: str) -> str:
 
 
 def _emit(args: argparse.Namespace) -> int:
-    from . import kernel_files
-    from .toolchain import emit
+    from . import emit
 
-    if args.stage == "cubin" and args.output is None and sys.stdout.isatty():
-        args.error("a cubin is binary; give --output FILE")
-    try:
-        kernels = kernel_files.load(args.kernel)
-    except kernel_files.UsageError as error:
-        args.error(str(error))
-    if len(kernels) > 1:
-        args.error(f"name one kernel, as {args.kernel}:KERNEL; the file has {', '.join(kernels)}")
-    (kernel,) = kernels.values()
-    code = emit(kernel, args.arch)
-    if args.stage == "resources":
-        result = "".join(f"{name}: {used}\n" for name, used in code.resources_by_kernel.items())
-    else:
-        result = getattr(code, args.stage)
-    data = result.encode() if isinstance(result, str) else result
-    if args.output is None:
-        sys.stdout.buffer.write(data)
-        return 0
-    try:
-        args.output.write_bytes(data)
-    except OSError as error:
-        args.error(f"cannot write {args.output}: {error.strerror}")
-    return 0
+    return emit.run(args)
 
 
 def _check(args: argparse.Namespace) -> int:
-    from . import check_command, kernel_files
+    from . import check, kernel_files
 
     try:
-        return check_command.run(args.kernels, args.arch, args.format)
+        return check.run(args.kernels, args.arch, args.format)
     except kernel_files.UsageError as error:
         return args.error(str(error))
 

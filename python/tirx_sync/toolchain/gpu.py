@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
-from .arch import Arch
+from ..arch import Arch
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .diagnostics import Finding, Location, SyncError
+from ..diagnostics import Finding, Location, SyncError
 from .line_info import SOURCE_NAME, locate, read_marks, relocate
 
 _INSTALL = "pip install cuda-bindings 'cuda-toolkit[nvrtc,cudart,cccl,crt]==13.*'"

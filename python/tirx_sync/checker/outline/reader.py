@@ -10,9 +10,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from ...compiler.device_code import starts_kernel
+from ...compiler.source_lines import location
 from ...diagnostics import Location
-from ..device_code import starts_kernel
-from ..source_lines import location
 from . import instructions
 from .definitions import Point, Scope
 from .expressions import Expr, Expressions, identity, item, items, space_of

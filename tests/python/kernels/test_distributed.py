@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tirx_sync import distributed, gpu
+from tirx_sync import distributed
+from tirx_sync.toolchain import gpu
 
-WORKER = str(Path(__file__).with_name("distributed_worker.py"))
+WORKER = str(Path(__file__).parents[1] / "support" / "distributed_worker.py")
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
