@@ -6,6 +6,7 @@ They come from NVIDIA's wheels or, failing that, from a system toolkit. None nee
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
 import importlib.util
 import os
@@ -88,10 +89,16 @@ def find_nvdisasm() -> Path:
 def load_nvrtc() -> Any:
     """NVRTC's Python binding, with its library loaded."""
     try:
+        # The binding takes a library that is loaded already. It looks for wheels in
+        # site-packages alone, and so would miss those on PYTHONPATH or behind a .pth file.
+        for root in wheel_roots():
+            if (library := root / "lib" / "libnvrtc.so.13").is_file():
+                ctypes.CDLL(str(library))
+                break
         from cuda.bindings import nvrtc
 
         _, major, minor = nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(f"NVRTC was not found; install it with: {_INSTALL}") from error
     if major < 13:
         raise RuntimeError(f"NVRTC must be 13.0 or later, got {major}.{minor}; run: {_INSTALL}")
