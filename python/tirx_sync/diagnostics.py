@@ -9,7 +9,10 @@ import traceback
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from .sim.report import Report
 
 Severity = Literal["error", "warning"]
 
@@ -66,11 +69,20 @@ class Finding:
 
 
 class SyncError(ValueError):
-    """A kernel or an argument breaks a rule. ``findings`` lists each one."""
+    """A kernel or an argument breaks a rule.
 
-    def __init__(self, *findings: Finding) -> None:
+    Attributes
+    ----------
+    findings
+        Each rule that was broken.
+    report
+        The whole report of the simulated run that raised this. None if no run did.
+    """
+
+    def __init__(self, *findings: Finding, report: Report | None = None) -> None:
         super().__init__(*findings)
         self.findings = list(findings)
+        self.report = report
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.findings))

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
+from .. import rules
 from ..compiler.lowering import lower, requests_of
 from ..compiler.options import CheckMode
 from ..compiler.source_lines import location
 from ..diagnostics import Finding, SyncError, report
 from . import barriers, lifetime, mbarrier, memory, ordering, proxy, tmem  # noqa: F401  (they register)
 from .outline.reader import kernels
-from .rule import RULES
+from .rule import CHECKS
 
-_IGNORE = "tirx_sync.ignore"
 # What a kernel that asks for ``strict_tmem`` is refused for.
 _STRICT_TMEM = ("tmem-overflow", "tmem-alloc-after-relinquish", "tmem-double-free", "tmem-leak")
 
@@ -60,18 +60,6 @@ def enforce(lowered: tirx.PrimFunc, mode: CheckMode) -> None:
     report(fatal, strict=True)
 
 
-def _ignored(func: tirx.PrimFunc) -> set[str]:
-    given = func.attrs.get(_IGNORE, ())
-    given = getattr(given, "value", given)
-    names = [given] if isinstance(given, str) or not hasattr(given, "__iter__") else given
-    ignored = {str(getattr(name, "value", name)) for name in names}
-    if unknown := sorted(ignored - RULES.keys()):
-        message = f"{_IGNORE} names {unknown[0]!r}, which is not a rule of the checker"
-        fix = f"choose from {', '.join(sorted(RULES))}"
-        raise SyncError(Finding("bad-argument", "error", message, location(func.span), fix))
-    return ignored
-
-
 @contextlib.contextmanager
 def _no_collections() -> Iterator[None]:
     """An outline is many objects that all die together.
@@ -89,20 +77,18 @@ def _no_collections() -> Iterator[None]:
 
 @_no_collections()
 def _findings(func: tirx.PrimFunc) -> list[Finding]:
-    ignored = _ignored(func)
-    rules = [rule for rule in RULES.values() if rule.name not in ignored]
+    ignored = rules.ignored_by(func, location(func.span))
+    checks = {name: find for name, find in CHECKS.items() if name not in ignored}
     found: dict[object, Finding] = {}
     try:
         for kernel in kernels(func):
-            for rule in rules:
-                for at, message, severity in rule.find(kernel):
+            for name, find in checks.items():
+                for at, message, downgraded in find(kernel):
                     where = at.locate()
-                    finding = Finding(
-                        rule.name, severity or rule.severity, message, where, rule.fix
-                    )
-                    found.setdefault((rule.name, where or message), finding)
+                    finding = rules.finding(name, message, where, downgraded=downgraded)
+                    found.setdefault((name, where or message), finding)
     except RecursionError:  # TVM may well compile it, so this must not stop it.
-        message = "the kernel is nested too deeply to be checked in full"
-        fix = "raise the limit with sys.setrecursionlimit"
-        found[None] = Finding("too-deep", "warning", message, location(func.span), fix)
+        if "too-deep" not in ignored:
+            message = "the kernel is nested too deeply to be checked in full"
+            found[None] = rules.finding("too-deep", message, location(func.span))
     return sorted(found.values(), key=lambda f: (f.location is None, f.location or 0, f.rule))

@@ -44,10 +44,7 @@ def _is_cta_wide(node: Node) -> bool:
     return isinstance(node, Op) and node.kind is Kind.BARRIER and "count" not in node.readers
 
 
-@rule(
-    "divergent-barrier",
-    "move the barrier out of the condition, or use a named barrier with these threads' count",
-)
+@rule("divergent-barrier")
 def divergent_barrier(kernel: Kernel) -> Iterator[Fault]:
     if kernel.block is None:
         return
@@ -113,7 +110,7 @@ def _splits(kernel: Kernel, op: Op, tests: list[Value]) -> str | None:
     return None
 
 
-@rule("named-barrier-id", "use an id from 0 to 15")
+@rule("named-barrier-id")
 def bad_id(kernel: Kernel) -> Iterator[Fault]:
     for op in kernel.ops(Kind.BARRIER):
         ids = op.numbers("id")
@@ -122,7 +119,7 @@ def bad_id(kernel: Kernel) -> Iterator[Fault]:
             yield Fault(op, f"there is no barrier with id {bad[0]}")
 
 
-@rule("named-barrier-count", "count every thread that syncs or arrives there, in whole warps")
+@rule("named-barrier-count")
 def bad_count(kernel: Kernel) -> Iterator[Fault]:
     uses = [(op, op.number("count"), _threads_by_id(op)) for op in kernel.ops(Kind.BARRIER)]
 
@@ -152,7 +149,7 @@ def bad_count(kernel: Kernel) -> Iterator[Fault]:
             elif kernel.block and op.exact and barrier is not None and own == most > count > 32:
                 # Any `count` of them are let through together, and a remainder waits for ever.
                 message = f"a barrier counts {count} threads, but {own} run it"
-                yield Fault(op, message, "error" if own % count else "warning")
+                yield Fault(op, message, downgraded=own % count == 0)
 
 
 def _threads_by_id(op: Op) -> dict[int | None, int]:

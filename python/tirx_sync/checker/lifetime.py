@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..diagnostics import Severity
 from .outline.model import Kernel, Kind, Op, whole_warps
 from .outline.values import Place
 from .paths import Arrival, follow
@@ -164,17 +163,17 @@ def _has_a_slot_per_warp(alloc: Op) -> bool:
 _WALKS: weakref.WeakKeyDictionary[Kernel, _Lifetimes] = weakref.WeakKeyDictionary()
 
 
-def _register(name: str, fix: str, severity: Severity = "error") -> None:
-    @rule(name, fix, severity)
+def _register(name: str) -> None:
+    @rule(name)
     def find(kernel: Kernel) -> Iterator[Fault]:
         if kernel not in _WALKS:
             _WALKS[kernel] = _Lifetimes(kernel)
         return (fault for found, fault in _WALKS[kernel].faults if found == name)
 
 
-_register("tmem-leak", "call tcgen05.dealloc on every path, loops of no trips and returns included")
-_register("tmem-free-size", "free each block with the column count that allocated it")
-_register("tmem-double-free", "free each block once, under the conditions that allocated it")
-_register("tmem-overflow", "free a block first, or allocate fewer columns")
-_register("tmem-alloc-after-relinquish", "relinquish the permit after the last allocation")
-_register("tmem-growing-size", "allocate the largest block first", "warning")
+_register("tmem-leak")
+_register("tmem-free-size")
+_register("tmem-double-free")
+_register("tmem-overflow")
+_register("tmem-alloc-after-relinquish")
+_register("tmem-growing-size")

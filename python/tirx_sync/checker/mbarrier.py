@@ -52,7 +52,7 @@ def _is_remote(kernel: Kernel, op: Op, place: Place) -> str | None:
     return None if inputs is None else described(inputs, [own])
 
 
-@rule("mbarrier-count", f"keep arrival counts within 1..{_LIMIT}, and byte counts at most that")
+@rule("mbarrier-count")
 def bad_count(kernel: Kernel) -> Iterator[Fault]:
     for op in kernel.ops(Kind.MBARRIER_INIT, Kind.MBARRIER_ARRIVE, Kind.MBARRIER_TX):
         for name, least, noun in (("count", 1, "arrivals"), ("bytes", 0, "bytes")):
@@ -62,21 +62,21 @@ def bad_count(kernel: Kernel) -> Iterator[Fault]:
                 yield Fault(op, f"{op.kind.value} cannot count {bad[0]} {noun}")
 
 
-@rule("mbarrier-space", 'allocate the mbarrier with scope="shared"')
+@rule("mbarrier-space")
 def outside_shared_memory(kernel: Kernel) -> Iterator[Fault]:
     for op, place in _placed(kernel, *_ALL):
         if (space := place.buffer.space) != "shared":
             yield Fault(op, f"the mbarrier {place.buffer.name} is in {space} memory, not in shared")
 
 
-@rule("mbarrier-remote-wait", "let each CTA wait on its own mbarrier, and arrive on it remotely")
+@rule("mbarrier-remote-wait")
 def remote_wait(kernel: Kernel) -> Iterator[Fault]:
     for op, place in _placed(kernel, Kind.MBARRIER_WAIT, Kind.MBARRIER_INIT, Kind.MBARRIER_INVAL):
         if (when := _is_remote(kernel, op, place)) is not None:
             yield Fault(op, f"{op.kind.value} names another CTA's mbarrier{when}")
 
 
-@rule("mbarrier-remote-arrive", "use the shared::cluster form of the instruction")
+@rule("mbarrier-remote-arrive")
 def local_arrive_on_remote(kernel: Kernel) -> Iterator[Fault]:
     for op, place in _placed(kernel, Kind.MBARRIER_ARRIVE, Kind.MBARRIER_TX):
         local = op.modifiers & {"shared", "shared::cta"}
@@ -85,7 +85,7 @@ def local_arrive_on_remote(kernel: Kernel) -> Iterator[Fault]:
             yield Fault(op, message + when)
 
 
-@rule("mbarrier-uninitialized", "run mbarrier.init on every path, then a barrier, before any use")
+@rule("mbarrier-uninitialized")
 def uninitialized(kernel: Kernel) -> Iterator[Fault]:
     inits = _placed(kernel, Kind.MBARRIER_INIT)
     if len(inits) < len(kernel.ops(Kind.MBARRIER_INIT)) or hidden(kernel, "mbarrier.init"):
@@ -179,11 +179,7 @@ def _uses_after_inval(kernel: Kernel) -> list[Fault]:
     return faults
 
 
-@rule(
-    "mbarrier-init-race",
-    "put a CTA barrier after mbarrier.init; if other CTAs use it, fence.mbarrier_init and a "
-    "cluster barrier",
-)
+@rule("mbarrier-init-race")
 def init_race(kernel: Kernel) -> list[Fault]:
     faults = []
 

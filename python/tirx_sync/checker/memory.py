@@ -15,7 +15,7 @@ _MBARRIER_BYTES = 8
 _WIDEST = 16
 
 
-@rule("plain-spin", "poll with T.ptx.semaphore.wait, T.cuda.wait_until or ld.acquire")
+@rule("plain-spin")
 def plain_spin(kernel: Kernel) -> Iterator[Fault]:
     for loop in walk(kernel.body):
         if not isinstance(loop, Loop) or loop.polls is None:
@@ -78,7 +78,7 @@ def _misalignment(op: Op, place: Place, width: int) -> int:
     return 0 if loose else min(misses)
 
 
-@rule("misaligned-access", "align the offset to the access's size, or use a narrower access")
+@rule("misaligned-access")
 def misaligned(kernel: Kernel) -> Iterator[Fault]:
     accesses = [(op, "mbarrier", _MBARRIER_BYTES) for op in kernel.ops(Kind.MBARRIER_INIT)]
     for op in kernel.ops(Kind.LOAD, Kind.STORE, Kind.STRONG, Kind.ASYNC_COPY):

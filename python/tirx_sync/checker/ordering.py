@@ -37,11 +37,7 @@ def _same_cells(first: Op, second: Op) -> bool:
     return written is not None and any(spans(cell(written), cell(r), first.threads) for r in reads)
 
 
-@rule(
-    "tcgen05-wait",
-    "follow tcgen05.ld by wait::ld, tcgen05.st by wait::st, and mma, cp or shift by "
-    "tcgen05.commit and a wait on its mbarrier",
-)
+@rule("tcgen05-wait")
 def missing_wait(kernel: Kernel) -> Iterator[Fault]:
     if not hidden(kernel, "tcgen05"):
         yield from _unwaited(kernel, Kind.TMEM_LOAD, Kind.WAIT_LOAD, (Kind.MMA, Kind.TMEM_COPY))
@@ -69,7 +65,7 @@ def _unwaited(kernel: Kernel, kind: Kind, wait: Kind, users: tuple[Kind, ...]) -
             deadline = op if uses else access.via or op
             if access.op.is_read_before(deadline):
                 message += "; the use of its registers waits for them, but orders no memory access"
-                faults.append(Fault(access.op, message, "warning"))
+                faults.append(Fault(access.op, message, downgraded=True))
             else:
                 faults.append(Fault(access.op, message))
         return None
@@ -116,12 +112,7 @@ def _uncommitted(kernel: Kernel) -> list[Fault]:
     return faults
 
 
-@rule(
-    "tcgen05-fence",
-    "put tcgen05.fence::before_thread_sync before the synchronization and "
-    "tcgen05.fence::after_thread_sync after it",
-    "warning",
-)
+@rule("tcgen05-fence")
 def missing_thread_fence(kernel: Kernel) -> Iterator[Fault]:
     if not hidden(kernel, "tcgen05"):
         yield from _unfenced_commit_waits(kernel)

@@ -12,10 +12,7 @@ _READERS = (Kind.MMA, Kind.TMEM_COPY, Kind.WGMMA, Kind.ASYNC_COPY)
 _SIGNALS = frozenset({*RELEASES, Kind.WARP_BARRIER})
 
 
-@rule(
-    "proxy-fence",
-    "let the writing threads run fence.proxy.async after their stores and before the barrier",
-)
+@rule("proxy-fence")
 def missing_proxy_fence(kernel: Kernel) -> list[Fault]:
     stores = _Stores(kernel)
     if stores.reads and not hidden(kernel, "proxy.async"):

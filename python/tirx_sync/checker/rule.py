@@ -3,38 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..diagnostics import Severity
 from .outline.model import WARP, Kernel, Kind, Loop, Op, warps, whole_warps
 
 
 class Fault(NamedTuple):
-    """What a rule found. Its severity, if given, replaces the rule's."""
+    """What a rule found. ``downgraded`` makes it a warning."""
 
     at: Op | Loop
     message: str
-    severity: Severity | None = None
+    downgraded: bool = False
 
 
 Find = Callable[[Kernel], Iterable[Fault]]
 
 
-@dataclass(frozen=True)
-class Rule:
-    name: str
-    severity: Severity
-    fix: str
-    find: Find
+CHECKS: dict[str, Find] = {}
+"""What finds each rule's faults, by the rule's name in the catalogue."""
 
 
-RULES: dict[str, Rule] = {}
-
-
-def rule(name: str, fix: str, severity: Severity = "error") -> Callable[[Find], Find]:
+def rule(name: str) -> Callable[[Find], Find]:
     def register(find: Find) -> Find:
-        RULES[name] = Rule(name, severity, fix, find)
+        CHECKS[name] = find
         return find
 
     return register

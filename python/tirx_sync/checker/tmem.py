@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..arch import TMEM_COLUMN_COUNTS
-from ..diagnostics import Severity
 from .lifetime import COLUMNS, same_slot, slot_read_by
 from .outline.model import Kernel, Kind, Op, warps, whole_warps
 from .paths import Arrival, follow
@@ -26,7 +25,7 @@ _ALLOCATION = (Kind.ALLOC, Kind.DEALLOC, Kind.RELINQUISH)
 _WAITS = {Kind.TMEM_LOAD: Kind.WAIT_LOAD, Kind.TMEM_STORE: Kind.WAIT_STORE}
 
 
-@rule("tmem-columns", "use 32, 64, 128, 256 or 512 columns")
+@rule("tmem-columns")
 def columns(kernel: Kernel) -> Iterator[Fault]:
     for op in kernel.ops(Kind.ALLOC, Kind.DEALLOC):
         exclusive = "exclusive" in op.modifiers
@@ -35,7 +34,7 @@ def columns(kernel: Kernel) -> Iterator[Fault]:
             yield Fault(op, f"{op.kind.value} cannot take {count} columns")
 
 
-@rule("tmem-partial-warp", "guard it by the warp's index alone, so that all 32 lanes run it")
+@rule("tmem-partial-warp")
 def partial_warp(kernel: Kernel) -> Iterator[Fault]:
     for op in kernel.ops(*_ALLOCATION, *_WAITS, *_WAITS.values()):
         if op.threads != whole_warps(op.threads):
@@ -44,7 +43,7 @@ def partial_warp(kernel: Kernel) -> Iterator[Fault]:
             )
 
 
-@rule("tmem-every-warp", "let one warp run it: `if warp_id == 0:`")
+@rule("tmem-every-warp")
 def every_warp(kernel: Kernel) -> Iterator[Fault]:
     for op in kernel.ops(Kind.ALLOC, Kind.DEALLOC):
         block = op.operand("address" if op.kind is Kind.ALLOC else "tmem")
@@ -56,7 +55,7 @@ def _grouped(kernel: Kernel) -> list[Op]:
     return [op for op in kernel.ops(*_ALLOCATION, *TMEM_WRITES, Kind.COMMIT) if cta_group(op)]
 
 
-@rule("cta-group-mixed", "give every tcgen05 instruction of the kernel the same cta_group")
+@rule("cta-group-mixed")
 def mixed_groups(kernel: Kernel) -> Iterator[Fault]:
     ops = _grouped(kernel)
     if odd := next((op for op in ops if cta_group(op) != cta_group(ops[0])), None):
@@ -64,7 +63,7 @@ def mixed_groups(kernel: Kernel) -> Iterator[Fault]:
         yield Fault(odd, f"{odd.kind.value} {message}")
 
 
-@rule("cta-pair-cluster", "launch clusters of an even size: `T.cta_id_in_cluster([2])`")
+@rule("cta-pair-cluster")
 def pair_without_cluster(kernel: Kernel) -> Iterator[Fault]:
     paired = next((op for op in _grouped(kernel) if cta_group(op) == 2), None)
     if paired and kernel.cluster and kernel.cluster % 2:
@@ -72,7 +71,7 @@ def pair_without_cluster(kernel: Kernel) -> Iterator[Fault]:
         yield Fault(paired, f"{paired.kind.value} {message}")
 
 
-@rule("tmem-address-race", "put a CTA barrier between tcgen05.alloc and the use of its address")
+@rule("tmem-address-race")
 def address_race(kernel: Kernel) -> list[Fault]:
     faults = []
 
@@ -102,10 +101,7 @@ def address_race(kernel: Kernel) -> list[Fault]:
     return faults
 
 
-@rule(
-    "tmem-free-under-access",
-    "after the last tcgen05.wait, pass a CTA barrier (for a pair, a cluster barrier), then free",
-)
+@rule("tmem-free-under-access")
 def free_under_access(kernel: Kernel) -> Iterator[Fault]:
     for free in kernel.ops(Kind.DEALLOC):
         yield from _unordered_accesses(kernel, free)
@@ -134,8 +130,7 @@ def _unordered_accesses(kernel: Kernel, free: Op) -> list[Fault]:
                 others = others if others and access.stage != "in CTA" else "the other CTA"
                 message = f"no barrier orders tcgen05.dealloc after {named(access.op)} in {others}"
                 # A pair's dealloc may itself wait for the peer, and production kernels rely on it.
-                severity: Severity = "warning" if others == "the other CTA" else "error"
-                faults.append(Fault(free, message + when, severity))
+                faults.append(Fault(free, message + when, downgraded=others == "the other CTA"))
             return None
         if access.stage == "in CTA":
             return None if op.kind in RELEASES and not is_closed(op) else access

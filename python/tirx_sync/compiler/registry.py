@@ -12,6 +12,7 @@ from tvm import tirx
 from tvm.backend.cuda.codegen.registry import CODEGEN_REGISTRY, register_codegen
 from tvm.script.ir_builder import IRBuilder
 
+from .. import rules
 from ..arch import Feature
 from ..diagnostics import Finding, SyncError
 from .expansion import BrokenRule, Code, Expansion, require
@@ -36,7 +37,7 @@ def traced_span() -> tvm.ir.Span | None:
 
 def trace_error(message: str, rule: str = "bad-argument", fix: str = "") -> TraceError:
     """An error at the line that is being traced."""
-    return TraceError(Finding(rule, "error", message, location(traced_span()), fix))
+    return TraceError(rules.finding(rule, message, location(traced_span()), fix=fix))
 
 
 def _literal_dtype(number: int) -> str:
@@ -145,7 +146,7 @@ class Intrinsic:
     def finding(self, error: ValueError, span: tvm.ir.Span | None) -> Finding:
         broken = error if isinstance(error, BrokenRule) else BrokenRule(str(error))
         message = f"T.ptx.{self.path}: {broken}"
-        return Finding(broken.rule, "error", message, location(span), broken.fix)
+        return rules.finding(broken.rule, message, location(span), fix=broken.fix)
 
     def _codegen(self, *args: Any) -> Any:
         """The CUDA of a call that no lowering saw. That works if it is a single instruction."""

@@ -1,6 +1,5 @@
 import contextlib
 import warnings
-from pathlib import Path
 
 import pytest
 import tvm
@@ -8,7 +7,6 @@ from tvm.script import tirx as T
 
 import tirx_sync
 from support.checking import alloc, expect
-from tirx_sync.checker.rule import RULES
 from tirx_sync.intrinsics.kernel import strict_tmem
 
 
@@ -118,11 +116,6 @@ def test_a_kernel_too_deep_to_check_is_a_warning(depth, rules):
 
     findings = tirx_sync.check(kernel, "sm_100a")
     assert [finding.rule for finding in findings if finding.severity == "warning"] == rules
-
-
-def test_the_manual_lists_every_rule():
-    manual = (Path(__file__).parents[3] / "docs" / "rules.md").read_text()
-    assert [name for name in RULES if f"| `{name}` |" not in manual] == []
 
 
 @pytest.mark.parametrize("where, rule", [("host", None), ("device", None), (None, "tmem-leak")])
