@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from ..diagnostics import Finding, report
+from .. import rules
+from ..diagnostics import report
 from ..toolchain import nvidia
 from . import program, tensor_map
 from ._native import callback, shim
@@ -66,8 +67,7 @@ class _Signature:
         code, bits = self.types[index] & 0xFF, self.types[index] >> 8 & 0xFF
         if code != _HANDLE and bits not in _WIDTHS.get(code, ()):
             message = f"on a GPU, TVM cannot pass this kernel's {bits}-bit argument {index}"
-            fix = "make it an int32, uint32, int64, float32 or float64"
-            report([Finding("argument-type", "warning", message, fix=fix)], strict=False)
+            report([rules.finding("argument-type", message)], strict=False)
         if isinstance(value, float):
             return np.dtype(f"f{size}").type(value).tobytes()
         return (int(value or 0) % (1 << 8 * size)).to_bytes(size, "little")

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tvm_ffi
 
+from .. import rules
 from ..diagnostics import Finding, Location, SyncError
 from . import arrays
 from .machine import Machine
@@ -151,7 +152,7 @@ class _QuietMachine(Machine):
         user = next((frame for frame in frames if frame.filename != __file__), frames[-1])
         message = str(failure).strip() or "an assertion failed"
         location = Location(user.filename, user.lineno or 0)
-        return Finding("assertion-failed", "error", message, location, seed=self._system.seed)
+        return rules.finding("assertion-failed", message, location, seed=self._system.seed)
 
 
 def _copy_arrays(args: Sequence[Any]) -> list[Any]:

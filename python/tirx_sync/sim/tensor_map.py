@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from ..diagnostics import Finding, SyncError
+from .. import rules
+from ..diagnostics import SyncError
 from . import arrays
 
 # In the order of the driver's CUtensorMapDataType: each type's number in ``tensormap.replace``, and
@@ -209,4 +210,4 @@ def _require(holds: bool, rule: str) -> None:
 
 
 def _error(rule: str) -> SyncError:
-    return SyncError(Finding("tensor-map", "error", f"invalid tensor map: {rule}"))
+    return SyncError(rules.finding("tensor-map", f"invalid tensor map: {rule}"))
