@@ -8,14 +8,20 @@ from ..compiler import stock
 from ..compiler.expansion import BrokenRule, Code, Expr, assign
 from ..compiler.operands import address, choice, element_at, flag, integer
 from ..compiler.registry import intrinsic
-from .mma_kinds import Types, check_shape
+from .mma_kinds import Types, check_shape, check_transposed_b
 from .tcgen05 import CtaGroup, tmem_address
 
 _OFFSETS = range(2**14)
 
 
 def _instruction_bits(
-    types: Types, m: int, n: int, sparse: bool, trans: tuple[bool, bool], neg: tuple[bool, bool]
+    types: Types,
+    m: int,
+    n: int,
+    cta_group: int,
+    sparse: bool,
+    trans: tuple[bool, bool],
+    neg: tuple[bool, bool],
 ) -> int:
     """The fields that both kinds of instruction descriptor have."""
     bits = types.descriptor_bits | sparse << 2 | int(n) >> 3 << 17 | int(m) >> 4 << 24
@@ -28,6 +34,8 @@ def _instruction_bits(
             if types.kind.name == "i8":
                 raise BrokenRule(f"neg_{operand} needs a float dtype, got {dtype}")
             bits |= 1 << 13 + i
+    if trans[1]:
+        check_transposed_b(types.b, n, cta_group)
     return bits
 
 
@@ -96,7 +104,7 @@ def encode_instr_descriptor(
     check_shape(types.kind, M, N, K, cta_group=group, sparse=sparse, stationary=stationary)
     if (saturate := flag("sat_d", sat_d)) and types.kind.name != "i8":
         raise BrokenRule(f"sat_d needs d_dtype='int32', got {d_dtype!r}")
-    bits = _instruction_bits(types, M, N, sparse, (trans_a, trans_b), (neg_a, neg_b))
+    bits = _instruction_bits(types, M, N, group, sparse, (trans_a, trans_b), (neg_a, neg_b))
     return _store(desc, bits | saturate << 3)
 
 
@@ -139,4 +147,6 @@ def encode_instr_descriptor_block_scaled(
     tmem_address("sfb_tmem_addr", sfb_tmem_addr)
     group, sparse = choice("n_cta_groups", n_cta_groups, (1, 2)), flag("is_sparse", is_sparse)
     check_shape(types.kind, M, N, K, cta_group=group, sparse=sparse)
-    return _store(desc, _instruction_bits(types, M, N, sparse, (trans_a, trans_b), (neg_a, neg_b)))
+    return _store(
+        desc, _instruction_bits(types, M, N, group, sparse, (trans_a, trans_b), (neg_a, neg_b))
+    )

@@ -100,3 +100,10 @@ def check_shape(
     choice(f"K of {mma}", k, (kind.k * (2 if sparse else 1),), "mma-shape")
     integer(f"N of {mma}", n, "int32", widths, "mma-shape")
     choice("N", n, widths, "mma-shape")  # It must also be a constant.
+
+
+def check_transposed_b(dtype: str, n: int, cta_group: int) -> None:
+    """Each CTA holds whole 16-byte rows of an MN-major B."""
+    if dtype.startswith(("float8", "int8", "uint8")):
+        step, mma = 16 * cta_group, f"an MMA with cta_group {cta_group} and a transposed 8-bit B"
+        integer(f"N of {mma}", n, "int32", range(step, 257, step), "mma-shape")
