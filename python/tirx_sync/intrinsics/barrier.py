@@ -49,6 +49,38 @@ def proxy_async(space: Literal["", "global", "shared::cta", "shared::cluster"] =
     return ptx(dotted("fence.proxy.async", space))
 
 
+@intrinsic("fence.proxy_alias", needs=SM70)
+def proxy_alias() -> Code:
+    """Order this thread's accesses to one place through two addresses, such as a multicast one.
+
+    Examples
+    --------
+    >>> T.ptx.fence.proxy_alias()
+    """
+    reads_shared_data()
+    return ptx("fence.proxy.alias")
+
+
+@intrinsic("fence.proxy_tensormap", needs=SM90)
+def proxy_tensormap(
+    sem: Literal["release", "acquire"] = "release", scope: Scope = "gpu", addr: Expr = None
+) -> Code:
+    """Order ordinary writes to a tensor map before TMA's use of it.
+
+    The writer releases. Each thread that will start a copy then acquires the map at ``addr``.
+
+    Examples
+    --------
+    >>> T.ptx.fence.proxy_tensormap("release", "gpu")
+    >>> T.ptx.fence.proxy_tensormap("acquire", "gpu", maps.ptr_to([cta, 0]))
+    """
+    if (choice("sem", sem, ("release", "acquire")) == "acquire") != (addr is not None):
+        has = "no addr" if addr is None else "addr"
+        raise BrokenRule(f"addr goes with sem='acquire' and no other, got sem={sem!r} and {has}")
+    operands = [] if addr is None else [address("addr", addr, "global").expr]
+    return ptx(f"fence.proxy.tensormap::generic.{sem}.{check_scope(scope)}", *operands)
+
+
 @intrinsic("fence.mbarrier_init", needs=SM90)
 def mbarrier_init() -> Code:
     """Release this thread's ``mbarrier.init`` calls to the cluster. A barrier must follow.

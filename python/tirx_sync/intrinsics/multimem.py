@@ -11,6 +11,7 @@ from ..compiler.operands import (
     address,
     choice,
     element_dtype,
+    guard,
     is_integer,
     registers,
     same_dtype,
@@ -99,6 +100,7 @@ def st(
     *,
     sem: Literal["weak", "relaxed", "release"] = "relaxed",
     scope: Scope | None = None,
+    pred: Expr = None,
 ) -> Code:
     """Store ``src``, 4, 8 or 16 bytes of any dtype, in every GPU's copy.
 
@@ -119,7 +121,7 @@ def st(
         chosen = Form(vector_of(data.bits // 32), "f32", "float32")
     ordering = _ordering(sem, scope, ("weak", "relaxed", "release"))
     opcode = dotted("multimem_st", ordering, "global", chosen.vector, chosen.type)
-    return ptx(opcode, pointer.expr, *chosen.operands(data))
+    return ptx(opcode, pointer.expr, *chosen.operands(data), pred=guard(pred))
 
 
 @intrinsic("multimem.red", needs=SM90)
@@ -130,12 +132,13 @@ def red(
     op: Op = "add",
     sem: Literal["relaxed", "release"] = "relaxed",
     scope: Scope = "sys",
+    pred: Expr = None,
 ) -> Code:
     """Combine ``value``, a scalar or a local buffer, into every GPU's copy atomically.
 
     Examples
     --------
-    >>> T.ptx.multimem.red(mc_flag.ptr_to([0]), 1, sem="release")
+    >>> T.ptx.multimem.red(mc_flag.ptr_to([0]), 1, sem="release", pred=tid == 0)
     """
     pointer = _multicast(mc_ptr)
     data = values("value", value, element_dtype(pointer))
@@ -143,4 +146,4 @@ def red(
     chosen = form(_RED_OPS, choice("op", op, _RED_OPS), data)
     ordering = _ordering(sem, scope, ("relaxed", "release"))
     opcode = dotted("multimem_red", ordering, "global", op, chosen.vector, chosen.type)
-    return ptx(opcode, pointer.expr, *chosen.operands(data))
+    return ptx(opcode, pointer.expr, *chosen.operands(data), pred=guard(pred))

@@ -12,11 +12,19 @@ from tirx_sync import SyncError
 
 P, G5 = T.ptx, T.ptx.tcgen05
 F16 = {"d_dtype": "float32", "a_dtype": "float16", "b_dtype": "float16"}
+FP8_B = {"a_dtype": "float8_e5m2", "b_dtype": "float8_e4m3fn", "K": 32, "trans_b": True}
+INT8_B = FP8_B | {"d_dtype": "int32", "a_dtype": "int8", "b_dtype": "uint8"}
 
 
 def idesc(o, **changes):
     shape = {"M": 128, "N": 128, "K": 16, "trans_a": False, "trans_b": False}
     return G5.encode_instr_descriptor(T.address_of(o.u32), **{**F16, **shape, **changes})
+
+
+def scaled_idesc(o, **changes):
+    scales = dict.fromkeys(("sfa_dtype", "sfb_dtype"), "float8_e8m0fnu")
+    rest = {"sfa_tmem_addr": 0, "sfb_tmem_addr": 4, "M": 128, "trans_a": False}
+    return G5.encode_instr_descriptor_block_scaled(o.u32, **F16 | scales | rest | changes)
 
 
 def mma(o, *lanes, **changes):
@@ -87,6 +95,12 @@ BAD_CALLS = [
     (lambda o: idesc(o, M=96), "must be 64 or 128, got 96"),
     (lambda o: idesc(o, N=20), "multiple of 8 from 8 to 256, got 20"),
     (lambda o: idesc(o, N=24, n_cta_groups=2), "multiple of 16 from 16 to 256, got 24"),
+    (lambda o: idesc(o, **FP8_B, N=24), "transposed 8-bit B must be a multiple of 16 from 16"),
+    (lambda o: idesc(o, **FP8_B, N=48, n_cta_groups=2), "multiple of 32 from 32 to 256, got 48"),
+    (lambda o: idesc(o, **INT8_B, N=8), "multiple of 16 from 16 to 256, got 8"),
+    (lambda o: scaled_idesc(o, **FP8_B, N=40), "multiple of 16 from 16 to 256, got 40"),
+    (lambda o: idesc(o, **FP8_B | {"b_dtype": "float6_e2m3fn"}), "trans_b needs elements of 8"),
+    (lambda o: P.fence.proxy_tensormap("acquire"), "sem='acquire' and no addr"),
     (lambda o: idesc(o, K=32), "must be 16, got 32"),
     (lambda o: idesc(o, sat_d=True), "sat_d needs d_dtype='int32'"),
     (lambda o: mma(o, b_dtype="int8"), "must be 'float16', got 'int8'"),

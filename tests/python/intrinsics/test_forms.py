@@ -26,6 +26,7 @@ LAX = re.compile(
     r"|fence\.(acquire|release)\.\S+ +on sm_80"
     r"|dealloc\S* r7, (0|1024) "
     r"|kind::i8 .*, 3 on"
+    r"|tensormap::generic\.acq_rel"
 )
 
 

@@ -37,8 +37,8 @@ def test_each_gpu_reduces_its_share_for_all_and_raises_a_flag(dtype, width, op):
         T.ptx.multimem.ld_reduce(total, data.ptr_to([rank, tid, 0]), op=op)
         T.ptx.multimem.st(data.ptr_to([rank, tid, 0]), total)
         T.cuda.cta_sync()
-        if tid == 0:
-            T.ptx.multimem.red(all_flags.ptr_to([0]), 1, sem="release")
+        T.ptx.multimem.st(all_flags.ptr_to([0]), 99, pred=tid == 32)
+        T.ptx.multimem.red(all_flags.ptr_to([0]), 1, sem="release", pred=tid == 0)
         T.ptx.semaphore.wait(flag.ptr_to([0]), GPUS, scope="sys")
 
     inputs = np.random.default_rng(0).integers(-8, 9, (GPUS, GPUS, 32, width))
@@ -49,5 +49,6 @@ def test_each_gpu_reduces_its_share_for_all_and_raises_a_flag(dtype, width, op):
     for rank in range(GPUS):
         machine.launch(kernel, *multicast, flags[rank], rank, gpu=rank)
     machine.synchronize()
+    assert [flag[0] for flag in flags] == [GPUS] * GPUS
     for copy in copies:
         np.testing.assert_array_equal(copy.astype("d"), expected.astype("d"))

@@ -205,6 +205,16 @@ def barrier_forms():
         yield Form(
             join("fence.proxy.async", space), "", lambda o, s=space: T.ptx.fence.proxy_async(s)
         )
+    yield Form("fence.proxy.alias", "", lambda o: T.ptx.fence.proxy_alias())
+    for sem, scope in product(SEMS[1:], SCOPES):
+        for operands in ("", "[l7], 128"):
+            yield Form(
+                f"fence.proxy.tensormap::generic.{sem}.{scope}",
+                operands,
+                lambda o, a=(sem, scope), named=operands: T.ptx.fence.proxy_tensormap(
+                    *a, o.word if named else None
+                ),
+            )
     yield Form("fence.mbarrier_init.release.cluster", "", lambda o: T.ptx.fence.mbarrier_init())
     cluster = T.ptx.barrier.cluster
     for sem in ("release", "relaxed", "acquire"):
