@@ -6,14 +6,13 @@ is touched and resident, so it should not grow when the same buffers see ten tim
 
 import multiprocessing
 import resource
-import sys
 import time
 import timeit
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
+from simulator_triton import MATMULS
 
 from tirx_sync import sim
 from tirx_sync.toolchain import nvidia
@@ -178,19 +177,6 @@ def peak_mib(*case: object) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def triton_launches() -> dict[str, Callable[..., object]]:
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/python"))
-    from support import triton_matmuls as matmuls
-    from support.triton_launch import Descriptor, Launch
-
-    a, b, c = (np.ones((1024, 1024), np.float16) for _ in "abc")
-    sizes = {"M": 1024, "N": 1024, "K": 1024, "BM": 128, "BN": 128, "BK": 64}
-    tiles = Descriptor(a, (128, 64)), Descriptor(b, (128, 64)), Descriptor(c, (128, 128))
-    copies = Launch(matmuls.with_pointers, (8, 8), a, b, c, **sizes, M_MAJOR=False, N_MAJOR=True)
-    tma = Launch(matmuls.with_descriptors, (8, 8), *tiles, K=1024, SPECIALIZE=False)
-    return {"Triton 1024^3, cp.async": copies.run, "Triton 1024^3, TMA": tma.run}
-
-
 def main() -> None:
     ptx = nvidia.compile_ptx(SOURCE, "sm_100a")
     for name, cases in GROWTH.items():
@@ -199,8 +185,9 @@ def main() -> None:
         print(f"{name:24} {small:5.0f} MiB at peak, and {large:.0f} MiB for ten times the work")
     for name, case in KERNELS.items():
         compare(name, partial(launch, ptx, name, *case))
-    for name, run in triton_launches().items():
-        compare(name, run)
+    a, b, c = (np.ones((1024, 1024), np.float16) for _ in "abc")
+    for name, matmul in MATMULS.items():
+        compare(f"Triton 1024^3, {name}", partial(matmul, a, b, c, (128, 128, 64)))
 
 
 if __name__ == "__main__":

@@ -6,18 +6,57 @@ Set OPENBLAS_NUM_THREADS=1, so that idle threads of NumPy's BLAS do not count to
 
 import functools
 import resource
-import sys
 import time
 import timeit
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tirx_sync import SyncWarning
+from tirx_sync.sim.triton_driver import simulate
 
 SIZE = 1024
+Tile = tuple[int, int, int]
+
+
+@triton.jit
+def _from_pointers(a, b, c, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    i = (tl.program_id(0) * BM + tl.arange(0, BM))[:, None]
+    j = (tl.program_id(1) * BN + tl.arange(0, BN))[None, :]
+    total = tl.zeros((BM, BN), tl.float32)
+    for start in range(0, N, BK):
+        k = start + tl.arange(0, BK)
+        total = tl.dot(tl.load(a + i * N + k[None, :]), tl.load(b + k[:, None] + j * N), total)
+    tl.store(c + i * N + j, total)
+
+
+@triton.jit
+def _from_descriptors(a, b, c, N: tl.constexpr):
+    i, j = tl.program_id(0) * c.block_shape[0], tl.program_id(1) * c.block_shape[1]
+    total = tl.zeros(c.block_shape, tl.float32)
+    for k in range(0, N, a.block_shape[1]):
+        total = tl.dot(a.load([i, k]), b.load([j, k]).T, total)
+    c.store([i, j], total.to(tl.float16))
+
+
+def through_cp_async(a: np.ndarray, b: np.ndarray, c: np.ndarray, tile: Tile, detect: bool) -> None:
+    with simulate(detect=detect) as gpu:
+        _from_pointers[SIZE // tile[0], SIZE // tile[1]](*map(gpu.place, (a, b, c)), SIZE, *tile)
+
+
+def through_tma(a: np.ndarray, b: np.ndarray, c: np.ndarray, tile: Tile, detect: bool) -> None:
+    m, n, k = tile
+    with simulate(detect=detect) as gpu:
+        blocks = zip(map(gpu.place, (a, b, c)), ([m, k], [n, k], [m, n]), strict=True)
+        descriptors = [TensorDescriptor.from_tensor(*block) for block in blocks]
+        _from_descriptors[SIZE // m, SIZE // n](*descriptors, SIZE)
+
+
+MATMULS = {"cp.async": through_cp_async, "TMA": through_tma}  # Each computes C = A @ B.T.
 
 
 def best_seconds(work: Callable[[], object], repeat: int) -> float:
@@ -25,10 +64,6 @@ def best_seconds(work: Callable[[], object], repeat: int) -> float:
 
 
 def main() -> None:
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/python"))
-    from support import triton_matmuls as matmuls
-    from support.triton_launch import Descriptor, Launch
-
     warnings.simplefilter("ignore", SyncWarning)  # Triton leaves out fences that the ISA asks for.
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal((SIZE, SIZE)).astype(np.float16) for _ in "ab")
@@ -37,22 +72,13 @@ def main() -> None:
     numpy_seconds = best_seconds(lambda: wide_a @ wide_b.T, 10)
     print(f"NumPy float32: {1e3 * numpy_seconds:.1f} ms")
 
-    for bm, bn, bk in (128, 128, 64), (128, 256, 64), (64, 64, 32):
-        grid = SIZE // bm, SIZE // bn
-        sizes = {"M": SIZE, "N": SIZE, "K": SIZE, "BM": bm, "BN": bn, "BK": bk}
-        tensors = Descriptor(a, (bm, bk)), Descriptor(b, (bn, bk)), Descriptor(c, (bm, bn))
-        launches = {
-            "cp.async": Launch(
-                matmuls.with_pointers, grid, a, b.T.copy(), c, **sizes, M_MAJOR=False, N_MAJOR=True
-            ),
-            "TMA": Launch(matmuls.with_descriptors, grid, *tensors, K=SIZE, SPECIALIZE=False),
-        }
-        for name, launch in launches.items():
+    for tile in (128, 128, 64), (128, 256, 64), (64, 64, 32):
+        for name, matmul in MATMULS.items():
             for detect in True, False:
                 c[:] = 0
-                seconds = best_seconds(functools.partial(launch.run, detect=detect), 3)
+                seconds = best_seconds(functools.partial(matmul, a, b, c, tile, detect), 3)
                 np.testing.assert_allclose(c, expected, rtol=1e-3, atol=1e-2)
-                case = f"{bm} x {bn} x {bk} tiles, {name}, detect={detect}"
+                case = f"{' x '.join(map(str, tile))} tiles, {name}, detect={detect}"
                 print(f"{case}: {1e3 * seconds:.0f} ms, {seconds / numpy_seconds:.1f} x NumPy")
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

@@ -32,6 +32,7 @@ _ELEMENTS = {
     "b4x16_p64": (14, 4),
     "b6x16_p32": (15, 6),
 }
+ELEMENT_NAMES = {number: name for name, (number, _) in _ELEMENTS.items()}
 _PADDED = ("b4x16_p64", "b6x16_p32")
 # The span and the atom in bytes, in the order of the driver's CUtensorMapSwizzle.
 _SWIZZLES = [(0, 16), (32, 16), (64, 16), (128, 16), (128, 32), None, (128, 64)]

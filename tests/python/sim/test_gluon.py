@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia import blackwell
 from triton.experimental.gluon.language.nvidia.blackwell import mbarrier
 from triton.experimental.gluon.language.nvidia.hopper import cluster
 
-from support.triton_launch import Launch
+from tirx_sync.sim.triton_driver import simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tcgen05-fence")
 
@@ -47,9 +47,9 @@ def _copy_then_load(source, target, SHAPE: gl.constexpr, SWIZZLE: gl.constexpr):
 def test_a_tile_survives_tcgen05_cp_and_each_shape_of_ld(shape, swizzle):
     source = np.arange(128 * 64, dtype=np.int32).reshape(128, 64)
     target = np.zeros_like(source)
-    launch = Launch(_copy_then_load, (1,), source, target, SHAPE=shape, SWIZZLE=swizzle)
-    assert f"tcgen05.ld.sync.aligned.{shape}" in launch.ptx
-    launch.run()
+    with simulate() as gpu:
+        kernel = _copy_then_load[1, 1](gpu.place(source), gpu.place(target), shape, swizzle)
+    assert f"tcgen05.ld.sync.aligned.{shape}" in kernel.asm["ptx"]
     np.testing.assert_array_equal(target, source)
 
 
@@ -85,7 +85,7 @@ def test_a_pair_multiplies(m, n):
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-4, 5, shape).astype(np.float16) for shape in ((m, 64), (64, n)))
     c = np.zeros((m, n), np.float32)
-    launch = Launch(_multiply_on_a_pair, (1,), a, b, c, M=m, N=n, num_ctas=2)
-    assert "tcgen05.mma.cta_group::2" in launch.ptx
-    launch.run()
+    with simulate() as gpu:
+        kernel = _multiply_on_a_pair[1, 1](*map(gpu.place, (a, b, c)), M=m, N=n, num_ctas=2)
+    assert "tcgen05.mma.cta_group::2" in kernel.asm["ptx"]
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))

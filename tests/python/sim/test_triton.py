@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import triton
 from packaging.version import Version
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from support import triton_matmuls as matmuls
-from support.triton_launch import Descriptor, Launch
+from tirx_sync.sim.triton_driver import simulate
 
 # Triton leaves out the tcgen05 fences, which hardware has never been seen to need.
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tcgen05-fence")
@@ -25,10 +26,18 @@ def product(a, b):
     return a.astype(np.float64) @ b.astype(np.float64).T
 
 
-def run(launch, *instructions):
-    for instruction in instructions:
-        assert instruction in launch.ptx
-    launch.run()
+def run(launch, *args, uses, arch="sm_100a", **constants):
+    """An argument is an array or, for a descriptor, an array and its block."""
+    with simulate(arch) as gpu:
+        triton.set_allocator(lambda size, _align, _stream: gpu.place(np.zeros(size, np.uint8)))
+        placed = [
+            TensorDescriptor.from_tensor(gpu.place(arg[0]), list(arg[1]))
+            if isinstance(arg, tuple)
+            else gpu.place(arg)
+            for arg in args
+        ]
+        ptx = launch(*placed, **constants).asm["ptx"]
+    assert [instruction for instruction in uses if instruction not in ptx] == []
 
 
 @pytest.mark.parametrize(
@@ -53,7 +62,7 @@ def test_matmul_through_pointers(dtype, tile, majors, warps, instruction):
     stored = [x if major == "K" else x.T.copy() for x, major in zip((a, b), majors, strict=True)]
     sizes = dict(zip(["M", "N", "K", "BM", "BN", "BK"], (m, n, k, *tile), strict=True))
     layout = {"M_MAJOR": majors[0] == "M", "N_MAJOR": majors[1] == "N", "num_warps": warps}
-    run(Launch(matmuls.with_pointers, (2, 2), *stored, c, **sizes, **layout), instruction)
+    run(matmuls.with_pointers[2, 2], *stored, c, **sizes, **layout, uses=[instruction])
     np.testing.assert_array_equal(c, product(a, b))
 
 
@@ -71,17 +80,17 @@ def test_matmul_through_tma_with_ragged_edges(dtype, tile, options, instruction)
     m, n, k = 2 * bm - 5, 2 * bn - 8, 5 * bk - 16
     a, b = (RNG(rows).standard_normal((rows, k)).astype(dtype) for rows in (m, n))
     c = np.zeros((m, n), np.float32)
-    tensors = Descriptor(a, (bm, bk)), Descriptor(b, (bn, bk)), Descriptor(c, (bm, bn))
+    tensors = (a, (bm, bk)), (b, (bn, bk)), (c, (bm, bn))
     options = {"SPECIALIZE": False, "K": k} | options
-    run(Launch(matmuls.with_descriptors, (2, 2), *tensors, **options), "tcgen05.mma", instruction)
+    run(matmuls.with_descriptors[2, 2], *tensors, **options, uses=["tcgen05.mma", instruction])
     np.testing.assert_allclose(c, product(a, b), rtol=1e-5, atol=1e-4)
 
 
 def test_matmul_with_tensor_maps_built_on_the_device():
     a, b = small_integers(0, (200, 136), "float16"), small_integers(1, (120, 136), "float16")
     c = np.zeros((200, 120), np.float16)
-    launch = Launch(matmuls.with_descriptors_of_its_own, (2, 2), a, b, c, M=200, N=120, K=136)
-    run(launch, "tensormap.replace")
+    launch = matmuls.with_descriptors_of_its_own[2, 2]
+    run(launch, a, b, c, M=200, N=120, K=136, uses=["tensormap.replace"])
     np.testing.assert_array_equal(c, product(a, b))
 
 
@@ -89,7 +98,7 @@ def test_matmul_with_tensor_maps_built_on_the_device():
 def test_a_product_feeds_the_next_from_tensor_memory(m):
     a, b, v = (small_integers(i, (rows, 64), "float16") for i, rows in enumerate((m, 64, 64)))
     c = np.zeros((m, 64), np.float32)
-    run(Launch(matmuls.chained, (1,), a, b, v, c, M=m, N=64), "tcgen05.st")
+    run(matmuls.chained[1, 1], a, b, v, c, M=m, N=64, uses=["tcgen05.st"])
     np.testing.assert_array_equal(c, product(product(a, b), v.T))
 
 
@@ -109,8 +118,8 @@ def scaled_operand(seed, rows, tile_rows, k, element, block):
     blocks = scales.reshape(rows // 128, 4, 32, -1, 4).transpose(0, 3, 2, 1, 4)
     packed = blocks.reshape(1, rows // 128, -1, 2, 256)
     return (
-        Descriptor(data, (tile_rows, data.shape[1] // 2)),
-        Descriptor(packed, (1, tile_rows // 128, packed.shape[2] // 2, 2, 256)),
+        (data, (tile_rows, data.shape[1] // 2)),
+        (packed, (1, tile_rows // 128, packed.shape[2] // 2, 2, 256)),
         values.astype(np.float64) * np.repeat(factors.astype(np.float64), block, axis=1),
     )
 
@@ -129,7 +138,17 @@ def test_block_scaled_matmul(a_type, b_type, block, bn, instruction):
     a, a_scales, a_values = scaled_operand(0, 256, 128, k, a_type, block)
     b, b_scales, b_values = scaled_operand(1, bn, bn, k, b_type, block)
     c = np.zeros((256, bn), np.float32)
-    tensors = a, b, a_scales, b_scales, Descriptor(c, (128, bn))
-    launch = Launch(matmuls.block_scaled, (2, 1), *tensors, STEPS=2, A=a_type, B=b_type)
-    run(launch, instruction, "tcgen05.cp")
+    tensors = a, b, a_scales, b_scales, (c, (128, bn))
+    launch = matmuls.block_scaled[2, 1]
+    run(launch, *tensors, STEPS=2, A=a_type, B=b_type, uses=[instruction, "tcgen05.cp"])
     np.testing.assert_allclose(c, product(a_values, b_values), rtol=1e-5, atol=1e-2)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_descriptors_work_with_tma_and_without(arch):
+    a, b = small_integers(0, (40, 48), "float16"), small_integers(1, (24, 48), "float16")
+    c = np.zeros((40, 24), np.float32)
+    tensors = (a, (32, 32)), (b, (16, 32)), (c, (32, 16))
+    uses = [f".target {arch}", "mma.sync"]
+    run(matmuls.with_descriptors[2, 2], *tensors, K=48, SPECIALIZE=False, arch=arch, uses=uses)
+    np.testing.assert_array_equal(c, product(a, b))

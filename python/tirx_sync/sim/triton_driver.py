@@ -1,0 +1,166 @@
+"""A driver for Triton and Gluon, so that ``kernel[grid](...)`` runs on a simulated GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.driver import DriverBase
+from triton.backends.nvidia.driver import ty_to_cpp
+
+from . import arrays
+from .device import Device
+from .triton_launcher import Launcher
+
+
+@dataclass(frozen=True)
+class Array:
+    """A NumPy array on the simulated GPU, with what Triton asks of a tensor."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    _strides: tuple[int, ...]
+    _address: int
+
+    def data_ptr(self) -> int:
+        return self._address
+
+    def stride(self) -> tuple[int, ...]:
+        return self._strides
+
+
+class Driver(DriverBase):
+    """Triton's driver interface. Triton keeps compiled kernels by device, which is ``ordinal``."""
+
+    launcher_cls = Launcher
+
+    def __init__(self, device: Device, ordinal: int = 0) -> None:
+        self.device = device
+        self.utils = _Utils(device)
+        self._ordinal = ordinal
+
+    def place(self, array: np.ndarray, name: str = "array") -> Array:
+        """``array`` as an argument, or as the base of a tensor descriptor. It changes in place."""
+        view = arrays.view(array, name)
+        return Array(array.dtype, view.shape, view.strides, self.device.system.map(view, name, 0))
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return True
+
+    def map_python_to_cpp_type(self, ty: str) -> str:
+        return ty_to_cpp(ty)
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.device.arch.sm, 32)
+
+    def get_current_device(self) -> int:
+        return self._ordinal
+
+    def set_current_device(self, index: int) -> None:
+        if index != self._ordinal:
+            raise ValueError(f"only cuda:{self._ordinal} is simulated, got cuda:{index}")
+
+    def get_device_capability(self, _index: object = None) -> tuple[int, int]:
+        return divmod(self.device.arch.sm, 10)
+
+    def get_current_stream(self, _index: object = None) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> Any:
+        import torch
+
+        return torch.device("cuda", 0)
+
+    def get_device_interface(self) -> Any:
+        import torch
+
+        return torch.cuda
+
+    def get_benchmarker(self) -> Callable[..., Sequence[float]]:
+        return self._count_instructions
+
+    def get_empty_cache_for_benchmark(self) -> None:
+        """The simulated GPU has no cache to flush."""
+
+    def clear_cache(self, _cache: None) -> None:
+        pass
+
+    def _count_instructions(
+        self, launch: Callable[[], object], *, quantiles: Sequence[float], **_: object
+    ) -> list[float]:
+        """The autotuner runs each configuration once, and keeps the one of fewest instructions."""
+        self.device.synchronize()
+        launch()
+        return [float(self.device.synchronize().steps)] * len(quantiles)
+
+
+class _Utils:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def get_device_properties(self, _index: int) -> dict[str, int]:
+        return {
+            "max_shared_mem": self._device.shared_per_block,
+            "max_num_regs": 65536,
+            "multiprocessor_count": self._device.sm_count,
+            "warpSize": 32,
+            "sm_clock_rate": 1_000_000,
+            "mem_clock_rate": 1_000_000,
+            "mem_bus_width": 4096,
+        }
+
+    def load_binary(self, name: str, cubin: bytes, _shared: int, _index: int) -> tuple[Any, ...]:
+        """A module, a function, its registers and spilled words, and the most threads of a CTA.
+
+        There is no module, or Triton would unload it through whichever driver is active by then.
+        """
+        return None, name, *_resources(cubin), 1024
+
+    def set_printf_fifo_size(self, _size: int) -> None:
+        pass
+
+
+@functools.lru_cache(maxsize=256)
+def _resources(cubin: bytes) -> tuple[int, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
+    return int(registers), int(stack) // 4
+
+
+@contextlib.contextmanager
+def simulate(arch: str = "sm_100a", **options: Any) -> Iterator[Driver]:
+    """Run the Triton launches of a block on a simulated GPU, on NumPy arrays and without torch.
+
+    Parameters
+    ----------
+    arch, **options
+        As for :class:`Machine`. The launches run when the block ends, and raise what they find.
+
+    Examples
+    --------
+    >>> with triton_driver.simulate("sm_90a") as gpu:
+    ...     add[(4,)](gpu.place(x), gpu.place(y), gpu.place(out), BLOCK=128)
+    """
+    device = Device(arch, **options)
+    config = triton.runtime.driver
+    previous = config._active
+    config.set_active(driver := Driver(device, ordinal=device.arch.sm))
+    try:
+        yield driver
+        device.synchronize()
+    finally:
+        config.set_active(previous)
