@@ -39,6 +39,11 @@ def read_marks(cuda: str) -> dict[int, Location]:
     return origins
 
 
+def erase_marks(cuda: str) -> str:
+    """``cuda`` with an empty line in place of each mark."""
+    return "\n".join("" if _MARK.match(line) else line for line in cuda.split("\n"))
+
+
 def _resolve(ptx: str, cuda: str) -> Iterator[tuple[int, Location | None]]:
     """The offset and the Python line of each ``.loc``. Inlined code takes the line of its call."""
     origins = read_marks(cuda)

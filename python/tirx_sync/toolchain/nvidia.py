@@ -15,40 +15,27 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..diagnostics import Finding, Location, SyncError
-from .line_info import SOURCE_NAME, locate, read_marks, relocate
+from .. import rules
+from ..diagnostics import Location, SyncError
+from . import cache, nvrtc_call, prelude
+from .line_info import SOURCE_NAME, erase_marks, locate, read_marks, relocate
 
 _INSTALL = "pip install cuda-bindings 'cuda-toolkit[nvrtc,cudart,cccl,crt]==13.*'"
 
 # One header from each of the runtime, crt and cccl wheels.
 _NEEDED_HEADERS = ("cuda_fp16.h", "crt/host_defines.h", "cccl/cuda/std/cstdint")
 
-# Parsing these takes nine tenths of a small kernel's compile time. They do not depend on what
-# precedes them, so they can move to the top of the source, where NVRTC precompiles them.
-_HEAVY_INCLUDE = re.compile(
-    r"^ *(#include <(?:cuda/barrier|cuda/std/type_traits"
-    r"|cooperative_groups\.h|cuda_fp\d+\.h|cuda_bf16\.h)>)",
-    re.MULTILINE,
-)
-
 # NVRTC defines a thousand constants of the C++ library in every module, used or not.
 _LIBRARY_CONSTANT = re.compile(r"^\.global \.align \d+ \.\w+ (_ZN\w+).*;\n", re.MULTILINE)
 
-# What TVM's CUDA expects from the host headers that NVRTC lacks.
-_HOST_DEFINITIONS = (
-    "".join(f"using cuda::std::{u}int{bits}_t;" for u in ("", "u") for bits in (8, 16, 32, 64)),
-    "typedef struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; } CUtensorMap;",
-    "#define __asm__ asm",
-    "#define __volatile__ volatile",
-    "#ifndef INFINITY",
-    "#define INFINITY cuda::std::numeric_limits<float>::infinity()",
-    "#endif",
-)
+_PTXAS_ERROR = re.compile(r"^ptxas .*(error|fatal) *:", re.MULTILINE)
+
+# The options that give NVRTC more files to read.
+_FILE_OPTION = re.compile(r"-I|--?(include|pre-include|options-file|optf)|@")
 
 
 def wheel_roots() -> list[Path]:
@@ -85,16 +72,19 @@ def find_nvdisasm() -> Path:
     raise RuntimeError("nvdisasm was not found; install it with: pip install nvidia-cuda-nvdisasm")
 
 
+def _wheel_nvrtc() -> Path | None:
+    libraries = (root / "lib" / "libnvrtc.so.13" for root in wheel_roots())
+    return next(filter(Path.is_file, libraries), None)
+
+
 @functools.cache
 def load_nvrtc() -> Any:
     """NVRTC's Python binding, with its library loaded."""
     try:
         # The binding takes a library that is loaded already. It looks for wheels in
         # site-packages alone, and so would miss those on PYTHONPATH or behind a .pth file.
-        for root in wheel_roots():
-            if (library := root / "lib" / "libnvrtc.so.13").is_file():
-                ctypes.CDLL(str(library))
-                break
+        if library := _wheel_nvrtc():
+            ctypes.CDLL(str(library))
         from cuda.bindings import nvrtc
 
         _, major, minor = nvrtc.nvrtcVersion()
@@ -119,34 +109,37 @@ def compile_ptx(cuda: str, arch: str, *, line_info: bool = False) -> str:
 
 
 def _compile_ptx(cuda: str, arch: str, *extra_options: str) -> str:
-    nvrtc = load_nvrtc()
-    options = [f"--gpu-architecture={arch.replace('sm', 'compute')}", *extra_options]
-    return _text(_run_nvrtc(cuda, arch, options, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)[0])
+    return _compile(cuda, arch, "PTX", extra_options)[0].rstrip(b"\0").decode(errors="replace")
 
 
 def compile_cubin(cuda: str, arch: str) -> tuple[bytes, str]:
     """Compile CUDA source to the cubin that TVM would load. Also return what ptxas reported."""
-    nvrtc = load_nvrtc()
-    options = [f"--gpu-architecture={arch}"]
     try:
-        return _run_nvrtc(cuda, arch, options, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return _compile(cuda, arch, "CUBIN")
     except _AssemblerError as error:
         what, instruction = _read_ptxas_error(str(error), _compile_ptx(cuda, arch))
     where = None
     if instruction and read_marks(cuda):
         where = locate(instruction, _compile_ptx(cuda, arch, "--generate-line-info"), cuda)
-    raise SyncError(Finding("ptxas", "error", what, where))
+    raise SyncError(rules.finding("ptxas", what, where))
 
 
 def disassemble(cubin: bytes) -> str:
     """The SASS of a cubin."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        result = subprocess.run([find_nvdisasm(), "-c", file.name], capture_output=True, text=True)
-    if result.returncode:
-        raise RuntimeError(result.stderr.strip().partition("\n")[0] or "nvdisasm failed")
-    return result.stdout
+    nvdisasm = find_nvdisasm()
+
+    def run() -> bytes:
+        with tempfile.TemporaryFile() as file:
+            file.write(cubin)
+            file.flush()
+            command = [str(nvdisasm), "-c", "/dev/stdin"]
+            result = subprocess.run(command, stdin=file, capture_output=True)
+        if result.returncode:
+            first_line = result.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise RuntimeError(first_line or "nvdisasm failed")
+        return result.stdout
+
+    return cache.get_or_make((cache.fingerprint([nvdisasm]), cubin), run).decode(errors="replace")
 
 
 def _tvm_options() -> list[str]:
@@ -171,60 +164,54 @@ def _tvm_options() -> list[str]:
     ]
 
 
-class _Scratch:
-    """A temporary folder that lasts as long as this object."""
-
-    def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix="tirx-sync-")
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
-
-
-@functools.lru_cache(maxsize=8)
-def _precompiled_headers(_arch: str, *_includes: str) -> _Scratch:
-    """Where NVRTC keeps one precompiled header, which is 60 MB and valid in this process alone."""
-    return _Scratch()
-
-
 class _AssemblerError(Exception):
     """ptxas refused what NVRTC made. The argument is its log."""
 
 
-def _run_nvrtc(
-    cuda: str, arch: str, options: Sequence[str], get_size: Callable, get_output: Callable
+@functools.cache
+def _fingerprint(*headers: Path) -> str:
+    """The compiler and its headers. With the wheel installed, this does not load the compiler."""
+    libraries = set(filter(None, [_wheel_nvrtc()]))
+    if not libraries:
+        load_nvrtc()
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        libraries |= set(map(Path, re.findall(r"(?m) (/.*/libnvrtc\.so.*)$", maps.read())))
+    return cache.fingerprint([*sorted({library.resolve() for library in libraries}), *headers])
+
+
+def _compile(
+    cuda: str, arch: str, form: nvrtc_call.Form, extra_options: Sequence[str] = ()
 ) -> tuple[bytes, str]:
-    nvrtc = load_nvrtc()
-    includes = ["#include <cuda/std/cstdint>", "#include <cuda/std/limits>"]
-    includes += dict.fromkeys(_HEAVY_INCLUDE.findall(cuda))
-    body = re.sub(r"(?m)^ *#include <cuda\.h> *$", "", cuda)
-    source = "\n".join([*includes, *_HOST_DEFINITIONS, "#line 1", body])
+    """NVRTC's output and its log, from the cache if they are there."""
+    text = erase_marks(cuda)  # A kernel that moves in its file is still the same kernel.
+    headers, tvm_options = find_headers(), _tvm_options()
+    options = [
+        f"--gpu-architecture={arch.replace('sm', 'compute') if form == 'PTX' else arch}",
+        *extra_options,
+        *tvm_options,
+        *(f"-I{path}" for folder in headers for path in (folder, folder / "cccl")),
+        "--no-cache",  # The driver's cache would skip ptxas, and its report of registers.
+    ]
+    lean, full = prelude.lean(text), prelude.full(text)
 
-    scratch = _precompiled_headers(arch, *includes)
-    options = [*options, *_tvm_options()]
-    options += [f"-I{path}" for folder in find_headers() for path in (folder, folder / "cccl")]
-    # The driver's cache would skip ptxas, and with it the report of registers and spills.
-    options += ["--no-cache", "--pch", f"--pch-dir={scratch.path}", "--pch-messages=false"]
+    def run() -> bytes:
+        nvrtc = load_nvrtc()
+        result = nvrtc_call.run(nvrtc, lean, options, form) if lean else None
+        if result is None or (result.output is None and not _PTXAS_ERROR.search(result.log)):
+            key = (arch, *extra_options, *tvm_options, *prelude.includes(text))
+            result = nvrtc_call.run_with_header(nvrtc, full, options, form, key)
+        if result.output is not None:
+            return result.log.encode() + b"\0" + result.output
+        if _PTXAS_ERROR.search(result.log):
+            raise _AssemblerError(result.log)
+        raise _explain_nvrtc(result.log, cuda, arch)
 
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), SOURCE_NAME.encode(), 0, None, None)
-
-    def read(size: Callable, get: Callable) -> bytes:
-        data = bytearray(size(program)[1])
-        get(program, data)
-        return bytes(data)
-
-    try:
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(os.fsencode, options)])
-        log = _text(read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
-        if not failed:
-            return read(get_size, get_output), log
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-    if re.search(r"^ptxas .*(error|fatal) *:", log, re.MULTILINE):
-        raise _AssemblerError(log)
-    raise _explain_nvrtc(log or failed.name, cuda, arch)
-
-
-def _text(data: bytes | bytearray) -> str:
-    return data.rstrip(b"\0").decode(errors="replace")
+    if prelude.is_self_contained(text) and not any(map(_FILE_OPTION.match, tvm_options)):
+        packed = cache.get_or_make((_fingerprint(*headers), lean or "", full, *options), run)
+    else:
+        packed = run()
+    log, _, output = packed.partition(b"\0")
+    return output, log.decode()
 
 
 def _explain_nvrtc(log: str, cuda: str, arch: str) -> SyncError:
@@ -237,7 +224,7 @@ def _explain_nvrtc(log: str, cuda: str, arch: str) -> SyncError:
     if location and location.file == SOURCE_NAME:
         location = read_marks(cuda).get(location.line, location)
     message = f"NVRTC cannot compile the kernel for {arch}: {what}"
-    return SyncError(Finding("nvrtc", "error", message, location))
+    return SyncError(rules.finding("nvrtc", message, location))
 
 
 def _read_ptxas_error(log: str, ptx: str) -> tuple[str, str]:

@@ -1,8 +1,15 @@
 """ptxas on PTX text, through nvJitLink, so that no system toolkit is needed."""
 
+import ctypes
+
 from cuda.bindings import nvjitlink
 
 from tirx_sync import Finding, SyncError
+from tirx_sync.toolchain import nvidia
+
+for root in nvidia.wheel_roots():  # The binding looks for the wheel in site-packages alone.
+    for library in root.glob("lib/libnvJitLink.so.13"):
+        ctypes.CDLL(str(library))
 
 
 def assemble(ptx: str, arch: str) -> bytes:

@@ -147,7 +147,7 @@ print(nvidia.find_nvdisasm(), *nvidia.find_headers(), *libraries, sep="\\n")
 def test_the_wheels_suffice_with_the_system_toolkit_hidden(tmp_path):
     hidden = {"CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH", "LD_PRELOAD"}
     env = {name: value for name, value in os.environ.items() if name not in hidden}
-    env |= {"PATH": str(tmp_path), "CUDA_PATH": str(tmp_path)}
+    env |= {"PATH": str(tmp_path), "CUDA_PATH": str(tmp_path), "TIRX_SYNC_CACHE_MB": "0"}
     command = [sys.executable, "-c", _WITHOUT_TOOLKIT]
     here = Path(__file__).parents[1]
     result = subprocess.run(command, cwd=here, env=env, capture_output=True, text=True)
