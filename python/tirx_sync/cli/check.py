@@ -2,40 +2,145 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
 
-import tvm
-
-from ..checker import check
 from ..diagnostics import Finding, SyncError
-from . import kernel_files
+from .arguments import add_arch
+
+# In a folder, these are programs. Importing one would run it.
+_SCRIPTS = ("__main__.py", "setup.py")
 
 
-def run(specs: Sequence[str], arch: str, form: str) -> int:
-    """Print the findings, and give 1 if one is an error."""
-    findings = list(dict.fromkeys(finding for spec in specs for finding in _check(spec, arch)))
-    if form == "json":
-        print(json.dumps(list(map(_record, findings)), indent=2))
-    else:
-        for finding in findings:
-            print(_annotation(finding) if form == "github" else finding)
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser("check", help="report the synchronization faults in kernels")
+    parser.add_argument(
+        "kernels",
+        metavar="FILE.py[:KERNEL]",
+        nargs="+",
+        help="default: all of a file's kernels; a folder stands for the Python files under it",
+    )
+    add_arch(parser)
+    parser.add_argument(
+        "--format", choices=("text", "json", "github"), default="text", help="default: %(default)s"
+    )
+    parser.set_defaults(run=run)
+
+
+@dataclass
+class _Outcome:
+    """``failures`` say why a file was not checked to its end."""
+
+    findings: list[Finding] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    has_kernel: bool = False
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the findings. Give 1 if one is an error, but exit with 2 if a file went unchecked."""
+    from .kernel_files import NO_KERNEL
+
+    outcomes = {
+        given: [_check_in_a_fork(spec, args.arch) for spec in _expand(given)]
+        for given in dict.fromkeys(args.kernels)
+    }
+    every = [outcome for group in outcomes.values() for outcome in group]
+    findings = list(dict.fromkeys(finding for each in every for finding in each.findings))
+    failures = [failure for each in every for failure in each.failures]
+    unchecked = sum(bool(each.failures) for each in every)
+    empty = [
+        f"{given} has {NO_KERNEL}"
+        for given, group in outcomes.items()
+        if not any(each.has_kernel or each.findings or each.failures for each in group)
+    ]
+    if len(empty) == len(outcomes):
+        args.error("\n".join(empty))
+    for message in empty:
+        print(f"note: {message}", file=sys.stderr)
+
     errors = sum(finding.severity == "error" for finding in findings)
-    if form == "text":
-        print(f"{_count(errors, 'error')}, {_count(len(findings) - errors, 'warning')}")
+    if args.format == "json":
+        print(json.dumps(list(map(_record, findings)), indent=2))
+    elif args.format == "github":
+        for line in (*map(_annotation, findings), *(f"::error::{_escape(f)}" for f in failures)):
+            print(line)
+    else:
+        summary = f"{_count(errors, 'error')}, {_count(len(findings) - errors, 'warning')}"
+        summary += f", {_count(unchecked, 'file')} not fully checked" if unchecked else ""
+        print(*findings, summary, sep="\n")
+    if failures:
+        sys.stdout.flush()
+        print(*(f"tirx-sync check: error: {each}" for each in failures), sep="\n", file=sys.stderr)
+        sys.exit(2)
     return int(errors > 0)
 
 
-def _check(spec: str, arch: str) -> Iterator[Finding]:
-    try:
-        for kernel in kernel_files.load(spec).values():
-            functions = kernel.functions.values() if isinstance(kernel, tvm.IRModule) else [kernel]
-            for func in functions:
-                if isinstance(func, tvm.tirx.PrimFunc):
-                    yield from check(func, arch)
-    except SyncError as error:  # An intrinsic refused its arguments while the file was traced.
-        yield from error.findings
+def _expand(given: str) -> Iterator[str]:
+    """``given``, or if it is a folder the Python files under it, outside hidden ones and venvs."""
+    if not os.path.isdir(given):
+        yield given
+    for top, folders, files in os.walk(given):
+        visible = (name for name in folders if not name.startswith("."))
+        folders[:] = sorted(name for name in visible if not Path(top, name, "pyvenv.cfg").exists())
+        for name in sorted(files):
+            if name.endswith(".py") and name[0] != "." and name not in _SCRIPTS:
+                yield os.path.join(top, name)
+
+
+def _check_in_a_fork(spec: str, arch: str) -> _Outcome:
+    """Give each file a process, so that what it imports, changes or ends affects no other."""
+    import multiprocessing
+
+    from .. import checker  # noqa: F401  (so that it is imported once, and not in each fork)
+
+    def child() -> None:
+        os.dup2(2, 1)  # Our own output may be piped.
+        outcome = _check(spec, arch)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        sender.send(outcome)
+        os._exit(0)  # The file's threads may never end.
+
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=child)
+    with receiver:
+        with sender:
+            process.start()
+        try:
+            return receiver.recv()
+        except EOFError:
+            process.join()
+            return _Outcome(failures=[f"{spec} ended its process, with status {process.exitcode}"])
+        finally:
+            process.kill()
+            process.join()
+
+
+def _check(spec: str, arch: str) -> _Outcome:
+    import tvm
+
+    from ..checker import check
+    from . import kernel_files
+
+    kernels, refusals, failure = kernel_files.load(spec)
+    outcome = _Outcome(failures=[failure] if failure else [], has_kernel=bool(kernels))
+    for name, kernel in kernels.items():
+        for func in kernel.functions.values() if isinstance(kernel, tvm.IRModule) else [kernel]:
+            try:
+                outcome.findings += check(func, arch) if isinstance(func, tvm.tirx.PrimFunc) else []
+            except SyncError as error:
+                outcome.findings += error.findings
+            except Exception as error:
+                reason = kernel_files.describe(error)
+                outcome.failures.append(f"cannot check {name} in {spec}: {reason}")
+    outcome.findings += refusals
+    return outcome
 
 
 def _count(number: int, noun: str) -> str:

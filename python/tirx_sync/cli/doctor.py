@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib.metadata
 import platform
 import subprocess
@@ -10,7 +11,12 @@ from collections.abc import Callable
 from ..toolchain import gpu, nvidia
 
 
-def run() -> int:
+def add_parser(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser("doctor", help="show versions, the toolchain and the GPUs")
+    parser.set_defaults(run=run)
+
+
+def run(_args: argparse.Namespace) -> int:
     """Print one line for each part. Return 1 if one that the package needs is broken."""
     probes: dict[str, Callable[[], object]] = {
         "tirx-sync": lambda: importlib.metadata.version("tirx-sync"),

@@ -36,6 +36,11 @@ _MARKED = (
 _marking = contextvars.ContextVar("marking", default=False)
 
 
+def is_library(file: str) -> bool:
+    """Whether ``file`` is part of TVM, or of this package's intrinsics and protocols."""
+    return file.startswith(_LIBRARIES)
+
+
 def location(span: tvm.ir.Span | tvm.ir.SequentialSpan | None) -> Location | None:
     """The user's line for a span, if it has one.
 
@@ -44,7 +49,7 @@ def location(span: tvm.ir.Span | tvm.ir.SequentialSpan | None) -> Location | Non
     """
     if isinstance(span, tvm.ir.SequentialSpan):
         return next(filter(None, map(location, reversed(span.spans))), None)
-    if span is None or span.source_name is None or span.source_name.name.startswith(_LIBRARIES):
+    if span is None or span.source_name is None or is_library(span.source_name.name):
         return None
     return Location(str(span.source_name.name), span.line)
 

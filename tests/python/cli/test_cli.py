@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -38,7 +39,7 @@ def test_a_file_imports_its_neighbours_and_is_not_run_as_main(tmp_path, capsys):
     (tmp_path / "neighbour_of_a_kernel.py").write_text("STATEMENT = '*p = 41 + 1;'")
     (tmp_path / "factory.py").write_text(
         "from neighbour_of_a_kernel import STATEMENT\n"
-        "from stock_kernels import calling\n"
+        "from support.stock_kernels import calling\n"
         "assert __name__ != '__main__'\n"
         "print('chatter')\n"
         "def make(): return calling(STATEMENT)\n"
@@ -51,7 +52,9 @@ def test_a_file_imports_its_neighbours_and_is_not_run_as_main(tmp_path, capsys):
 
 def test_a_faulty_kernel_exits_with_1_and_no_traceback(tmp_path, capsys):
     file = tmp_path / "faulty.py"
-    file.write_text("import stock_kernels\nkernel = stock_kernels.calling('unknown();')")
+    file.write_text(
+        "from support import stock_kernels\nkernel = stock_kernels.calling('unknown();')"
+    )
     assert cli.main(["emit", str(file), "--arch=sm_90a"]) == 1
     assert '"unknown" is undefined' in capsys.readouterr().err
 
@@ -83,7 +86,10 @@ def test_a_faulty_command_exits_with_2_and_says_why(arguments, message, capsys):
 
 @pytest.mark.parametrize(
     "source, message",
-    [("", "no prim_func"), ("from stock_kernels import reverse as a, reverse as b", "has a, b")],
+    [
+        ("", "no prim_func"),
+        ("from support.stock_kernels import reverse as a, reverse as b", "has a, b"),
+    ],
 )
 def test_emit_needs_exactly_one_kernel(tmp_path, source, message, capsys):
     (tmp_path / "kernels.py").write_text(source)
@@ -106,3 +112,26 @@ def test_doctor_goes_on_past_a_broken_part_and_exits_with_1(monkeypatch, capsys)
     assert cli.main(["doctor"]) == 1
     output = capsys.readouterr().out
     assert "FAILED: the CUDA 13 headers were not found" in output and "GPUs" in output
+
+
+def test_help_imports_nothing_heavy():
+    program = "import sys, tirx_sync.cli; print({'tvm', 'torch', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [("import sys; sys.exit(0)", "sys.exit(0)"), ("\n1 / 0", "k.py:2: ZeroDivisionError")],
+)
+def test_emit_says_why_a_file_cannot_be_imported(source, message, tmp_path, capsys):
+    (tmp_path / "k.py").write_text(source)
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["emit", str(tmp_path / "k.py")])
+    assert message in capsys.readouterr().err
+
+
+def test_emit_reports_what_tvm_refuses(tmp_path, capsys):
+    source = "from tvm.script import tirx as T\n@T.prim_func\ndef f():\n    T.evaluate(0)"
+    (tmp_path / "host.py").write_text(source)
+    assert cli.main(["emit", str(tmp_path / "host.py")]) == 1
+    assert "T.device_entry()" in capsys.readouterr().err

@@ -1,0 +1,112 @@
+"""`tirx-sync check` on files and folders as projects have them."""
+
+import json
+
+import pytest
+
+from tirx_sync.cli import main
+
+KERNEL = """\
+from tvm.script import tirx as T
+{}
+@T.prim_func
+def kernel():
+    T.device_entry()
+    T.cta_id([1])
+    tx = T.thread_id([128])
+    if tx < THREADS:
+        T.cuda.cta_sync()
+"""
+FAULTY = KERNEL.format("THREADS = 32")
+RULE = "[divergent-barrier]"
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+
+    def run(files, *arguments):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        try:
+            status = main(["check", *(arguments or files)])
+        except SystemExit as exit:
+            status = exit.code
+        out, err = capfd.readouterr()
+        assert "Traceback" not in err
+        return status, out, err
+
+    return run
+
+
+@pytest.mark.parametrize("order", [("a/k.py", "b/k.py"), ("b/k.py", "a/k.py")])
+def test_each_file_imports_its_own_neighbours(check, order):
+    files = dict.fromkeys(order, KERNEL.format("from config import THREADS"))
+    files |= {"a/config.py": "THREADS = 128", "b/config.py": "THREADS = 32"}
+    status, out, _ = check(files, *order)
+    assert status == 1 and "b/k.py:9" in out and "a/k.py" not in out
+
+
+@pytest.mark.parametrize(
+    "name, content, reason",
+    [
+        ("bad.py", "import sys\nsys.exit(0)", "bad.py:2: it calls sys.exit(0)"),
+        ("bad.py", "import os\nos._exit(0)", "ended its process"),
+        ("bad.py", "import absent", "bad.py:1: ModuleNotFoundError: No module named 'absent'"),
+        ("bad.py", "import json\njson.loads('')", "bad.py:2: JSONDecodeError"),
+        ("bad.py", "\ndef f(:", "line 2"),
+        ("bad.py", FAULTY.encode("utf-16"), "save it as UTF-8"),
+        ("bad.cu", "// It's CUDA.", "bad.cu is not valid Python"),
+        ("bad.cubin", b"\x7fELF\0\xff", "bad.cubin is not valid Python"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_file_that_cannot_be_imported_fails_and_hides_no_other(check, name, content, reason):
+    status, out, err = check({name: content, "k.py": FAULTY})
+    assert status == 2 and reason in err
+    assert RULE in out and "1 file not fully checked" in out
+
+
+def test_the_kernels_before_an_exit_are_checked(check):
+    status, out, _ = check({"k.py": FAULTY + "raise SystemExit"})
+    assert status == 2 and RULE in out
+
+
+def test_a_file_sees_none_of_our_arguments_and_cannot_spoil_our_output(check):
+    preamble = "import argparse, os; argparse.ArgumentParser().parse_args(); os.write(1, b'!')\n"
+    status, out, _ = check({"k.py": preamble + FAULTY}, "k.py", "--format=json")
+    assert status == 1 and len(json.loads(out)) == 1
+
+
+@pytest.mark.parametrize("init", ["", "from .sub import k"])
+@pytest.mark.parametrize("module", ["..sizes", "pkg.sizes"])
+@pytest.mark.parametrize("arguments", [(), ("src",), ("src/pkg/sub/k.py:kernel",)])
+def test_a_package_is_imported_as_one(check, init, module, arguments):
+    files = {
+        "src/pkg/__init__.py": init,
+        "src/pkg/sizes.py": "THREADS = 32",
+        "src/pkg/sub/__init__.py": "",
+        "src/pkg/sub/k.py": KERNEL.format(f"from {module} import THREADS"),
+    }
+    status, out, _ = check(files, *arguments)
+    assert status == 1 and out.count(RULE) == 1
+
+
+@pytest.mark.parametrize("package, module", [("p", ".sizes"), ("p", "p.sizes"), ("json", ".sizes")])
+def test_a_package_needs_no_init_and_no_name_of_its_own(check, package, module):
+    kernel = KERNEL.format(f"from {module} import THREADS")
+    status, out, _ = check({f"{package}/k.py": kernel, f"{package}/sizes.py": "THREADS = 32"})
+    assert status == 1 and RULE in out
+
+
+def test_a_folder_leaves_out_programs_and_environments(check):
+    others = ("setup.py", "p/__main__.py", ".git/a.py", "env/a.py", "env/pyvenv.cfg", "a.txt")
+    status, out, _ = check({"p/k.py": FAULTY, **dict.fromkeys(others, "1 / 0")}, ".")
+    assert status == 1 and RULE in out
+
+
+def test_files_without_a_kernel_are_noted_and_alone_are_an_error(check):
+    status, _, err = check({"a.py": "", "k.py": KERNEL.format("THREADS = 128")})
+    assert status == 0 and "a.py has no prim_func" in err
+    assert check({"a.py": "", "b.py": ""})[0] == 2
