@@ -12,10 +12,10 @@ include(cmake/Tvm.cmake)
 include(cmake/Library.cmake)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
-list(FILTER core_sources EXCLUDE REGEX "/src/shim/[^/]*$")
+list(FILTER core_sources EXCLUDE REGEX "/src/bindings/tvm/[^/]*$")
 tirx_sync_add_library(tirx_sync_sim ${core_sources})
 # As one unit, the race detector compiles faster and its hot path is inlined across its files.
-file(GLOB race_sources src/race/*.cc)
+file(GLOB race_sources src/analysis/race/*.cc)
 set_source_files_properties(${race_sources} PROPERTIES UNITY_GROUP race)
 set_target_properties(tirx_sync_sim PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_precompile_headers(
@@ -31,7 +31,7 @@ if(TIRX_SYNC_SANITIZE)
   target_link_options(tirx_sync_sim PRIVATE ${sanitize})
 endif()
 
-file(GLOB shim_sources CONFIGURE_DEPENDS src/shim/*.cc)
+file(GLOB shim_sources CONFIGURE_DEPENDS src/bindings/tvm/*.cc)
 tirx_sync_add_library(tirx_sync_shim ${shim_sources})
 target_include_directories(tirx_sync_shim SYSTEM PRIVATE "${TVM_DIR}/include")
 target_link_libraries(tirx_sync_shim PRIVATE "${TVM_DIR}/lib/libtvm_runtime.so")

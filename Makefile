@@ -34,6 +34,7 @@ lint: $(DEVELOPMENT)
 	$(BIN)/ruff format --check .
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python .ci/check_layers.py
 	$(BIN)/mypy
 
 format: $(DEVELOPMENT)

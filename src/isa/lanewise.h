@@ -4,8 +4,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "core/decoder.h"
-#include "core/warp.h"
+#include "machine/warp.h"
+#include "program/decoder.h"
 
 namespace sim {
 

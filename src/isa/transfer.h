@@ -1,9 +1,9 @@
 // What ld, st, atom, red and multimem share: qualifiers, and elements in memory.
 #pragma once
 
-#include "core/machine.h"
-#include "core/numeric.h"
+#include "base/numeric.h"
 #include "isa/lanewise.h"
+#include "machine/machine.h"
 
 namespace sim {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/base.h"
-#include "core/finding.h"
+#include "base/base.h"
+#include "base/finding.h"
 
 namespace sim::ptx {
 namespace {

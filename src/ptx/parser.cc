@@ -3,7 +3,7 @@
 #include <array>
 #include <charconv>
 
-#include "core/finding.h"
+#include "base/finding.h"
 #include "ptx/values.h"
 
 namespace sim::ptx {

@@ -8,8 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/base.h"
-#include "core/types.h"
+#include "base/base.h"
+#include "base/types.h"
 
 namespace sim::ptx {
 

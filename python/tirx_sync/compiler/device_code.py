@@ -12,7 +12,6 @@ Rule = Callable[[tirx.Stmt, tvm_ffi.StructuralMutator], tirx.Stmt]
 """Gives a statement's replacement. It reaches the children through ``mutator.default_mutate``."""
 
 _KERNEL_ATTRIBUTES = ("tirx.device_entry", "thread_extent")
-_STOCK_TMEM_MOVES = ("tirx.ptx.tcgen05_ld", "tirx.ptx.tcgen05_st")
 _SKIP_EXPRESSIONS = (tvm.ir.Expr, lambda expr, _mutator: expr)
 
 
@@ -21,24 +20,6 @@ def starts_kernel(stmt: tirx.Stmt) -> bool:
     if isinstance(stmt, tirx.For):
         return stmt.kind == tirx.ForKind.THREAD_BINDING
     return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key in _KERNEL_ATTRIBUTES
-
-
-def moves_tmem_as_tvm_does(module: tvm.IRModule) -> bool:
-    """Whether a kernel has TVM's own ``tcgen05.ld`` or ``st``, or a tile primitive's.
-
-    By TVM's convention those leave the warp's quarter of the lanes out of the address.
-    """
-    calls: list[tvm.ir.Call | tirx.TilePrimitiveCall] = []
-    for func in module.functions.values():
-        tvm_ffi.structural_walk(func, ((tvm.ir.Call, tirx.TilePrimitiveCall), calls.append))
-
-    def moves_tmem(call: tvm.ir.Call | tirx.TilePrimitiveCall) -> bool:
-        if isinstance(call, tvm.ir.Call):
-            return getattr(call.op, "name", "").startswith(_STOCK_TMEM_MOVES)
-        scopes = {arg.source.scope() for arg in call.args if isinstance(arg, tvm.ir.TensorRegion)}
-        return {"tmem", "local"} <= scopes
-
-    return any(map(moves_tmem, calls))
 
 
 def rewrite(func: tirx.PrimFunc, types: tuple[type, ...], rule: Rule) -> tirx.PrimFunc:

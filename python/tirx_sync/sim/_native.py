@@ -12,6 +12,7 @@ from typing import Any
 
 import tvm_ffi
 
+from .. import rules
 from ..diagnostics import Finding, Location, SyncError
 
 
@@ -36,13 +37,13 @@ def shim() -> Any:
 
 
 def to_finding(fields: Sequence[Any], seed: int | None = None) -> Finding:
-    rule, is_error, message, file, line, fix = fields
-    return Finding(
-        rule=str(rule),
-        severity="error" if is_error else "warning",
-        message=bytes(message).decode(errors="backslashreplace"),
-        location=Location(os.fsdecode(bytes(file)), line) if file else None,
+    rule, downgraded, message, file, line, fix = fields
+    return rules.finding(
+        str(rule),
+        bytes(message).decode(errors="backslashreplace"),
+        Location(os.fsdecode(bytes(file)), line) if file else None,
         fix=str(fix),
+        downgraded=downgraded,
         seed=seed,
     )
 

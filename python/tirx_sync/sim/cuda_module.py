@@ -37,15 +37,11 @@ _WIDTHS = {0: (32, 64), 1: (32,), 2: (32, 64)}  # That TVM passes, by DLPack's t
 
 @dataclass(frozen=True)
 class Stream:
-    """Where launches go. ``launched`` is called after each is queued.
-
-    With ``implied_quarter``, a TMEM lane below 32 stands for the warp's own quarter.
-    """
+    """Where launches go. ``launched`` is called after each is queued."""
 
     system: System
     gpu: int
     launched: Callable[[], object] = lambda: None
-    implied_quarter: bool = True
 
 
 current_stream: contextvars.ContextVar[Stream] = contextvars.ContextVar("tirx_sync.sim.stream")
@@ -123,9 +119,7 @@ def _launch(
     parameters = code.parameters(name)
     packed = [signature.pack(i, args[i], parameter.size) for i, parameter in enumerate(parameters)]
     target, shape = stream(), signature.shape(args[len(packed) :])
-    target.system.enqueue(
-        code, name, target.gpu, shape, packed, implied_quarter=target.implied_quarter
-    )
+    target.system.enqueue(code, name, target.gpu, shape, packed)
     target.launched()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from ..compiler import cuda_source, device_code, options
+from ..compiler import cuda_source, options
 from . import cuda_module, tvm_device
 from ._native import shim
 from .arrays import HostArray
@@ -26,10 +26,9 @@ class Compiled:
     module: tvm.runtime.Module
     entry: str
     names: list[str]
-    implied_quarter: bool
 
     def call(self, system: System, gpu: int, args: list[Any]) -> None:
-        token = current_stream.set(Stream(system, gpu, implied_quarter=self.implied_quarter))
+        token = current_stream.set(Stream(system, gpu))
         try:
             self.module[self.entry](*args)
         finally:
@@ -73,7 +72,7 @@ def _compile(source: _Source, arch: str) -> Compiled:
         tvm_device.serve_workspaces()
     entry = str(source.entry.attrs.get("global_symbol", "main"))
     names = [parameter.name for parameter in source.entry.params]
-    return Compiled(host, entry, names, device_code.moves_tmem_as_tvm_does(source.module))
+    return Compiled(host, entry, names)
 
 
 def device_tensor(array: HostArray, address: int, name: str, gpu: int) -> tvm_ffi.Tensor:

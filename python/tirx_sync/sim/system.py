@@ -120,14 +120,12 @@ class System:
         gpu: int,
         shape: LaunchShape,
         args: Sequence[bytes],
-        *,
-        implied_quarter: bool = False,
     ) -> None:
         extents = _three("grid", shape.grid) + _three("block", shape.block)
         if shape.cluster is not None:
             extents += _three("cluster", shape.cluster)
         smem = check_integer("smem", shape.smem, 0, 2**31 - 1)
-        launch = (kernel, gpu, extents, smem, bool(shape.cooperative), implied_quarter, list(args))
+        launch = (kernel, gpu, extents, smem, bool(shape.cooperative), list(args))
         unwrap(core().enqueue(self.handle, program.handle, *launch))
         self._queued = True
 

@@ -13,7 +13,7 @@ from ..diagnostics import Finding
 
 _WAIT, _SIGNAL, _ASYNC = range(3)
 _CATEGORIES = ("wait", "signal", "async")
-_LAYOUT = struct.Struct("=2Q7I3B?")  # `Timeline::Span` in src/race/timeline.h.
+_LAYOUT = struct.Struct("=2Q7I3B?")  # `Timeline::Span` in src/analysis/timeline/timeline.h.
 
 
 class _Span(NamedTuple):

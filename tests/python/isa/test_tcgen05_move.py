@@ -106,9 +106,9 @@ def test_a_bad_address_stops_the_run(address, rule, message):
     assert rule in [finding.rule for finding in error.value.findings]
 
 
-def test_an_address_that_omits_the_quarter_is_an_error_but_the_run_goes_on():
+def test_an_address_that_omits_the_quarter_is_a_warning_and_the_run_goes_on():
     rig = Rig(sim.run_ptx)
-    with pytest.raises(SyncError, match="lanes 0 to 31 are outside"):
+    with pytest.warns(SyncWarning, match="lanes 0 to 31 are outside"):
         rig.run(load_at("mov.u32 %to, %tmem;"), strict=True)
     rig = Rig(sim.run_ptx)
     with pytest.warns(SyncWarning, match="tmem-lane"):

@@ -1,0 +1,135 @@
+#include "analysis/timeline/timeline.h"
+
+#include "machine/machine.h"
+
+namespace sim {
+namespace {
+
+constexpr size_t kSpansKept = 1 << 16;
+
+struct LastSpan : Extension {
+  uint64_t number = 0;
+  const Inst* inst = nullptr;
+};
+
+}  // namespace
+
+Timeline::Result Timeline::Take() {
+  Result result{"", std::move(names_), dropped_};
+  for (const Span& span : spans_)
+    result.spans.append(reinterpret_cast<const char*>(&span), sizeof span);
+  *this = {};
+  return result;
+}
+
+Timeline::Span* Timeline::Find(uint64_t number) {
+  return number > dropped_ ? &spans_[number - dropped_ - 1] : nullptr;
+}
+
+Timeline::Span* Timeline::Last(Warp& warp, const Inst& inst) {
+  LastSpan& last = warp.state.Get<LastSpan>();
+  return last.inst == &inst ? Find(last.number) : nullptr;
+}
+
+Timeline::Span& Timeline::Add(Warp& warp, Mask lanes, const Inst& inst, Kind kind) {
+  auto [name, fresh] = insts_.try_emplace(&inst, names_.size());
+  if (fresh) names_.push_back(Str(inst.origin->opcode, " ", Where(inst)));
+  if (spans_.size() == kSpansKept) {
+    spans_.pop_front();
+    ++dropped_;
+  }
+  const Cta& cta = warp.cta;
+  uint64_t now = warp.machine.steps;
+  return spans_.emplace_back(Span{now,
+                                  now,
+                                  {cta.id.x, cta.id.y, cta.id.z},
+                                  name->second,
+                                  0,
+                                  0,
+                                  lanes,
+                                  uint8_t(cta.launch.device),
+                                  uint8_t(warp.index),
+                                  kind,
+                                  false});
+}
+
+Timeline::Span& Timeline::Note(Warp& warp, Mask lanes, const Inst& inst, Kind kind) {
+  Span& span = Add(warp, lanes, inst, kind);
+  LastSpan& last = warp.state.Get<LastSpan>();
+  last.number = dropped_ + spans_.size();
+  last.inst = &inst;
+  return span;
+}
+
+// A flag in global memory goes by its buffer alone, which keeps the names few.
+uint32_t Timeline::NameOf(const Ref& ref) {
+  using Key = std::pair<const void*, uint64_t>;
+  Key key = ref.cta ? Key{ref.cta->launch.kernel.get(), MapShared(ref.address, ref.cta->rank)}
+                    : Key{ref.allocation, 0};
+  auto [name, fresh] = objects_.try_emplace(key, names_.size());
+  if (fresh && !ref.cta) names_.push_back(ref.allocation->name);
+  if (fresh && ref.cta) {
+    std::string place = Describe(ref);
+    names_.push_back(Str(place.substr(0, place.rfind(" of block")), " of rank ", ref.cta->rank));
+  }
+  return name->second;
+}
+
+// Polls of a flag make one span, from the first to the last.
+void Timeline::OnAccess(const AccessEvent& event) {
+  const Agent& agent = event.agent;
+  if (event.order.sem == Sem::kWeak || agent.op || !(event.ref.cta || event.ref.allocation)) return;
+  bool polls = event.kind == AccessKind::kRead;
+  Span* span = Last(agent.warp, agent.inst);
+  if (!span || (!polls && span->lanes >= Bit(agent.lane))) {
+    span = &Note(agent.warp, 0, agent.inst, polls ? kWait : kSignal);
+    span->object = NameOf(event.ref);
+  }
+  span->lanes |= Bit(agent.lane);
+  span->end = agent.warp.machine.steps;
+}
+
+void Timeline::OnBarrier(const BarrierEvent& event) {
+  if (event.step == BarrierEvent::kComplete) return;
+
+  Span* span = event.step == BarrierEvent::kResume ? Last(event.warp, event.inst) : nullptr;
+  if (!span) {
+    bool waits = event.inst.traits.waits;
+    span = &Note(event.warp, event.lanes, event.inst, waits ? kWait : kSignal);
+    span->phase = static_cast<uint32_t>(event.round);
+  }
+  span->end = event.warp.machine.steps;
+  span->open = span->kind == kWait && event.step == BarrierEvent::kArrive;
+}
+
+void Timeline::OnMBarrier(const MBarrierEvent& event) {
+  const Agent& agent = event.agent;
+  bool passed = event.kind == MBarrierEvent::kWaitPassed;
+  bool waits = passed || event.kind == MBarrierEvent::kWaitFailed;
+  if (!waits && event.kind != MBarrierEvent::kArrive && event.kind != MBarrierEvent::kCompleteTx)
+    return;
+  Span* span = agent.op ? nullptr : Last(agent.warp, agent.inst);
+  if (!span || (waits ? !span->open : span->lanes >= event.lanes)) {
+    span = agent.op ? &Add(agent.warp, 0, agent.inst, kSignal)
+                    : &Note(agent.warp, 0, agent.inst, waits ? kWait : kSignal);
+    span->object = NameOf(event.ref);
+  }
+  span->lanes |= event.lanes;
+  span->phase = static_cast<uint32_t>(event.barrier.phase - (passed && event.barrier.phase));
+  span->end = agent.warp.machine.steps;
+  span->open = waits && !passed;
+}
+
+void Timeline::OnAsyncIssue(const AsyncOp& op) {
+  Note(op.warp, op.lanes, op.inst, kAsync).open = true;
+  ops_[&op] = dropped_ + spans_.size();
+}
+
+void Timeline::OnAsyncComplete(const AsyncOp& op) {
+  if (Span* span = Find(ops_.extract(&op).mapped())) {
+    span->end = op.warp.machine.steps;
+    span->open = false;
+  }
+}
+
+}  // namespace sim

@@ -1,0 +1,271 @@
+// Tiled TMA: cp.async.bulk.tensor and its relatives, and the instructions that edit tensor maps.
+#include <algorithm>
+#include <cstddef>
+
+#include "isa/copy/tensor_box.h"
+#include "isa/issue.h"
+#include "isa/transfer.h"
+
+namespace sim {
+namespace {
+
+struct TensorForm {
+  int coordinates = 0;
+  bool four_rows = false;
+  bool multicast = false;
+  bool pair = false;
+  std::optional<ReduceOp> reduce;
+};
+
+struct Coordinates {
+  // They follow the map's address, which is operand `map`.
+  Coordinates(const Agent& agent, int map) : count(agent.inst.Attached<TensorForm>().coordinates) {
+    for (int i = 0; i < count; ++i) {
+      values[i] = agent.warp.Get(agent.inst.ops[map + 1 + i], agent.lane);
+    }
+  }
+  std::span<const int32_t> span() const { return {values, values + count}; }
+
+  int count;
+  int32_t values[TensorMap::kMaxRank];
+};
+
+TensorBox BoxOf(const Agent& agent, int map) {
+  return {agent, agent.warp.Address(agent.inst.ops[map], agent.lane),
+          Coordinates(agent, map).span(), agent.inst.Attached<TensorForm>().four_rows};
+}
+
+// Operands: destination, map, coordinates, mbarrier, multicast mask.
+class TensorLoad : public AsyncOp {
+ public:
+  TensorLoad(Warp& warp, int lane, const Inst& inst)
+      : AsyncOp(warp, Bit(lane), inst),
+        box_(BoxOf(agent(), 1)),
+        start_(Resolve(agent(), inst.space, warp.Address(inst.ops[0], lane), kChunk, kChunk)),
+        tile_(box_.Tile(agent(), start_)),
+        receivers_(agent(), *start_.cta, 2 + form().coordinates, form().multicast, form().pair) {}
+
+  void Complete() override {
+    box_.DeclareMapRead(agent());
+    std::vector<uint8_t> bytes = box_.Fetch(agent());
+    for (Cta* cta : receivers_.ctas) tile_.Write(agent(), *cta, bytes.data());
+    receivers_.Signal(agent(), box_.bytes());
+  }
+
+ private:
+  const TensorForm& form() const { return inst.Attached<TensorForm>(); }
+
+  TensorBox box_;
+  Ref start_;
+  SharedTile tile_;
+  Receivers receivers_;
+};
+
+// Operands: map, coordinates, source.
+class TensorStore : public AsyncOp {
+ public:
+  TensorStore(Warp& warp, int lane, const Inst& inst)
+      : AsyncOp(warp, Bit(lane), inst), box_(BoxOf(agent(), 0)) {
+    const auto& form = inst.Attached<TensorForm>();
+    uint64_t source = warp.Address(inst.ops[1 + form.coordinates], lane);
+    tile_ = box_.Tile(agent(), Resolve(agent(), Space::kShared, source, kChunk, kChunk));
+    if (int32_t least = std::ranges::min(Coordinates(agent(), 0).span()); least < 0) {
+      Fail(agent(), "out-of-bounds", Str("a store cannot start at the coordinate ", least));
+    }
+    if (box_.map.element == TensorMap::kB4Padded) {
+      Fail(agent(), "tensor-map", "padded 4-bit elements can only be loaded");
+    }
+    RoundRowsUp();
+    if (!form.reduce) return;
+    bool flush =
+        box_.map.element == TensorMap::kF32Flush || box_.map.element == TensorMap::kTF32Flush;
+    reduction_ = {*form.reduce, box_.map.type(), flush};
+    if (!reduction_->IsValid()) {
+      Fail(agent(), "tensor-map",
+           Str("this reduction cannot work on a map of ", Info(reduction_->type).name));
+    }
+  }
+
+  void ReadSource() override {
+    box_.DeclareMapRead(agent());
+    bytes_.resize(tile_.bytes());
+    tile_.Read(agent(), warp.cta, bytes_.data());
+  }
+
+  void Complete() override {
+    box_.Pack(bytes_);
+    for (const TensorBox::Run& run : box_.runs) {
+      Deposit(agent(), run.global, &bytes_[run.at], run.size, reduction_,
+              BulkOrder(reduction_.has_value()));
+    }
+  }
+
+ private:
+  // Hardware clips a store to whole chunks. What would land outside the buffer is dropped here.
+  void RoundRowsUp() {
+    if (box_.runs.empty() || box_.map.padded() || box_.runs[0].size % kChunk == 0) return;
+    uint32_t size = AlignUp(box_.runs[0].size, kChunk);
+    Flag(
+        agent(), "tma-ragged-store",
+        Str("it also writes the ", size - box_.runs[0].size, " bytes after each row of the tensor"),
+        "make the tensor's innermost size a multiple of 16 bytes, or keep nothing there");
+    for (TensorBox::Run& run : box_.runs) {
+      const Allocation& buffer = *run.global.allocation;
+      uint64_t room = buffer.address + buffer.size - run.global.address;
+      run.size = std::min<uint64_t>(size, room - room % Bytes(box_.map.type()));
+    }
+  }
+
+  TensorBox box_;
+  SharedTile tile_;
+  std::optional<Reduction> reduction_;
+  std::vector<uint8_t> bytes_;
+};
+
+// Takes the dimension, the mode and `[map, {coordinates}]`.
+TensorForm TakeTensor(Decoder& d, std::string_view four_rows_mode) {
+  TensorForm form;
+  int rank = 1 + d.ExpectOneOf({"1d", "2d", "3d", "4d", "5d"});
+  form.four_rows = !d.Accept("tile") && rank == 2 && d.Accept(four_rows_mode);
+  for (const char* mode : {"im2col", "im2col::w", "im2col::w::128", "im2col_no_offs"}) {
+    if (d.Accept(mode)) d.Refuse(Str("the mode .", mode, " is not modelled"));
+  }
+  form.coordinates = d.TensorAddress();
+  if (int expected = form.four_rows ? 5 : rank; form.coordinates != expected) {
+    d.Refuse(Str("it takes ", expected, " coordinates, not ", form.coordinates));
+  }
+  return form;
+}
+
+void DecodeStore(Decoder& d, std::optional<ReduceOp> reduce) {
+  d.Expect("global");
+  d.ExpectOneOf({"shared::cta", "shared"});
+  TensorForm form = TakeTensor(d, "tile::scatter4");
+  form.reduce = reduce;
+  d.Address();
+  TakeCacheHint(d);
+  d.Attach(form);
+  IssuePerLane<TensorStore>(d, AsyncKind::kBulkGroup);
+}
+
+void DecodeCopy(Decoder& d) {
+  if (d.Accept("bulk_group")) return DecodeStore(d, std::nullopt);
+  d.Expect("mbarrier::complete_tx::bytes");
+  d.Expect("global");
+  TakeSharedSpace(d);
+  d.Address();
+  TensorForm form = TakeTensor(d, "tile::gather4");
+  form.pair = d.Choose({"cta_group::1", "cta_group::2"}) == 1;
+  form.multicast = TakeReceivers(d);
+  TakeCacheHint(d);
+  d.Attach(form);
+  IssuePerLane<TensorLoad>(d, AsyncKind::kMBarrier);
+}
+
+void DecodePrefetch(Decoder& d) {
+  d.Expect("L2");
+  d.Expect("global");
+  d.Attach(TakeTensor(d, "tile::gather4"));
+  TakeCacheHint(d);
+  d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
+    for (int lane : Lanes(lanes)) BoxOf({warp, lane, inst}, 0);
+  };
+}
+
+// Where tensormap.replace writes, and whether it stores the value less one.
+struct Field {
+  std::string_view name;
+  size_t offset, size, count;
+  bool less_one = false;
+};
+
+constexpr Field kFields[] = {
+    {"global_address", offsetof(TensorMap, address), 8, 1},
+    {"global_stride", offsetof(TensorMap, strides), 5, 4},
+    {"global_dim", offsetof(TensorMap, last_index), 4, 5, true},
+    {"box_dim", offsetof(TensorMap, last_in_box), 1, 5, true},
+    {"element_stride", offsetof(TensorMap, skips), 1, 5, true},
+    {"rank", offsetof(TensorMap, last_axis), 1, 1},
+    {"elemtype", offsetof(TensorMap, element), 1, 1},
+    {"interleave_layout", offsetof(TensorMap, interleave), 1, 1},
+    {"swizzle_mode", offsetof(TensorMap, swizzle), 1, 1},
+    {"swizzle_atomicity", offsetof(TensorMap, atomicity), 1, 1},
+    {"fill_mode", offsetof(TensorMap, fill_with_nan), 1, 1},
+};
+
+void Replace(Warp& warp, const Inst& inst, Mask lanes) {
+  const auto& field = inst.Attached<Field>();
+  for (int lane : Lanes(lanes)) {
+    Agent agent{warp, lane, inst};
+    const Ref map = Resolve(agent, inst.space, warp.Address(inst.ops[0], lane), TensorMap::kSize,
+                            TensorMap::kAlign);
+    uint64_t value = warp.Get(inst.ops[1], lane);
+    if (value > LowBits(8 * field.size) + field.less_one) {
+      Fail(agent, "tensor-map", Str(value, " is too large for this field"));
+    }
+    value -= field.less_one;
+    Update(agent, map, TensorMap::kSize, AccessKind::kWrite, {},
+           [&](uint8_t* bytes) { std::memcpy(bytes + field.offset, &value, field.size); });
+  }
+}
+
+void DecodeReplace(Decoder& d) {
+  d.Expect("tile");
+  d.Expect("b1024");
+  auto found = std::ranges::find_if(kFields, [&](const Field& f) { return d.Accept(f.name); });
+  if (found == std::end(kFields)) d.Refuse("it names no field of a tensor map");
+  Field field = *found;
+  Type type = d.TakeType({field.size > 4 ? Type::kB64 : Type::kB32});
+  d.TakeSpace();
+  d.Address();
+  if (field.count > 1) {
+    uint64_t axis = d.Immediate();
+    if (axis >= field.count) d.Refuse(Str("the ordinal must be below ", field.count));
+    field.offset += axis * field.size;
+  }
+  d.Src(type);
+  d.Attach(field);
+  d.inst.exec = Replace;
+}
+
+void CopyAndFence(Warp& warp, const Inst& inst, Mask lanes) {
+  if (!warp.Converge(inst, lanes)) return;
+  Agent agent{warp, FirstLane(lanes), inst};
+  auto map = [&](int op, Space space) {
+    return Resolve(agent, space, warp.Address(inst.ops[op], agent.lane), TensorMap::kSize,
+                   TensorMap::kAlign);
+  };
+  uint8_t bytes[TensorMap::kSize];
+  Read(agent, map(1, Space::kShared), bytes, sizeof bytes);
+  Write(agent, map(0, Space::kGlobal), bytes, sizeof bytes);
+  warp.machine.observers.Notify(&Observer::OnFence,
+                                {warp, lanes, inst, FenceKind::kProxy, inst.order});
+}
+
+void DecodeCopyAndFence(Decoder& d) {
+  for (const char* modifier :
+       {"global", "shared::cta", "tensormap::generic", "release", "sync", "aligned"}) {
+    d.Expect(modifier);
+  }
+  d.inst.order = {Sem::kRelease, d.TakeScope(Scope::kGpu), Proxy::kTensorMap};
+  d.Address();
+  d.Address();
+  if (d.Immediate() != TensorMap::kSize) d.Refuse("the size must be 128");
+  d.inst.traits.collective = true;
+  d.inst.exec = CopyAndFence;
+}
+
+const Family kFamily{
+    {"cp.async.bulk.tensor", DecodeCopy},
+    {"cp.reduce.async.bulk.tensor",
+     [](Decoder& d) {
+       d.Expect("bulk_group");
+       DecodeStore(d, TakeReduceOp(d));
+     }},
+    {"cp.async.bulk.prefetch.tensor", DecodePrefetch},
+    {"tensormap.replace", DecodeReplace},
+    {"tensormap.cp_fenceproxy", DecodeCopyAndFence},
+};
+
+}  // namespace
+}  // namespace sim

@@ -1,0 +1,81 @@
+#include "isa/shared_tile.h"
+
+#include <algorithm>
+
+namespace sim {
+namespace {
+
+// A descriptor's address arithmetic wraps at 256 KiB.
+constexpr uint32_t kDescriptorMask = 0x3FFFF;
+
+}  // namespace
+
+void Swizzle::CheckStart(const Agent& agent, uint32_t address) const {
+  uint32_t skew = (address / 128 - first_line) * 128 % period();
+  if (skew == 0) return;
+  Flag(agent, "swizzle-alignment",
+       Str("the tile at shared address ", Hex{address}, " starts ", skew, " bytes into its ", span,
+           "-byte swizzle pattern, which follows the address and not the tile"),
+       Str("align the tile to ", period(), " bytes"));
+}
+
+MatrixDescriptor::MatrixDescriptor(const Agent& agent, uint64_t bits)
+    : start_(bits << 4 & kDescriptorMask),
+      leading_(bits >> 16 << 4 & kDescriptorMask),
+      stride_(bits >> 32 << 4 & kDescriptorMask),
+      absolute_leading_(bits >> 52 & 1) {
+  auto require = [&](bool holds, const char* rule) {
+    if (!holds) Fail(agent, "mma-descriptor", Str("in matrix descriptor ", Hex{bits}, ", ", rule));
+  };
+  require((bits >> 46 & 7) == 1, "bits 46 to 48 must be 0b001");
+  require((bits >> 53 & 0xFF) == 0, "bits 53 to 60 must be zero");
+  constexpr uint32_t kSpans[8] = {16, 128, 128, 0, 64, 0, 32, 0};
+  uint32_t mode = bits >> 61;
+  require(kSpans[mode], "the swizzle mode must be 0, 1, 2, 4 or 6");
+  swizzle_ = {kSpans[mode], mode == 1 ? 32 : kChunk, static_cast<uint32_t>(bits >> 49 & 7)};
+  require(!absolute_leading_ || (mode == 2 && swizzle_.first_line == 0),
+          "an absolute leading address needs the 128-byte swizzle and no base offset");
+  swizzle_.CheckStart(agent, start_);
+}
+
+SharedTile MatrixDescriptor::KMajor(const Agent& agent, uint32_t first_row, uint32_t rows,
+                                    uint32_t chunks) const {
+  if (swizzle_.active() && chunks * kChunk > swizzle_.span) {
+    Fail(agent, "unsupported",
+         Str("a K-major operand with rows of ", chunks * kChunk, " bytes under the ", swizzle_.span,
+             "-byte swizzle is not modelled"));
+  }
+  SharedTile tile{std::vector<uint32_t>(rows * chunks)};
+  for (uint32_t j = 0; j < chunks; ++j) {
+    uint32_t column = start_ + j * (swizzle_.active() ? kChunk : leading_);
+    if (absolute_leading_ && column / 128 != start_ / 128) column = leading_ + column % 128;
+    for (uint32_t i = 0, row = first_row; i < rows; ++i, ++row) {
+      uint32_t address = column + row % 8 * swizzle_.span + row / 8 * stride_;
+      tile.chunks[i * chunks + j] = swizzle_(address) & kDescriptorMask;
+    }
+  }
+  return tile;
+}
+
+SharedTile MatrixDescriptor::MNMajor(uint32_t rows, uint32_t chunks) const {
+  // Without a swizzle the two offsets trade places.
+  uint32_t across = swizzle_.active() ? leading_ : stride_;
+  uint32_t down = swizzle_.active() ? stride_ : leading_;
+  uint32_t height = has_wide_atoms() ? 4 : 8, span = swizzle_.span;
+  SharedTile tile{std::vector<uint32_t>(rows * chunks)};
+  for (uint32_t j = 0; j < chunks; ++j) {
+    uint32_t column = start_ + j * kChunk % span + j * kChunk / span * across;
+    for (uint32_t row = 0; row < rows; ++row) {
+      uint32_t address = column + row % height * span + row / height * down;
+      tile.chunks[row * chunks + j] = swizzle_(address) & kDescriptorMask;
+    }
+  }
+  return tile;
+}
+
+void SpreadChunk(uint8_t* chunk, unsigned bits) {
+  uint64_t halves[2] = {Load<uint64_t>(chunk), Load<uint64_t>(chunk + bits)};
+  for (unsigned i = 0; i < kChunk; ++i) chunk[i] = halves[i / 8] >> i % 8 * bits & LowBits(bits);
+}
+
+}  // namespace sim

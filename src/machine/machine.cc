@@ -1,0 +1,23 @@
+#include "machine/machine.h"
+
+namespace sim {
+Machine::Machine(const MachineConfig& config, Strategy& strategy)
+    : config(config), strategy(&strategy), streams(config.devices) {}
+
+uint64_t Machine::Now() const { return (probe ? probe->first_step() : steps) + idle_ns; }
+
+void Machine::CheckMemoryLimit(uint64_t bytes, std::string_view what) const {
+  if (bytes <= config.max_memory && memory.owned_bytes() <= config.max_memory - bytes) return;
+  Reject("memory-limit",
+         Str(what, " would take ", bytes, " bytes, beside ", memory.owned_bytes(),
+             " in buffers; the simulator may use ", config.max_memory),
+         "raise max_memory, lower resident_ctas, or shrink the problem");
+}
+
+bool Machine::FirstReport(const std::string& rule, const Inst& inst, bool downgraded) {
+  const Origin& origin = *inst.origin;
+  if (origin.file.empty()) return reported_.emplace(&inst, 0, rule, downgraded).second;
+  return reported_.emplace(origin.file.data(), origin.line, rule, downgraded).second;
+}
+
+}  // namespace sim

@@ -1,0 +1,274 @@
+#include "machine/memory.h"
+
+#include <algorithm>
+
+#include "machine/machine.h"
+#include "program/kernel.h"
+
+// Keeps the building of messages out of `Access`, into which all else is inlined.
+#define SIM_RARE [[gnu::noinline, gnu::cold]]
+
+namespace sim {
+namespace {
+
+std::string Offset(std::string_view name, int64_t offset) {
+  if (offset == 0) return std::string(name);
+  return Str(name, offset < 0 ? " - " : " + ", Hex{offset < 0 ? -uint64_t(offset) : offset});
+}
+
+// Compilers mangle a kernel's own `x` as `_ZZ<length><kernel>E<length>x`.
+std::string_view Demangle(std::string_view name) {
+  if (!name.starts_with("_ZZ")) return name;
+  for (size_t length = 1; length < name.size(); ++length) {
+    const std::string_view head = name.substr(0, name.size() - length);
+    if (head.ends_with(Str("E", length))) return name.substr(head.size());
+  }
+  return name;
+}
+
+// TVM calls the storage of `x`, or of its private member, `x_ptr` or `x__member_ptr`.
+std::string_view SourceName(std::string_view name) {
+  name = Demangle(name);
+  if (name == "_ptr" || !name.ends_with("_ptr")) return name;
+  return name.substr(0, std::min(name.find("__", 1), name.size() - 4));
+}
+
+std::string SharedName(const Cta& cta, uint64_t offset) {
+  const Placement* owner = nullptr;
+  for (const Placement& placement : cta.launch.kernel->shared) {
+    if (placement.offset <= offset) owner = &placement;
+  }
+  if (!owner) return Str("shared address ", Hex{offset});
+  return Str("shared ", Offset(SourceName(owner->variable->name), offset - owner->offset));
+}
+
+SIM_RARE [[noreturn]] void OutOfBounds(const Agent& agent, uint64_t size,
+                                       const std::string& where) {
+  Fail(agent, "out-of-bounds", Str("the ", size, " bytes at ", where),
+       "check the index, and guard the threads that have no element");
+}
+
+bool Fits(uint64_t offset, uint64_t size, uint64_t limit) {
+  return offset <= limit && size <= limit - offset;
+}
+
+SIM_RARE [[noreturn]] void BadGlobal(const Agent& agent, uint64_t address, uint64_t size) {
+  const Allocation* buffer = agent.warp.machine.memory.Find(address);
+  if (!buffer) {
+    const char* hint = address < 1 << 20 ? " (a null pointer, or an address in another space)" : "";
+    OutOfBounds(agent, size, Str(Hex{address}, " are in no global buffer", hint));
+  }
+  const std::string where = Offset(buffer->name, address - buffer->address);
+  if (!buffer->replicas.empty()) {
+    Fail(agent, "multimem-address", Str(where, " is a multicast address"),
+         "use a multimem instruction, or one GPU's own address");
+  }
+  if (!buffer->data) OutOfBounds(agent, size, Str(where, " have been freed"));
+  OutOfBounds(agent, size,
+              Str(where, " are outside the buffer, which has ", buffer->size, " bytes"));
+}
+
+Ref ResolveGlobal(const Agent& agent, uint64_t address, uint64_t size) {
+  const Allocation* buffer = agent.warp.machine.memory.Find(address);
+  if (!buffer || !buffer->data || !Fits(address - buffer->address, size, buffer->size)) {
+    BadGlobal(agent, address, size);
+  }
+  return {buffer->data + (address - buffer->address), Space::kGlobal, address, nullptr, buffer};
+}
+
+SIM_RARE Cta& OtherCta(const Agent& agent, Space space, uint32_t address) {
+  Cta& own = agent.warp.cta;
+  const uint32_t rank = address >> kRankShift;
+  if (rank >= own.cluster.ctas.size()) {
+    Fail(agent, "out-of-bounds",
+         Str("the shared address ", Hex{address}, " names rank ", rank, " in a cluster of ",
+             own.cluster.ctas.size()));
+  }
+  if (space == Space::kSharedCluster) return *own.cluster.ctas[rank];
+  const bool is_mbarrier = agent.inst.traits.role == Role::kMBarrier;
+  const bool is_arrive = agent.inst.traits.arrives;
+  Flag(agent,
+       is_arrive     ? "mbarrier-remote-arrive"
+       : is_mbarrier ? "mbarrier-remote-wait"
+                     : "remote-address",
+       Str("the address ", Hex{address}, " belongs to rank ", rank,
+           ", but this form reaches only the CTA's own shared memory, at rank ", own.rank),
+       "use the .shared::cluster form, or this CTA's own address");
+  return own;
+}
+
+SIM_RARE [[noreturn]] void BadShared(const Agent& agent, const Cta& cta, uint32_t offset,
+                                     uint64_t size) {
+  OutOfBounds(
+      agent, size,
+      Str(SharedName(cta, offset), " are outside the block's ", cta.shared.size() - kSharedStart,
+          " bytes of shared memory, of which ", cta.launch.dynamic_shared, " are dynamic"));
+}
+
+Ref ResolveShared(const Agent& agent, Space space, uint32_t address, uint64_t size) {
+  Cta* cta = &agent.warp.cta;
+  if (address >> kRankShift != cta->rank) cta = &OtherCta(agent, space, address);
+  const uint32_t offset = address & LowBits(kRankShift);
+  if (offset < kSharedStart || !Fits(offset, size, cta->shared.size())) {
+    BadShared(agent, *cta, offset, size);
+  }
+  return {&cta->shared[offset], Space::kShared, offset, cta};
+}
+
+SIM_RARE [[noreturn]] void BadPrivate(const Agent& agent, const Ref& ref, uint64_t size,
+                                      uint64_t limit) {
+  OutOfBounds(agent, size, Str(Describe(ref), " are outside that space's ", limit, " bytes"));
+}
+
+Ref ResolvePrivate(const Agent& agent, Space space, uint64_t address, uint64_t size) {
+  const bool local = space == Space::kLocal;
+  std::vector<uint8_t>& params = agent.warp.cta.launch.params;
+  const uint64_t limit = local ? agent.warp.local_bytes() : params.size();
+  const Ref ref{local ? agent.warp.Local(agent.lane) : params.data(), space, address};
+  if (!Fits(address, size, limit)) {
+    BadPrivate(agent, ref, size, limit);
+  }
+  return {ref.storage() + address, space, address};
+}
+
+SIM_RARE [[noreturn]] void Misaligned(const Agent& agent, const Ref& ref, uint32_t align) {
+  Fail(agent, "misaligned-access", Str(Describe(ref), " is not aligned to ", align, " bytes"),
+       "align the buffer and the index, or use a narrower access");
+}
+
+SIM_RARE [[noreturn]] void ReadOnly(const Agent& agent, const Ref& ref) {
+  Fail(agent, "read-only", Str(Describe(ref), " is read-only"));
+}
+
+SIM_RARE void OwnerExited(const Agent& agent, const Ref& ref) {
+  Flag(agent, "exited-cta", Str(Describe(ref), " is gone: that block has exited"),
+       "end the kernel with a cluster barrier, or have the block wait for this access");
+}
+
+// Checks and announces an access to chunks. Returns where offset zero of `cta` would be.
+uint8_t* AccessChunks(const Agent& agent, const Cta& cta, std::span<const uint32_t> offsets,
+                      AccessKind kind, Order order) {
+  const auto [low, high] = std::ranges::minmax(offsets);
+  const uint32_t size = high + kChunk - low;
+  const Ref all = Resolve(agent, Space::kSharedCluster, MapShared(low, cta.rank), size, kChunk);
+  if (cta.machine.observers.empty()) return detail::Access(agent, all, size, kind, order) - low;
+  // Observers are told the exact bytes, in the longest runs that they form.
+  std::vector<uint8_t> used(size / kChunk);
+  for (uint32_t offset : offsets) used[(offset - low) / kChunk] = 1;
+  for (auto run = used.begin(); run != used.end();) {
+    const auto end = std::find(run, used.end(), 0);
+    detail::Access(agent, all + (run - used.begin()) * kChunk, (end - run) * kChunk, kind, order);
+    run = std::find(end, used.end(), 1);
+  }
+  return all.storage() - low;
+}
+
+}  // namespace
+
+Allocation& GlobalMemory::Add(Allocation allocation, uint64_t skew) {
+  if (allocation.size >= uint64_t{1} << (kSlotShift - 1)) {
+    Reject("memory-limit", Str(allocation.name, " has ", allocation.size,
+                               " bytes; a buffer must be smaller than 32 GiB"));
+  }
+  allocation.address = kBase + (slots_.size() << kSlotShift) + skew;
+  return *slots_.emplace_back(std::make_unique<Allocation>(std::move(allocation)));
+}
+
+Allocation& GlobalMemory::Allocate(std::string name, int device, uint64_t size) {
+  Allocation allocation;
+  allocation.name = std::move(name);
+  allocation.device = device;
+  allocation.size = size;
+  allocation.poisoned = true;
+  allocation.storage = std::make_unique_for_overwrite<uint8_t[]>(size);
+  allocation.data = allocation.storage.get();
+  std::memset(allocation.data, kPoison, size);
+  owned_bytes_ += size;
+  return Add(std::move(allocation));
+}
+
+void GlobalMemory::Free(uint64_t address) {
+  Allocation* allocation = Find(address);
+  if (!allocation) return;
+  if (allocation->storage) owned_bytes_ -= allocation->size;
+  allocation->storage.reset();
+  allocation->data = nullptr;
+  allocation->replicas.clear();
+}
+
+std::string Describe(const Ref& ref) {
+  switch (ref.space) {
+    case Space::kGlobal:
+      return Offset(ref.allocation->name, ref.address - ref.allocation->address);
+    case Space::kShared:
+      return Str(SharedName(*ref.cta, ref.address), " of ", Describe(*ref.cta));
+    case Space::kTensor:
+      return Str("TMEM lane ", ref.address / 4 / 512, ", column ", ref.address / 4 % 512, " of ",
+                 Describe(*ref.cta));
+    default:
+      return Str(ref.space == Space::kLocal ? "local" : "parameter", " address ", Hex{ref.address});
+  }
+}
+
+Ref Resolve(const Agent& agent, Space space, uint64_t address, uint64_t size, uint32_t align) {
+  // On hardware the parameters lie in global memory, and kernels copy tensor maps from there.
+  const uint64_t window = address & -kWindowSize;
+  if (space == Space::kGeneric || (space == Space::kGlobal && window == kParamWindow)) {
+    space = window == kSharedWindow  ? Space::kSharedCluster
+            : window == kLocalWindow ? Space::kLocal
+            : window == kParamWindow ? Space::kParam
+                                     : Space::kGlobal;
+    if (space != Space::kGlobal) address -= window;
+  }
+  const bool shared = space == Space::kShared || space == Space::kSharedCluster;
+  const Ref ref = space == Space::kGlobal ? ResolveGlobal(agent, address, size)
+                  : shared                ? ResolveShared(agent, space, address, size)
+                                          : ResolvePrivate(agent, space, address, size);
+  if (address & (align - 1)) Misaligned(agent, ref, align);
+  return ref;
+}
+
+void CheckOwnerIsAlive(const Agent& agent, const Ref& ref) {
+  if (ref.cta != &agent.warp.cta && ref.cta->exited()) OwnerExited(agent, ref);
+}
+
+uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind,
+                        Order order, const void* value) {
+  Machine& machine = agent.warp.machine;
+  if (kind != AccessKind::kRead &&
+      (ref.space == Space::kParam || (ref.allocation && ref.allocation->read_only))) {
+    ReadOnly(agent, ref);
+  }
+  if (ref.space == Space::kShared) CheckOwnerIsAlive(agent, ref);
+  if (kind == AccessKind::kWrite || kind == AccessKind::kReduce) {
+    if (ref.space != Space::kLocal) agent.warp.NoteWrite();
+  } else if (order.sem != Sem::kWeak && !agent.op) {
+    agent.warp.NotePoll(ref.storage(), size);
+  }
+  machine.observers.Notify(&Observer::OnAccess,
+                           {agent, ref, size, kind, order, static_cast<const uint8_t*>(value)});
+  return ref.storage();
+}
+
+[[gnu::flatten]] uint8_t* detail::Access(const Agent& agent, Space space, uint64_t address,
+                                         uint64_t size, AccessKind kind, Order order,
+                                         const void* value) {
+  return Access(agent, Resolve(agent, space, address, size, size), size, kind, order, value);
+}
+
+void ReadChunks(const Agent& agent, const Cta& cta, std::span<const uint32_t> offsets, uint8_t* to,
+                Order order) {
+  const uint8_t* shared = AccessChunks(agent, cta, offsets, AccessKind::kRead, order);
+  for (uint32_t offset : offsets) to = std::copy_n(shared + offset, kChunk, to);
+}
+
+void WriteChunks(const Agent& agent, const Cta& cta, std::span<const uint32_t> offsets,
+                 const uint8_t* from, Order order) {
+  uint8_t* shared = AccessChunks(agent, cta, offsets, AccessKind::kWrite, order);
+  for (uint32_t offset : offsets) {
+    std::memcpy(shared + offset, from, kChunk);
+    from += kChunk;
+  }
+}
+
+}  // namespace sim

@@ -1,0 +1,121 @@
+#include "machine/tmem.h"
+
+#include <algorithm>
+
+namespace sim {
+
+Tmem::Units Tmem::UnitsOf(uint32_t column, uint32_t columns) {
+  return LowBits((column + columns + 31) / 32) & ~LowBits(column / 32);
+}
+
+void Tmem::Reserve(const Agent& agent, Cta& cta, const Block& block) {
+  if (!cells_) cells_ = std::make_unique_for_overwrite<uint32_t[]>(kTmemLanes * kTmemColumns);
+  for (uint32_t lane = 0; lane < kTmemLanes; ++lane) {
+    std::memset(&cells_[lane * kTmemColumns + block.column], kPoison, 4 * block.columns);
+  }
+  held_ |= UnitsOf(block.column, block.columns);
+  freed_ &= ~held_;
+  blocks.push_back(block);
+  ++cta.machine.changes;
+  cta.machine.observers.Notify(&Observer::OnTensorAlloc,
+                               {agent, cta, false, block.column, block.columns});
+}
+
+void Tmem::Release(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns) {
+  auto block = std::ranges::find(blocks, column, &Block::column);
+  if (block == blocks.end()) {
+    Fail(agent, "tmem-double-free", Str("no live allocation starts at column ", column),
+         "free the address that tcgen05.alloc wrote, once, from one warp");
+  }
+  if (block->columns != columns) {
+    Fail(agent, "tmem-free-size",
+         Str("frees ", columns, " columns of the ", block->columns, " allocated at ",
+             Where(*block->alloc)),
+         "free as many columns as were allocated");
+  }
+  blocks.erase(block);
+  held_ &= ~UnitsOf(column, columns);
+  freed_ |= UnitsOf(column, columns);
+  ++cta.machine.changes;
+  cta.machine.observers.Notify(&Observer::OnTensorAlloc, {agent, cta, true, column, columns});
+}
+
+void Tmem::OnCtaExit(Cta& cta) {
+  if (blocks.empty()) return;
+  const Block& block = blocks.front();
+  throw Fault{MakeFinding(*block.alloc, "tmem-leak",
+                          Str(Describe(cta), " exits while it holds ", block.columns,
+                              " columns of TMEM, from column ", block.column),
+                          "free every allocation with tcgen05.dealloc before the CTA exits")};
+}
+
+TmemColumns::TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns)
+    : agent_(agent), cta_(&cta), column_(column), columns_(columns) {
+  Tmem& tmem = Tmem::Of(cta);
+  cells_ = tmem.cells_.get();
+  auto range = [&] {
+    return Str("TMEM columns ", column, " to ", column + columns - 1, " of ", Describe(cta));
+  };
+  if (column + columns > kTmemColumns) {
+    Fail(agent, "out-of-bounds", Str(range(), " reach past the ", kTmemColumns, " that exist"));
+  }
+  Tmem::Units units = Tmem::UnitsOf(column, columns);
+  if (units & ~(tmem.held_ | tmem.freed_)) {
+    Fail(agent, "out-of-bounds", Str(range(), " are not all allocated"),
+         "allocate more columns, and offset the address that tcgen05.alloc wrote");
+  }
+  if (units & tmem.freed_) {
+    Flag(agent, "tmem-free-under-access", Str(range(), " were already freed"),
+         "put a barrier between every warp's last access and tcgen05.dealloc");
+  }
+}
+
+Ref TmemColumns::At(uint32_t lane) const {
+  uint32_t index = lane * kTmemColumns + column_;
+  return {reinterpret_cast<uint8_t*>(cells_ + index), Space::kTensor, 4 * index, cta_};
+}
+
+CtaGroup::CtaGroup(const Agent& agent, int size) : size(size) {
+  Cta& cta = agent.warp.cta;
+  int& used = Tmem::Of(cta).cta_group;
+  if (used && used != size) {
+    Fail(agent, "cta-group-mixed", Str("the kernel has already used cta_group::", used),
+         "give every tcgen05 instruction of a kernel the same cta_group");
+  }
+  used = size;
+  auto& cluster = cta.cluster.ctas;
+  if (cluster.size() % size) {
+    Fail(agent, "cta-pair-cluster",
+         Str("a pair needs a cluster with an even number of CTAs, not ", cluster.size()),
+         "launch the kernel in clusters of two");
+  }
+  for (int i = 0; i < size; ++i) ctas[i] = cluster[cta.rank / size * size + i].get();
+}
+
+int TakeCtaGroup(Decoder& d) {
+  return d.inst.traits.cta_group = 1 + d.ExpectOneOf({"cta_group::1", "cta_group::2"});
+}
+
+uint32_t UniformValue(const Agent& agent, const Operand& op, std::string_view what) {
+  uint64_t first = agent.warp.Address(op, 0);
+  for (int lane = 1; lane < kWarpSize; ++lane) {
+    uint64_t other = agent.warp.Address(op, lane);
+    if (other == first) continue;
+    Fail(agent, "tmem-divergent-operand",
+         Str(what, " must be the same in all lanes, but is ", Hex{first}, " in lane 0 and ",
+             Hex{other}, " in lane ", lane));
+  }
+  return first;
+}
+
+void ShiftLanesDown(const Agent& agent, Cta& cta, uint32_t column) {
+  TmemColumns columns(agent, cta, column, 8);
+  for (uint32_t lane = 0; lane < kTmemLanes; ++lane) {
+    if (lane % 32 == 31) continue;
+    uint32_t cells[8];
+    columns.Read(lane + 1, cells);
+    columns.Write(lane, cells);
+  }
+}
+
+}  // namespace sim

@@ -1,0 +1,266 @@
+#include "machine/warp.h"
+
+#include <algorithm>
+
+#include "machine/machine.h"
+#include "program/kernel.h"
+
+namespace sim {
+namespace {
+
+// The path with the lowest program counter runs first, so that paths meet again where they join.
+// The others get a turn after this many instructions.
+constexpr uint64_t kPatience = 4096;
+constexpr size_t kMaxPolls = 4096;
+constexpr size_t kRowAlignment = 64;
+
+const char kDozing = 0, kMeeting = 0;  // Their addresses are keys.
+
+std::unique_ptr<uint8_t[]> Poisoned(size_t size) {
+  auto bytes = std::make_unique_for_overwrite<uint8_t[]>(size);
+  std::memset(bytes.get(), kPoison, size);
+  return bytes;
+}
+
+uint64_t Peek(const uint8_t* data, uint64_t size) {
+  if (size >= 8) return Load<uint64_t>(data);
+  return size >= 4 ? Load<uint32_t>(data) : size >= 2 ? Load<uint16_t>(data) : *data;
+}
+
+uint64_t ValueOf(const Preset& preset, const Warp& warp, int lane) {
+  if (preset.kind == Preset::kSpecial) return preset.special(warp, lane, preset.argument);
+  return preset.kind == Preset::kSharedAddress ? MapShared(preset.argument, warp.cta.rank)
+                                               : warp.cta.launch.variables[preset.argument];
+}
+
+std::string DescribeMeeting(const Warp& warp, const Wait& wait) {
+  Mask missing = wait.a & warp.live;
+  for (const Path& path : warp.paths()) {
+    if (path.wait.key == wait.key && path.wait.a == wait.a && path.wait.b == wait.b) {
+      missing &= ~path.lanes;
+    }
+  }
+  return Str("lanes ", LaneList(missing), " of the same warp");
+}
+
+}  // namespace
+
+void Extensions::OnCtaExit(Cta& cta) {
+  for (size_t i = 0; i < slots_.size(); ++i) slots_[i].second->OnCtaExit(cta);
+}
+
+void Extensions::OnThreadExit(Warp& warp, const Inst& inst) {
+  for (size_t i = 0; i < slots_.size(); ++i) slots_[i].second->OnThreadExit(warp, inst);
+}
+
+Warp::Warp(Cta& cta, int index)
+    : machine(cta.machine),
+      cta(cta),
+      index(index),
+      live(LowBits(cta.launch.block.Count() - index * kWarpSize)) {
+  const Kernel& kernel = *cta.launch.kernel;
+  code_ = kernel.code.data();
+  registers_ = Poisoned(kernel.register_bytes + kRowAlignment);
+  banks_[Operand::kRegisters] = reinterpret_cast<uint8_t*>(
+      AlignUp(reinterpret_cast<uintptr_t>(registers_.get()), kRowAlignment));
+  banks_[Operand::kConstants] = const_cast<uint8_t*>(kernel.constants.data());
+  local_bytes_ = kernel.local_bytes;
+  if (local_bytes_) local_ = Poisoned(size_t{local_bytes_} * kWarpSize);
+  for (const Preset& preset : kernel.presets) {
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      const uint64_t value = ValueOf(preset, *this, lane) + preset.addend;
+      if (preset.operand.bits == 1) {
+        SetPred(preset.operand, Bit(lane), value ? kAllLanes : 0);
+      } else {
+        Set(preset.operand, lane, value);
+      }
+    }
+  }
+  Add({0, live, {}, code_});
+}
+
+Warp::~Warp() = default;
+
+void Warp::Remove(Mask lanes) {
+  switch_pc_ = 0;
+  const Mask parked = lanes & ~active_;
+  active_ &= ~lanes;
+  if (!parked) return;
+  ready_ &= ~parked;
+  for (Path& path : paths_) path.lanes &= ~parked;
+  std::erase_if(paths_, [](const Path& path) { return path.lanes == 0; });
+}
+
+void Warp::Add(const Path& path) {
+  if (!path.lanes) return;
+  if (!path.wait.key) ready_ |= path.lanes;
+  paths_.push_back(path);
+}
+
+void Warp::Move(const Path& to) {
+  Remove(to.lanes);
+  Add(to);
+}
+
+void Warp::Jump(Mask lanes, uint32_t pc) {
+  if (pc < pc_) {
+    if (machine.probe) {
+      machine.probe->OnLoop(*this, lanes, pc_ - 1);
+    } else if (code_[pc_ - 1].repeats_poll && !polls_.empty() && ShouldDoze()) {
+      return Move({pc, lanes, {&kDozing}, &code_[pc_ - 1]});
+    }
+  }
+  if (lanes == active_) {
+    pc_ = pc;
+  } else {
+    Move({pc, lanes, {}, &code_[pc]});
+  }
+}
+
+void Warp::Exit(const Inst& inst, Mask lanes) {
+  Remove(lanes);
+  live &= ~lanes;
+  machine.observers.Notify(&Observer::OnThreadExit, *this, lanes, inst);
+  if (live) {
+    Wake(&kMeeting);
+  } else {
+    --cta.live_warps;
+  }
+  cta.state.OnThreadExit(*this, inst);
+  cta.cluster.state.OnThreadExit(*this, inst);
+  if (!cta.exited()) return;
+  cta.state.OnCtaExit(cta);
+  machine.observers.Notify(&Observer::OnCtaExit, cta);
+}
+
+void Warp::Retry(const Inst& inst, Mask lanes, const Wait& wait) {
+  Move({PcOf(inst), lanes, wait, &inst});
+}
+
+void Warp::Suspend(const Inst& inst, Mask lanes, const Wait& wait) {
+  Move({PcOf(inst) + 1, lanes, wait, &inst});
+  // The warp that completes a barrier gets no head start on the others.
+  if (!active_ && !ready_) stop_ = 0;
+}
+
+void Warp::Wake(const void* key) {
+  for (Path& path : paths_) {
+    if (path.wait.key != key) continue;
+    path.wait = {};
+    ready_ |= path.lanes;
+    switch_pc_ = 0;
+  }
+}
+
+bool Warp::Converge(const Inst& inst, Mask& lanes) {
+  if (lanes == live) return true;
+  Parties parties;
+  if (!Rendezvous(inst, lanes, kAllLanes, reinterpret_cast<uintptr_t>(&inst), parties))
+    return false;
+  lanes = parties.lanes;
+  return true;
+}
+
+bool Warp::Rendezvous(const Inst& inst, Mask lanes, Mask members, uint64_t key, Parties& parties) {
+  parties.party[0] = {&inst, lanes};
+  parties.count = 1;
+  parties.lanes = lanes;
+  if (!(members & live & ~lanes)) return true;
+  for (const Path& path : paths_) {
+    if (path.wait.key != &kMeeting || path.wait.a != members || path.wait.b != key) continue;
+    Party* end = parties.party + parties.count;
+    Party* party = std::ranges::find(parties.party, end, path.at, &Party::inst);
+    if (party == end) parties.party[parties.count++] = {path.at, 0};
+    party->lanes |= path.lanes;
+    parties.lanes |= path.lanes;
+  }
+  if (members & live & ~parties.lanes) {
+    Retry(inst, lanes, {&kMeeting, DescribeMeeting, members, key});
+    return false;
+  }
+  Remove(parties.lanes & ~lanes);
+  active_ |= parties.party[0].lanes;
+  for (const Party& party : parties) {
+    if (party.inst != &inst) Add({PcOf(*party.inst) + 1, party.lanes, {}, party.inst});
+  }
+  return true;
+}
+
+void Warp::Sleep(uint32_t nanoseconds) {
+  wake_time_ = machine.Now() + nanoseconds;
+  stall += 1 + std::bit_width(nanoseconds);
+  stop_ = 0;
+}
+
+void Warp::NotePoll(const uint8_t* data, uint64_t size) {
+  if (!polls_.empty() && polls_.back().data == data) return;
+  for (uint64_t at = 0; at < size && polls_.size() < kMaxPolls; at += 8) {
+    polls_.push_back({data + at, size - at, Peek(data + at, size - at)});
+  }
+}
+
+bool Warp::ShouldDoze() {
+  const bool repeated = polls_ == previous_polls_ && polls_.size() < kMaxPolls;
+  if (repeated) watched_.insert(watched_.end(), polls_.begin(), polls_.end());
+  polls_.swap(previous_polls_);
+  polls_.clear();
+  return repeated;
+}
+
+bool Warp::WatchedValueChanged() const {
+  return std::ranges::any_of(
+      watched_, [](const Poll& poll) { return Peek(poll.data, poll.size) != poll.value; });
+}
+
+void Warp::WakeDozing() {
+  watched_.clear();
+  Wake(&kDozing);
+}
+
+// Makes the running path of the ready lanes at the lowest address that any `preferred` one has.
+bool Warp::SwitchPath(Mask preferred) {
+  if (!ready_) return false;
+  const Mask candidates = ready_ & preferred ? ready_ & preferred : ready_;
+  pc_ = switch_pc_ = UINT32_MAX;
+  for (const Path& path : paths_) {
+    if (path.lanes & candidates) pc_ = std::min(pc_, path.pc);
+  }
+  std::erase_if(paths_, [&](const Path& path) {
+    if (path.wait.key || path.pc < pc_) return false;
+    if (path.pc > pc_) switch_pc_ = std::min(switch_pc_, path.pc);
+    if (path.pc == pc_) active_ |= path.lanes;
+    return path.pc == pc_;
+  });
+  ready_ &= ~active_;
+  return true;
+}
+
+void Warp::Run(uint32_t budget) {
+  StepObserver* const probe = machine.probe;
+  uint64_t& steps = machine.steps;
+  if (wake_time_ && !probe) {
+    machine.idle_ns += wake_time_ - std::min(wake_time_, machine.Now());
+    wake_time_ = 0;
+  }
+  const uint64_t start = steps;
+  stop_ = start + budget;
+  const Mask preferred = probe || starved_for_ > kPatience ? starved_ : 0;
+  Mask unserved = starved_ ? starved_ : ready_;
+  while (steps < stop_ && SwitchPath(preferred)) {
+    unserved &= ~active_;
+    do {
+      const Inst& inst = code_[pc_++];
+      if (probe) [[unlikely]]
+        probe->OnStep(*this, active_, pc_ - 1);
+      const Mask lanes = inst.guarded ? active_ & Pred(inst.guard) : active_;
+      if (lanes) inst.exec(*this, inst, lanes);
+    } while (++steps < stop_ && pc_ < switch_pc_);
+    Add({pc_, active_, {}, &code_[pc_]});
+    active_ = 0;
+  }
+  steps_since_wait_ = ready_ && stop_ ? steps_since_wait_ + steps - start : 0;
+  starved_ = unserved & ready_;
+  starved_for_ = starved_ ? starved_for_ + steps - start : 0;
+}
+
+}  // namespace sim

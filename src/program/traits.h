@@ -1,0 +1,53 @@
+// What a decoder says about its instruction, for everything that comes after decoding.
+#pragma once
+
+#include <cstdint>
+
+namespace sim {
+
+enum class Role : uint8_t {
+  kOther,
+  kMove,     // Copies, packs or unpacks registers.
+  kSelect,   // selp: the result, two choices and a predicate.
+  kCompare,  // setp: two results and two sources. See `Traits::outcomes`.
+  kBranch,   // bra. `Inst::mode` indexes `Kernel::targets`, as for any other jump.
+  kExit,
+  kSleep,
+  kReadClock,
+  kLoad,      // ld: the elements, then the address.
+  kBarrier,   // Of a CTA or a cluster.
+  kMBarrier,  // Any mbarrier instruction.
+  kTensorAlloc,
+  kTensorFree,
+  kTensorMma,
+  kTensorCopy,
+  kTensorRowCopy,  // tcgen05.cp.4x256b.
+  kTensorShift,
+};
+
+// How asynchronous work is found to have completed.
+enum class AsyncKind : uint8_t {
+  kNone,
+  kCopy,       // cp.async. Joins the issuing thread's next cp.async.commit_group.
+  kBulkGroup,  // A bulk copy that joins the issuing thread's next cp.async.bulk.commit_group.
+  kWgmma,      // Joins the issuing warp's next wgmma.commit_group.
+  kMBarrier,   // Anything that signals an mbarrier when it finishes, in no order.
+  kTensor,     // tcgen05 mma, cp, shift and commit.
+};
+
+// How two values can stand to each other. A comparison is the set of outcomes that make it true.
+enum Outcome : uint8_t { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
+
+struct Traits {
+  Role role = Role::kOther;
+  AsyncKind async = AsyncKind::kNone;  // Of the work that it starts.
+  bool collective = false;             // The lanes of a warp execute it together.
+  bool polls = false;                  // It reads what another thread may change at any time.
+  bool arrives = false;                // On a barrier or an mbarrier.
+  bool waits = false;                  // For a barrier.
+  bool counts = false;                 // An atomic add or inc.
+  uint8_t outcomes = 0;                // Of an integer comparison that combines with nothing.
+  uint8_t cta_group = 1;               // Of a tcgen05 instruction.
+};
+
+}  // namespace sim

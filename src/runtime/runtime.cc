@@ -1,0 +1,109 @@
+#include "runtime/runtime.h"
+
+#include <cfenv>
+
+#include "program/kernel.h"
+#include "runtime/launch_checks.h"
+#include "schedule/scheduler.h"
+
+namespace sim {
+namespace {
+
+// The host may have changed rounding or flushed subnormals, as torch can.
+class DefaultFloatEnvironment {
+ public:
+  DefaultFloatEnvironment() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
+Allocation& AllocateZeros(Machine& machine, std::string name, int device, uint64_t size) {
+  machine.CheckMemoryLimit(size, name);
+  Allocation& allocation = machine.memory.Allocate(std::move(name), device, size);
+  std::memset(allocation.data, 0, size);
+  allocation.poisoned = false;
+  return allocation;
+}
+
+void Initialize(const ptx::Module& module, const ptx::Variable& variable,
+                const std::vector<uint64_t>& addresses, uint8_t* data) {
+  for (const ptx::Value& value : variable.initializer) {
+    std::optional<uint64_t> bits;
+    if (value.is_literal()) {
+      bits = ptx::LiteralBits(value, variable.type);
+    } else if (auto it = module.variable_index.find(value.name);
+               it != module.variable_index.end() && addresses[it->second]) {
+      bits = addresses[it->second] + value.bits;
+    }
+    if (!bits) {
+      Reject("unsupported", Str("PTX line ", variable.line, ": the initializer of ", variable.name,
+                                " may hold only literals and the addresses of global variables"));
+    }
+    std::memcpy(data, &*bits, std::min(Bytes(variable.type), 8u));
+    data += Bytes(variable.type);
+  }
+}
+
+}  // namespace
+
+const std::vector<uint64_t>& Runtime::Variables(const Kernel& kernel, int device) {
+  const auto key = std::pair(kernel.module, device);
+  if (auto it = variables_.find(key); it != variables_.end()) return it->second;
+  const ptx::Module& module = *kernel.module;
+  std::vector<uint64_t> addresses(module.variables.size());
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    const ptx::Variable& variable = module.variables[i];
+    if (variable.kind == ptx::Variable::kShared || variable.is_extern) continue;
+    Allocation& allocation = AllocateZeros(machine, Str(variable.name), device, variable.size);
+    allocation.read_only = variable.kind == ptx::Variable::kConst;
+    addresses[i] = allocation.address;
+    Initialize(module, variable, addresses, allocation.data);
+  }
+  return variables_[key] = std::move(addresses);
+}
+
+void Runtime::Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,
+                      const std::vector<std::string>& args) {
+  auto launch = MakeLaunch(machine, kernel, config);
+  if (args.size() != kernel->parameters.size()) {
+    Reject("invalid-launch", Str(kernel->name(), " takes ", kernel->parameters.size(),
+                                 " arguments, got ", args.size()));
+  }
+  launch->params.resize(kernel->parameter_bytes);
+  for (size_t i = 0; i < args.size(); ++i) {
+    const auto [variable, offset] = kernel->parameters[i];
+    if (args[i].size() != variable->size) {
+      Reject("invalid-launch", Str("argument ", i, " of ", kernel->name(), " must have ",
+                                   variable->size, " bytes, got ", args[i].size()));
+    }
+    std::copy(args[i].begin(), args[i].end(), launch->params.begin() + offset);
+  }
+  launch->variables = Variables(*kernel, config.device);
+  if (config.cooperative) {
+    launch->grid_workspace = AllocateZeros(machine, "the grid's barrier", config.device, 8).address;
+  }
+  kernels_.insert(std::move(kernel));
+  auto& stream = machine.streams.at(config.device);
+  if (!stream.empty()) launch->predecessors = {stream.back()->id};
+  stream.push_back(std::move(launch));
+}
+
+void Runtime::Synchronize(void (*poll)()) {
+  const DefaultFloatEnvironment environment;
+  machine.ForgetReports();
+  try {
+    Scheduler(machine, sampler.random, poll).Run();
+  } catch (...) {
+    for (auto& stream : machine.streams) stream.clear();
+    machine.observers.Notify(&Observer::OnIdle);
+    throw;
+  }
+  machine.observers.Notify(&Observer::OnIdle);
+}
+
+}  // namespace sim

@@ -1,0 +1,112 @@
+#include "schedule/stuck.h"
+
+#include <algorithm>
+
+#include "machine/machine.h"
+#include "program/kernel.h"
+
+namespace sim {
+namespace {
+
+constexpr size_t kMaxLines = 16;
+constexpr size_t kMaxLinesPerInstruction = 4;
+
+// The waiters that read alike. It lists the threads of the first of their CTAs.
+struct Group {
+  const Waiter* first;
+  std::vector<uint32_t> threads;
+  std::set<const Cta*> ctas;
+};
+
+std::string Line(Group& group) {
+  std::ranges::sort(group.threads);
+  const Inst& inst = *group.first->inst;
+  const size_t others = group.ctas.size() - 1;
+  return Str("\n  ", group.threads.size() == 1 ? "thread " : "threads ", RangeList(group.threads),
+             " of ", Describe(group.first->warp->cta),
+             others ? Str(" and of ", others, others == 1 ? " other block" : " other blocks") : "",
+             ", at ", Where(inst), " (", inst.origin->opcode, "): ", group.first->what);
+}
+
+std::string List(const std::vector<Waiter>& waiters) {
+  std::vector<Group> groups;
+  std::map<std::pair<const Inst*, std::string_view>, size_t> index;
+  for (const Waiter& waiter : waiters) {
+    auto [it, fresh] = index.try_emplace({waiter.inst, waiter.what}, groups.size());
+    if (fresh) groups.push_back({&waiter, {}, {}});
+    Group& group = groups[it->second];
+    group.ctas.insert(&waiter.warp->cta);
+    if (&waiter.warp->cta != &group.first->warp->cta) continue;
+    for (int lane : Lanes(waiter.lanes))
+      group.threads.push_back(waiter.warp->index * kWarpSize + lane);
+  }
+  std::string text;
+  std::map<const Inst*, size_t> seen;
+  size_t shown = 0;
+  for (Group& group : groups) {
+    if (++seen[group.first->inst] > kMaxLinesPerInstruction || shown == kMaxLines) continue;
+    text += Line(group);
+    ++shown;
+  }
+  return shown == groups.size() ? text : Str(text, "\n  and ", groups.size() - shown, " more");
+}
+
+void SortByThread(std::vector<Waiter>::iterator first, std::vector<Waiter>::iterator last) {
+  std::ranges::stable_sort(first, last, {}, [](const Waiter& waiter) {
+    const Cta& cta = waiter.warp->cta;
+    return std::tuple(cta.launch.device, cta.cluster.index, cta.rank, waiter.warp->index);
+  });
+}
+
+// Appends the lanes that `waiters` does not yet cover.
+void AddOthers(std::vector<Waiter>& waiters, const std::vector<Warp*>& warps) {
+  std::map<const Warp*, Mask> covered;
+  for (const Waiter& waiter : waiters) covered[waiter.warp] |= waiter.lanes;
+  const size_t known = waiters.size();
+  for (const Warp* warp : warps) {
+    for (const Path& path : warp->paths()) {
+      const Mask lanes = path.lanes & ~covered[warp];
+      if (!lanes) continue;
+      const Wait& wait = path.wait;
+      waiters.push_back({warp, lanes, path.at,
+                         wait.describe ? "waiting for " + wait.describe(*warp, wait) : "running"});
+    }
+  }
+  SortByThread(waiters.begin(), waiters.begin() + known);
+  SortByThread(waiters.begin() + known, waiters.end());
+}
+
+[[noreturn]] void Stop(const char* rule, const std::string& headline,
+                       const std::vector<Waiter>& waiters, std::string fix) {
+  if (waiters.empty()) Reject(rule, headline, std::move(fix));
+  const Origin& origin = *waiters[0].inst->origin;
+  throw Fault{{rule, Str(headline, ":", List(waiters)), std::string(origin.file), origin.line,
+               std::move(fix)}};
+}
+
+}  // namespace
+
+void FailDeadlocked(const std::vector<Warp*>& warps, std::vector<Waiter> waiters) {
+  AddOthers(waiters, warps);
+  const Launch& launch = waiters.at(0).warp->cta.launch;
+  std::string headline = Str("deadlock in ", launch.kernel->name());
+  std::string fix =
+      "find the arrival or store that each wait lacks: check counts, phases and guards";
+  if (!launch.unstarted.empty()) {
+    headline += Str(", where ", launch.unstarted.size() * launch.cluster.Count(),
+                    " blocks cannot start until one of the ",
+                    launch.capacity * launch.cluster.Count(), " resident ones exits");
+    fix += "; blocks start in any order, so one may wait for another only if both are resident";
+  }
+  Stop("deadlock", headline, waiters, fix);
+}
+
+void FailStepLimit(const Machine& machine, const std::vector<Warp*>& warps) {
+  std::vector<Waiter> waiters;
+  AddOthers(waiters, warps);
+  std::ranges::stable_partition(waiters, [](const Waiter& w) { return w.what == "running"; });
+  Stop("step-limit", Str("the run passed its limit of ", machine.config.max_steps, " steps"),
+       waiters, "look for a loop that never ends, or raise max_steps");
+}
+
+}  // namespace sim
