@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from .kernels import _torch, reduction
+from .kernels import _checks, _torch, reduction
 from .kernels.symmetric import SymmetricMemory
 
 __all__ = ["all_reduce", "symmetric_memory"]
@@ -184,7 +184,7 @@ def all_reduce(
             f"tensor must be a dense CUDA tensor, got a {tensor.layout} one on {tensor.device}; "
             "use torch.distributed.all_reduce for it"
         )
-    dtype = _torch.dtype_name(tensor.dtype)
+    dtype = _checks.dtype_name(tensor.dtype)
     reduction.check_request(dtype, algorithm, _torch.arch_of(tensor.device))
     if (group := _resolve(group)) not in _reducers:
         if torch.cuda.is_current_stream_capturing():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import tvm
@@ -28,62 +28,21 @@ def _compiled(func: tvm.tirx.PrimFunc, arch: str, _options: options.Options) -> 
     return executable.jit()[str(func.attrs["global_symbol"])]
 
 
-def launch(func: tvm.tirx.PrimFunc, arch: str, *args: Any) -> None:
-    """Start a kernel on torch's current stream. It is compiled once for the options in force."""
+def launcher(func: tvm.tirx.PrimFunc, arch: str) -> Callable[..., None]:
+    """What starts ``func`` on torch's current stream. It is compiled for the options in force."""
     import torch
 
-    current = torch.cuda.current_device()
-    _compiled(func, arch, options.current())(*args)
-    if torch.cuda.current_device() != current:  # TVM leaves the tensors' device selected.
-        torch.cuda.set_device(current)
+    compiled = _compiled(func, arch, options.current())
+    if len(gpu.visible()) == 1:
+        return compiled
 
+    def launch(*args: Any) -> None:
+        current = torch.cuda.current_device()
+        compiled(*args)
+        if torch.cuda.current_device() != current:  # TVM leaves the tensors' device selected.
+            torch.cuda.set_device(current)
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def check_tensor(name: str, value: Any, dtypes: tuple[str, ...], ndim: int) -> None:
-    import torch
-
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{name} must be a torch tensor, got {type(value).__name__}")
-    if dtype_name(value.dtype) not in dtypes:
-        raise ValueError(f"{name} must be {' or '.join(dtypes)}, got {value.dtype}")
-    if value.ndim != ndim:
-        raise ValueError(f"{name} must be {ndim}-dimensional, got shape {tuple(value.shape)}")
-
-
-def check_output(
-    out: Any, dtypes: tuple[str, ...], shape: tuple[int, ...], *inputs: torch.Tensor
-) -> None:
-    check_tensor("out", out, dtypes, len(shape))
-    if out.shape != shape or not out.is_contiguous():
-        raise ValueError(
-            f"out must be contiguous and of shape {shape}, "
-            f"got shape {tuple(out.shape)} with strides {out.stride()}"
-        )
-    for tensor in inputs:
-        if tensor.numel() and out.numel():
-            last = sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            if -out.nbytes < out.data_ptr() - tensor.data_ptr() < (last + 1) * tensor.itemsize:
-                raise ValueError("out must not overlap an input")
-
-
-def common_device(**tensors: torch.Tensor | None) -> torch.device:
-    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    if len(set(devices.values())) > 1:
-        found = ", ".join(f"{name} on {device}" for name, device in devices.items())
-        raise ValueError(f"the tensors must be on one device, got {found}")
-    return next(iter(devices.values()))
-
-
-def common_gpu(**tensors: torch.Tensor | None) -> torch.device:
-    if (device := common_device(**tensors)).type != "cuda":
-        first = next(iter(tensors))
-        raise ValueError(f"the tensors must be on one CUDA device, got {first} on {device}")
-    return device
+    return launch
 
 
 _states: dict[tuple[Any, ...], torch.Tensor] = {}
@@ -97,15 +56,15 @@ def launch_state(owner: str, words: int, device: torch.device) -> torch.Tensor:
     """
     import torch
 
-    if device.type != "cuda":
+    if (index := device.index) is None:
         return torch.zeros(words, dtype=torch.int32, device=device)
-    stream = torch.cuda.current_stream(device).cuda_stream
-    key = owner, words, device.index, stream, _capture_id(stream)
-    if key not in _states:
+    stream = torch._C._cuda_getCurrentRawStream(index)  # A Stream object takes microseconds.
+    key = owner, words, index, stream, stream and _capture_id(stream)  # 0 cannot be captured.
+    if (state := _states.get(key)) is None:
         with _outside_capture(), torch.cuda.stream(side := torch.cuda.Stream(device, priority=-1)):
-            _states[key] = torch.zeros(words, dtype=torch.int32, device=device)
+            state = _states[key] = torch.zeros(words, dtype=torch.int32, device=device)
             side.synchronize()
-    return _states[key]
+    return state
 
 
 def _capture_id(stream: int) -> int | None:

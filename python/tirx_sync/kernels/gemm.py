@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..arch import TCGEN05, Arch
-from . import _torch
-from .gemm_kernel import ROWS, gemm_kernel, span_of
+from . import _checks, _ops, _torch
+from .gemm_kernel import gemm_kernel
+from .gemm_mainloop import INPUTS, ROWS, TILE_WIDTHS, span_of
 
 if TYPE_CHECKING:
     import torch
@@ -14,9 +15,7 @@ if TYPE_CHECKING:
 
     from ..sim import Machine
 
-_INPUTS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _OUTPUTS = ("float16", "bfloat16", "float32")
-_TILE_WIDTHS = (256, 128, 64)
 _LARGEST_EXTENT = 2**30  # TMA's coordinates are int32.
 _B200_SMS = 148
 
@@ -63,8 +62,34 @@ def gemm_sm100(
     >>> C = tirx_sync.kernels.gemm_sm100(A, B)
     >>> C = tirx_sync.kernels.gemm_sm100(A.cpu(), B.cpu(), machine=tirx_sync.sim.Machine())
     """
+    options: dict[str, Any] = {
+        "out_dtype": out_dtype,
+        "split_k": split_k,
+        "cta_group": cta_group,
+        "tile_n": tile_n,
+        "sm_count": sm_count,
+    }
+    if machine is None and _ops.traced(A, B, out):
+        return _ops.call_with_out("gemm_sm100", (A, B), out, **options)
+    return _run(A, B, out, machine=machine, **options)
+
+
+def _run(
+    A: torch.Tensor,
+    B: torch.Tensor,
+    out: torch.Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    split_k: int = 1,
+    cta_group: int | None = None,
+    tile_n: int | None = None,
+    sm_count: int | None = None,
+    machine: Machine | None = None,
+) -> torch.Tensor:
     _check_options(split_k, cta_group, tile_n, sm_count)
     C = _result(A, B, out, out_dtype)
+    if out is not None:
+        _checks.check_apart(out, A, B)
     if machine is not None:
         _check_simulated(machine, C.device)
     elif C.device.type != "cuda":
@@ -81,7 +106,7 @@ def gemm_sm100(
         machine.launch(func, *args)
         machine.synchronize()
     else:
-        _torch.launch(func, arch, *args)
+        _torch.launcher(func, arch)(*args)
     return C if args[2].data_ptr() == C.data_ptr() else C.copy_(args[2][:, : len(B)])
 
 
@@ -115,30 +140,30 @@ def gemm_sm100_plan(
     return _plan(A, B, C, split_k, cta_group, tile_n, sm_count)
 
 
-def _result(A: Any, B: Any, out: Any, out_dtype: Any) -> torch.Tensor:
+def _result(A: Any, B: Any, out: Any = None, out_dtype: Any = None, **_: Any) -> torch.Tensor:
     """Check the tensors, and return ``out`` or a new one."""
     import torch
 
-    _torch.check_tensor("A", A, _INPUTS, 2)
-    _torch.check_tensor("B", B, (_torch.dtype_name(A.dtype),), 2)
-    (m, k), n = A.shape, len(B)
+    _checks.check_tensor("A", A, INPUTS, 2)
+    _checks.check_tensor("B", B, (_checks.dtype_name(A.dtype),), 2)
+    (m, k), n = A.shape, B.shape[0]
     if B.shape[1] != k:
         raise ValueError(f"B must be of shape (N, {k}) for A @ B.T, got {tuple(B.shape)}")
-    if max(m, n, k) > _LARGEST_EXTENT:
+    if any(extent > _LARGEST_EXTENT for extent in (m, n, k)):
         raise ValueError(f"M, N and K must be at most 2**30, got {m}, {n} and {k}")
     if out_dtype not in (None, *(getattr(torch, name) for name in _OUTPUTS)):
         raise ValueError(f"out_dtype must be torch.{', torch.'.join(_OUTPUTS)}, got {out_dtype!r}")
     if out is not None:
-        dtypes = _OUTPUTS if out_dtype is None else (_torch.dtype_name(out_dtype),)
-        _torch.check_output(out, dtypes, (m, n), A, B)
-    _torch.common_device(A=A, B=B, out=out)
+        dtypes = _OUTPUTS if out_dtype is None else (_checks.dtype_name(out_dtype),)
+        _checks.check_output(out, dtypes, (m, n))
+    _checks.common_device(A=A, B=B, out=out)
     if out is not None:
         return out
     return A.new_empty((m, n), dtype=out_dtype or (A.dtype if A.itemsize == 2 else torch.bfloat16))
 
 
 def _check_options(split_k: Any, cta_group: Any, tile_n: Any, sm_count: Any) -> None:
-    for name, value, allowed in ("cta_group", cta_group, (1, 2)), ("tile_n", tile_n, _TILE_WIDTHS):
+    for name, value, allowed in ("cta_group", cta_group, (1, 2)), ("tile_n", tile_n, TILE_WIDTHS):
         if value is not None and (type(value) is not int or value not in allowed):
             raise ValueError(f"{name} must be one of {sorted(allowed)}, got {value!r}")
     _check_count("split_k", split_k, 1)
@@ -172,7 +197,7 @@ def _plan(
     import torch
 
     (m, k), n, device = A.shape, len(B), C.device
-    dtype, out_dtype = _torch.dtype_name(A.dtype), _torch.dtype_name(C.dtype)
+    dtype, out_dtype = _checks.dtype_name(A.dtype), _checks.dtype_name(C.dtype)
     if sms is None and C.is_cuda:
         sms = torch.cuda.get_device_properties(device).multi_processor_count
     sms = sms or _B200_SMS
@@ -186,7 +211,7 @@ def _plan(
         """By the busiest SM, for each step along K. Loads take at least as long as the MMAs."""
         return _ceil(tiles(width) * splits, sms // ctas) * (ROWS + width // ctas)
 
-    tile_n = tile_n or min(_TILE_WIDTHS, key=rows_loaded)
+    tile_n = tile_n or min(TILE_WIDTHS, key=rows_loaded)
     slots = tiles(tile_n) * ctas if splits > 1 else 1
     shares = C.new_empty((slots, splits, tile_n // 4, ROWS, 4), dtype=torch.float32)
     words = 2 * max(1024, 1 << (slots - 1).bit_length())
@@ -213,3 +238,13 @@ def _padded_like(matrix: torch.Tensor) -> torch.Tensor:
 
 def _ceil(total: int, size: int) -> int:
     return -(-total // size)
+
+
+_ops.define_with_out(
+    "gemm_sm100",
+    "Tensor A, Tensor B",
+    _run,
+    _result,
+    "ScalarType? out_dtype=None, int split_k=1, int? cta_group=None, int? tile_n=None, "
+    "int? sm_count=None",
+)

@@ -1,139 +1,26 @@
-"""y = W x in bfloat16, with K split across CTAs and combined in a fixed order.
+"""``splitk_gemv`` on torch tensors.
 
-Each CTA multiplies ``ROWS`` rows by one share of K. The CTAs of a row tile draw tickets as they
-start, and the holder of the last one adds up everyone's partial sums. It waits only for CTAs that
-are already running, so no order of starting and no limit on residency can hang it. Both the ticket
-and the semaphore return to zero by themselves.
+A small product takes less time on the GPU than its launch takes on the host. So the first call
+with each shape makes the checks and picks the kernel, and later ones look that up.
 """
 
-import functools
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import tvm
-from tvm.script import tirx as T
-
-from ..arch import SM90
-from ..toolchain import gpu
-from . import _torch
+from ..arch import Arch
+from ..compiler import options
+from . import _checks, _ops, _torch, gemv_kernel
 
 if TYPE_CHECKING:
     import torch
 
-ROWS = 8  # Per CTA: one for each warp.
-UNROLL = 4  # Loads of W that a thread has in flight.
-MAX_SPLITS = 32  # One for each lane of the warp that adds them up.
-CTAS = 512  # About one wave. It ignores the GPU, so that every GPU adds in the same order.
-STATE_WORDS = CTAS * (2 + ROWS)
+_MOST_PLANS = 4096
+_plans: dict[tuple[Any, ...], tuple[Callable[..., None], int]] = {}
 
 
-def split_count(n: int, k: int) -> int:
-    tiles, steps = -(-n // ROWS), k // (32 * 8 * UNROLL)
-    return max(1, min(CTAS // tiles, steps, MAX_SPLITS))
-
-
-def _load(hint: str, words: Any, u: Any, pointer: Any) -> Any:
-    """Fill ``words[u]`` with eight elements or, if it is one word, with one."""
-    count = int(words.shape[1])
-    opcode = f"ld.global{hint}.{'v4.b32' if count == 4 else 'u16'}"
-    return T.ptx[opcode](*(words[u, i] for i in range(count)), pointer)
-
-
-def _dot(a: Any, b: Any, u: Any, width: int, total: Any) -> Any:
-    def element(words: Any, i: int) -> Any:
-        word = words[u, i // 2]
-        return T.reinterpret("float32", word & T.uint32(0xFFFF0000) if i % 2 else word << 16)
-
-    return sum((element(a, i) * element(b, i) for i in range(width)), total)
-
-
-@functools.cache
-def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
-    """The kernel for loads of ``width`` elements: 8, or 1 where rows are not 16-byte aligned.
-
-    With ``overlap``, which needs sm_90, it starts while the stream's previous kernel drains. Until
-    that one has ended it only prefetches into L2.
-    """
-    stride = 32 * width  # Columns in one load of a warp.
-    step = UNROLL * stride
-
-    @T.prim_func
-    def splitk_gemv(
-        w: T.handle,
-        x: T.handle,
-        y: T.handle,
-        state: T.Buffer((STATE_WORDS,), "int32"),  # type: ignore[valid-type]
-        splits: T.int32,
-    ) -> None:
-        if overlap:
-            T.func_attr({"tirx.kernel_launch_params": ["tirx.use_programtic_dependent_launch"]})
-        n, k = T.int64(), T.int64()
-        W = T.match_buffer(w, (n, k), "bfloat16", align=2 * width)
-        X = T.match_buffer(x, (k,), "bfloat16", align=2 * width)
-        Y = T.match_buffer(y, (n,), "bfloat16", align=2)
-        T.device_entry()
-        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 4})
-        cta = T.cta_id([T.cast(T.ceildiv(n, ROWS), "int32") * splits])
-        warp = T.warp_id([ROWS])
-        lane = T.lane_id([32])
-        tickets = T.decl_buffer((CTAS,), "uint32", state.data)
-        finished = T.decl_buffer((CTAS,), "uint32", state.data, elem_offset=CTAS)
-        partials = T.decl_buffer((CTAS, ROWS), "float32", state.data, elem_offset=2 * CTAS)
-        last = T.shared_scalar("bool")
-        ws = T.alloc_local((UNROLL, (width + 1) // 2), "uint32")
-        xs = T.alloc_local((UNROLL, (width + 1) // 2), "uint32")
-        tile: T.let = cta // splits
-        wanted_row: T.let = T.cast(tile, "int64") * ROWS + warp
-        row: T.let = T.min(wanted_row, n - 1)
-        col: T.int64 = T.cast(cta % splits, "int64") * step
-        total: T.float32 = 0.0
-        ticket: T.uint32 = 0
-
-        if overlap:
-            if col + step <= k:
-                T.ptx["prefetch.global.L2"](W.ptr_to([row, col + lane * (step // 32)]))
-            T.ptx["griddepcontrol.launch_dependents"]()
-            T.ptx["griddepcontrol.wait"]()
-        if warp == 0 and lane == 0 and splits > 1:
-            T.ptx.atom(ticket, tickets.ptr_to([tile]), splits - 1, op="inc")
-
-        while col + step <= k:
-            for u in T.unroll(UNROLL):
-                _load(".L1::no_allocate", ws, u, W.ptr_to([row, col + lane * width + u * stride]))
-            for u in T.unroll(UNROLL):
-                _load("", xs, u, X.ptr_to([col + lane * width + u * stride]))
-                total = _dot(ws, xs, u, width, total)
-            col += T.cast(splits, "int64") * step
-        col += lane * width
-        while col < k:  # The last, partial step falls to one CTA.
-            _load(".L1::no_allocate", ws, 0, W.ptr_to([row, col]))
-            _load("", xs, 0, X.ptr_to([col]))
-            total = _dot(ws, xs, 0, width, total)
-            col += stride
-        total = T.cuda.warp_sum(total)
-
-        writes: T.bool = lane == 0 and wanted_row < n
-        if splits > 1:
-            if lane == 0:
-                partials[cta, warp] = total
-                if warp == 0:
-                    last = T.cast(ticket, "int32") == splits - 1
-            T.cuda.cta_sync()
-            if last:
-                T.ptx.semaphore.wait_and_reset(finished.ptr_to([tile]), splits - 1)
-                total = T.if_then_else(lane < splits, partials[tile * splits + lane, warp], 0.0)
-                total = T.cuda.warp_sum(total)
-            else:
-                T.ptx.semaphore.signal(finished.ptr_to([tile]))
-                writes = False
-        if writes:
-            Y[row] = T.cast(total, "bfloat16")
-
-    return splitk_gemv
-
-
-def splitk_gemv(
-    W: "torch.Tensor", x: "torch.Tensor", out: "torch.Tensor | None" = None
-) -> "torch.Tensor":
+def splitk_gemv(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """``W @ x`` in bfloat16, accumulated in float32, with the same bits on every run.
 
     It runs on the current stream and can be captured in a CUDA graph. It records no gradient.
@@ -149,20 +36,62 @@ def splitk_gemv(
     --------
     >>> y = tirx_sync.kernels.splitk_gemv(W, x)
     """
-    _torch.check_tensor("W", W, ("bfloat16",), 2)
-    _torch.check_tensor("x", x, ("bfloat16",), 1)
-    n, k = W.shape
-    if len(x) != k:
-        raise ValueError(f"x must have one element for each of W's {k} columns, got {len(x)}")
+    if _ops.traced(W, x, out):
+        return _ops.call_with_out("splitk_gemv", (W, x), out)
+    return _run(W, x, out)
+
+
+def _run(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    try:
+        device, shape = W.device, W.shape
+        dense_W, dense_x = W.contiguous(), x.contiguous()
+        addresses = (dense_W.data_ptr() | dense_x.data_ptr()) % 16
+        key = shape, W.dtype, device, x.shape, x.dtype, x.device, addresses, options.current()
+        if out is not None:
+            key += out.shape, out.dtype, out.device, out.is_contiguous()  # type: ignore[assignment]
+    except AttributeError:
+        _check(W, x, out)
+        raise
+    if (plan := _plans.get(key)) is None:
+        _check(W, x, out)
+        if out is not None:
+            _checks.check_apart(out, W, x)
+        _checks.common_gpu(W=W, x=x, out=out)
+        if 0 in shape:
+            return W.new_zeros(shape[0]) if out is None else out.zero_()
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = _plan(shape[0], shape[1], addresses, device)
+    if out is None:
+        out = W.new_empty(shape[0])
+    else:
+        _checks.check_apart(out, W, x)
+    launch, splits = plan
+    state = _torch.launch_state("splitk_gemv", gemv_kernel.STATE_WORDS, device)
+    launch(dense_W, dense_x, out, state, splits)
+    return out
+
+
+def _plan(n: int, k: int, addresses: int, device: torch.device) -> tuple[Callable[..., None], int]:
+    arch = _torch.arch_of(device)
+    func, splits = gemv_kernel.plan(n, k, (2 * k | addresses) % 16 == 0, Arch.parse(arch))
+    return _torch.launcher(func, arch), splits
+
+
+def _check(W: Any, x: Any, out: Any) -> None:
+    _checks.check_tensor("W", W, ("bfloat16",), 2)
+    _checks.check_tensor("x", x, ("bfloat16",), 1)
+    (n, k), length = W.shape, x.shape[0]
+    if length != k:
+        raise ValueError(f"x must have one element for each of W's {k} columns, got {length}")
     if out is not None:
-        _torch.check_output(out, ("bfloat16",), (n,), W, x)
-    device = _torch.common_gpu(W=W, x=x, out=out)
-    y = W.new_empty(n) if out is None else out
-    if n == 0 or k == 0:
-        return y.zero_()
-    W, x = W.detach().contiguous(), x.detach().contiguous()
-    aligned = (2 * k | W.data_ptr() | x.data_ptr()) % 16 == 0
-    state = _torch.launch_state("splitk_gemv", STATE_WORDS, device)
-    kernel = gemv_kernel(8 if aligned else 1, SM90.on(gpu.visible()[device.index].arch))
-    _torch.launch(kernel, _torch.arch_of(device), W, x, y, state, split_count(n, k))
-    return y
+        _checks.check_output(out, ("bfloat16",), (n,))
+    _checks.common_device(W=W, x=x, out=out)
+
+
+def _fake(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+    _check(W, x, out)
+    return W.new_empty(W.shape[0])
+
+
+_ops.define_with_out("splitk_gemv", "Tensor W, Tensor x", _run, _fake)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..arch import FP8, MULTIMEM_FP8, Arch
-from . import _torch, reduction_kernels
+from . import _checks, reduction_kernels
 from .symmetric import SymmetricMemory
 
 Algorithm = Literal["one_shot", "two_shot", "multimem"]
@@ -61,7 +61,7 @@ def _bytes_of(tensor: Any, memory: SymmetricMemory) -> tuple[Any, int]:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"tensor must be a torch tensor, got {type(tensor).__name__}")
         if not memory.simulated:
-            _torch.common_gpu(tensor=tensor, memory=memory.local)
+            _checks.common_gpu(tensor=tensor, memory=memory.local)
         if tensor.is_contiguous():
             return tensor.detach().reshape(-1).view(torch.uint8), tensor.data_ptr()
         strides = tensor.stride()
@@ -93,7 +93,7 @@ def all_reduce(tensor: Any, memory: SymmetricMemory, *, algorithm: Algorithm | N
     >>> machine.synchronize()
     """
     data, address = _bytes_of(tensor, memory)
-    dtype, world = _torch.dtype_name(tensor.dtype), memory.world
+    dtype, world = _checks.dtype_name(tensor.dtype), memory.world
     check_request(dtype, algorithm, memory.arch)
     if world not in WORLDS:
         raise ValueError(f"all_reduce takes 2 to 8 ranks on a host, got {world}")

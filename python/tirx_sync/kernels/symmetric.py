@@ -74,4 +74,4 @@ class SymmetricMemory:
         if self.simulated:
             self._owner.launch(func, *args, gpu=self.rank)
         else:
-            _torch.launch(func, self.arch, *args)
+            _torch.launcher(func, self.arch)(*args)
