@@ -5,6 +5,17 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+# The suffixes that each chip has. CUDA 13 compiles for sm_75 and later.
+_CHIPS = {
+    **dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 88, 89), ("",)),
+    90: ("", "a"),
+    **dict.fromkeys((100, 101, 103, 107, 110, 120, 121), ("", "a", "f")),
+}
+
+
+class UnknownArchError(ValueError):
+    """A name has the form of a target, but no GPU has it."""
+
 
 @dataclass(frozen=True)
 class Arch:
@@ -18,11 +29,19 @@ class Arch:
     suffix: str = ""
 
     @staticmethod
-    def parse(name: str) -> Arch:
+    def parse(name: str, *, any_chip: bool = False) -> Arch:
+        """The target ``name``. With ``any_chip``, it may be one that this package does not know."""
         match = re.fullmatch(r"sm_(\d{2,3})([af]?)", name) if isinstance(name, str) else None
         if match is None:
             raise ValueError(f"arch must be a name like 'sm_90a' or 'sm_100a', got {name!r}")
-        return Arch(int(match[1]), match[2])
+        sm, suffix = int(match[1]), match[2]
+        if not any_chip and suffix not in _CHIPS.get(sm, ()):
+            known = [f"sm_{sm}{each}" for each in _CHIPS.get(sm, ())]
+            known = known or [f"sm_{chip}" for chip in _CHIPS if chip >= 75]
+            raise UnknownArchError(
+                f"arch {name!r} is no known target; there are {', '.join(known)}"
+            )
+        return Arch(sm, suffix)
 
     def __str__(self) -> str:
         return f"sm_{self.sm}{self.suffix}"

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import importlib.util
+import os
 import platform
+import re
 import subprocess
 from collections.abc import Callable
+from pathlib import Path
 
-from ..toolchain import gpu, nvidia
+from ..toolchain import cache, gpu, nvidia
+
+# Of the types that TVM uses, these need the newest headers.
+_PROBE = """
+#include <cuda_fp8.h>
+__global__ void probe(__nv_fp8_e8m0* scale, float* x) { *x = float(*scale); __syncthreads(); }
+"""
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -25,8 +35,10 @@ def run(_args: argparse.Namespace) -> int:
         "plugin": _plugin,
         "NVRTC": lambda: "{1}.{2}".format(*nvidia.load_nvrtc().nvrtcVersion()),
         "headers": lambda: ", ".join(map(str, nvidia.find_headers())),
+        "toolkit": _toolkit,
         "nvdisasm": _nvdisasm,
         "toolchain": _toolchain,
+        "cache": _cache,
         "GPUs": _gpus,
         "torch": _torch,
     }
@@ -63,10 +75,39 @@ def _nvdisasm() -> str:
     return f"{banner.partition('release ')[2].partition(',')[0]} at {path}"
 
 
+def _toolkit() -> str:
+    from ..compiler import wheels
+
+    if (root := wheels.toolkit()) is None:
+        return "none that TVM can use; the wheels suffice"
+    headers = (*root.glob("include/cuda*.h"), *root.glob("targets/*/include/cuda*.h"))
+    texts = (h.read_text("latin-1") for h in headers if h.stem in ("cuda", "cuda_runtime_api"))
+    found = re.search(r"#define +CUDA(?:RT)?_VERSION +(\d+)0(\d)\d", "".join(texts))
+    name = f"CUDA {found[1]}.{found[2]} at {root}" if found else f"of no known version at {root}"
+    if not wheels.uses_nvrtc():
+        if found and int(found[1]) < 13:
+            raise RuntimeError(f"{name} is older than 13; unset TVM_CUDA_COMPILE_MODE")
+        return f"{name}; TVM_CUDA_COMPILE_MODE has tvm.compile use its nvcc"
+    if any(folder.is_relative_to(root) for folder in nvidia.find_headers()):
+        return name
+    return f"{name}; used only for a kernel that needs headers which the wheels lack"
+
+
 def _toolchain() -> str:
-    cubin, _ = nvidia.compile_cubin("__global__ void probe() { __syncthreads(); }", "sm_100a")
+    # A source that reads the clock is never taken from the cache.
+    cubin, _ = nvidia.compile_cubin(_PROBE + "static_assert(sizeof __TIME__);", "sm_100a")
     nvidia.disassemble(cubin)
     return "compiles and disassembles for sm_100a"
+
+
+def _cache() -> str:
+    if (folder := cache.folder()) is None:
+        return "off"
+    try:
+        os.unlink(cache.unfinished_file(folder))
+    except OSError as error:
+        return f"{folder} cannot be written ({error.strerror}), so new kernels are not kept"
+    return f"{folder}, up to {cache.limit() / 2**20:g} MiB"
 
 
 def _gpus() -> str:
@@ -81,7 +122,14 @@ def _gpus() -> str:
 
 
 def _torch() -> str:
-    try:
-        return importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
+    if (spec := importlib.util.find_spec("torch")) is None or spec.origin is None:
         return "not installed; only kernels that take torch tensors need it"
+    version = importlib.metadata.version("torch")
+    facts = Path(spec.origin).with_name("version.py").read_text()  # Importing torch is slow.
+    cuda = re.search(r"^cuda\b.*= *['\"]((\d+)\.\d+)", facts, re.MULTILINE)
+    if cuda and int(cuda[2]) < 13:
+        problem = f"{version} is built for CUDA {cuda[1]}; on a GPU it must be built for CUDA 13"
+        if gpu.visible():
+            raise RuntimeError(problem)
+        return problem
+    return f"{version}, built for {f'CUDA {cuda[1]}' if cuda else 'the CPU'}"

@@ -50,4 +50,6 @@ def build(
             f"func must have kernels for exactly one CUDA target, got {len(sources)}; "
             "a kernel starts with T.device_entry()"
         )
+    if line_info:
+        source_lines.refuse_non_ascii_names(func, sources[0])
     return host, sources[0]

@@ -28,7 +28,7 @@ def target_arch(func: tirx.PrimFunc) -> Arch | None:
     name = (
         str(target.attrs.get("arch", _NO_GPU)) if target and target.kind.name == "cuda" else _NO_GPU
     )
-    return None if name == _NO_GPU else Arch.parse(name)
+    return None if name == _NO_GPU else Arch.parse(name, any_chip=True)
 
 
 def requests_of(func: tirx.PrimFunc) -> set[str] | None:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
+import re
 from collections.abc import Iterator
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ..diagnostics import Location
+from .. import rules
+from ..diagnostics import Location, SyncError
 from ..toolchain.line_info import mark_for
 from . import device_code
 
@@ -32,6 +34,8 @@ _MARKED = (
     tirx.TilePrimitiveCall,
     tirx.While,
 )
+
+_COMMENT_OR_LITERAL = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""")
 
 _marking = contextvars.ContextVar("marking", default=False)
 
@@ -82,3 +86,31 @@ def _mark(stmt: tirx.Stmt, mutator: tvm_ffi.StructuralMutator) -> tirx.Stmt:
     if where is None:
         return stmt
     return tirx.SeqStmt([tirx.Evaluate(tirx.call_extern("void", mark_for(where))), stmt])
+
+
+def refuse_non_ascii_names(source: tirx.PrimFunc | tvm.IRModule, cuda: str) -> None:
+    """Raise for each such name that reached ``cuda``.
+
+    NVRTC would refuse it in a signature or a declaration, and those carry no mark.
+    """
+    if cuda.isascii():
+        return
+    code = _COMMENT_OR_LITERAL.sub(" ", cuda)
+    names: dict[str, Location | None] = {}
+    for func in source.functions.values() if isinstance(source, tvm.IRModule) else [source]:
+        if isinstance(func, tirx.PrimFunc):
+            names.setdefault(str(func.attrs.get("global_symbol", "")), location(func.body.span))
+            variables: list[tirx.Var] = []
+            tvm_ffi.structural_walk(func, ((tirx.Var,), variables.append))
+            for variable in variables:
+                names.setdefault(str(variable.name), location(variable.span))
+    findings = [
+        rules.finding(
+            "nvrtc", f"NVRTC takes only ASCII names, got {name!r}", where, fix="rename it"
+        )
+        for name, where in names.items()
+        # TVM adds suffixes such as _ptr, _kernel and _1.
+        if not name.isascii() and re.search(rf"\b{re.escape(name)}(\b|_)", code)
+    ]
+    if findings:
+        raise SyncError(*findings)

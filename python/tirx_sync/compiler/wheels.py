@@ -1,7 +1,4 @@
-"""Let TVM compile and launch from NVIDIA's wheels, on a machine with no usable system toolkit.
-
-Where TVM finds what it needs by itself, nothing here takes effect.
-"""
+"""Let TVM compile and launch from NVIDIA's wheels, whichever toolkit the system has or lacks."""
 
 from __future__ import annotations
 
@@ -13,6 +10,8 @@ from pathlib import Path
 import tvm_ffi
 from tvm.base import _LOADED_LIBS
 from tvm.support import nvcc
+
+from ..diagnostics import SyncError
 
 
 def install() -> None:
@@ -35,17 +34,31 @@ def _load_cuda_runtime() -> None:
             return
 
 
+def uses_nvrtc() -> bool:
+    return os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() == "nvrtc"
+
+
 def _compile(cuda: str) -> bytes | bytearray:
-    if os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() != "nvrtc" or _tvm_finds_headers():
+    """The binary for a GPU. TVM would take the headers of any toolkit, even one for CUDA 12."""
+    if not uses_nvrtc() or "#include <nvshmem" in cuda:  # TVM alone links NVSHMEM.
         return nvcc.tvm_callback_cuda_compile(cuda)
     from ..toolchain import nvidia
 
-    return nvidia.compile_cubin(cuda, "sm_" + nvcc.get_target_compute_version().replace(".", ""))[0]
-
-
-def _tvm_finds_headers() -> bool:
+    arch = "sm_" + nvcc.get_target_compute_version().replace(".", "")
     try:
+        return nvidia.compile_cubin(cuda, arch)[0]
+    except (RuntimeError, SyncError) as error:
+        # A toolkit may have what the wheels lack, such as cuRAND's headers.
+        missing = isinstance(error, RuntimeError) or "open source file" in str(error)
+        if not (missing and toolkit()):
+            raise
+    return nvcc.tvm_callback_cuda_compile(cuda)
+
+
+def toolkit() -> Path | None:
+    """The system's CUDA toolkit, as TVM finds it."""
+    with contextlib.suppress(RuntimeError, OSError):
         root = Path(nvcc.find_cuda_path())
-    except RuntimeError:
-        return False
-    return any(root.glob("targets/*/include/cuda_runtime.h")) or any(root.glob("include/cuda/std"))
+        if any(root.glob("targets/*/include/cuda_runtime.h")) or any(root.glob("include/cuda/std")):
+            return root
+    return None

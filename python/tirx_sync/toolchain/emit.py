@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import re
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
@@ -12,8 +11,9 @@ from typing import TypeVar
 
 import tvm
 
-from ..arch import Arch
-from ..compiler import cuda_source
+from .. import rules
+from ..arch import Arch, UnknownArchError
+from ..compiler import cuda_source, options
 from ..diagnostics import SyncError
 from . import nvidia
 
@@ -56,15 +56,17 @@ class Emitted:
     def __init__(self, func: tvm.tirx.PrimFunc | tvm.IRModule, arch: str) -> None:
         if not isinstance(func, tvm.tirx.PrimFunc | tvm.IRModule):
             raise TypeError(f"func must be a PrimFunc or an IRModule, got {type(func).__name__}")
-        self.arch = str(Arch.parse(arch))
+        try:
+            self.arch = str(Arch.parse(arch))
+        except UnknownArchError as error:
+            raise SyncError(rules.finding("nvrtc", str(error))) from None
         self._func = func
-        self._options = contextvars.copy_context()
+        self._options = options.current()._asdict()
         self._pass_context = tvm.transform.PassContext.current()
 
     def _build(self, *, line_info: bool) -> str:
-        with self._pass_context:
-            run = self._options.run
-            return run(cuda_source.build, self._func, self.arch, line_info=line_info)[1]
+        with self._pass_context, options.options(**self._options):
+            return cuda_source.build(self._func, self.arch, line_info=line_info)[1]
 
     def _compile(self, compiler: Callable[[str, str], _Output]) -> _Output:
         cuda = self.cuda

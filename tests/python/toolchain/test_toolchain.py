@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tvm
 from tvm.script import tirx as T
@@ -11,6 +12,7 @@ from tvm.support import nvcc
 import tirx_sync
 from support import ptxas
 from support.stock_kernels import calling, reverse
+from tirx_sync import sim
 from tirx_sync.toolchain import nvidia
 
 
@@ -117,6 +119,8 @@ def test_an_arch_must_be_a_target_name(arch):
 def test_an_arch_must_be_known_to_nvrtc():
     with pytest.raises(tirx_sync.SyncError, match="sm_777"):
         _ = tirx_sync.emit(reverse, "sm_777").ptx
+    with pytest.raises(tirx_sync.SyncError, match="cannot compile the kernel for sm_777"):
+        nvidia.compile_ptx("", "sm_777")
 
 
 def test_only_a_kernel_can_be_emitted():
@@ -163,3 +167,26 @@ def test_missing_headers_name_the_install_command(monkeypatch):
     monkeypatch.setattr(nvidia, "_system_roots", list)
     with pytest.raises(RuntimeError, match=r"pip install .*cuda-toolkit"):
         _ = tirx_sync.emit(reverse, "sm_90a").ptx
+
+
+def test_a_name_that_is_not_ascii_has_the_line_that_gives_it():
+    @T.prim_func
+    def kernel(größe: T.Buffer((32,), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        tx = T.thread_id([32])
+        数据 = T.alloc_shared((32,), "int32")
+        数据[tx] = tx
+        größe[tx] = 数据[tx]
+
+    array = np.zeros(32, "int32")
+    for compile in (lambda: tirx_sync.emit(kernel, "sm_90a").ptx, lambda: sim.run(kernel, array)):
+        with pytest.raises(tirx_sync.SyncError, match="only ASCII names") as raised:
+            compile()
+        lines = [str(finding).splitlines()[1].strip() for finding in raised.value.findings]
+        assert lines[0].startswith("def kernel(größe") and lines[1].startswith("数据 = T.alloc")
+
+
+def test_a_comment_need_not_be_ascii():
+    sim.run(calling("*p = 1;  // größe"), array := np.zeros(1, "int32"))
+    assert array[0] == 1
