@@ -1,0 +1,139 @@
+"""Holds the detector's findings for one run against the reference's races for that run."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tirx_sync.diagnostics import Finding
+
+from .events import Event
+from .idioms import Idioms
+from .model import Execution, Race, overlap
+from .program import Program
+from .replay import replay, with_forced_fence_order
+from .simulate import simulate
+
+RACE_RULES = {"data-race", "narrow-scope", "mixed-size", "proxy-fence", "alias-fence"}
+# Faults of a protocol that the memory model does not speak of, and that these programs may have.
+OTHER_RULES = {"exited-cta", "lost-signal", "overtaken-wait", "poison-read"}
+FINDINGS_PER_RULE = 8
+_GUESSES = 24
+
+KINDS = {
+    "missed": "a race, and no finding, or only warnings where no idiom applies",
+    "false": "an error, and no race",
+    "missed pair": "other races are reported, but neither line of this one",
+    "false pair": "there are races, but not between the lines that this finding names",
+    "false warning": "a warning of a race, and no race",
+    "fault": "the run stopped, or broke a rule that is not about races",
+}
+
+
+class Mismatch(NamedTuple):
+    """``kind`` is one of ``KINDS``. Mismatches with one ``signature`` are likely one fault."""
+
+    kind: str
+    signature: str
+    detail: str
+
+
+@dataclass
+class Verdict:
+    races: list[Race] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    mismatch: Mismatch | None = None
+
+
+def compare(program: Program, seed: int) -> Verdict:
+    """Run ``program`` on the schedule ``seed``, and judge the execution that ran."""
+    run = simulate(program, seed)
+    findings = [f for f in run.findings if f.rule not in OTHER_RULES or not run.finished]
+    for finding in findings:
+        if not run.finished or (finding.severity == "error" and finding.rule not in RACE_RULES):
+            return Verdict([], findings, Mismatch("fault", finding.rule, _show(finding)))
+    verdict = _judge(replay(program, run.launcher.log), findings)
+    if verdict.mismatch and sum(len(e.threads) for e in program.code if e.op == "red.add"):
+        for guess in range(1, _GUESSES):
+            other = _judge(replay(program, run.launcher.log, guess), findings)
+            if not other.mismatch:
+                return other
+    return verdict
+
+
+def _judge(execution: Execution, findings: list[Finding]) -> Verdict:
+    races = execution.races()
+    if races and (forced := with_forced_fence_order(execution)) is not execution:
+        execution, races = forced, forced.races()
+    mismatch = _find_false(races, findings) or _find_missed(execution, races, findings)
+    return Verdict(races, findings, mismatch)
+
+
+def _find_false(races: list[Race], findings: list[Finding]) -> Mismatch | None:
+    pairs = {(race.first.line, race.second.line) for race in races}
+    pairs |= {(second, first) for first, second in pairs}
+    for finding in sorted(findings, key=lambda finding: finding.severity != "error"):
+        line, *cited = _lines(finding)
+        if not any(a == line and (b in cited or not cited) for a, b in pairs):
+            kind = "false" if finding.severity == "error" else "false warning"
+            return Mismatch("false pair" if races else kind, finding.rule, _show(finding))
+    return None
+
+
+def _find_missed(
+    execution: Execution, races: list[Race], findings: list[Finding]
+) -> Mismatch | None:
+    idioms = Idioms(execution)
+    errors = [finding for finding in findings if finding.severity == "error"]
+    named = {line for finding in findings for line in _lines(finding)}
+    blamed = {line for finding in errors for line in _lines(finding)}
+    full = FINDINGS_PER_RULE in Counter((f.rule, f.severity) for f in findings).values()
+    missed = []
+    for race in races:
+        if _is_reported(race, blamed, races) or (full and errors):
+            continue
+        idiom = idioms.covering(race)
+        if not (idiom and (full or _is_reported(race, named, races))):
+            kind = "missed pair" if (findings if idiom else errors) else "missed"
+            missed.append(Mismatch(kind, idiom or _shape(race), _describe(race, idiom)))
+    return min(missed, default=None)
+
+
+def _is_reported(race: Race, lines: set[int], races: list[Race]) -> bool:
+    """A line has one finding, and a write that is reported may hide what it raced with."""
+    if race.first.line in lines or race.second.line in lines:
+        return True
+    return any(
+        access in race[:2] and write.writes and write.line in lines
+        for other in races
+        for access, write in (other[:2], other[1::-1])
+        if overlap(write, race.first) and overlap(write, race.second)
+    )
+
+
+def _lines(finding: Finding) -> list[int]:
+    """The index in the program's code of the finding's line, and of those that it cites."""
+    where = finding.location
+    own = where.line if where and where.file.endswith("program") else 0
+    return [int(line) - 1 for line in (own, *re.findall(r"program:(\d+)", finding.message))]
+
+
+def _show(finding: Finding) -> str:
+    return f"line {_lines(finding)[0] + 1}: {finding.severity}: {finding.message} [{finding.rule}]"
+
+
+def _name(event: Event) -> str:
+    strength = "strong" if event.scope >= 0 else "weak"
+    return f"{'copy' if event.asynchronous else strength} {'write' if event.writes else 'read'}"
+
+
+def _shape(race: Race) -> str:
+    return f"{_name(race.first)}, {_name(race.second)}" + ", proxy" * race.lacks_proxy_fence
+
+
+def _describe(race: Race, idiom: str | None) -> str:
+    first, second = (f"line {e.line + 1} ({_name(e)} by {e.thread})" for e in race[:2])
+    why = " for want of a proxy fence" * race.lacks_proxy_fence
+    return f"{first} races with {second}{why}" + (f"; a warning would do: {idiom}" if idiom else "")

@@ -1,0 +1,157 @@
+"""Small changes to a program: those that may bring a race, and those that make it shorter."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from .program import ARRIVALS, CLUSTER_BARRIERS, CTA_BARRIERS, SCOPES, Instruction, Program
+
+_WAITS = ("poll", "mbarrier.wait", "bar.warp.sync", *CTA_BARRIERS, *CLUSTER_BARRIERS)
+
+
+def well_formed(program: Program) -> bool:
+    """Whether each barrier gets the threads that it waits for, and so means what it seems to."""
+    last = {thread: lines[-1] for thread, lines in program.lines.items()}
+    arrived, pending = defaultdict(set), set()
+    for line, each in enumerate(program.code):
+        launch = each.threads[0].launch
+        if each.op in CTA_BARRIERS + CLUSTER_BARRIERS:
+            depth = 3 if each.op in CLUSTER_BARRIERS else 5 if each.value else 4
+            units = {thread[:depth] for thread in each.threads}
+            due = {thread for thread in last if thread[:depth] in units and last[thread] >= line}
+            if due != set(each.threads):
+                return False
+            if each.op in CLUSTER_BARRIERS:
+                if due & pending != (due if each.op == "barrier.cluster.wait" else set()):
+                    return False
+                pending ^= due
+        elif each.mbarrier:
+            counts = {program.arrivals[launch, each.mbarrier, n] for n in range(each.value + 1)}
+            if 0 in counts or len(counts) > 1:
+                return False
+            key = launch, each.mbarrier, each.value
+            if each.op == "cp.async.bulk":  # Its thread's arrival keeps the phase open for it.
+                arrived[key] |= set(each.threads)
+            elif each.op == "mbarrier.arrive":
+                arrived[key] -= set(each.threads)
+    return not pending and not any(arrived.values())
+
+
+def _edit(program: Program, line: int, new: list[Instruction], count: int = 1) -> Program:
+    code = (*program.code[:line], *(e for e in new if e.threads), *program.code[line + count :])
+    return dataclasses.replace(program, code=code)
+
+
+def weaken(program: Program, rng: random.Random, *, keep_waits: bool) -> Program:
+    """One change that cannot hang. With ``keep_waits``, the order of execution stays too."""
+    for _ in range(20):
+        line = rng.randrange(len(program.code))
+        if changes := list(_weakenings(program, line, rng, keep_waits)):
+            changed = _edit(program, *rng.choice(changes))
+            if changed.code and well_formed(changed):
+                return changed
+    return program
+
+
+def _weakenings(program: Program, line: int, rng: random.Random, keep_waits: bool) -> Iterator:
+    each = program.code[line]
+    following = program.code[line + 1] if line + 1 < len(program.code) else None
+
+    def changed(**fields: object) -> tuple[int, list[Instruction]]:
+        return line, [each._replace(**fields)]
+
+    some = rng.choice(each.threads)
+    fewer = tuple(thread for thread in each.threads if thread != some)
+    if each.scope in SCOPES[1:]:
+        yield changed(scope=rng.choice(SCOPES[: SCOPES.index(each.scope)]))
+    if each.op != "fence" and each.sem in ("release", "acquire", "acq_rel"):
+        yield changed(sem="relaxed")
+    if each.op in ("st", "poll") and each.sem and rng.random() < 0.3:
+        yield changed(sem="", scope="")
+    if each.op == "fence":
+        yield changed(sem=rng.choice(["acquire", "release"]))
+    if each.op == "fence.proxy":
+        yield changed(scope=rng.choice(["global", "shared::cta", "shared::cluster"]))
+    if each.op.startswith("fence") or "_group" in each.op:
+        yield changed(threads=fewer)
+        near = [thread for thread in program.lines if thread[:4] == some[:4]]
+        yield changed(threads=tuple(sorted({*fewer, rng.choice(near)})))
+    if "wait_group" in each.op:
+        yield changed(value=each.value + 1)
+    if each.op == "cp.async.bulk.wait_group":
+        yield changed(op="cp.async.bulk.wait_group.read")
+    if each.op == "poll" and each.other < 2**32 and _only_stored_to(program, each):
+        yield changed(size=12 - each.size)
+    if following and following.threads[0].launch == some.launch:
+        movable = [
+            e.op.startswith("fence") or (e.op in ("ld", "st") and not e.sem)
+            for e in (each, following)
+        ]
+        if any(movable) and not (each.address and each.address == following.address):
+            yield line, [following, each], 2
+    if keep_waits:
+        return
+    if each.op in ("bar.warp.sync", "mbarrier.wait"):
+        yield changed(threads=fewer)
+    if each.op == "barrier.sync":
+        yield line, []
+        # A thread or a warp exits instead of joining.
+        depth = rng.choice([5, 6])
+        yield changed(threads=tuple(t for t in each.threads if t[:depth] != some[:depth]))
+    if each.op == "poll" and not _overwritten_later(program, line):
+        yield changed(op="ld", value=0, other=0)
+        yield changed(value=1)
+
+
+def _only_stored_to(program: Program, poll: Instruction) -> bool:
+    return all(e.op in ("st", "ld", "poll") for e in program.code if e.address == poll.address)
+
+
+def _overwritten_later(program: Program, line: int) -> bool:
+    address = program.code[line].address
+    return any(e.address == address and e.op not in ("ld", "poll") for e in program.code[line:])
+
+
+def shrink(program: Program, still_fails: Callable[[Program], bool]) -> Program:
+    """A program from which no one line, thread or feature can go while it ``still_fails``."""
+    while True:
+        for smaller in _reductions(program):
+            if (
+                smaller.code
+                and smaller != program
+                and well_formed(smaller)
+                and still_fails(smaller)
+            ):
+                program = smaller
+                break
+        else:
+            return program
+
+
+def _without(program: Program, unwanted: Callable) -> Program:
+    code = [
+        e._replace(threads=tuple(t for t in e.threads if not unwanted(t))) for e in program.code
+    ]
+    return _edit(program, 0, code, len(code))
+
+
+def _reductions(program: Program) -> Iterator[Program]:
+    lines = range(len(program.code))
+    for count in (8, 4, 2, 1):
+        for line in reversed(lines[:: max(1, count // 2)]):
+            yield _edit(program, line, [], count)
+    for threads in {each.threads for each in program.code}:
+        for part in (threads[1:], threads[::2], threads[1::2]):
+            yield _without(program, part.__contains__)
+    for thread in program.lines:
+        yield _without(program, thread.__eq__)
+    for line, each in enumerate(program.code):
+        if each.vector > 1:
+            yield _edit(program, line, [each._replace(vector=1)])
+        if len(each.threads) > 1 and each.op not in _WAITS + ARRIVALS:
+            for thread in each.threads[:4]:
+                yield _edit(program, line, [each._replace(threads=(thread,))])
+    yield dataclasses.replace(program, layout="paths")

@@ -1,0 +1,169 @@
+"""Small concurrent programs, which the reference interprets and the simulator runs as PTX."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+SCOPES = ("cta", "cluster", "gpu", "sys")
+CTA_BARRIERS = ("barrier.sync", "barrier.arrive")
+CLUSTER_BARRIERS = ("barrier.cluster.arrive", "barrier.cluster.wait")
+ARRIVALS = ("mbarrier.arrive", "cp.async.mbarrier.arrive")
+
+
+class Launch(NamedTuple):
+    """Launches on one GPU run in order. ``after_all``: the host first waits for every GPU."""
+
+    gpu: int = 0
+    ctas: int = 1
+    warps: int = 1
+    cluster: int = 1
+    after_all: bool = False
+
+
+class Thread(NamedTuple):
+    gpu: int
+    launch: int
+    cluster: int
+    cta: int
+    warp: int
+    lane: int
+
+    def distance(self, other: Thread) -> int:
+        """The index in ``SCOPES`` of the narrowest scope that holds both (8.5)."""
+        if self.launch != other.launch:
+            return 2 if self.gpu == other.gpu else 3
+        return 0 if self.cta == other.cta else 1 if self.cluster == other.cluster else 2
+
+    def __str__(self) -> str:
+        return name_threads([self])
+
+
+class Address(NamedTuple):
+    """A byte of global memory, or of the shared memory of ``cta`` in the thread's launch.
+
+    Addresses that differ only in ``alias`` are virtual aliases (8.2.2).
+    """
+
+    offset: int
+    cta: int | None = None
+    alias: str = ""
+
+    def __str__(self) -> str:
+        space = "global" if self.cta is None else f"shared of C{self.cta}"
+        return f"[{self.alias or space} + {self.offset}]"
+
+
+class Instruction(NamedTuple):
+    """What ``threads``, all of one launch, each execute.
+
+    ===========================  ==============================================================
+    ``ld``, ``st``               ``vector`` elements of ``size`` bytes, ``stride`` apart by lane
+    ``atom.OP``, ``red.OP``      add, exch, or cas against ``other``
+    ``poll``                     ``ld`` until ``loaded & other >= value``
+    ``fence``                    ``fence.proxy`` has its kind in ``proxy``, its space in ``scope``
+    ``barrier.sync``, ``arrive`` number ``value``: 0 is for the CTA, others for the warps using it
+    ``bar.warp.sync``            among the lanes in ``threads``
+    ``barrier.cluster.*``        arrive, wait
+    ``mbarrier.*``               arrive, wait: on phase ``value`` of ``mbarrier``
+    ``mbarrier.init``            on ``address``, and then ``inval``
+    ``cp.async``, ``.bulk``      ``size`` bytes from ``source``; a bulk copy may name an mbarrier
+    ``*.commit_group``           and ``wait_group`` or ``wait_group.read``, leaving ``value``
+    ``add``, ``beq``, ``bne``    on ``value`` and ``other``; a branch goes to its ``label``
+    ===========================  ==============================================================
+
+    ``value`` and ``other`` are numbers or the names of registers. With ``by_lane``, ``value`` is
+    shifted left by the lane. What is read goes to ``register``, or else to the thread's log.
+    """
+
+    op: str
+    threads: tuple[Thread, ...]
+    address: Address | None = None
+    sem: str = ""
+    scope: str = ""
+    value: int | str = 0
+    other: int | str = 0
+    size: int = 4
+    vector: int = 1
+    stride: int = 0
+    by_lane: bool = False
+    source: Address | None = None
+    mbarrier: Address | None = None
+    proxy: str = "generic"
+    register: str = ""
+    label: str = ""
+
+    def __str__(self) -> str:
+        proxy = self.proxy if self.proxy != "generic" else ""
+        vector = f"v{self.vector}" if self.vector > 1 else ""
+        size = f"b{8 * self.size}" if self.address else ""
+        opcode = ".".join(filter(None, [self.op, proxy, self.sem, self.scope, vector, size]))
+        operands = [self.register, self.address, self.source]
+        operands.append(self.mbarrier and f"mbarrier {self.mbarrier}")
+        value = hex(self.value) if self.address and isinstance(self.value, int) else self.value
+        if self.op == "poll":
+            operands.append(f"until & {self.other:#x} >= {value}")
+        elif self.value or self.mbarrier or self.op in CTA_BARRIERS or "wait_group" in self.op:
+            operands += [f"{value}{' << lane' * self.by_lane}", self.other]
+        operands += [self.stride and f"{self.stride} bytes a lane", self.label]
+        return f"{opcode} {', '.join(str(operand) for operand in operands if operand)}".strip()
+
+
+@dataclass(frozen=True)
+class Program:
+    """Each thread runs the instructions that name it, in order, and then exits.
+
+    Memory starts as zero but for the 32-bit words of global memory in ``initial``. ``layout`` is
+    how the lanes of a warp share code: under "branches" or "predicates", or on separate "paths".
+    """
+
+    launches: tuple[Launch, ...]
+    code: tuple[Instruction, ...]
+    initial: tuple[tuple[int, int], ...] = ()
+    layout: str = "paths"
+
+    @functools.cached_property
+    def lines(self) -> dict[Thread, list[int]]:
+        """The indices in ``code`` that each thread runs."""
+        lines = defaultdict(list)
+        for line, instruction in enumerate(self.code):
+            for thread in instruction.threads:
+                lines[thread].append(line)
+        return dict(lines)
+
+    @functools.cached_property
+    def arrivals(self) -> Counter[tuple[int, Address, int]]:
+        """How many arrive on each launch's mbarriers, in each phase."""
+        counts = Counter()
+        for each in self.code:
+            if each.op in ARRIVALS:
+                counts[each.threads[0].launch, each.mbarrier, each.value] += len(each.threads)
+        return counts
+
+    def __str__(self) -> str:
+        used = sorted({thread.launch for thread in self.lines})
+        names = [name_threads(instruction.threads) for instruction in self.code]
+        width = max(map(len, names), default=0)
+        text = [f"L{index} = {self.launches[index]}" for index in used] + [f"on {self.layout}"]
+        text += [f"{n + 1:3} {names[n]:{width}}  {each}" for n, each in enumerate(self.code)]
+        return "\n".join(text)
+
+
+def lanes_by_warp(threads: Iterable[Thread]) -> dict[Thread, int]:
+    """A mask of lanes for each warp, which lane 0 stands for."""
+    masks = defaultdict(int)
+    for thread in threads:
+        masks[thread[:5]] |= 1 << thread.lane
+    return {Thread(*warp, 0): mask for warp, mask in masks.items()}
+
+
+def name_threads(threads: Iterable[Thread]) -> str:
+    """Such as ``L0.C1.W0.3,5``: the launch, CTA, warp and lanes."""
+    names = []
+    for warp, mask in lanes_by_warp(threads).items():
+        lanes = ",".join(str(lane) for lane in range(32) if mask >> lane & 1)
+        names.append(f"L{warp.launch}.C{warp.cta}.W{warp.warp}.{lanes if ~mask % 2**32 else '*'}")
+    return " ".join(names if len(names) <= 6 else [*names[:3], f"and {len(names) - 3} more warps"])

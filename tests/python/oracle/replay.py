@@ -1,0 +1,115 @@
+"""Recovers an execution from the values that a run's threads read.
+
+It relies on two habits of ``generate``: stores to one place write different values, and on a word
+that takes additions, each write has a bit of its own. A load may have read any write, however old.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from .events import Event, Graph, Trace
+from .model import Execution, morally_strong
+from .program import Program, Thread
+
+
+def replay(program: Program, log: Callable[[Thread], Sequence[int]], guess: int = 0) -> Execution:
+    """An execution in which each thread reads its ``log``.
+
+    Nothing shows the order of reductions between two reads, so each ``guess`` picks one that fits.
+    Weak reads are left out of reads-from: they observe no other thread's write.
+    """
+    traces = []
+    for thread in program.lines:
+        values = iter(log(thread))
+        traces.append(
+            Trace(program, thread, lambda e, v=values: None if e.kind == "red" else next(v))
+        )
+    graph = Graph(program, traces)
+    places = defaultdict(list)
+    for event in sorted(graph.events, key=lambda event: event.line):
+        if event.location and not event.asynchronous and (event.writes or event.scope >= 0):
+            places[event.location].append(event)
+    reads_from: dict[Event, Event | None] = {}
+    rng = random.Random(guess) if guess else None
+    for events in places.values():
+        _place_reductions(events, rng)
+        writers = {0: None} | {event.stored: event for event in events if event.writes}
+        reads_from |= {e: writers[e.loaded] for e in events if e.reads and e.loaded in writers}
+    return Execution(graph, reads_from)
+
+
+def _place_reductions(events: list[Event], rng: random.Random | None) -> None:
+    """Give each reduction a value to have read. Until then, ``stored`` is its own bit."""
+    reductions = [event for event in events if event.kind == "red"]
+    if not reductions:
+        return
+    if rng:
+        threads = list(dict.fromkeys(event.thread for event in reductions))
+        rng.shuffle(threads)
+        reductions.sort(key=lambda event: threads.index(event.thread))
+    known = {0} | {event.stored for event in events if event.writes and event.kind != "red"}
+    seen = {event.loaded for event in events if event.reads and event.kind != "red"}
+    for target in sorted(seen - known, key=int.bit_count):
+        value = max((value for value in known if value & target == value), key=int.bit_count)
+        for event in reductions:
+            if event.loaded is None and event.stored & target:
+                event.loaded, value = value, value + event.stored
+                event.stored = value
+        known.add(value)
+    # Those that nothing saw come last, after the writes of earlier lines or after them all.
+    for event in reductions:
+        if event.loaded is None:
+            taken = {other.loaded for other in events if other.reads and other.writes}
+            ends = [
+                other
+                for other in events
+                if other.writes and other.stored not in taken
+                if other.loaded is not None or not other.reads
+            ]
+            earlier = [other.stored for other in ends if other.line <= event.line]
+            choices = [0] * (0 not in taken) + [other.stored for other in ends]
+            event.loaded = rng.choice(choices) if rng else (earlier or choices)[-1]
+            event.stored += event.loaded
+
+
+def with_forced_fence_order(execution: Execution) -> Execution:
+    """Add each edge of Fence-SC order whose reverse would break the causality axiom (8.10.6).
+
+    No other is added, so that a pair races if some Fence-SC order leaves it unordered.
+    """
+    fences = [event for event in execution.events if event.sem == "sc"]
+    if len({fence.thread for fence in fences}) < 2:
+        return execution
+    everyone, before = sum(1 << fence.index for fence in fences), execution.before
+    # For each event, the fences before whatever precedes it in communication order.
+    visible: dict[Event, int] = defaultdict(int)
+    readers: dict[tuple, int] = defaultdict(int)
+    for read, source in execution.reads_from.items():
+        readers[read.location, source] |= before[read.index] & everyone
+        if source:
+            visible[read] |= before[source.index] & everyone
+    for (location, source), earlier in readers.items():
+        for write in execution.events if earlier else ():
+            if write.writes and write.location == location and write is not source:
+                if (
+                    source is None
+                    or source in execution.observed_by(write)
+                    or execution.causes(source, write)
+                ):
+                    visible[write] |= earlier
+    forced = []
+    for last in fences:
+        firsts = 0
+        for event, earlier in visible.items():
+            firsts |= earlier * execution.base(event, last)
+        firsts &= ~before[last.index] & ~(1 << last.index)
+        forced += [
+            (first, last) for first in execution.members(firsts) if morally_strong(first, last)
+        ]
+    if not forced:
+        return execution
+    order = [*execution.fence_sc, *forced]
+    return with_forced_fence_order(Execution(execution.graph, execution.reads_from, order))
