@@ -6,7 +6,7 @@ import contextvars
 import ctypes
 import functools
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,9 +27,10 @@ _RUNTIME: dict[str, Callable[..., Any]] = {
 }
 
 _COOPERATIVE = "tirx.use_cooperative_launch"
+_DEPENDENT = "tirx.use_programtic_dependent_launch"
 _DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
 # These tags take no argument.
-_FLAGS = (_COOPERATIVE, "tirx.use_programtic_dependent_launch", "tirx.use_required_block_dimension")
+_FLAGS = (_COOPERATIVE, _DEPENDENT, "tirx.use_required_block_dimension")
 _TENSOR_MAP_TAG = 1
 _HANDLE = 3
 _WIDTHS = {0: (32, 64), 1: (32,), 2: (32, 64)}  # That TVM passes, by DLPack's type code.
@@ -37,12 +38,18 @@ _WIDTHS = {0: (32, 64), 1: (32,), 2: (32, 64)}  # That TVM passes, by DLPack's t
 
 @dataclass(frozen=True)
 class Stream:
-    """Where launches go. ``launched`` is called after each is queued."""
+    """Where the host code of one :class:`Machine` call launches, and allocates."""
 
     system: System
     gpu: int
-    launched: Callable[[], object] = lambda: None
 
+    def launch(
+        self, code: program.Program, name: str, shape: LaunchShape, args: Sequence[bytes]
+    ) -> None:
+        self.system.enqueue(code, name, self.gpu, shape, args)
+
+
+Launch = Callable[[program.Program, str, LaunchShape, Sequence[bytes]], None]
 
 current_stream: contextvars.ContextVar[Stream] = contextvars.ContextVar("tirx_sync.sim.stream")
 
@@ -81,6 +88,7 @@ class _Signature:
             cluster=extents("clusterCtaIdx") if clustered else None,
             smem=given.get(_DYNAMIC_SHARED, 0),
             cooperative=_COOPERATIVE in self.tags,
+            dependent=_DEPENDENT in self.tags,
         )
 
 
@@ -113,18 +121,16 @@ def _launch(
     code: program.Program,
     name: str,
     signature: _Signature,
-    stream: Callable[[], Stream],
+    launch: Launch,
     *args: Any,
 ) -> None:
     parameters = code.parameters(name)
     packed = [signature.pack(i, args[i], parameter.size) for i, parameter in enumerate(parameters)]
-    target, shape = stream(), signature.shape(args[len(packed) :])
-    target.system.enqueue(code, name, target.gpu, shape, packed)
-    target.launched()
+    launch(code, name, signature.shape(args[len(packed) :]), packed)
 
 
-def simulate(serialized: bytes, arch: str, stream: Callable[[], Stream]) -> tvm_ffi.Module:
-    """A module like the saved one, whose kernels are compiled for ``arch`` and go to ``stream``."""
+def simulate(serialized: bytes, arch: str, launch: Launch) -> tvm_ffi.Module:
+    """A module like the saved one, whose kernels are compiled for ``arch`` and go to ``launch``."""
     form, signatures, source = _deserialize(serialized)
     if form not in ("cuda", "ptx"):
         raise ValueError(f"the simulator runs CUDA source or PTX, but this module holds a {form}")
@@ -132,7 +138,7 @@ def simulate(serialized: bytes, arch: str, stream: Callable[[], Stream]) -> tvm_
 
     def find(name: str) -> Callable[..., Any] | None:
         if name in signatures:
-            return callback(functools.partial(_launch, code, str(name), signatures[name], stream))
+            return callback(functools.partial(_launch, code, str(name), signatures[name], launch))
         return callback(_RUNTIME[name]) if name in _RUNTIME else None
 
     return shim().make_module(serialized, source, find)

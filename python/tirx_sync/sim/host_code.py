@@ -66,13 +66,17 @@ def _compile(source: _Source, arch: str) -> Compiled:
     host.clear_imports()
     for module in imports:
         if module.kind == "cuda":
-            module = cuda_module.simulate(bytes(shim().serialize(module)), arch, current_stream.get)
+            module = cuda_module.simulate(bytes(shim().serialize(module)), arch, _launch)
         host.import_module(module)
     if "TVMBackendAllocWorkspace" in host.inspect_source():
         tvm_device.serve_workspaces()
     entry = str(source.entry.attrs.get("global_symbol", "main"))
     names = [parameter.name for parameter in source.entry.params]
     return Compiled(host, entry, names)
+
+
+def _launch(*launch: Any) -> None:
+    current_stream.get().launch(*launch)
 
 
 def device_tensor(array: HostArray, address: int, name: str, gpu: int) -> tvm_ffi.Tensor:

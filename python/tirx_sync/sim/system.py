@@ -47,6 +47,7 @@ class LaunchShape:
     cluster: Extent | None = None
     smem: int = 0
     cooperative: bool = False
+    dependent: bool = False
 
 
 class System:
@@ -91,11 +92,25 @@ class System:
         for known, address in reversed(self._mapped[:index]):
             if end <= known.address + known.nbytes and array.read_only >= known.read_only:
                 return address + array.address - known.address
-        address = unwrap(
-            core().map_buffer(self.handle, name, gpu, array.address, array.nbytes, array.read_only)
-        )
+        address = self.attach(name, gpu, array.address, array.nbytes, read_only=array.read_only)
         self._mapped.insert(index, (array, address))
         return address
+
+    def attach(
+        self,
+        name: str,
+        gpu: int,
+        host: int,
+        nbytes: int,
+        *,
+        read_only: bool = False,
+        poisoned: bool = False,
+    ) -> int:
+        """A new buffer over host memory, which the caller keeps in place until it frees that.
+
+        ``poisoned`` says that the memory holds poison, which nothing has written over.
+        """
+        return unwrap(core().map_buffer(self.handle, name, gpu, host, nbytes, read_only, poisoned))
 
     def map_multicast(self, name: str, nbytes: int, replicas: Sequence[int]) -> int:
         return unwrap(core().map_multicast(self.handle, name, nbytes, list(replicas)))
@@ -103,9 +118,9 @@ class System:
     def allocate(self, name: str, gpu: int, nbytes: int) -> int:
         return unwrap(core().allocate(self.handle, name, gpu, nbytes))
 
-    def free(self, address: int) -> None:
-        """Free a buffer once the launches queued so far have run."""
-        if self._queued:
+    def free(self, address: int, *, now: bool = False) -> None:
+        """Free a buffer once the launches queued so far have run, or ``now``."""
+        if self._queued and not now:
             self._freed.append(address)
         else:
             core().free(self.handle, address)

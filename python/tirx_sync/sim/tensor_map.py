@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -146,38 +147,72 @@ class TensorMap:
         )
 
 
-def encode_for_tvm(out: Any, dtype: object, rank: int, tensor: Any, *numbers: int) -> None:
-    """TVM's ``runtime.cuTensorMapEncodeTiled``. ``out`` and ``tensor`` are ``c_void_p``."""
-    _require(bool(out and tensor), "neither the map nor the tensor may be a null pointer")
-    _require(1 <= rank <= _MAX_RANK, f"it needs 1 to {_MAX_RANK} dimensions, not {rank}")
-    _require(
-        len(numbers) - 4 * rank in (3, 4),
-        f"{rank} dimensions take {4 * rank + 3} numbers after the address, not {len(numbers)}",
-    )
-    rest = iter(numbers)
-    shape, strides, box, steps = (
-        [next(rest) for _ in range(count)][::-1] for count in (rank, rank - 1, rank, rank)
-    )
-    interleave, mode, _l2_promotion, fill, *forced = rest
+def encode_tiled(
+    dtype: object,
+    address: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    box: Sequence[int],
+    steps: Sequence[int],
+    interleave: int,
+    swizzle_mode: int,
+    fill: int,
+) -> bytes:
+    """``cuTensorMapEncodeTiled``: its numbers for the modes, and dimensions innermost first.
+
+    ``dtype`` is the driver's number for a type, or a name.
+    """
     _require(interleave == 0, "interleaved layouts are not modelled")
-    swizzle = _SWIZZLES[mode] if 0 <= mode < len(_SWIZZLES) else None
+    swizzle = _SWIZZLES[swizzle_mode] if 0 <= swizzle_mode < len(_SWIZZLES) else None
     if swizzle is None:
-        raise _error(f"swizzle mode {mode} is not modelled")
-    if forced and forced[0] != -1:
-        _require(0 <= forced[0] < len(_ELEMENTS), f"there is no data type {forced[0]}")
-        dtype = list(_ELEMENTS)[forced[0]]
-    encoded = TensorMap(
+        raise _error(f"swizzle mode {swizzle_mode} is not modelled")
+    if isinstance(dtype, int):
+        _require(0 <= dtype < len(_ELEMENTS), f"there is no data type {dtype}")
+        dtype = list(_ELEMENTS)[dtype]
+    return TensorMap(
         None,
-        box,
+        box[::-1],
         swizzle=swizzle[0],
         swizzle_atom=swizzle[1],
         fill="nan" if fill else "zero",
-        steps=steps,
+        steps=steps[::-1],
         dtype=str(dtype),
-        shape=shape,
-        strides=strides,
-    ).encode(tensor.value)
+        shape=shape[::-1],
+        strides=strides[::-1],
+    ).encode(address)
+
+
+def encode_for_tvm(out: Any, dtype: object, rank: int, tensor: Any, *numbers: int) -> None:
+    """TVM's ``runtime.cuTensorMapEncodeTiled``. ``out`` and ``tensor`` are ``c_void_p``."""
+    try:
+        _require(bool(out and tensor), "neither the map nor the tensor may be a null pointer")
+        _require(1 <= rank <= _MAX_RANK, f"it needs 1 to {_MAX_RANK} dimensions, not {rank}")
+        _require(
+            len(numbers) - 4 * rank in (3, 4),
+            f"{rank} dimensions take {4 * rank + 3} numbers after the address, not {len(numbers)}",
+        )
+        rest = iter(numbers)
+        shape, strides, box, steps = (
+            [next(rest) for _ in range(count)] for count in (rank, rank - 1, rank, rank)
+        )
+        interleave, swizzle, _l2_promotion, fill, *forced = rest
+        _require(steps[0] == 1, f"the innermost step must be 1, not {steps[0]}")
+        if forced and forced[0] != -1:
+            dtype = int(forced[0])
+        encoded = encode_tiled(
+            dtype, tensor.value, shape, strides, box, steps, interleave, swizzle, fill
+        )
+    except SyncError as error:
+        raise _tvm_error()(*error.findings) from None
     ctypes.memmove(out, encoded, len(encoded))
+
+
+@functools.cache
+def _tvm_error() -> type[SyncError]:
+    """A ``SyncError`` that is also what TVM raises for a tensor map that it refuses."""
+    from tvm.error import InternalError
+
+    return type("SyncError", (SyncError, InternalError), {"__module__": SyncError.__module__})
 
 
 def _element_name(dtype: object) -> str:

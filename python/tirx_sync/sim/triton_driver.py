@@ -74,7 +74,7 @@ class Driver(DriverBase):
         return divmod(self.device.arch.sm, 10)
 
     def get_current_stream(self, _index: object = None) -> int:
-        return 0
+        return self.device.current.handle
 
     def get_active_torch_device(self) -> Any:
         import torch
@@ -100,8 +100,10 @@ class Driver(DriverBase):
     ) -> list[float]:
         """The autotuner runs each configuration once, and keeps the one of fewest instructions."""
         self.device.synchronize()
+        before = self.device.steps
         launch()
-        return [float(self.device.synchronize().steps)] * len(quantiles)
+        self.device.synchronize()
+        return [float(self.device.steps - before)] * len(quantiles)
 
 
 class _Utils:
@@ -139,6 +141,15 @@ def _resources(cubin: bytes) -> tuple[int, int]:
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     return int(registers), int(stack) // 4
+
+
+def install(device: Device) -> None:
+    """Make ``device`` Triton's GPU for the rest of the process."""
+    config = triton.runtime.driver
+    config._default = Driver(device)
+    config.reset_active()
+    # The autotuner's files would hand instruction counts to a real GPU as timings, or skip runs.
+    triton.runtime.Autotuner.check_disk_cache = lambda _self, _key, _configs, tune: tune()
 
 
 @contextlib.contextmanager

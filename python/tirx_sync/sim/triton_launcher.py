@@ -80,8 +80,9 @@ class Launcher:
             cluster=metadata.num_ctas if metadata.num_ctas > 1 else None,
             smem=metadata.shared,
             cooperative=bool(metadata.launch_cooperative_grid),
+            dependent=bool(metadata.launch_pdl),
         )
-        driver.active.device.launch(self._program, metadata.name, shape, packed)
+        driver.active.device.stream(stream).launch(self._program, metadata.name, shape, packed)
 
 
 @functools.lru_cache(maxsize=256)
@@ -138,6 +139,8 @@ def _address(name: str, value: Any) -> int:
         return int(value or 0)
     address = value.data_ptr()
     if address and str(getattr(value, "device", "cuda")).partition(":")[0] != "cuda":
+        if hasattr(value, "is_pinned") and value.is_pinned():
+            raise NotImplementedError(f"{name} is pinned, which is not emulated for kernels")
         raise ValueError(f"Pointer argument cannot be accessed from Triton (cpu tensor?): {name}")
     return address
 

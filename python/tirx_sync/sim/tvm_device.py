@@ -12,55 +12,69 @@ import tvm_ffi
 from ..arch import Arch
 from ..compiler import cuda_source
 from . import cuda_module, tensor_map
-from ._native import callback, core, shim
-from .cuda_module import Stream, current_stream
+from ._native import callback, shim
+from .cuda_module import current_stream
+from .device import Device
 from .system import MAX_MEMORY, System
 
 _DEVICE_API = "device_api.cuda"
 
 
-class _Device:
+class _DeviceApi:
     """What the shim's ``DeviceAPI`` calls. Until ``install``, it serves only workspaces."""
 
     def __init__(self) -> None:
         self.attributes: dict[int, Any] = {}
-        self.gpu: Stream | None = None
+        self.installed: Device | None = None
         self._allocations = 0
 
-    def stream(self) -> Stream:
-        if self.gpu is None:
-            raise RuntimeError("there is no CUDA device; pytest --tirx-sim=ARCH simulates one")
-        return self.gpu
+    @property
+    def device(self) -> Device:
+        if self.installed is None:
+            raise RuntimeError("there is no CUDA device; `tirx-sync run` simulates one")
+        return self.installed
 
     def attribute(self, index: int, kind: int) -> Any:
         if kind == 0:  # Whether it exists.
-            return int(index == 0 and self.gpu is not None)
+            return int(index == 0 and self.installed is not None)
         return self.attributes.get(kind)
 
     def allocate(self, index: int, nbytes: int, freed: Sequence[int]) -> int:
-        system = self.stream().system
         for address in freed:
-            system.free(address)
+            self.device.system.free(address)
         if index != 0:
             raise ValueError(f"only cuda:0 is simulated, got cuda:{index}")
         self._allocations += 1
-        return system.allocate(f"tensor {self._allocations}", 0, nbytes)
+        return self.device.system.allocate(f"tensor {self._allocations}", 0, nbytes)
 
     def host_address(self, address: int, nbytes: int, write: bool) -> int:
-        return self.stream().system.host_address(address, nbytes, write=write)
+        return self.device.system.host_address(address, nbytes, write=write)
+
+    def create_stream(self) -> int:
+        return self.device.new_stream().handle
+
+    def synchronize(self, stream: int) -> None:
+        self.device.stream(stream).synchronize()
+
+    def order(self, first: int, second: int) -> None:
+        self.device.stream(second).wait(self.device.stream(first).record())
 
     def allocate_workspace(self, nbytes: int) -> int:
-        stream = current_stream.get(None) or self.stream()
-        return stream.system.allocate("workspace", stream.gpu, nbytes)
+        system, gpu = self._workspace_owner()
+        return system.allocate("workspace", gpu, nbytes)
 
     def free_workspace(self, address: int) -> None:
-        (current_stream.get(None) or self.stream()).system.free(address)
+        self._workspace_owner()[0].free(address)
+
+    def _workspace_owner(self) -> tuple[System, int]:
+        stream = current_stream.get(None)
+        return (stream.system, stream.gpu) if stream else (self.device.system, 0)
 
 
 @functools.cache
-def _device() -> _Device:
+def _device_api() -> _DeviceApi:
     """Become TVM's CUDA device API. TVM asks for that once, and keeps it."""
-    device = _Device()
+    device = _DeviceApi()
     api = shim().make_device_api(callback(lambda method, *args: getattr(device, method)(*args)))
     stock = tvm_ffi.get_global_func(_DEVICE_API, allow_missing=True)
     asked = []
@@ -79,30 +93,29 @@ def _device() -> _Device:
 
 def serve_workspaces() -> None:
     """Let host code allocate its temporary buffers on the current stream's simulated GPU."""
-    if _device.cache_info().currsize:
+    if _device_api.cache_info().currsize:
         return
     if tvm_ffi.get_global_func(_DEVICE_API, allow_missing=True):
         raise RuntimeError(
             "this function allocates global memory on the host, which TVM would take from the real "
             "GPU; pass the buffer as an argument, or run under pytest --tirx-sim"
         )
-    _device()
+    _device_api()
     tvm_ffi.remove_global_func(_DEVICE_API)  # So that tvm.runtime.enabled("cuda") stays false.
 
 
-def install(arch: Arch, *, strict: bool) -> System:
-    """Make ``tvm.cuda(0)`` a simulated GPU for the rest of the process. Launches run at once."""
-    device, system = _device(), System()
-    device.gpu = Stream(system, 0, lambda: system.synchronize(strict=strict))
-    sm_count, shared_bytes = core().describe_model(arch.sm)
-    device.attributes = {  # By TVM's DeviceAttrKind.
+def install(device: Device) -> None:
+    """Make ``device`` TVM's ``tvm.cuda(0)`` for the rest of the process."""
+    api, arch = _device_api(), device.arch
+    api.installed = device
+    api.attributes = {  # By TVM's DeviceAttrKind.
         1: 1024,
         2: 32,
-        3: min(shared_bytes, 48 << 10),
+        3: min(device.shared_per_block, 48 << 10),
         4: f"{arch.sm // 10}.{arch.sm % 10}",
-        5: f"simulated {arch}",
+        5: device.name,
         6: 1_000_000,
-        7: sm_count,
+        7: device.sm_count,
         8: "[1024, 1024, 64]",
         9: 65536,
         11: 13000,
@@ -117,19 +130,18 @@ def install(arch: Arch, *, strict: bool) -> System:
         with cuda_source.source_only():
             stock = stock_build(module, target)
         wanted = Arch.parse(str(target.attrs["arch"]))
-
-        def stream() -> Stream:
-            if not arch.includes(wanted):
-                raise RuntimeError(f"a kernel for {wanted} cannot run on the simulated {arch}")
-            return device.stream()
-
-        return cuda_module.simulate(bytes(shim().serialize(stock)), str(wanted), stream)
+        serialized = bytes(shim().serialize(stock))
+        return cuda_module.simulate(serialized, str(wanted), functools.partial(launch, wanted))
 
     def load(serialized: bytes) -> tvm_ffi.Module:
-        return cuda_module.simulate(bytes(serialized), str(arch), device.stream)
+        return cuda_module.simulate(bytes(serialized), str(arch), functools.partial(launch, arch))
+
+    def launch(wanted: Arch, *launch: Any) -> None:
+        if not arch.includes(wanted):
+            raise RuntimeError(f"a kernel for {wanted} cannot run on the simulated {arch}")
+        device.stream(tvm_ffi.get_raw_stream(tvm.cuda(0))).launch(*launch)
 
     tvm_ffi.register_global_func("target.build.cuda", callback(build), override=True)
     tvm_ffi.register_global_func("ffi.Module.load_from_bytes.cuda", callback(load), override=True)
     encoder = callback(tensor_map.encode_for_tvm)
     tvm_ffi.register_global_func(tensor_map.TVM_ENCODER, encoder, override=True)
-    return system

@@ -51,11 +51,13 @@ def pytest_configure(config: pytest.Config) -> None:
         if config.getoption("tirx_sim_strict"):
             raise pytest.UsageError("--tirx-sim-strict needs --tirx-sim=ARCH")
         return
-    from ..sim import tvm_device
+    from ..sim import device, tvm_device
 
     try:
-        arch = Arch.parse(config.getoption("tirx_sim"))
-        config.stash[_SYSTEM] = tvm_device.install(arch, strict=config.getoption("tirx_sim_strict"))
+        strict = config.getoption("tirx_sim_strict")
+        simulated = device.Device(config.getoption("tirx_sim"), strict=strict, blocking=True)
+        tvm_device.install(simulated)
+        config.stash[_SYSTEM] = simulated.system
     except (ValueError, RuntimeError) as error:
         raise pytest.UsageError(f"--tirx-sim: {error}") from None
 

@@ -123,7 +123,7 @@ void FreeMachine(void* machine) { delete &AsSystem(machine); }
 
 // The host's allocator aligns to 16 bytes, so the low bits tell of a view that is less aligned.
 List MapBuffer(void* machine, std::string name, int device, int64_t host, int64_t size,
-               bool read_only) {
+               bool read_only, bool poisoned) {
   static uint8_t empty;
   Allocation buffer;
   buffer.name = std::move(name);
@@ -131,6 +131,7 @@ List MapBuffer(void* machine, std::string name, int device, int64_t host, int64_
   buffer.data = size ? reinterpret_cast<uint8_t*>(host) : &empty;
   buffer.size = size;
   buffer.read_only = read_only;
+  buffer.poisoned = poisoned;
   return Attempt(
       [&] { return AsMachine(machine).memory.Add(std::move(buffer), host % 16).address; });
 }

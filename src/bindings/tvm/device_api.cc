@@ -19,7 +19,14 @@ class SimulatedDevice final : public tvm::runtime::DeviceAPI {
   explicit SimulatedDevice(ffi::Function call) : call_(std::move(call)) {}
 
   void SetDevice(Device) override {}
-  void StreamSync(Device, TVMStreamHandle) override {}
+
+  TVMStreamHandle CreateStream(Device) override { return Pointer(call_("create_stream")); }
+
+  void StreamSync(Device, TVMStreamHandle stream) override { call_("synchronize", Handle(stream)); }
+
+  void SyncStreamFromTo(Device, TVMStreamHandle from, TVMStreamHandle to) override {
+    call_("order", Handle(from), Handle(to));
+  }
 
   void GetAttr(Device device, tvm::runtime::DeviceAttrKind kind, ffi::Any* result) override {
     *result = call_("attribute", device.device_id, static_cast<int>(kind));
@@ -45,13 +52,15 @@ class SimulatedDevice final : public tvm::runtime::DeviceAPI {
 
  protected:
   void CopyDataFromTo(const void* from, size_t from_offset, void* to, size_t to_offset, size_t size,
-                      Device from_device, Device to_device, DLDataType, TVMStreamHandle) override {
+                      Device from_device, Device to_device, DLDataType,
+                      TVMStreamHandle stream) override {
     auto on_host = [&](const void* data, size_t offset, Device device, bool write) {
       const int64_t address = reinterpret_cast<int64_t>(data) + offset;
       return Pointer(device.device_type == kDLCUDA ? call_("host_address", address, size, write)
                                                    : ffi::Any(address));
     };
     if (size == 0) return;
+    StreamSync(to_device, stream);
     std::memmove(on_host(to, to_offset, to_device, true),
                  on_host(from, from_offset, from_device, false), size);
   }
@@ -60,6 +69,8 @@ class SimulatedDevice final : public tvm::runtime::DeviceAPI {
   static void* Pointer(const ffi::Any& address) {
     return reinterpret_cast<void*>(address.cast<int64_t>());
   }
+
+  static int64_t Handle(TVMStreamHandle stream) { return reinterpret_cast<int64_t>(stream); }
 
   ffi::Array<int64_t> TakeFreed() {
     const std::lock_guard lock(mutex_);

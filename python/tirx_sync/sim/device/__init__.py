@@ -1,0 +1,9 @@
+"""One simulated GPU as CUDA's runtime presents it. The front ends share it."""
+
+from .gpu import Device
+from .graph import Graph
+from .log import Log
+from .memory import Access, Buffer
+from .stream import Event, Stream
+
+__all__ = ["Access", "Buffer", "Device", "Event", "Graph", "Log", "Stream"]

@@ -1,0 +1,68 @@
+"""What a whole program's launches have found."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterable, Iterator
+
+from ...diagnostics import Finding
+
+_SOURCE_LINE = re.compile(r"[^\s:]+:\d+")
+
+
+class Log:
+    """Prints each finding once, however many launches repeat it."""
+
+    def __init__(self, ignore: Iterable[str] = ()) -> None:
+        self.findings: list[Finding] = []
+        self._ignore = frozenset(ignore)
+        self._seen: set[object] = set()
+        self._collected: list[Finding] | None = None
+
+    def add(self, finding: Finding, *, fatal: bool = False) -> None:
+        """A ``fatal`` finding stopped a kernel, and cannot be ignored."""
+        if finding.rule in self._ignore and not fatal:
+            return
+        if self._collected is not None:
+            if _identity(finding) not in map(_identity, self._collected):
+                self._collected.append(finding)
+        elif self.is_new(finding):
+            self.findings.append(finding)
+            self.write(str(finding))
+
+    def is_new(self, finding: Finding) -> bool:
+        """True the first time that it is asked about a fault."""
+        return self._first(_identity(finding))
+
+    def note(self, text: str) -> None:
+        """Say, once, how the run differs from one on a GPU."""
+        if self._first(text):
+            self.write(f"note: {text}")
+
+    def write(self, text: str) -> None:
+        sys.stdout.flush()
+        print(text, file=sys.stderr, flush=True)
+
+    @contextlib.contextmanager
+    def collect(self) -> Iterator[list[Finding]]:
+        """Hand the findings of a block to the caller, who then answers for them."""
+        outer, self._collected = self._collected, []
+        try:
+            yield self._collected
+        finally:
+            self._collected = outer
+
+    def _first(self, key: object) -> bool:
+        first = key not in self._seen
+        self._seen.add(key)
+        return first
+
+
+def _identity(finding: Finding) -> object:
+    """The rule and the lines of a fault. Threads and addresses vary from launch to launch."""
+    if finding.location is None:
+        return finding.rule, re.sub(r"\b(0x[0-9a-f]+|\d+)\b", "", finding.message)
+    lines = [f"{finding.location}", *_SOURCE_LINE.findall(finding.message)]
+    return finding.rule, finding.severity, frozenset(line.rpartition("/")[2] for line in lines)
