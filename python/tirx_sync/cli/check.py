@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -63,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
     for message in empty:
         print(f"note: {message}", file=sys.stderr)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Findings quote source, in any script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     errors = sum(finding.severity == "error" for finding in findings)
     if args.format == "json":
         print(json.dumps(list(map(_record, findings)), indent=2))
@@ -88,7 +91,7 @@ def _expand(given: str) -> Iterator[str]:
         visible = (name for name in folders if not name.startswith("."))
         folders[:] = sorted(name for name in visible if not Path(top, name, "pyvenv.cfg").exists())
         for name in sorted(files):
-            if name.endswith(".py") and name[0] != "." and name not in _SCRIPTS:
+            if name.lower().endswith(".py") and name[0] != "." and name not in _SCRIPTS:
                 yield os.path.join(top, name)
 
 

@@ -51,7 +51,7 @@ class SourceFile:
 
     def _parse(self) -> ast.Module:
         try:
-            return ast.parse(self._path.read_bytes(), str(self._path))
+            return ast.parse(importlib.util.decode_source(self._path.read_bytes()), str(self._path))
         except FileNotFoundError:
             raise UsageError(f"no such file: {self._file}") from None
         except OSError as error:

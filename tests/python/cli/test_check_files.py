@@ -1,6 +1,8 @@
 """`tirx-sync check` on files and folders as projects have them."""
 
+import io
 import json
+import sys
 
 import pytest
 
@@ -18,6 +20,7 @@ def kernel():
         T.cuda.cta_sync()
 """
 FAULTY = KERNEL.format("THREADS = 32")
+ACCENTED = FAULTY.replace("sync()", "sync()  # größe")
 RULE = "[divergent-barrier]"
 
 
@@ -57,6 +60,7 @@ def test_each_file_imports_its_own_neighbours(check, order):
         ("bad.py", "import json\njson.loads('')", "bad.py:2: JSONDecodeError"),
         ("bad.py", "\ndef f(:", "line 2"),
         ("bad.py", FAULTY.encode("utf-16"), "save it as UTF-8"),
+        ("bad.py", ACCENTED.encode("cp1252"), "save it as UTF-8"),
         ("bad.cu", "// It's CUDA.", "bad.cu is not valid Python"),
         ("bad.cubin", b"\x7fELF\0\xff", "bad.cubin is not valid Python"),
     ],
@@ -110,3 +114,19 @@ def test_files_without_a_kernel_are_noted_and_alone_are_an_error(check):
     status, _, err = check({"a.py": "", "k.py": KERNEL.format("THREADS = 128")})
     assert status == 0 and "a.py has no prim_func" in err
     assert check({"a.py": "", "b.py": ""})[0] == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ACCENTED.replace("\n", "\r\n").encode("utf-8-sig"),
+        ("# coding: latin-1\n" + ACCENTED).encode("latin-1"),
+        ACCENTED.replace("    ", "\t").encode(),
+    ],
+    ids=["from Windows", "latin-1", "tabs"],
+)
+def test_a_file_is_read_as_python_reads_it_and_quoted_to_any_terminal(check, content, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert check({"K.PY": content}, ".")[0] == 1
+    out.seek(0)
+    assert "T.cuda.cta_sync()  # gr\\xf6\\xdfe" in out.read()
