@@ -6,6 +6,7 @@ Each figure is the best CPU time of several runs, with and without race detectio
 
 import functools
 import itertools
+import os
 import runpy
 import time
 import timeit
@@ -59,7 +60,8 @@ def against_nvrtc():
     a, b = np.random.default_rng(0).standard_normal((2, 128, 64)).astype("float16")
     arrays, expected = [a, b, np.zeros((128, 128), "float32")], a.astype("float32") @ b.T
     code = tirx_sync.emit(kernel, ARCH)
-    # This is NVRTC at its fastest: headers precompiled, and no ptxas.
+    os.environ["TIRX_SYNC_CACHE_MB"] = "0"
+    # This is NVRTC at its fastest, short of the cache: no C++ library to parse, and no ptxas.
     compiling = best_seconds(lambda: nvidia.compile_ptx(code.cuda, ARCH), 5)
     print(f"128 x 128 x 64 MMA: NVRTC takes {1e3 * compiling:.1f} ms to make its PTX")
     copies = (f"{code.ptx}// {index}" for index in itertools.count())  # Each is parsed anew.
