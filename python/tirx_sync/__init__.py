@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from .protocols import GridBarrier as GridBarrier
     from .protocols import MBarriers as MBarriers
     from .protocols import NamedBarrier as NamedBarrier
+    from .protocols import PeerFlags as PeerFlags
     from .protocols import PeerGroup as PeerGroup
+    from .protocols import SymmetricLayout as SymmetricLayout
     from .protocols import TmemAllocator as TmemAllocator
     from .toolchain.emit import emit as emit
 
@@ -32,7 +34,9 @@ _EXPORTS = {
     "GridBarrier": "protocols",
     "MBarriers": "protocols",
     "NamedBarrier": "protocols",
+    "PeerFlags": "protocols",
     "PeerGroup": "protocols",
+    "SymmetricLayout": "protocols",
     "SyncError": "diagnostics",
     "SyncWarning": "diagnostics",
     "TmemAllocator": "protocols",

@@ -296,6 +296,13 @@ _GROUPS = {
         _error("grid-barrier-order",
             "`GridBarrier.arrive` and `wait` do not alternate.",
             "Follow each `arrive` by one `wait`."),
+        _warning("state-overlap",
+            "A buffer in symmetric memory covers a `PeerGroup`'s state.",
+            "Start it after `PeerGroup.state_bytes(world, slots)`, or use a `SymmetricLayout`."),
+        _error("tma-device-pointer",
+            "A TMA copy names a buffer whose address the kernel computes, such as a peer's.",
+            "Pass that buffer to the kernel as an argument. `SymmetricMemory.view(region, rank)` "
+            "gives a peer's as a tensor."),
         _error("tvmscript",
             "TVM's parser refuses the file. Only the command line reports it this way."),
         _error("nvrtc",

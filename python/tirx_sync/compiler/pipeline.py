@@ -10,7 +10,7 @@ import tvm
 from tvm import tirx
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 
-from . import options, source_lines
+from . import options, source_lines, tensor_maps
 from .lowering import lower_func, requests_of, target_arch
 
 Check = Callable[[tirx.PrimFunc, options.CheckMode], None]
@@ -18,6 +18,7 @@ Check = Callable[[tirx.PrimFunc, options.CheckMode], None]
 
 def _prepare(func: tirx.PrimFunc, check: Check) -> tirx.PrimFunc:
     """Everything that happens to a kernel before TVM sees it."""
+    tensor_maps.check_addresses(func)
     func = lower_func(func, target_arch(func))
     if requests_of(func) is not None and (mode := options.current().check) != "off":
         check(func, mode)

@@ -2,9 +2,19 @@
 
 from .channel import Channel
 from .grid_barrier import GridBarrier
+from .layout import PeerFlags, SymmetricLayout
 from .mbarriers import MBarriers
 from .named_barrier import NamedBarrier
 from .peer_group import PeerGroup
 from .tmem_allocator import TmemAllocator
 
-__all__ = ["Channel", "GridBarrier", "MBarriers", "NamedBarrier", "PeerGroup", "TmemAllocator"]
+__all__ = [
+    "Channel",
+    "GridBarrier",
+    "MBarriers",
+    "NamedBarrier",
+    "PeerFlags",
+    "PeerGroup",
+    "SymmetricLayout",
+    "TmemAllocator",
+]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import tvm
 from tvm.script import tirx as T
+from tvm.script.ir_builder import IRBuilder
 
 from ..compiler import operands
 from ..compiler.expansion import BrokenRule, Expr
@@ -90,18 +90,14 @@ def offset(value: Expr, align: int) -> Expr:
     return operands.integer("offset", operands.plain(value), "uint64", range(0, 2**62, align))
 
 
-def view(start: Expr, dtype: str, *shape: Expr, skip: int = 0) -> Any:
+def view(start: Expr, dtype: str, *shape: Expr, skip: int = 0, name: str = "state") -> Any:
     """A global buffer at ``skip`` bytes past a pointer or a ``uint64`` address."""
     if operands.dtype_of(start):
         pointer = tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
         data = T.Bind(T.reinterpret(pointer, start + T.uint64(skip)))
     else:  # TVM cannot reinterpret a pointer for a target that lacks fp8.
         data = T.Bind(T.handle_add_byte_offset(start, skip))
-    return T.decl_buffer(shape, dtype, data=data, scope="global")
-
-
-def view_at(base: Expr, nbytes: Expr, dtype: str, shape: Sequence[Expr]) -> Any:
-    return view(base + offset(nbytes, max(operands.bits_of(dtype) // 8, 1)), dtype, *shape)
+    return IRBuilder.name(name, T.decl_buffer(shape, dtype, data=data, scope="global"))
 
 
 def local_elements(name: str, value: Any, dtype: str, count: int) -> list[Expr]:

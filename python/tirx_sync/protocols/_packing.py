@@ -21,7 +21,7 @@ class Format:
 
     def __init__(self, dtype: str, count: int) -> None:
         self._dtype, self._count = str(dtype), count
-        self._bits = _scalar_bits(self._dtype)
+        self._bits = scalar_bits(self._dtype)
         self.words = math.ceil(count * self._bits / 32)
 
     def pack(self, src: Any) -> list[Expr]:
@@ -55,7 +55,7 @@ class Format:
         return T.Cast(f"uint{self._bits}", words[word] >> T.uint32(shift))
 
 
-def _scalar_bits(dtype: str) -> int:
+def scalar_bits(dtype: str) -> int:
     try:
         parsed = tvm.DataType(dtype)
     except ValueError:

@@ -7,8 +7,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import tvm
 from tvm.script import tirx as T
 
+from ..compiler import operands
 from ..compiler.expansion import BrokenRule, Expr
 from . import _args, _memory, _packing
 from ._build import emit, register
@@ -84,11 +86,14 @@ class Channel:
         return Receiver(*self._ports(state, peer, lane))
 
     @_args.checked
-    def exchange(self, peers: Any, rank: Expr, lane: Expr, *, offset: Expr = 0) -> Exchange:
-        """Open ``lane`` to and from every rank at once, for ``all_gather``.
+    def exchange(
+        self, peers: Any, rank: Expr, lane: Expr, *, offset: Expr = 0, peer: Expr = None
+    ) -> Exchange:
+        """Open ``lane`` to and from every rank at once, or to and from ``peer`` alone.
 
         ``peers`` holds the address of each rank's symmetric allocation, as for ``PeerGroup``. At
-        ``offset`` bytes, each has a state for every rank, which no other end may use.
+        ``offset`` bytes, each has a state for every rank, which no other end may use. Open a lane
+        always with ``peer``, or never.
         """
         table = _memory.PeerTable(peers)
         world = _args.static("the length of peers", table.world)
@@ -98,8 +103,9 @@ class Channel:
             start = _memory.offset(offset, 16) + T.uint64(source) * T.uint64(self.state_bytes)
             return _Port(self, table[holder] + start, lane, "sys")
 
-        outboxes = [port(peer, rank) for peer in range(world)]
-        return Exchange(port(rank, rank), outboxes, [port(rank, peer) for peer in range(world)])
+        others = list(range(world)) if peer is None else [table.rank("peer", peer)]
+        own = port(rank, rank if peer is None else others[0])
+        return Exchange(own, [port(to, rank) for to in others], [port(rank, by) for by in others])
 
     def _ports(self, state: Any, peer: Any, lane: Expr) -> tuple[_Port, _Port]:
         def port(name: str, memory: Any) -> _Port:
@@ -119,9 +125,10 @@ class _Port:
         self._scope = scope
         _, self._vectors, lanes, self._width = channel._slots_shape
         self._lane = register("int32", _args.index("lane", lane, range(lanes)))[0]
-        self._slots = _memory.view(address, "uint64", *channel._slots_shape)
+        self._slots = _memory.view(address, "uint64", *channel._slots_shape, name="channel_state")
+        shape = 3, channel._counters_bytes // 4
         self._counters = _memory.view(
-            address, "uint32", 3, channel._counters_bytes // 4, skip=channel._slots_bytes
+            address, "uint32", *shape, skip=channel._slots_bytes, name="channel_state"
         )
         self.words = self._vectors * self._width
 
@@ -213,10 +220,20 @@ class Exchange:
     @_args.checked
     def all_gather(self, dst: Any, src: Any) -> None:
         """Send ``src`` to every rank, and fill the local buffer ``dst`` with theirs, by rank."""
+        self._swap(dst, [self._own.format.pack(src)] * len(self._outboxes))
+
+    @_args.checked
+    def all_to_all(self, dst: Any, src: Any) -> None:
+        """Send row ``i`` of the local matrix ``src`` to rank ``i``, and fill ``dst`` by rank."""
+        ranks = len(self._outboxes)
+        if not (tvm.tirx.is_buffer_var(src) and len(src.shape) == 2 and src.shape[0] == ranks):
+            raise BrokenRule(f"src must be a matrix of {ranks} rows, got {operands.show(src)}")
+        self._swap(dst, [self._own.format.pack(src[rank, :]) for rank in range(ranks)])
+
+    def _swap(self, dst: Any, payloads: list[list[Expr]]) -> None:
         # No acknowledgement: a rank's message n shows that it has read every message n - 1.
-        payload = self._own.format.pack(src)
         number = _advance(self._sent)
-        for outbox in self._outboxes:
+        for outbox, payload in zip(self._outboxes, payloads, strict=True):
             outbox.put(number, payload)
         self._own.store(_SENT, number)
         _collect(dst, self._inboxes, number)

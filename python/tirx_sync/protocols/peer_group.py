@@ -1,22 +1,24 @@
-"""Barriers and signals between GPUs."""
+"""Barriers, signals and data between GPUs."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from tvm.script import tirx as T
 
+from ..compiler import operands
 from ..compiler.expansion import BrokenRule, Expr
 from ..intrinsics import kernel
 from ..intrinsics.group import GroupLike
-from . import _args, _memory, _threads
-from ._build import emit, register, when
-
-# A slot has three counters for each peer: its signals that have come, those that were waited for,
-# and those sent to it. Peers write only the first kind.
-_RECEIVED, _AWAITED, _SENT = range(3)
+from . import _args, _memory, _peer_signals, _peer_views, _threads
+from ._build import emit
+from ._peer_signals import PeerFlag
+from .channel import Channel, Exchange
+from .layout import PeerFlags, Region, SymmetricLayout
+from .peer_vectors import Vectors
 
 
 @T.meta_class
@@ -36,21 +38,24 @@ class PeerGroup:
     multicast
         The allocation's multicast address, or 0 at run time if there is none. With it, signalling
         every rank is one ``multimem.red``, and multimem accesses are ordered like any other.
+    layout
+        The allocation's :class:`SymmetricLayout`. The allocation is zeroed on every rank before
+        the first launch on any.
     offset
-        Where the group's state starts in each allocation: :meth:`state_bytes` bytes, zeroed on
-        every rank before the first launch on any.
+        Without a layout, where the group's :meth:`state_bytes` bytes start in each allocation.
     slot
-        Which CTAs meet: those with the same slot. By default, the CTA's index in the grid.
+        Which CTAs meet: those with the same slot. By default, the CTA's index in the grid. A CTA
+        traps if its slot is beyond the layout's, or runs into a buffer.
     group
         The threads of the CTA that call it: ``"cta"``, a ``NamedBarrier``, or one ``"warp"`` or
         ``"thread"``.
 
     Examples
     --------
-    >>> team = PeerGroup(peers, rank, multicast=multicast)
-    >>> team.buffer(rank, (256,), "float32", offset=4096)[tid] = x
+    >>> team = PeerGroup(peers, rank, multicast=multicast, layout=layout)
+    >>> team.view(layout.data)[cta, tid] = x
     >>> team.barrier()
-    >>> y = team.buffer(0, (256,), "float32", offset=4096)[tid]
+    >>> y = team.view(layout.data, 0)[cta, tid]
     """
 
     @_args.checked
@@ -60,18 +65,36 @@ class PeerGroup:
         rank: Expr,
         *,
         multicast: Expr = None,
+        layout: SymmetricLayout | None = None,
         offset: Expr = 0,
         slot: Expr = None,
         group: GroupLike = "cta",
     ) -> None:
-        self._peers = _memory.PeerTable(peers)
-        self._rank = self._peers.rank("rank", rank)
-        self._multicast = None if multicast is None else _memory.address("multicast", multicast)
-        self._group = _threads.Group(group)
-        slot = _threads.cta_index() if slot is None else _args.index("slot", slot)
-        self._start = register(
-            "uint64", _memory.offset(offset, 4) + T.uint64(slot * _slot_bytes(self._peers.world))
-        )
+        table = _memory.PeerTable(peers)
+        address = None if multicast is None else _memory.address("multicast", multicast)
+        team = _peer_signals.Team(table, table.rank("rank", rank), address, _threads.Group(group))
+        self._team, self._peers, self._layout = team, peers, layout
+        self._allocation = _peer_views.Allocation.of(peers)
+        if layout is not None:
+            _check_layout(layout, table.world, offset)
+        if slot is None:
+            slot, slots = _threads.cta_index(), _peer_views.cta_bounds()
+        else:
+            slot = _args.index("slot", slot, range(layout.slots if layout else 2**31))
+            slots = _peer_views.bounds(slot)
+        size, first = _peer_signals.slot_bytes(table.world), _memory.offset(offset, 4)
+        start = first + T.uint64(slot * size)
+        if layout is not None:
+            guard = self._bounds_guard("PeerGroup state", "slots", slot, slots, layout.slots)
+        else:
+            offsets = _peer_views.bounds(operands.plain(offset))
+            reach = slots[-1] * _peer_views.bounds(size)[-1]
+            extent = _peer_views.Extent(start, size, range(offsets[0], offsets.stop + reach))
+            state = _peer_views.State(first, extent, team.group.leader())
+            self._used = state.used
+            self._allocation.add_state(state)
+            guard = functools.partial(self._allocation.use, state)
+        self._slot = PeerFlag(team, "peer_group_state", start, guard)
         emit(kernel.no_restrict())
 
     @staticmethod
@@ -79,84 +102,188 @@ class PeerGroup:
     def state_bytes(world: int, slots: int = 1) -> int:
         """The size of the state on each of ``world`` ranks, for slots below ``slots``."""
         world = _args.static("world", world)
-        return _args.static("slots", slots) * _slot_bytes(world)
+        return _args.static("slots", slots) * _peer_signals.slot_bytes(world)
 
     def barrier(self) -> None:
         """Signal every rank, and wait for every rank."""
         self.signal()
         self.wait()
 
-    @_args.checked
     def signal(self, peer: Expr = None) -> None:
         """Publish the group's earlier accesses to ``peer``, or to every rank, this one included."""
-        self._group.sync()
-        if self._multicast is None:
-            with self._each(peer) as each:
-                self._store(each, self._count(_SENT, each))
-            return
-        # Mixed with reductions, a store could overtake one and be counted twice. So with a
-        # multicast address every signal is a reduction.
-        present = self._multicast != T.uint64(0)
-        with self._each(peer) as each:
-            sent = self._count(_SENT, each)
-            with when(T.Not(present)):
-                self._store(each, sent)
-        with when(present), when(self._group.leader()):
-            emit(T.ptx["fence.proxy.alias"]())
-            if peer is None:
-                emit(T.ptx.multimem.red(self._flag(self._multicast), 1, sem="release"))
-            else:
-                emit(T.ptx.red(self._flag(self._peers[peer]), 1, sem="release", scope="sys"))
+        self._slot.signal(peer)
 
-    @_args.checked
     def wait(self, peer: Expr = None) -> None:
         """Wait for the next signal from ``peer``, or from every rank, this one included."""
-        with self._each(peer) as each:
-            awaited = self._count(_AWAITED, each)
-            flag = self._counters(self._peers[self._rank]).ptr_to([_RECEIVED, each])
-            emit(T.ptx.semaphore.wait(flag, awaited, cmp="ge", scope="sys", group="thread"))
-        self._group.sync()
+        self._slot.wait(peer)
+
+    @_args.checked
+    def grid_barrier(self) -> None:
+        """Wait for every CTA of every GPU, and see what they all wrote before.
+
+        It needs a layout, and no slot. The GPUs' grids may differ in size. The kernel is launched
+        cooperatively, so a grid too large to be resident is an error at launch.
+        """
+        _peer_signals.grid_barrier(self._team, self._need_layout()._grid_offset)
+
+    @_args.checked
+    def flag(self, region: Region, index: Expr) -> PeerFlag:
+        """One of the layout's ``PeerFlags``, with the ``signal`` and ``wait`` of a slot.
+
+        A flag belongs to no CTA. On each GPU, any one group may signal it and any one may wait.
+
+        Examples
+        --------
+        >>> team.flag(layout.ready, tile).signal(owner)  # In the CTA that made the tile.
+        >>> team.flag(layout.ready, tile).wait()  # In the owner's CTA that needs every rank's.
+        """
+        count, size = self._region(region, PeerFlags, "PeerFlags").shape
+        index = _args.index("index", index, range(count))
+        guard = self._bounds_guard(region.name, "flags", index, _peer_views.bounds(index), count)
+        start = T.uint64(region.offset) + T.uint64(index) * T.uint64(size)
+        return PeerFlag(self._team, region.name, start, guard)
+
+    @_args.checked
+    def exchange(self, region: Region, lane: Expr, *, peer: Expr = None) -> Exchange:
+        """``Channel.exchange`` on one of the layout's channels."""
+        channel: Any = self._region(region, Channel, "a Channel").protocol
+        return channel.exchange(self._peers, self._team.rank, lane, offset=region.offset, peer=peer)
+
+    @_args.checked
+    def view(self, region: Region, rank: Expr = None) -> Any:
+        """The buffer of one of the layout's regions: this rank's, or that of ``rank``."""
+        self._region(region, type(None), "data")
+        base = self._base(self._team.rank if rank is None else rank)
+        return self._declare(base, region.shape, region.dtype, region.offset, region.name)
 
     @_args.checked
     def buffer(self, rank: Expr, shape: Sequence[Expr], dtype: str, *, offset: Expr) -> Any:
         """A buffer at ``offset`` bytes into the symmetric allocation of ``rank``."""
-        return _memory.view_at(self._peers[self._peers.rank("rank", rank)], offset, dtype, shape)
+        return self._declare(self._base(rank), shape, dtype, offset)
 
     @_args.checked
     def multicast_buffer(self, shape: Sequence[Expr], dtype: str, *, offset: Expr) -> Any:
         """The same bytes of every rank at once. Only ``T.ptx.multimem`` may access it."""
-        if self._multicast is None:
+        if self._team.multicast is None:
             raise BrokenRule("this PeerGroup was made without multicast=")
-        return _memory.view_at(self._multicast, offset, dtype, shape)
+        return self._declare(self._team.multicast, shape, dtype, offset)
 
-    @contextlib.contextmanager
-    def _each(self, peer: Expr) -> Iterator[Expr]:
-        """Spread ``peer``, or every rank, over the group's threads."""
-        if peer is None:
-            with T.serial(self._group.rank(), self._peers.world, step=self._group.size()) as each:
-                yield each
-        else:
-            with when(self._group.leader()):
-                yield self._peers.rank("peer", peer)
+    @_args.checked
+    def load_reduce(
+        self,
+        dst: Any,
+        src: Expr,
+        *,
+        step: Expr = None,
+        count: Expr = None,
+        multimem: bool | None = None,
+        fence: bool = True,
+    ) -> None:
+        """Fill ``dst`` with the sum of every rank's copy of the elements from ``src`` on.
 
-    def _counters(self, base: Expr) -> Any:
-        return _memory.view(base + self._start[0], "uint32", 3, self._peers.world)
+        Each thread calls it for itself, after a barrier or a wait for the writers. With a multicast
+        address the switch adds, in an order of its own. Without one the thread reads each copy,
+        adds in the order of the ranks in float32, and rounds once.
 
-    def _flag(self, base: Expr) -> Expr:
-        """Where the allocation at ``base`` counts this rank's signals."""
-        return self._counters(base).ptr_to([_RECEIVED, self._rank])
+        Parameters
+        ----------
+        dst
+            A local buffer or slice: one vector of 4 or 8 bytes, or any number of 16 bytes, whose
+            loads are all in flight at once. Floats of up to 32 bits, int32 or uint32.
+        src
+            The first element, or its pointer, in a buffer from :meth:`view` or :meth:`buffer`.
+            It is aligned to the size of a vector.
+        step
+            The elements from one vector's start to the next. By default they are adjacent.
+        count
+            How many of the vectors to move, if not all.
+        multimem
+            Whether to use a multicast address. By default yes, but not to add fp8, which the
+            switch does in float16.
+        fence
+            Whether to put ``fence.proxy.alias`` before and after multimem. Signals and barriers
+            include one, so it may be left out if one of them parts this from each ordinary access
+            to the same bytes.
 
-    def _count(self, kind: int, peer: Expr) -> Expr:
-        """Add one to a counter of this rank's own, and return it."""
-        counters = self._counters(self._peers[self._rank])
-        count = register("uint32", counters[kind, peer] + T.uint32(1))
-        T.buffer_store(counters, count[0], [kind, peer])
-        return count[0]
+        Examples
+        --------
+        >>> total = T.alloc_local((8,), "bfloat16")
+        >>> team.load_reduce(total, team.view(layout.data)[8 * tid])
+        """
+        vectors = Vectors(self._team, self._allocation, ("dst", "src"), dst, src, step, count)
+        vectors.load_reduce(multimem, fence)
 
-    def _store(self, peer: Expr, sent: Expr) -> None:
-        flag = self._flag(self._peers[peer])
-        emit(T.ptx.semaphore.release(flag, sent, scope="sys", group="thread"))
+    @_args.checked
+    def store_broadcast(
+        self,
+        dst: Expr,
+        src: Any,
+        *,
+        step: Expr = None,
+        count: Expr = None,
+        multimem: bool | None = None,
+        fence: bool = True,
+    ) -> None:
+        """Store the local ``src``, of any dtype, in every rank's copy from the element ``dst`` on.
+
+        The arguments are those of :meth:`load_reduce`. A barrier or a signal publishes the stores.
+        """
+        vectors = Vectors(self._team, self._allocation, ("src", "dst"), src, dst, step, count)
+        vectors.store_broadcast(multimem, fence)
+
+    def _base(self, rank: Expr) -> Expr:
+        return self._team.peers[self._team.peers.rank("rank", rank)]
+
+    def _declare(
+        self, base: Expr, shape: Sequence[Expr], dtype: str, offset: Expr, name: str = "peer_buffer"
+    ) -> Any:
+        unit = max(operands.bits_of(dtype) // 8, 1)
+        buffer = _memory.view(base + _memory.offset(offset, unit), dtype, *shape, name=name)
+        size = math.prod(map(T.int64, buffer.shape)) * operands.bits_of(dtype) // 8
+        extent = _peer_views.Extent(operands.plain(offset), size)
+        if self._layout and extent.is_constant():
+            _check_off_state(self._layout, extent.limits)
+        self._allocation.add_view(buffer, extent)
+        return buffer
+
+    def _need_layout(self) -> SymmetricLayout:
+        if self._layout is None:
+            raise BrokenRule("this PeerGroup was made without layout=")
+        return self._layout
+
+    def _region(self, region: Any, kind: type, description: str) -> Region:
+        if region not in self._need_layout().regions:
+            raise BrokenRule(f"region must be one of {self._layout!r}, got {region!r}")
+        if not isinstance(region.protocol, kind):
+            raise BrokenRule(f"the region {region.name} was not declared as {description}")
+        return region
+
+    def _bounds_guard(self, name: str, unit: str, index: Expr, may: range, count: int) -> Any:
+        """What traps on an ``index`` that is not below ``count``, unless bounds rule that out."""
+        if may[0] >= 0 and may[-1] < count:
+            return lambda: None
+        index = T.Bind(index)
+        message = f"the layout's {name} has {count} {unit}, and this CTA uses number {{}}"
+        outside, leader = T.uint32(index) >= T.uint32(count), self._team.group.leader()
+        return functools.partial(_peer_views.trap_if, outside, leader, message, index)
 
 
-def _slot_bytes(world: Expr) -> Expr:
-    return _memory.whole_lines(3 * 4 * world)
+def _check_layout(layout: Any, world: Expr, offset: Expr) -> None:
+    if not isinstance(layout, SymmetricLayout):
+        raise BrokenRule(f"layout must be a SymmetricLayout, got {layout!r}")
+    if _args.static("the length of peers", world) != layout.world:
+        raise BrokenRule(f"the layout is for {layout.world} ranks, and peers has {world}")
+    if operands.constant(offset) != 0:
+        raise BrokenRule("give layout= or offset=, not both")
+
+
+def _check_off_state(layout: SymmetricLayout, span: range) -> None:
+    states = {"PeerGroup": range(layout.regions[0].offset if layout.regions else layout.nbytes)}
+    states |= {r.name: range(r.offset, r.offset + r.nbytes) for r in layout.regions if r.protocol}
+    for name, state in states.items():
+        if max(span.start, state.start) < min(span.stop, state.stop):
+            raise BrokenRule(
+                f"the buffer at bytes {span.start} to {span.stop} overlaps the state of {name}, "
+                f"at bytes {state.start} to {state.stop}",
+                fix="declare it in the layout, and use PeerGroup.view",
+            )
