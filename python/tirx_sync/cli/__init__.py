@@ -13,9 +13,9 @@ import sys
 from collections.abc import Sequence
 
 from ..diagnostics import SyncError
-from . import check, doctor, emit
+from . import check, doctor, emit, run
 
-_COMMANDS = (emit, check, doctor)
+_COMMANDS = (emit, check, run, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -37,7 +37,8 @@ _MARKED = (
 
 _COMMENT_OR_LITERAL = re.compile(r"""//.*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'""")
 
-_marking = contextvars.ContextVar("marking", default=False)
+_marking: contextvars.ContextVar[bool] = contextvars.ContextVar("marking")
+_marking_by_default = False
 
 
 def is_library(file: str) -> bool:
@@ -68,12 +69,18 @@ def marked(on: bool = True) -> Iterator[None]:
         _marking.reset(token)
 
 
+def mark_by_default() -> None:
+    """From now on, every thread starts as if within :func:`marked`."""
+    global _marking_by_default
+    _marking_by_default = True
+
+
 def add_marks(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Under :func:`marked`, put a mark before each statement of the kernels in ``func``.
 
     A mark is a statement because TVM's passes drop spans, most of all from tile primitives.
     """
-    if not _marking.get():
+    if not _marking.get(_marking_by_default):
         return func
     return device_code.rewrite(func, _MARKED, _mark)
 

@@ -108,17 +108,17 @@ class Driver(DriverBase):
 
 class _Utils:
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self._model = device.model
 
     def get_device_properties(self, _index: int) -> dict[str, int]:
         return {
-            "max_shared_mem": self._device.shared_per_block,
-            "max_num_regs": 65536,
-            "multiprocessor_count": self._device.sm_count,
+            "max_shared_mem": self._model.shared_per_block,
+            "max_num_regs": self._model.registers,
+            "multiprocessor_count": self._model.sm_count,
             "warpSize": 32,
-            "sm_clock_rate": 1_000_000,
-            "mem_clock_rate": 1_000_000,
-            "mem_bus_width": 4096,
+            "sm_clock_rate": self._model.clock_khz,
+            "mem_clock_rate": self._model.clock_khz,
+            "mem_bus_width": self._model.bus_bits,
         }
 
     def load_binary(self, name: str, cubin: bytes, _shared: int, _index: int) -> tuple[Any, ...]:
@@ -126,7 +126,7 @@ class _Utils:
 
         There is no module, or Triton would unload it through whichever driver is active by then.
         """
-        return None, name, *_resources(cubin), 1024
+        return None, name, *_resources(cubin), self._model.threads_per_block
 
     def set_printf_fifo_size(self, _size: int) -> None:
         pass

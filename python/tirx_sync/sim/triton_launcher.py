@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import json
 import numbers
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+import triton
 from triton.runtime import _allocation, driver
 from triton.runtime.cache import get_cache_manager
 
@@ -24,6 +28,10 @@ _FLOATS = {
     "fp64": np.float64,
 }
 _SWIZZLE_BYTES = (0, 32, 64, 128)
+_TRITON = os.path.dirname(triton.__file__) + os.sep
+_FILE = re.compile(r'\.file\s+(\d+)\s+"(.*)"')
+_LOCATION = re.compile(r"(?P<own>\.loc\s+(?P<file>\d+) \d+ \d+).*")
+_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 
 
 class Launcher:
@@ -34,7 +42,7 @@ class Launcher:
             raise NotImplementedError(f"Triton's instrumentation mode {mode!r} is not emulated")
         self._metadata = metadata
         self._signature = source.signature
-        self._program = _load(metadata.hash, source.name)
+        self._program = _load(metadata.hash, source.name, _file_of(source))
 
     def __call__(
         self,
@@ -86,12 +94,39 @@ class Launcher:
 
 
 @functools.lru_cache(maxsize=256)
-def _load(key: str, name: str) -> program.Program:
+def _load(key: str, name: str, source_file: str | None) -> program.Program:
     """Triton hands its driver only the cubin, and keeps the PTX beside it in its cache."""
     for file, path in (get_cache_manager(key).get_group(f"{name[:150]}.json") or {}).items():
         if file.endswith(".ptx"):
-            return program.Program(Path(path).read_text())
+            ptx = _with_users_lines(Path(path).read_text())
+            return program.Program(_moved_to(source_file, ptx) if source_file else ptx)
     raise RuntimeError(f"Triton kept no PTX of {name}; unset TRITON_STORE_BINARY_ONLY")
+
+
+def _file_of(source: Any) -> str | None:
+    function = getattr(source, "fn", None)  # A kernel may also be compiled from a file of IR.
+    return function and os.path.abspath(function.fn.__code__.co_filename)
+
+
+def _moved_to(file: str, ptx: str) -> str:
+    """Triton's cache ignores paths, so the PTX may name those of an earlier copy of the kernel."""
+    files, first = dict(_FILE.findall(ptx)), _LOCATION.search(ptx)
+    if first is None or (earlier := files.get(first["file"], file)) == file:
+        return ptx
+    for path in files.values():
+        beside = os.path.relpath(path, os.path.dirname(earlier))
+        now = file if path == earlier else os.path.join(os.path.dirname(file), beside)
+        if not path.startswith(_TRITON) and os.path.exists(now):
+            ptx = ptx.replace(f'"{path}"', json.dumps(os.path.normpath(now), ensure_ascii=False))
+    return ptx
+
+
+def _with_users_lines(ptx: str) -> str:
+    """Give each instruction the innermost line of Python that is not Triton's own."""
+    library = {number for number, file in _FILE.findall(ptx) if file.startswith(_TRITON)}
+    # LLVM counts the lines of inline assembly as if they were lines of the source.
+    ptx = _ASSEMBLY.sub(lambda block: _LOCATION.sub("", block[0]), ptx)
+    return _LOCATION.sub(lambda line: line[0] if line["file"] in library else line["own"], ptx)
 
 
 def _flatten(

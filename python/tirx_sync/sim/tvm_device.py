@@ -15,7 +15,7 @@ from . import cuda_module, tensor_map
 from ._native import callback, shim
 from .cuda_module import current_stream
 from .device import Device
-from .system import MAX_MEMORY, System
+from .system import System
 
 _DEVICE_API = "device_api.cuda"
 
@@ -106,21 +106,22 @@ def serve_workspaces() -> None:
 
 def install(device: Device) -> None:
     """Make ``device`` TVM's ``tvm.cuda(0)`` for the rest of the process."""
-    api, arch = _device_api(), device.arch
+    api, arch, model = _device_api(), device.arch, device.model
     api.installed = device
     api.attributes = {  # By TVM's DeviceAttrKind.
-        1: 1024,
+        1: model.threads_per_block,
         2: 32,
-        3: min(device.shared_per_block, 48 << 10),
+        3: model.static_shared,
         4: f"{arch.sm // 10}.{arch.sm % 10}",
         5: device.name,
-        6: 1_000_000,
-        7: device.sm_count,
+        6: model.clock_khz,
+        7: model.sm_count,
         8: "[1024, 1024, 64]",
-        9: 65536,
+        9: model.registers,
         11: 13000,
-        14: MAX_MEMORY,
-        15: MAX_MEMORY,
+        13: model.l2_cache,
+        14: model.memory,
+        15: model.memory,
     }
     stock_build = tvm_ffi.get_global_func("target.build.cuda")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import numbers
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, TypeAlias
@@ -146,7 +147,7 @@ def _check_order(code: list[str], patterns: list[Pattern]) -> Iterator[str]:
 
 def _check_counts(code: list[str], counts: Iterable[tuple[Pattern, int]]) -> Iterator[str]:
     for pattern, expected in counts:
-        if not isinstance(expected, int) or expected < 0:
+        if not isinstance(expected, numbers.Integral) or expected < 0:
             raise ValueError(f"the count of {pattern!r} must be an int >= 0, got {expected!r}")
         matches = _find(code, pattern)
         if matches and len(matches) != expected:

@@ -12,7 +12,7 @@ import pytest
 from ..arch import Arch
 from ..toolchain import gpu
 
-pytest_plugins = ["tirx_sync.testing.sim_plugin"]
+pytest_plugins = ["tirx_sync.testing.sim_plugin", "tirx_sync.testing.run_plugin"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -3,7 +3,7 @@
 from .gpu import Device
 from .graph import Graph
 from .log import Log
-from .memory import Access, Buffer
+from .memory import Access, Origin
 from .stream import Event, Stream
 
-__all__ = ["Access", "Buffer", "Device", "Event", "Graph", "Log", "Stream"]
+__all__ = ["Access", "Device", "Event", "Graph", "Log", "Origin", "Stream"]

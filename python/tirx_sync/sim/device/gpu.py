@@ -9,11 +9,11 @@ from typing import Any
 
 from ...arch import Arch
 from ...diagnostics import SyncError
-from .._native import core
 from ..program import Program
 from ..system import LaunchShape, System
 from .log import Log
 from .memory import Memory
+from .model import Model
 from .stream import Stream
 
 _FIRST_HANDLE = 0x1000
@@ -45,8 +45,7 @@ class Device:
         self.arch = Arch.parse(arch)
         self.name = f"simulated {self.arch}"
         self.system = System(**options)
-        sm_count, self.shared_per_block = core().describe_model(self.arch.sm)
-        self.sm_count = options.get("sm_count") or sm_count
+        self.model = Model.of(self.arch, options.get("sm_count"))
         self.memory = Memory(self.system)
         self.log = log
         self.lock = threading.RLock()

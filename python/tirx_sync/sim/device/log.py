@@ -16,6 +16,7 @@ class Log:
     """Prints each finding once, however many launches repeat it."""
 
     def __init__(self, ignore: Iterable[str] = ()) -> None:
+        self.failed = False  # Whether there was an error that nobody collected.
         self.findings: list[Finding] = []
         self._ignore = frozenset(ignore)
         self._seen: set[object] = set()
@@ -28,13 +29,16 @@ class Log:
         if self._collected is not None:
             if _identity(finding) not in map(_identity, self._collected):
                 self._collected.append(finding)
-        elif self.is_new(finding):
-            self.findings.append(finding)
+            return
+        self.failed |= finding.severity == "error"
+        if self.count(finding):
             self.write(str(finding))
 
-    def is_new(self, finding: Finding) -> bool:
-        """True the first time that it is asked about a fault."""
-        return self._first(_identity(finding))
+    def count(self, finding: Finding) -> bool:
+        """Add to ``findings`` without printing. Returns whether the finding is new."""
+        if new := self._first(_identity(finding)):
+            self.findings.append(finding)
+        return new
 
     def note(self, text: str) -> None:
         """Say, once, how the run differs from one on a GPU."""

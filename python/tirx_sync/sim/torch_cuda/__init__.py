@@ -1,0 +1,46 @@
+"""``torch.cuda`` on a simulated GPU, with any build of torch.
+
+A CUDA tensor is a CPU tensor whose storage carries an :class:`Allocation`, so that views, autograd
+and modules need nothing special. Inside torch everything is on the CPU. Two modes translate:
+
+- ``calls`` stands between the program and torch. It reads the device that a call asks for, and
+  answers ``.device``, ``.data_ptr()`` and the like.
+- ``ops`` sees each ATen op. It refuses mixed devices, keeps stream order, and places the results.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+
+from ..device import Device
+from . import api, calls, dlpack, ops, state, storage
+
+
+def install(device: Device) -> None:
+    """Make ``device`` torch's only GPU, in this thread and in those that start later."""
+    state.device = device
+    api.install()
+    dlpack.install()
+    storage.install()
+    calls.install()
+    calls.Mode().__enter__()
+    ops.Mode().__enter__()
+    # Modes belong to a thread.
+    start_thread = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def start_under_modes(thread: Any) -> None:
+        with calls.Mode(), ops.Mode():
+            start_thread(thread)
+
+    threading.Thread._bootstrap_inner = start_under_modes  # type: ignore[attr-defined]
+    # Compiled code would take these tensors for what they are underneath.
+    torch.jit._state.disable()
+    torch.compile = _compile
+
+
+def _compile(model: Any = None, **_options: Any) -> Any:
+    state.note("torch.compile is not emulated; the function runs eagerly")
+    return (lambda function: function) if model is None else model

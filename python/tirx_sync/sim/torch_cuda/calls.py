@@ -1,0 +1,189 @@
+"""The boundary between the program, which sees a GPU, and torch, which sees only the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device as default_device
+
+from . import dlpack, ops, state, storage, transfer
+from .state import CPU, CUDA, Place, tensors_in
+from .storage import allocation_of
+
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+
+
+class Mode(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in _ANY_TENSOR:
+            with state.calling(Place.LIKELY_CPU):
+                return _ANY_TENSOR[func](*args, **kwargs)
+        if func in _CUDA_TENSOR and allocation_of(args[0]) is not None:
+            with state.calling(Place.LIKELY_GPU):
+                return _CUDA_TENSOR[func](*args, **kwargs)
+        if (op := _custom_op(func, args, kwargs)) is not None:
+            with as_program():
+                return torch._C._dispatch_call_boxed(op._handle, *args, **kwargs)
+        place, pinned = _take_place(func, args, kwargs), kwargs.pop("pin_memory", False)
+        if place in (Place.GPU, Place.LIKELY_GPU) and torch.is_autocast_enabled("cuda"):
+            raise state.refusal('torch.autocast("cuda")')
+        if (generator := kwargs.get("generator")) is not None:
+            _check_generator(generator, place)
+        if func in _FROM_DATA or func is Tensor.new_tensor:
+            result = transfer.from_data(func, place, args, kwargs)
+        else:
+            with state.calling(place):
+                result = func(*args, **kwargs)
+        for tensor in tensors_in([result]):
+            if (allocation := allocation_of(tensor)) is not None:
+                allocation.tentative = False
+        return storage.pin(result) if pinned else result
+
+
+@contextlib.contextmanager
+def as_program(place: Place = Place.LIKELY_CPU) -> Iterator[None]:
+    """For where torch calls back into the program, which must see the GPU again."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    entered = any(isinstance(mode, Mode) for mode in stack)
+    with (
+        state.calling(place, inside_torch=False),
+        torch._C._EnableTorchFunction(),
+        contextlib.nullcontext() if entered else Mode(),
+    ):
+        yield
+
+
+def install() -> None:
+    run_engine = torch.autograd._engine_run_backward
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        with as_program(state.call.place):
+            return run_engine(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_backward
+
+
+def _take_place(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Place:
+    """Where the call's results belong. Afterwards, ``kwargs`` no longer names the GPU."""
+    device = kwargs.get("device")
+    on_gpu = any(map(allocation_of, tensors_in((*args, *kwargs.values()))))
+    if device is None and func in default_device._device_constructors() and "out" not in kwargs:
+        inherits = func in _FROM_DATA and args and isinstance(args[0], Tensor)
+        device = default_device.CURRENT_DEVICE or (None if inherits else CPU)
+    if device is None:
+        return Place.LIKELY_GPU if on_gpu else Place.LIKELY_CPU
+    if state.names_gpu(device):
+        kwargs["device"] = CPU
+        return Place.GPU
+    return Place.CPU
+
+
+def _check_generator(generator: torch.Generator, place: Place) -> None:
+    wanted = "cuda" if place in (Place.GPU, Place.LIKELY_GPU) else "cpu"
+    if (found := generator.device.type) != wanted:
+        raise RuntimeError(f"Expected a '{wanted}' device type for generator but found '{found}'")
+
+
+def _custom_op(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        if not ops.is_custom(getattr(func, func.overloads()[0])):
+            return None
+        overload = torch._C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs)
+        return getattr(func, overload)
+    return func if isinstance(func, torch._ops.OpOverload) and ops.is_custom(func) else None
+
+
+def _data_ptr(tensor: Tensor) -> int:
+    allocation: Any = allocation_of(tensor)
+    if not tensor.numel():
+        return 0
+    return allocation.address() + tensor.storage_offset() * tensor.element_size()
+
+
+def _repr(tensor: Tensor, *, tensor_contents: str | None = None) -> str:
+    transfer.move(tensor.detach(), to_gpu=False)  # To wait for it, and to count as a read.
+    with as_program():
+        return torch._tensor_str._str(tensor, tensor_contents=tensor_contents)
+
+
+def _format(tensor: Tensor, spec: str) -> str:
+    if tensor.ndim == 0:
+        return format(tensor.item(), spec)
+    return _repr(tensor) if not spec else object.__format__(tensor, spec)
+
+
+def _numpy(tensor: Tensor, *, force: bool = False) -> Any:
+    if force:
+        return transfer.move(tensor.detach(), to_gpu=False).numpy(force=True)
+    raise TypeError(
+        "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor to "
+        "host memory first."
+    )
+
+
+def _deepcopy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
+    state.device.current.advance()
+    with state.calling(Place.LIKELY_CPU):
+        copy = Tensor.__deepcopy__(tensor, memo)
+    for part, original in (copy, tensor), (copy.grad, tensor.grad):
+        if part is not None and allocation_of(original) and not allocation_of(part):
+            storage.Allocation(part.untyped_storage())
+    return copy
+
+
+def _pin_memory(tensor: Tensor, device: object = None) -> Tensor:
+    if allocation_of(tensor) is not None:
+        raise RuntimeError("cannot pin a CUDA tensor; only dense CPU tensors can be pinned")
+    return tensor if storage.is_pinned(tensor) else storage.pin(tensor.clone())
+
+
+def _device(*args: Any, **kwargs: Any) -> torch.device:
+    """A bare index means a GPU."""
+    bare = len(args) == 1 and isinstance(args[0], int)
+    return torch.device("cuda", args[0]) if bare else torch.device(*args, **kwargs)
+
+
+def _refuse(name: str, *_args: Any, **_kwargs: Any) -> None:
+    raise state.refusal(f"{name} of a CUDA tensor")
+
+
+_ANY_TENSOR: dict[Any, Callable[..., Any]] = {
+    Tensor.to: transfer.to,
+    Tensor.cuda: transfer.cuda,
+    Tensor.cpu: transfer.cpu,
+    Tensor.type: transfer.type_,
+    Tensor.type_as: lambda tensor, other: transfer.to(tensor, other),
+    Tensor.pin_memory: _pin_memory,
+    Tensor.is_pinned: lambda tensor, device=None: storage.is_pinned(tensor),
+    torch._C._nn._parse_to: transfer.parse_to,
+    torch.device: _device,
+}
+_CUDA_TENSOR: dict[Any, Callable[..., Any]] = {
+    Tensor.device.__get__: lambda _tensor: CUDA,
+    Tensor.is_cuda.__get__: lambda _tensor: True,
+    Tensor.is_cpu.__get__: lambda _tensor: False,
+    Tensor.get_device: lambda _tensor: 0,
+    Tensor.data_ptr: _data_ptr,
+    Tensor.record_stream: lambda _tensor, _stream: None,  # Memory is never reused.
+    Tensor.tolist: lambda tensor: transfer.move(tensor.detach(), to_gpu=False).tolist(),
+    Tensor.numpy: _numpy,
+    Tensor.__array__: lambda tensor, *_args, **_kwargs: _numpy(tensor),
+    Tensor.__repr__: _repr,
+    Tensor.__format__: _format,
+    Tensor.__deepcopy__: _deepcopy,
+    Tensor.__dlpack__: dlpack.export,
+    Tensor.__dlpack_device__: dlpack.device_of,
+    Tensor.share_memory_: lambda tensor: tensor,
+    Tensor.__cuda_array_interface__.__get__: functools.partial(_refuse, "__cuda_array_interface__"),
+}
+if hasattr(Tensor, "const_data_ptr"):
+    _CUDA_TENSOR[Tensor.const_data_ptr] = _data_ptr

@@ -1,0 +1,30 @@
+"""Tests that are written for a GPU. cli/test_run.py runs them under ``tirx-sync run``."""
+
+import contextlib
+
+import pytest
+
+from tirx_sync import SyncError
+from tirx_sync.sim import emulation
+
+
+@pytest.fixture
+def simulated():
+    """For a test of what a real GPU does not report or refuse."""
+    if emulation.installed is None:
+        pytest.skip("needs `tirx-sync run`")
+    return emulation.installed
+
+
+@pytest.fixture
+def reports(simulated):
+    """``with reports("data-race") as found:`` expects exactly these rules from the block."""
+
+    @contextlib.contextmanager
+    def expect(*rules):
+        with simulated.log.collect() as found, contextlib.suppress(SyncError):
+            yield found
+            simulated.synchronize()
+        assert {finding.rule for finding in found} == set(rules), found
+
+    return expect

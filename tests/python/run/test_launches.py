@@ -1,0 +1,245 @@
+"""TVM's and Triton's kernels take torch's tensors, in streams and in graphs."""
+
+import functools
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+import tvm
+from cuda.bindings import driver
+from torch.testing import assert_close
+from triton.tools.tensor_descriptor import TensorDescriptor
+from tvm.script import tirx as T
+
+from tirx_sync import SyncError, sim
+
+pytestmark = pytest.mark.requires_gpu("sm_90")
+N = 128
+
+
+@T.prim_func
+def tvm_double(A: T.Buffer((N,), "float32"), B: T.Buffer((N,), "float32")):
+    T.device_entry()
+    T.cta_id([1])
+    tx = T.thread_id([N])
+    B[tx] = A[tx] * 2
+
+
+@triton.jit
+def triton_double(source, target, N: tl.constexpr):
+    offsets = tl.program_id(0) * N + tl.arange(0, N)
+    tl.store(target + offsets, 2 * tl.load(source + offsets))
+
+
+@triton.jit
+def load(address):
+    return tl.load(address.to(tl.pointer_type(tl.float32)))
+
+
+@triton.jit
+def read_at(address, target):
+    tl.store(target, load(address))
+
+
+@functools.cache
+def compiled():
+    return tvm.compile(tvm_double, target="cuda", tir_pipeline="tirx")
+
+
+@pytest.fixture(params=["tvm", "triton"])
+def double(request):
+    if request.param == "tvm":
+        return compiled()
+    return lambda source, target: triton_double[(1,)](source, target, N)
+
+
+def ones(*shape):
+    return torch.ones(shape or N, device="cuda")
+
+
+def test_kernels_and_torch_ops_run_in_stream_order(double):
+    x = ones(2, N)
+    x[0] += 1
+    double(x[0], x[1])
+    x[0] = x[1] + 1
+    double(x[0], x[1])
+    assert_close(x[1], 10 * ones())
+
+
+def test_a_cpu_tensor_is_refused(double):
+    with pytest.raises((TypeError, ValueError), match=r"device_type|cpu tensor"):
+        double(torch.ones(N), ones())
+
+
+def test_a_temporary_lasts_for_the_launch_that_is_queued(double):
+    results = [ones() for _ in range(3)]
+    for index, result in enumerate(results):
+        double(index * ones(), result)
+    assert [result[-1].item() for result in results] == [0, 2, 4]
+
+
+@pytest.mark.parametrize("behind_a_launch", [False, True])
+def test_a_freed_tensor_is_out_of_bounds(behind_a_launch, reports):
+    x, y = ones(), ones()
+    address = x.data_ptr()
+    with reports("out-of-bounds") as found:
+        if behind_a_launch:
+            read_at[(1,)](address, y)
+        del x
+        read_at[(1,)](address, y)
+    assert "return tl.load(address" in str(found[0]) and "freed" in found[0].message
+
+
+def test_an_overrun_names_the_tensor_and_the_line(reports):
+    short = torch.ones(N - 4, device="cuda")
+    with reports("out-of-bounds") as found:
+        triton_double[(1,)](short, ones(), N)
+    assert "short (line" in found[0].message and "tl.load(source" in str(found[0])
+
+
+def test_reading_an_empty_tensor_is_reported_until_it_is_written(double, reports):
+    x, y = torch.empty(N, device="cuda"), ones()
+    with reports("poison-read"):
+        double(x, y)
+    with reports():
+        x.view(torch.int32).fill_(-1)
+        double(x, y)
+
+
+def test_tvm_and_torch_share_tensors_both_ways():
+    theirs = tvm.runtime.empty((N,), "float32", tvm.cuda(0))
+    compiled()(tvm.runtime.from_dlpack(ones()), theirs)
+    ours = torch.from_dlpack(theirs)
+    ours += 1
+    assert ours.is_cuda and theirs.numpy().tolist() == [3] * N
+
+
+def test_a_graph_does_nothing_until_it_is_replayed(double):
+    x, y, graph = ones(), ones(), torch.cuda.CUDAGraph()
+    double(ones(), ones())
+    with torch.cuda.graph(graph):
+        assert torch.cuda.is_current_stream_capturing()
+        x += 1
+        double(x * 10, y)
+        total = y.sum() + torch.zeros((), device="cuda")
+    assert x[0] == y[0] == 1
+    for expected in 40, 60:
+        graph.replay()
+        assert y[0] == expected and total == N * expected
+
+
+def test_a_graph_keeps_its_branches(double):
+    x, left, right = ones(3, N)
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    double(ones(), ones())
+    with torch.cuda.graph(graph):
+        x += 1
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            double(x, left)
+        double(x, right)
+        torch.cuda.current_stream().wait_stream(side)
+        total = left + right
+    graph.replay()
+    assert_close(total, 8 * ones())
+
+
+def test_a_capture_refuses_to_wait_for_the_gpu_or_to_leave_a_branch(simulated):
+    x, side = ones(), torch.cuda.Stream()
+    with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            x.sum().item()
+    with pytest.raises(RuntimeError, match="unjoined"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            x += 1
+    assert not torch.cuda.is_current_stream_capturing() and x[0] == 1
+
+
+def test_the_autotuner_runs_every_configuration_and_benchmarks_end():
+    ran = []
+    configs = [
+        triton.Config({"N": n}, pre_hook=lambda args: ran.append(args["N"])) for n in (32, N)
+    ]
+    tuned, y = triton.autotune(configs, key=[])(triton_double), ones()
+    tuned[lambda meta: (N // meta["N"],)](ones(), y)
+    assert set(ran) == {32, N} and y.tolist() == [2] * N
+    assert triton.testing.do_bench(lambda: y.add_(1), rep=1) > 0
+
+
+def test_triton_takes_a_descriptor_a_tuple_and_scalars():
+    @triton.jit
+    def scale(tiles, factors):
+        tiles.store([0, 0], tiles.load([0, 0]) * factors[0] + factors[1])
+
+    x = ones(24, 32)
+    scale[(1,)](TensorDescriptor.from_tensor(x[:16], [32, 32]), (1.5, -3))
+    assert x[:, 0].tolist() == [-1.5] * 16 + [1] * 8
+
+
+def encode(x, box):
+    return driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+        2,
+        x.data_ptr(),
+        [driver.cuuint64_t(size) for size in reversed(x.shape)],
+        [driver.cuuint64_t(4 * x.stride(0))],
+        [driver.cuuint32_t(size) for size in reversed(box)],
+        [driver.cuuint32_t(1)] * 2,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+
+def test_cuda_bindings_encodes_a_tensor_map_or_returns_the_drivers_status(simulated):
+    x = ones(24, 64)
+    status, encoded = encode(x, (8, 32))
+    words = b"".join(int(word).to_bytes(8, "little") for word in encoded.opaque)
+    assert status == driver.CUresult.CUDA_SUCCESS
+    assert words == sim.TensorMap(x.cpu(), (8, 32), swizzle=128).encode(x.data_ptr())
+    assert encode(x, (8, 64))[0] == driver.CUresult.CUDA_ERROR_INVALID_VALUE
+    with pytest.raises(NotImplementedError, match="cuMemCreate is not emulated"):
+        driver.cuMemCreate(0, None, 0)
+
+
+def test_a_refused_tensor_map_is_the_error_that_tvm_raises():
+    @T.prim_func
+    def encode_ragged_rows(A: T.Buffer((16, 16), "float16")):
+        out: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
+        T.call_packed(
+            "runtime.cuTensorMapEncodeTiled", out, "float16", 2, A.data,
+            16, 16, 32, 7, 16, 1, 1, 0, 0, 0, 0,
+        )  # fmt: skip
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        A[0, 0] = 0
+
+    module = tvm.compile(encode_ragged_rows, target="cuda", tir_pipeline="tirx")
+    with pytest.raises(tvm.error.InternalError, match="multiple of 16"):
+        module(ones(16, 16).half())
+
+
+def test_a_fault_is_raised_where_the_program_waits_and_later_launches_run(reports):
+    y = ones()
+    with reports("out-of-bounds"):
+        read_at[(1,)](1 << 43, y)
+        with pytest.raises(SyncError, match="out-of-bounds"):
+            torch.cuda.synchronize()
+    triton_double[(1,)](ones(), y, N)
+    assert y[0] == 2
+
+
+def test_our_kernels_need_no_machine(simulated):
+    from tirx_sync.kernels import gemm_sm100, splitk_gemv
+
+    A, B = (torch.randint(-2, 3, (n, 2048), device="cuda").bfloat16() for n in (24, 8))
+    expected = (A.float() @ B.float().T).bfloat16()
+    assert_close(gemm_sm100(A, B), expected, rtol=0, atol=0)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = splitk_gemv(A, B[0])
+    graph.replay()
+    assert_close(y, expected[:, 0], rtol=0, atol=0)

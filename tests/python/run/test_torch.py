@@ -1,0 +1,226 @@
+"""torch behaves as it does on a GPU."""
+
+import copy
+import io
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+pytestmark = pytest.mark.requires_gpu
+GPU = torch.device("cuda", 0)
+MIXED = "same device|indices should be|Expected self|device type"
+
+MAKERS = {
+    "factory": lambda: torch.arange(4.0, device="cuda"),
+    "index": lambda: torch.ones(4, device=0),
+    "list": lambda: torch.tensor([1.0, 2, 3, 4], device=GPU),
+    "array": lambda: torch.as_tensor(np.ones(4, "f"), device="cuda:0"),
+    "cuda": lambda: torch.ones(4).cuda(),
+    "to": lambda: torch.ones(4, dtype=torch.int32).to("cuda", torch.float32),
+    "to_tensor": lambda: torch.ones(4).to(torch.ones(1, device=GPU)),
+    "type_as": lambda: torch.ones(4).type_as(torch.ones(1, device=GPU)),
+    "like": lambda: torch.zeros_like(torch.ones(4), device="cuda"),
+    "new": lambda: torch.ones(1, device=GPU).new_zeros(4),
+    "new_tensor": lambda: torch.ones(1, device=GPU).new_tensor([1, 2, 3, 4]),
+    "view": lambda: torch.ones(4, 4, device=GPU).T[1],
+    "deepcopy": lambda: copy.deepcopy(torch.ones(4, device=GPU)),
+    "composite": lambda: nn.functional.one_hot(torch.tensor(1, device=GPU), 4).float(),
+    "where": lambda: torch.where(torch.ones(4, device=GPU) > 0, 1.0, 2.0),
+    "pinned": lambda: torch.ones(4).pin_memory().to(GPU, non_blocking=True),
+    "dlpack": lambda: torch.from_dlpack(torch.ones(8, device=GPU)[4:]),
+}
+LEAVERS = {
+    "cpu": lambda x: x.cpu(),
+    "to": lambda x: x.to("cpu", torch.float64),
+    "like": lambda x: torch.ones_like(x, device="cpu"),
+    "new": lambda x: x.new_ones(4, device="cpu"),
+    "copy": lambda x: torch.empty(4).copy_(x),
+    "list": lambda x: torch.tensor(list(x)),
+    "size": lambda x: torch.ones(x.sum().int()),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_a_cuda_tensor_says_so_and_does_not_mix_with_a_cpu_tensor(make):
+    x = make()
+    assert (x.device, x.is_cuda, x.is_cpu, x.get_device()) == (GPU, True, False, 0)
+    assert type(x) is torch.Tensor and (x + 1).is_cuda and x.cuda() is x
+    assert x.untyped_storage().device == GPU and x.type() == "torch.cuda.FloatTensor"
+    with pytest.raises(RuntimeError, match=MIXED):
+        x + torch.ones(4)
+    with pytest.raises(TypeError, match="can't convert cuda:0"):
+        np.asarray(x)
+
+
+@pytest.mark.parametrize("leave", LEAVERS.values(), ids=LEAVERS)
+def test_a_copy_to_the_cpu_is_a_tensor_of_its_own(leave):
+    x = torch.ones(4, device=GPU)
+    y = leave(x)
+    x += 1
+    assert y.device == torch.device("cpu") and y.numpy().tolist() == [1] * 4
+
+
+def test_scalars_and_indices_may_be_on_the_cpu():
+    x = torch.arange(4.0, device=GPU) * torch.tensor(2.0)
+    x[torch.tensor([0])] = 7
+    x[[1]] += 1
+    x[2:] = torch.tensor([8.0, 9.0])
+    assert x[x > 3].tolist() == [7, 8, 9] and x[1].item() == 3
+    with pytest.raises(RuntimeError, match=MIXED):
+        torch.ones(4)[torch.tensor([0, 1], device=GPU)]
+    with pytest.raises(RuntimeError, match=MIXED):
+        torch.tensor(1.0).add_(x[0])
+    with pytest.raises(RuntimeError, match=MIXED):
+        torch.cat([x, torch.ones(2)])
+
+
+def test_views_share_memory_and_addresses():
+    x = torch.zeros(4, 8, device=GPU)
+    x[1, 2:].fill_(1)
+    assert x.sum() == 6 and x[1, 2:].data_ptr() - x.data_ptr() == 40
+    assert x.data_ptr() % 256 == 0 and x.data_ptr() == x.untyped_storage().data_ptr()
+    assert x.clone().data_ptr() != x.data_ptr() and torch.empty(0, device=GPU).data_ptr() == 0
+    assert torch.from_dlpack(x[1]).data_ptr() == x[1].data_ptr()
+    assert x.resize_(1000).data_ptr() and x[10] == 1
+
+
+def test_it_prints_with_its_device():
+    x = torch.tensor([1.5, 2], device=GPU, dtype=torch.float16)
+    assert str(x) == f"{x}" == "tensor([1.5000, 2.0000], device='cuda:0', dtype=torch.float16)"
+    assert f"{x[0]:.2f}" == "1.50" and "device='cuda:0'" in repr(nn.Parameter(x))
+
+
+def test_assert_close_checks_devices_and_values():
+    x = torch.ones(3, device=GPU)
+    assert_close(x, x.clone())
+    assert_close(x, x.cpu(), check_device=False)
+    with pytest.raises(AssertionError, match="'device' do not match"):
+        assert_close(x, x.cpu())
+    with pytest.raises(AssertionError, match="Mismatched elements: 3 / 3"):
+        assert_close(x, x + 1)
+
+
+def test_a_module_trains_as_it_does_on_the_cpu():
+    def train(model, tokens):
+        for _ in range(2):
+            hidden = model[1](model[0](tokens))
+            loss = nn.functional.cross_entropy(model[2](hidden)[:, 1:].flatten(0, 1), tokens[0, :6])
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter -= 0.1 * parameter.grad
+        return loss
+
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    on_cpu = nn.Sequential(nn.Embedding(10, 8), layer, nn.Linear(8, 10))
+    on_gpu, tokens = copy.deepcopy(on_cpu).cuda(), torch.arange(7)[None]
+    assert_close(train(on_gpu, tokens.cuda()).cpu(), train(on_cpu, tokens), rtol=1e-3, atol=1e-3)
+    assert all(p.is_cuda and p.grad.is_cuda for p in on_gpu.parameters())
+    assert not any(p.is_cuda or p.grad.is_cuda for p in on_cpu.parameters())
+    with pytest.raises(RuntimeError, match=MIXED):
+        on_gpu(tokens)
+    assert not any(p.is_cuda or p.grad.is_cuda for p in on_gpu.cpu().parameters())
+
+
+def test_gradients_cross_devices_and_custom_backward_sees_the_gpu():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(_context, x):
+            return 2 * x, x + 1
+
+        @staticmethod
+        def backward(_context, gradient, unused):
+            assert gradient.is_cuda and unused.is_cuda and not torch.ones(1).is_cuda
+            return gradient * torch.full((3,), 2.0, device=gradient.device)
+
+    leaf = torch.ones(3, requires_grad=True)
+    Double.apply(leaf.cuda())[0][[0, 1]].cpu().sum().backward()
+    assert_close(leaf.grad, torch.tensor([2.0, 2, 0]))
+
+
+def test_the_gpu_has_generators_of_its_own():
+    torch.manual_seed(1)
+    first, on_cpu = torch.randn(4, device=GPU), torch.randn(4)
+    torch.manual_seed(1)
+    assert_close(torch.randn(4), on_cpu)
+    assert_close(torch.randn(4, device=GPU), first)
+    generator = torch.Generator(device="cuda").manual_seed(3)
+    x = torch.rand(4, device=GPU, generator=generator)
+    assert_close(torch.empty_like(x).uniform_(generator=generator.manual_seed(3)), x)
+    assert generator.device.type == "cuda" and isinstance(torch.default_generator, torch.Generator)
+    with pytest.raises(RuntimeError, match="Expected a 'cuda' device type for generator"):
+        torch.rand(4, device=GPU, generator=torch.Generator())
+
+
+def test_half_precision_sums_in_float32():
+    x = torch.ones(4096, 8, device=GPU, dtype=torch.float16)
+    weight, bias = (nn.Parameter(x[0].clone()) for _ in range(2))
+    nn.functional.layer_norm(x, (8,), weight, bias).backward(x)
+    assert bias.grad.tolist() == (x.T @ x)[0].tolist() == [4096] * 8
+
+
+def test_a_default_device_applies_to_factories():
+    with torch.device("cuda"):
+        assert torch.ones(2).is_cuda and torch.tensor([1]).is_cuda and nn.Linear(2, 2).bias.is_cuda
+        assert not torch.ones(2, device="cpu").is_cuda
+    assert not torch.ones(2).is_cuda and torch.ones(2, device=GPU).to("meta").is_meta
+
+
+def test_a_saved_tensor_loads_onto_its_device():
+    torch.save(torch.arange(3, device=GPU), file := io.BytesIO())
+    for where, expected in (None, GPU), ("cpu", "cpu"):
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=where)
+        assert_close(loaded, torch.arange(3, device=expected))
+
+
+def test_another_thread_sees_the_gpu():
+    made = []
+    thread = threading.Thread(target=lambda: made.append(torch.ones(2, device=GPU) + 1))
+    thread.start()
+    thread.join()
+    assert_close(made[0], torch.full((2,), 2.0, device=GPU))
+
+
+@pytest.mark.parametrize("key", ["CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd"])
+def test_a_custom_op_sees_the_gpu(key):
+    library = torch.library.Library("tirx_sync_test", "FRAGMENT")
+    library.define(f"on_{key}(Tensor x) -> Tensor")
+    library.impl(f"on_{key}", lambda x: x + torch.full((2,), x.is_cuda, device=x.device), key)
+    result = getattr(torch.ops.tirx_sync_test, f"on_{key}")(torch.ones(2, device=GPU))
+    assert_close(result, torch.full((2,), 2.0, device=GPU))
+
+
+def test_allocated_memory_is_counted():
+    before = torch.cuda.memory_allocated()
+    x = torch.zeros(1024, device=GPU)
+    assert torch.cuda.memory_allocated() == before + 4096
+    del x
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_there_is_one_gpu_of_the_chosen_architecture(simulated):
+    assert torch.cuda.is_available() and torch.cuda.device_count() == 1
+    assert torch.cuda.get_device_capability() == (10, 0) and torch.cuda.is_bf16_supported()
+    assert torch.cuda.get_device_properties("cuda").multi_processor_count == 148
+    with pytest.raises(RuntimeError, match="invalid device ordinal 1"):
+        torch.ones(1, device="cuda:1")
+
+
+def test_empty_is_poison(simulated):
+    assert torch.empty(4, device=GPU).isnan().all()
+    assert torch.empty_like(torch.ones(4, device=GPU, dtype=torch.bfloat16)).isnan().all()
+
+
+def test_what_is_not_emulated_is_refused_by_name(simulated):
+    x = torch.ones(2, 2, device=GPU)
+    with pytest.raises(NotImplementedError, match=r"torch\.cuda\.memory_snapshot is not emulated"):
+        torch.cuda.memory_snapshot()
+    with pytest.raises(NotImplementedError, match="autocast"), torch.autocast("cuda"):
+        x @ x
+    with pytest.raises(NotImplementedError, match="sparse_coo"):
+        x.to_sparse()
