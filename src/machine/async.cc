@@ -83,6 +83,15 @@ void AsyncQueue::Drain(Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep, bo
   for (; !finished.empty(); finished.pop_back()) Finish(std::move(finished.back()));
 }
 
+void AsyncQueue::Flush(const Warp& warp, AsyncKind kind) {
+  for (size_t i = pending_.size(); i-- > 0;) {
+    if (&pending_[i]->warp != &warp || pending_[i]->kind != kind) continue;
+    std::unique_ptr<AsyncOp> op = std::move(pending_[i]);
+    pending_.erase(pending_.begin() + i);
+    Finish(std::move(op));
+  }
+}
+
 void Defer(std::unique_ptr<AsyncOp> op, bool after_earlier) {
   AsyncQueue& queue = op->warp.cta.cluster.async;
   queue.Add(std::move(op), after_earlier);

@@ -47,6 +47,8 @@ class AsyncQueue {
   void CompleteNext();
   // Completes the operations of `kind` that `lanes` issued, except their `keep` latest groups.
   void Drain(Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep, bool read_only);
+  // Completes every operation of `kind` that `warp` issued, committed or not.
+  void Flush(const Warp& warp, AsyncKind kind);
 
  private:
   void Finish(std::unique_ptr<AsyncOp> op);

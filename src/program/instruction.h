@@ -41,6 +41,7 @@ struct Origin {
 
 struct Inst {
   Handler exec = nullptr;
+  Handler wrapped = nullptr;  // Its own handler, if a pass has put a check in `exec`.
   std::vector<Operand> ops;  // In the order that the decoder took them.
   Operand guard;
   bool guarded = false;

@@ -30,6 +30,7 @@ struct Preset {
 struct Register {
   Operand operand;
   uint32_t first = UINT32_MAX, last = 0;
+  bool pinned = false;  // Asynchronous work uses it, so it never shares its row.
 };
 
 // A polling loop ends when the value that it reads stands to `awaited` in one of `outcomes`.

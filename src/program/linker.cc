@@ -295,6 +295,10 @@ void Linker::LayOutShared() {
   }
 }
 
+void Linker::RequirePass(Pass pass) {
+  if (std::ranges::find(passes_, pass) == passes_.end()) passes_.push_back(pass);
+}
+
 void Linker::Run() {
   for (const Variable& parameter : kernel_.function->parameters) {
     if (parameter.kind != Variable::kParam) {
@@ -309,6 +313,7 @@ void Linker::Run() {
   LayOutShared();
   AllocateRegisters(kernel_);
   FindPollingLoops(kernel_);
+  for (Pass pass : passes_) pass(kernel_);
 }
 
 std::shared_ptr<const Kernel> Link(std::shared_ptr<const ptx::Module> module,

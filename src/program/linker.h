@@ -38,6 +38,12 @@ class Linker {
   // The address of `variable` plus `offset`, in its own space unless `generic`.
   Operand AddressOf(const ptx::Variable& variable, uint64_t offset, unsigned bits, bool generic);
 
+  void Pin(const Operand& op) { kernel_.registers[op.reg].pinned = true; }
+
+  // Runs `pass` once, when the kernel is otherwise ready.
+  using Pass = void (*)(Kernel&);
+  void RequirePass(Pass pass);
+
   // Each of these makes the statement a branch, and returns its index in `Kernel::targets`.
   uint32_t BranchTo(const ptx::Value& label);
   uint32_t BranchThrough(const ptx::Value& table);
@@ -74,6 +80,7 @@ class Linker {
   std::map<std::pair<unsigned, uint64_t>, uint32_t> constants_;
   std::map<std::tuple<unsigned, Preset::Kind, uintptr_t, uint64_t, uint64_t>, Operand> presets_;
   std::vector<const ptx::Variable*> shared_;  // Those that the kernel names.
+  std::vector<Pass> passes_;
 };
 
 }  // namespace sim

@@ -29,6 +29,7 @@ void FindLifetimes(Kernel& kernel) {
   }
   const std::vector<Position> positions = Positions(kernel);
   for (Register& reg : kernel.registers) {
+    if (reg.pinned) reg.first = 0, reg.last = kernel.code.size() - 1;
     if (reg.first > reg.last) reg.first = reg.last;
     const Position &first = positions[reg.first], &last = positions[reg.last];
     if (!read_first[reg.operand.reg] && first.block == last.block) continue;
