@@ -2,6 +2,12 @@
 
 namespace sim {
 
+uint32_t TakeGroupsToKeep(Decoder& d) {
+  int64_t keep = d.Immediate();
+  if (keep < 0 || keep > INT32_MAX) d.Refuse(Str("it cannot leave ", keep, " groups pending"));
+  return keep;
+}
+
 bool WholeWarp(Warp& warp, const Inst& inst, Mask lanes, const char* rule) {
   if (!warp.Converge(inst, lanes)) return false;
   if (lanes != kAllLanes) {

@@ -26,12 +26,13 @@ void DecodeCommitGroup(Decoder& d) {
   };
 }
 
+// Takes the operand of a wait_group.
+uint32_t TakeGroupsToKeep(Decoder& d);
+
 template <AsyncKind kKind>
 void DecodeWaitGroup(Decoder& d) {
   d.Attach(kKind == AsyncKind::kBulkGroup && d.Accept("read"));
-  int64_t keep = d.Immediate();
-  if (keep < 0 || keep > INT32_MAX) d.Refuse(Str("it cannot leave ", keep, " groups pending"));
-  d.inst.mode = keep;
+  d.inst.mode = TakeGroupsToKeep(d);
   d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
     WaitGroup(warp, inst, lanes, kKind, inst.mode, inst.Attached<bool>());
   };

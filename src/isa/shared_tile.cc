@@ -38,6 +38,11 @@ MatrixDescriptor::MatrixDescriptor(const Agent& agent, uint64_t bits)
   swizzle_.CheckStart(agent, start_);
 }
 
+MatrixDescriptor MatrixDescriptor::OfWgmma(const Agent& agent, uint64_t bits) {
+  constexpr uint64_t kFields = 0xC00E3FFF3FFF3FFF, kVersion = uint64_t{1} << 46;
+  return {agent, (bits & kFields) | kVersion};
+}
+
 SharedTile MatrixDescriptor::KMajor(const Agent& agent, uint32_t first_row, uint32_t rows,
                                     uint32_t chunks) const {
   if (swizzle_.active() && chunks * kChunk > swizzle_.span) {
@@ -57,16 +62,18 @@ SharedTile MatrixDescriptor::KMajor(const Agent& agent, uint32_t first_row, uint
   return tile;
 }
 
-SharedTile MatrixDescriptor::MNMajor(uint32_t rows, uint32_t chunks) const {
+SharedTile MatrixDescriptor::MNMajor(uint32_t rows, uint32_t chunks, uint32_t first_chunk) const {
   // Without a swizzle the two offsets trade places.
   uint32_t across = swizzle_.active() ? leading_ : stride_;
   uint32_t down = swizzle_.active() ? stride_ : leading_;
   uint32_t height = has_wide_atoms() ? 4 : 8, span = swizzle_.span;
   SharedTile tile{std::vector<uint32_t>(rows * chunks)};
   for (uint32_t j = 0; j < chunks; ++j) {
-    uint32_t column = start_ + j * kChunk % span + j * kChunk / span * across;
+    uint32_t offset = (first_chunk + j) * kChunk;
+    uint32_t column = start_ + offset % span + offset / span * across;
     for (uint32_t row = 0; row < rows; ++row) {
-      uint32_t address = column + row % height * span + row / height * down;
+      uint32_t address =
+          column + (row & (height - 1)) * span + (row >> std::countr_zero(height)) * down;
       tile.chunks[row * chunks + j] = swizzle_(address) & kDescriptorMask;
     }
   }

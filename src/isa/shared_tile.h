@@ -39,16 +39,18 @@ struct SharedTile {
   }
 };
 
-// The shared-memory descriptor of tcgen05.mma and tcgen05.cp.
+// The shared-memory descriptor of wgmma, tcgen05.mma and tcgen05.cp.
 class MatrixDescriptor {
  public:
   MatrixDescriptor() = default;
   // Faults on bits that no valid descriptor has.
   MatrixDescriptor(const Agent& agent, uint64_t bits);
+  // Hopper's has fewer fields, and ignores the bits between them.
+  static MatrixDescriptor OfWgmma(const Agent& agent, uint64_t bits);
 
   // `rows` of `chunks` each. A row runs along K in the first, and along M or N in the second.
   SharedTile KMajor(const Agent& agent, uint32_t first_row, uint32_t rows, uint32_t chunks) const;
-  SharedTile MNMajor(uint32_t rows, uint32_t chunks) const;
+  SharedTile MNMajor(uint32_t rows, uint32_t chunks, uint32_t first_chunk = 0) const;
   bool has_wide_atoms() const { return swizzle_.atom > kChunk; }
 
  private:

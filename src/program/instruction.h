@@ -42,7 +42,7 @@ struct Origin {
 struct Inst {
   Handler exec = nullptr;
   Handler wrapped = nullptr;  // Its own handler, if a pass has put a check in `exec`.
-  std::vector<Operand> ops;  // In the order that the decoder took them.
+  std::vector<Operand> ops;   // In the order that the decoder took them.
   Operand guard;
   bool guarded = false;
   bool repeats_poll = false;  // The backward branch of a polling loop.

@@ -102,7 +102,7 @@ def test_a_launch_must_meet_the_kernels_directives(directive, text):
 
 
 def test_only_the_chosen_kernel_needs_to_be_modelled():
-    ptx = SM90 + ".entry good() { ret; } .entry bad() { wgmma.fence.sync.aligned; }"
+    ptx = SM90 + ".entry good() { ret; } .entry bad() { stacksave.u64 %top; }"
     assert sim.run_ptx(ptx, grid=2, block=64, kernel="good").steps == 4
     with pytest.raises(ValueError, match=r"\['bad', 'good'\]"):
         sim.run_ptx(ptx, grid=1, block=1)

@@ -1,0 +1,58 @@
+// The dot products of Hopper's tensor core, bit for bit: wgmma, mma.sync and wmma all use them.
+#pragma once
+
+#include "base/base.h"
+#include "base/types.h"
+
+namespace sim {
+
+class Decoder;
+
+// The type of a matrix's elements.
+struct Element {
+  int bits;  // Of its container.
+  Type type;
+  int min_exponent = 0;  // Of a normal number.
+
+  bool operator==(const Element&) const = default;
+};
+
+// Takes the next modifier that names one.
+Element TakeElement(Decoder& d);
+
+// The values of `count` packed elements. Every input type but f64 fits a float.
+void WidenElements(const Element& element, const uint8_t* from, size_t count, float* to);
+
+struct Arithmetic {
+  Element d, a, b;
+  int fraction_bits = 25;  // That the terms of a floating-point sum keep, once aligned.
+  bool saturate = false;
+  bool exclusive_or = false;
+
+  bool operator==(const Arithmetic&) const = default;
+};
+
+// B, as K rows of N.
+class Panel {
+ public:
+  static constexpr int kMaxK = 256, kMaxN = 256;
+
+  // The one that this thread reuses.
+  static Panel& Scratch();
+
+  // `values` has `k` rows of `n`, or else `n` rows of `k`. `n` is a multiple of 8.
+  void Fill(const Element& element, const float* values, int k, int n, bool rows_of_n);
+
+  // Adds `a[0] * B[rows[0]] + a[1] * B[rows[1]] + ...` to the N elements of `d`, one in each word.
+  // `rows` is null for the first `k`.
+  void MultiplyAdd(const Arithmetic& arithmetic, const float* a, const uint8_t* rows, int k,
+                   uint32_t* d) const;
+
+ private:
+  int n_ = 0;
+  bool moderate_ = false;
+  // Each row has its N values, then the power of two by which each is aligned.
+  alignas(64) float rows_[kMaxK * 2 * kMaxN];
+};
+
+}  // namespace sim

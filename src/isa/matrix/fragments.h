@@ -1,0 +1,43 @@
+// How the matrices of mma.sync and wgmma are spread over a warp's registers.
+//
+// Each group of four lanes holds one row of every eight, and each register a run of its columns.
+#pragma once
+
+#include "isa/matrix/dot_product.h"
+#include "machine/warp.h"
+
+namespace sim {
+
+// The registers that a warp needs for `count` elements.
+int FragmentRegisters(const Element& element, int count);
+
+// Packs `rows` rows of A, or columns of B, each of `bytes`. Successive registers take the groups of
+// eight rows in turn. `word` is the size of a register.
+void GatherFactor(const Warp& warp, const Operand* regs, int rows, int bytes, uint8_t* to,
+                  int word = 4);
+
+// Accumulators, as `rows` rows of `n` words with one element in each.
+void GatherAccumulators(const Warp& warp, const Operand* regs, const Element& element, int rows,
+                        int n, uint32_t* to);
+void ScatterAccumulators(const Warp& warp, const Operand* regs, const Element& element, int rows,
+                         int n, const uint32_t* from);
+
+// Which rows of B the stored elements of a sparse A multiply.
+class Sparsity {
+ public:
+  static constexpr int kRows = 16, kMaxStored = 64;
+
+  // How many selectors there are for a dense `k`.
+  static int Selectors(const Element& a, int k);
+
+  // Faults on an invalid code, and with `ordered` on indices that fall.
+  Sparsity(const Agent& agent, const Operand& metadata, int selector, const Element& a, int k,
+           bool ordered);
+
+  const uint8_t* RowsOfB(int row) const { return rows_[row]; }
+
+ private:
+  uint8_t rows_[kRows][kMaxStored];
+};
+
+}  // namespace sim

@@ -1,0 +1,207 @@
+// The registers of a wgmma: nothing may touch them until its wait, and a wgmma.fence must separate
+// it from what touched them before.
+//
+// Compilers copy these registers with `mov` at any point, and ptxas merges the copies with their
+// sources. So a `mov` is no access of its own: its result takes on the state of its source.
+#include <algorithm>
+
+#include "isa/matrix/wgmma.h"
+#include "machine/machine.h"
+#include "program/kernel.h"
+
+namespace sim {
+namespace {
+
+// An access, and how many fences its warp had executed by then.
+struct Access {
+  const Inst* inst = nullptr;
+  uint32_t fences = 0;
+};
+
+struct State {
+  uint32_t reg = UINT32_MAX;  // The virtual register that last used the row.
+  Access read, write;
+  const Inst* wgmma = nullptr;  // The last that used it, until it is written.
+  uint32_t group = 0;           // Of that wgmma, counted from one.
+  bool accumulates = false;     // Whether it is that wgmma's D, or its A.
+  bool copied = false;          // Whether it is a copy of that D, or has been copied.
+};
+
+bool IsWatchable(const Operand& op) { return op.bank == Operand::kRegisters && op.bits > 1; }
+bool IsWgmma(const Inst& inst) { return inst.traits.async == AsyncKind::kWgmma; }
+
+struct Rows : Extension {
+  std::vector<State> states;
+};
+
+class Checker {
+ public:
+  Checker(Warp& warp, const Inst& inst, Mask lanes)
+      : agent_{warp, FirstLane(lanes), inst},
+        progress_(warp.state.Get<WgmmaProgress>()),
+        states_(warp.state.Get<Rows>().states),
+        now_{&inst, progress_.fences} {
+    states_.resize(warp.cta.launch.kernel->register_bytes / kRowBytes + 1);
+  }
+
+  void CheckOrdinary() {
+    for (const Operand& op : agent_.inst.ops) {
+      if (!IsWatchable(op)) continue;
+      State& state = StateOf(op);
+      if (!op.written) {
+        Read(state);
+      } else {
+        if (InFlight(state) && !state.copied) FlagInFlight(state, "writes");
+        state = {op.reg, {}, now_};
+      }
+    }
+  }
+
+  void CheckMove() {
+    // A compiler may place a constant or a copy just after the fence that it precedes in the
+    // source.
+    State result{0, {}, progress_.waited_since_fence ? now_ : Access{}};
+    for (const Operand& op : agent_.inst.ops) {
+      if (!IsWatchable(op) || op.written) continue;
+      State& source = StateOf(op);
+      if (source.wgmma && source.accumulates && source.group > result.group) {
+        source.copied = true;
+        result = source;
+      } else if (IsUnfenced(source.write)) {
+        result.write = source.write;
+      }
+    }
+    // Completing early is one of the legal timings, and lets the copy have the final value.
+    bool flush = InFlight(result);
+    for (const Operand& op : agent_.inst.ops) {
+      if (!IsWatchable(op) || !op.written) continue;
+      State& state = StateOf(op);
+      flush |= InFlight(state) && state.accumulates;
+      if (InFlight(state) && !state.copied) FlagInFlight(state, "writes");
+      state = result;
+      state.reg = op.reg;
+    }
+    if (flush) agent_.warp.cta.cluster.async.Flush(agent_.warp, AsyncKind::kWgmma);
+  }
+
+  void CheckWgmma() {
+    const Inst& inst = agent_.inst;
+    const WgmmaForm& form = inst.Attached<WgmmaForm>();
+    if (!progress_.fences) {
+      Flag(agent_, "wgmma-fence", "no wgmma.fence comes before the warpgroup's first wgmma");
+    }
+    for (const Operand& op : form.A(inst)) {
+      if (!IsWatchable(op)) continue;
+      State& state = StateOf(op);
+      if (InFlight(state) && state.accumulates) FlagInFlight(state, "reads");
+      RequireFence(state.write, "wrote a register of its A");
+      state = {op.reg, state.read, state.write, &inst, progress_.commits + 1};
+    }
+    for (const Operand& op : form.D(inst)) {
+      State& state = StateOf(op);
+      if (InFlight(state) && !state.accumulates) FlagInFlight(state, "writes");
+      if (!state.write.inst || !HasShape(*state.write.inst, form)) {
+        RequireFence(state.write, "wrote one of its accumulators");
+      }
+      RequireFence(state.read, "read one of its accumulators");
+      state = {op.reg, {}, now_, &inst, progress_.commits + 1, /*accumulates=*/true};
+    }
+  }
+
+ private:
+  static constexpr uint32_t kRowBytes = RowBytes(32);
+
+  static bool HasShape(const Inst& inst, const WgmmaForm& form) {
+    if (!IsWgmma(inst)) return false;
+    const WgmmaForm& other = inst.Attached<WgmmaForm>();
+    return other.n == form.n && other.k == form.k;
+  }
+
+  State& StateOf(const Operand& op) {
+    State& state = states_[op.offset / kRowBytes];
+    if (state.reg != op.reg) state = {op.reg, {}, {}};
+    return state;
+  }
+
+  bool InFlight(const State& state) const { return state.group > progress_.awaited; }
+  bool IsUnfenced(Access access) const { return access.inst && access.fences == progress_.fences; }
+
+  void Read(State& state) {
+    if (InFlight(state)) FlagInFlight(state, "reads");
+    state.read = now_;
+  }
+
+  void FlagInFlight(const State& state, const char* verb) const {
+    const bool committed = state.group <= progress_.commits;
+    Flag(agent_, "wgmma-wait",
+         Str("it ", verb, state.accumulates ? " an accumulator" : " a register of A",
+             " of the wgmma at ", Where(*state.wgmma),
+             committed ? ", which no wgmma.wait_group has covered"
+                       : ", which has been neither committed nor waited for"));
+  }
+
+  void RequireFence(Access access, const char* what) const {
+    if (!IsUnfenced(access)) return;
+    Flag(agent_, "wgmma-fence",
+         Str(access.inst->origin->opcode, " at ", Where(*access.inst), " ", what,
+             ", with no wgmma.fence in between"));
+  }
+
+  const Agent agent_;
+  const WgmmaProgress& progress_;
+  std::vector<State>& states_;
+  const Access now_;
+};
+
+template <void (Checker::*kCheck)()>
+void CheckThenRun(Warp& warp, const Inst& inst, Mask lanes) {
+  (Checker(warp, inst, lanes).*kCheck)();
+  inst.wrapped(warp, inst, lanes);
+}
+
+// The registers of every wgmma, and all that moves connect with them.
+std::vector<bool> FindWatched(const Kernel& kernel) {
+  std::vector<std::vector<const Inst*>> moves(kernel.registers.size());
+  std::vector<bool> watched(kernel.registers.size());
+  std::vector<uint32_t> unvisited;
+  auto watch = [&](std::span<const Operand> ops) {
+    for (const Operand& op : ops) {
+      if (!IsWatchable(op) || watched[op.reg]) continue;
+      watched[op.reg] = true;
+      unvisited.push_back(op.reg);
+    }
+  };
+  for (const Inst& inst : kernel.code) {
+    if (IsWgmma(inst)) {
+      watch(inst.Attached<WgmmaForm>().D(inst));
+      watch(inst.Attached<WgmmaForm>().A(inst));
+    } else if (inst.traits.role == Role::kMove) {
+      for (const Operand& op : inst.ops) {
+        if (IsWatchable(op)) moves[op.reg].push_back(&inst);
+      }
+    }
+  }
+  while (!unvisited.empty()) {
+    const uint32_t reg = unvisited.back();
+    unvisited.pop_back();
+    for (const Inst* move : moves[reg]) watch(move->ops);
+  }
+  return watched;
+}
+
+}  // namespace
+
+void ClaimRegisters(Warp& warp, const Inst& inst) { Checker(warp, inst, kAllLanes).CheckWgmma(); }
+
+void WatchWgmmaRegisters(Kernel& kernel) {
+  const std::vector<bool> watched = FindWatched(kernel);
+  auto is_watched = [&](const Operand& op) { return IsWatchable(op) && watched[op.reg]; };
+  for (Inst& inst : kernel.code) {
+    if (IsWgmma(inst) || std::ranges::none_of(inst.ops, is_watched)) continue;
+    inst.wrapped = inst.exec;
+    inst.exec = inst.traits.role == Role::kMove ? CheckThenRun<&Checker::CheckMove>
+                                                : CheckThenRun<&Checker::CheckOrdinary>;
+  }
+}
+
+}  // namespace sim
