@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
@@ -51,6 +52,8 @@ def main() -> int:
     def show(program: Program, text: str) -> None:
         print(text, *(Launcher(program).ptx.values() if options.ptx else ()), sep="\n", flush=True)
 
+    gc.freeze()  # Events are many and short-lived, and each collection would walk the imports.
+    gc.set_threshold(50_000)
     counts, alike, printed = Counter(), Counter(), set()
     started = time.process_time()
     for seed in range(options.start, options.start + options.count):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -87,30 +87,34 @@ def _find_missed(
 ) -> Mismatch | None:
     idioms = Idioms(execution)
     errors = [finding for finding in findings if finding.severity == "error"]
-    named = {line for finding in findings for line in _lines(finding)}
-    blamed = {line for finding in errors for line in _lines(finding)}
     full = FINDINGS_PER_RULE in Counter((f.rule, f.severity) for f in findings).values()
+    without_error = [] if full and errors else _unreported(races, errors)
+    without_finding = set() if full or not without_error else set(_unreported(races, findings))
     missed = []
-    for race in races:
-        if _is_reported(race, blamed, races) or (full and errors):
-            continue
+    for race in without_error:
         idiom = idioms.covering(race)
-        if not (idiom and (full or _is_reported(race, named, races))):
+        if not idiom or race in without_finding:
             kind = "missed pair" if (findings if idiom else errors) else "missed"
             missed.append(Mismatch(kind, idiom or _shape(race), _describe(race, idiom)))
     return min(missed, default=None)
 
 
-def _is_reported(race: Race, lines: set[int], races: list[Race]) -> bool:
+def _unreported(races: list[Race], findings: list[Finding]) -> list[Race]:
     """A line has one finding, and a write that is reported may hide what it raced with."""
-    if race.first.line in lines or race.second.line in lines:
-        return True
-    return any(
-        access in race[:2] and write.writes and write.line in lines
-        for other in races
-        for access, write in (other[:2], other[1::-1])
-        if overlap(write, race.first) and overlap(write, race.second)
-    )
+    lines = {line for finding in findings for line in _lines(finding)}
+    hidden_by = defaultdict(dict)
+    for first, second, _ in races:
+        for access, write in (first, second), (second, first):
+            if write.writes and write.line in lines:
+                hidden_by[access][write.location] = write
+    return [
+        race
+        for race in races
+        if not any(
+            access.line in lines or any(overlap(w, other) for w in hidden_by[access].values())
+            for access, other in (race[:2], race[1::-1])
+        )
+    ]
 
 
 def _lines(finding: Finding) -> list[int]:

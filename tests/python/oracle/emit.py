@@ -70,8 +70,10 @@ class Kernel:
                 for offset in range(0, MEMORY_BYTES, 512)
             ),
             "bar.warp.sync -1; setp.eq.u32 %p, %t, 0;",
+            "mov.u32 %b, %ctaid.x;",
             *(
-                f"@%p mbarrier.init.shared.b64 [%shared+{mbarrier.offset}], {count};"
+                f"setp.eq.and.u32 %q, %b, {mbarrier.cta}, %p;"
+                f" @%q mbarrier.init.shared.b64 [%shared+{mbarrier.offset}], {count};"
                 for (launch, mbarrier, phase), count in self._program.arrivals.items()
                 if (launch, phase) == (self._index, 0)
             ),
@@ -183,6 +185,8 @@ class Kernel:
     def _access(self, each: Instruction, cta: int | None) -> list[str]:
         if each.proxy != "generic":
             raise NotImplementedError(f"the simulator has no {each.proxy} proxy")
+        if each.op == "red.add" and each.sem == "acq_rel":
+            raise NotImplementedError("PTX has no red that acquires")
         out: list[str] = []
         space, at = self._address(out, each.address, cta, each.stride)
         kind, _, operation = each.op.partition(".")
@@ -225,20 +229,21 @@ class Kernel:
 
     def _copy(self, each: Instruction, cta: int | None) -> list[str]:
         out: list[str] = []
-        to_space, to = self._address(out, each.address, cta, each.stride)
+        _, to = self._address(out, each.address, cta, each.stride)
         from_space, source = self._address(out, each.source, cta, each.stride, "%t")
         operands = f"{to}, {source}, {each.size}"
         if each.op == "cp.async":
             return [*out, f"cp.async.ca.shared.global {operands}"]
         if not each.mbarrier:
             return [*out, f"cp.async.bulk.global.shared::cta.bulk_group {operands}"]
+        for part in each.destinations(self._launch.cluster):
+            space, mbarrier = self._address(out, part.mbarrier, cta, into="%b")
+            out.append(f"mbarrier.expect_tx.relaxed.cluster.{space}.b64 {mbarrier}, {each.size}")
         _, mbarrier = self._address(out, each.mbarrier, cta, into="%b")
-        return [
-            *out,
-            f"mbarrier.expect_tx.relaxed.cluster.{to_space}.b64 {mbarrier}, {each.size}",
-            f"cp.async.bulk.shared::cluster.{from_space}.mbarrier::complete_tx::bytes"
-            f" {operands}, {mbarrier}",
-        ]
+        opcode = f"cp.async.bulk.shared::cluster.{from_space}.mbarrier::complete_tx::bytes"
+        if each.other:
+            return [*out, f"{opcode}.multicast::cluster {operands}, {mbarrier}, {each.other}"]
+        return [*out, f"{opcode} {operands}, {mbarrier}"]
 
     def _mbarrier(self, each: Instruction, cta: int | None) -> list[str]:
         out: list[str] = []
@@ -253,6 +258,8 @@ class Kernel:
 
     def _simple(self, each: Instruction, mask: int, cta: int | None, path: str) -> str:
         a, b = _operand(each.value), _operand(each.other)
+        if each.op in CTA_BARRIERS and isinstance(each.value, str):
+            raise NotImplementedError("the count of a barrier that a register names is not known")
         if each.op in CTA_BARRIERS and each.value != 0:
             warps = {
                 thread.warp

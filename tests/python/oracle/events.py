@@ -46,12 +46,11 @@ class Event:
     index: int = -1
 
 
-class LoopBound(Exception):
-    """A thread went round its loops more often than allowed."""
-
-
 class Trace:
-    """The events of one thread, where ``read(event)`` gives the value that each read returns."""
+    """The events of one thread, where ``read(event)`` gives the value that each read returns.
+
+    It stops, not ``finished``, rather than loop back more than ``repeats`` times.
+    """
 
     def __init__(
         self, program: Program, thread: Thread, read: Callable[[Event], int], repeats: int = 10**6
@@ -60,26 +59,22 @@ class Trace:
         self.registers: dict[str, int] = defaultdict(int)
         self.log: list[int] = []
         self._read, self._repeats = read, repeats
+        self._cluster_size = program.launches[thread.launch].cluster
         self._last: Event | None = None
         self._sources: dict[str | int, frozenset[Event]] = defaultdict(frozenset)
         self._control: frozenset[Event] = frozenset()
         self._rounds: Counter[Hashable] = Counter()
         self._groups: dict[str, list[list[Event]]] = defaultdict(lambda: [[]])
         lines, at = program.lines[thread], 0
-        while at < len(lines):
+        while at < len(lines) and self._repeats >= 0:
             self._line = lines[at]
             instruction = program.code[self._line]
             at += 1
             if _STEPS[instruction.op](self, instruction):
                 target = lines.index(program.code.index(_label(instruction)))
-                if target < at:
-                    self._repeat()
+                self._repeats -= target < at
                 at = target
-
-    def _repeat(self) -> None:
-        self._repeats -= 1
-        if self._repeats < 0:
-            raise LoopBound
+        self.finished = self._repeats >= 0
 
     def _add(self, kind: str, sem: str = "", scope: str = "") -> Event:
         if sem == "volatile":  # 8.4.2
@@ -123,6 +118,8 @@ class Trace:
                 # A run does not tell what a reduction read. ``stored`` is then its operand.
                 base = event.loaded or 0 if operation == "add" else 0
                 event.stored = (base + value) % (1 << 8 * each.size)
+                if operation in ("add", "cas"):
+                    event.depends |= {event}
                 if isinstance(each.value, str):
                     event.depends |= self._sources[each.value]
             if each.register:
@@ -134,7 +131,9 @@ class Trace:
     def _poll(self, each: Instruction) -> None:
         self._access(each)
         while self._last.loaded & each.other < each.value:
-            self._repeat()
+            self._repeats -= 1
+            if self._repeats < 0:
+                break
             self._access(each)
         self._control |= {self._last}
 
@@ -185,13 +184,14 @@ class Trace:
         proxy = "async" if each.op == "cp.async.bulk" else "generic"
         skip, issue = each.stride * self.thread.lane, self._add("issue")
         load = self._add_asynchronous("copy", reads=True, proxy=proxy, after=[issue])
-        store = self._add_asynchronous("copy", writes=True, proxy=proxy, after=[load])
         load.location = self._locate(each.source, skip, each.size)
-        store.location = self._locate(each.address, skip, each.size)
-        if each.mbarrier:
-            self._signal(each, [load, store])
-        else:
-            self._groups[each.op][-1] += [load, store]
+        for part in each.destinations(self._cluster_size):
+            store = self._add_asynchronous("copy", writes=True, proxy=proxy, after=[load])
+            store.location = self._locate(part.address, skip, each.size)
+            if each.mbarrier:
+                self._signal(part, [load, store])
+            else:
+                self._groups[each.op][-1] += [load, store]
 
     def _signal(self, each: Instruction, copies: Sequence[Event] | None = None) -> None:
         # 8.9.1.1: it releases the copies, and nothing else that the thread did.

@@ -13,18 +13,48 @@ from .program import SCOPES, Address, Instruction, Launch, Program, Thread, lane
 Group = tuple[Thread, ...]
 
 _FLAGS, _MBARRIERS = 640, 896  # Offsets in each memory. The data comes first.
-_WEAKENED = 0.9
+_UNSTRUCTURED, _WEAKENED = 0.08, 0.9
 
 
 def generate(seed: int) -> Program:
     """About half of the programs race, most of them on a few pairs of lines."""
     rng = random.Random(seed)
+    if rng.random() < _UNSTRUCTURED:
+        return generate_small(seed, logs=True)
     chain = Chain(rng)
     program = chain.program
     if rng.random() < _WEAKENED:
         for _ in range(rng.choice([1, 2, 3, 3, 4, 5])):
             program = weaken(program, rng, keep_waits=chain.reuses)
     return dataclasses.replace(program, layout=rng.choice(["branches", "predicates", "paths"]))
+
+
+def generate_small(seed: int, *, logs: bool = False) -> Program:
+    """Like a litmus test: a few accesses to two words, small enough for ``outcomes``.
+
+    What it reads goes to registers, or with ``logs`` to the log that ``compare`` needs.
+    """
+    rng = random.Random(seed)
+    places = rng.sample(
+        list(itertools.product(range(2), range(3), range(2))), rng.choice([2, 2, 3])
+    )
+    gpus, bits, code = rng.choice([1, 1, 2]), itertools.count(), []
+    for number, (warp, cta, lane) in enumerate(places):
+        threads = (Thread(number % gpus, number % gpus, cta // 2, cta, warp, lane),)
+        first = rng.randrange(2)
+        for step in range(rng.choice([2, 2, 3]) if len(places) == 2 else rng.choice([1, 2, 2])):
+            if step and rng.random() < 0.5:
+                sem = rng.choice(["sc", "sc", "acq_rel", "acquire", "release"])
+                code.append(Instruction("fence", threads, None, sem, rng.choice([*SCOPES, "sys"])))
+            op = rng.choice(["ld"] * 4 + ["st"] * 4 + ["atom.add", "atom.exch", "red.add"])
+            reads, writes = op.startswith(("ld", "atom")), op != "ld"
+            sems = ["relaxed"] + ["acquire"] * reads + ["release"] * writes + [""] * ("." not in op)
+            sem = rng.choice(sems)
+            scope = sem and rng.choice([*SCOPES, "sys", "sys"])
+            address, value = Address(4 * ((first + step) % 2)), writes << next(bits)
+            register = f"r{step}" * (reads and not logs)
+            code.append(Instruction(op, threads, address, sem, scope, value, register=register))
+    return Program(tuple(Launch(gpu, 4, 2, 2) for gpu in range(gpus)), tuple(code))
 
 
 class Chain:
@@ -41,7 +71,8 @@ class Chain:
         self.reuses = False  # Whether a flag or an mbarrier serves twice, so that waits must stay.
         self._used = False
         self._mbarriers = itertools.count(_MBARRIERS, 8)
-        self._numbers = itertools.count()
+        self._flags = itertools.count(_FLAGS, 8)
+        self._private_bytes = itertools.count(_FLAGS - 1, -1)
         self._tags = itertools.cycle(range(1, 256))
         self._barriers = itertools.count(1)
         self._spent_flags: list[tuple[Address, int, int]] = []
@@ -49,13 +80,14 @@ class Chain:
         self._blocks = rng.choice([[0], [0], [0, 16], [0, 112]])
         self._shared = rng.choice([0, 0.5, 1])
         self._copies = rng.choice([0, 0, 0.4])
+        self._inits = int(self._shared and self._chance(0.1))
         self._strong = rng.choice([0, 0, 0.2, 0.7])
         self._writers_fence = self._copies and self._chance(0.4)
         for gpu in range(rng.choice([1, 1, 1, 2])):
             self._launch(gpu)
         holders = self._group(self.live)
         self._use(holders)
-        for _ in range(rng.randint(1, 5)):
+        for _ in range(rng.randint(1, 9 if self._chance(0.08) else 4)):
             holders, self._used = self._hand_over(holders), False
             if self._chance(0.75):
                 self._use(holders)
@@ -127,6 +159,9 @@ class Chain:
         self._take_turn(holders)
         if len(lanes_by_warp(holders)) == 1 and self._chance(self._copies):
             self._copy_and_wait(holders)
+        elif len(holders) == 1 and self._inits and self._chance(0.5):
+            self._inits -= 1
+            self._add("mbarrier.init", holders, self._place(8, holders[0].cta), value=1, size=8)
         else:
             for _ in range(self.rng.choice([1, 1, 2]) if len(holders) == 1 else 1):
                 self._access(holders)
@@ -177,7 +212,7 @@ class Chain:
             sem = rng.choice(["sc", "acq_rel", "acquire", "release"])
             self._add("fence", [other], sem=sem, scope=rng.choice(SCOPES))
         if self._chance(0.1):
-            address = Address(_FLAGS - 1 - next(self._numbers), self._home((other,)))
+            address = Address(next(self._private_bytes), self._home((other,)))
             self._add("st", [other], address, value=next(self._tags), size=1)
         if self._chance(0.15) and other not in holders and len(self.live) > 2:
             self.live.remove(other)
@@ -260,6 +295,8 @@ class Chain:
         if tracked:
             self._copy("cp.async", senders, cta, None)
             self._add("cp.async.mbarrier.arrive", senders, **on)
+        elif copy and (peers := self._peers(receivers)) and len(senders) == 1 and not on["value"]:
+            self._multicast(senders, receivers, (rng.choice(peers),), on)
         elif copy:
             source = senders[0].cta if senders[0].cta != cta and self._chance(0.5) else None
             self._copy("cp.async.bulk", senders, cta, source, **on)
@@ -272,6 +309,19 @@ class Chain:
         if copy and self._writers_fence:
             self._add("fence.proxy", receivers, proxy="async")
 
+    def _peers(self, threads: Group) -> list[Thread]:
+        return [thread for thread in self._around(threads, 3) if thread.cta != threads[0].cta]
+
+    def _multicast(self, sender: Group, receivers: Group, peer: Group, on: dict) -> None:
+        """A copy to the CTAs of both. The peer waits for its own part, and tells the receivers."""
+        size, first = self._cluster_size(sender[0]), receivers[0]
+        mask = 1 << first.cta % size | 1 << peer[0].cta % size
+        self._copy("cp.async.bulk", sender, first.cta, None, other=mask, **on)
+        there = {"mbarrier": on["mbarrier"]._replace(cta=peer[0].cta), "scope": "cluster"}
+        self._add("mbarrier.arrive", sender, sem="relaxed", **there)
+        self._add("mbarrier.wait", peer, sem="acquire", **there)
+        self._flag(peer, receivers)
+
     def _flag(self, senders: Group, receivers: Group) -> None:
         """Each write to a flag has its own bit, so a value tells which writes made it."""
         rng, everyone = self.rng, senders + receivers
@@ -279,7 +329,7 @@ class Chain:
             return self._gather(senders, receivers)
         relay = rng.choice(self.live) if self._chance(0.25) else None
         everyone += (relay,) if relay else ()
-        address = Address(_FLAGS + 8 * next(self._numbers), self._home(everyone))
+        address = Address(next(self._flags), self._home(everyone))
         size, bit = 8 if len(senders) > 8 or self._chance(0.2) else 4, 0
         if self._spent_flags and len(senders) == 1 and not relay:
             earlier = [each for each in self.code if each.address == self._spent_flags[-1][0]]
@@ -320,8 +370,8 @@ class Chain:
         access("poll", receivers, sem, value=awaited, other=awaited)
         if way == "fence":
             self._acquire_fence(receivers, self._scope(everyone))
-        elif way == "ld":
-            access("ld", receivers, "acquire")
+        elif way == "ld":  # Or a compare-and-swap that fails, and so only reads.
+            access(rng.choice(["ld", "atom.cas"]), receivers, "acquire")
         elif way == "atom.add":
             access(way, receivers, rng.choice(["acquire", "acq_rel"]), value=1 << bit)
             bit += 1

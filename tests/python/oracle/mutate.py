@@ -34,7 +34,8 @@ def well_formed(program: Program) -> bool:
                 return False
             key = launch, each.mbarrier, each.value
             if each.op == "cp.async.bulk":  # Its thread's arrival keeps the phase open for it.
-                arrived[key] |= set(each.threads)
+                for part in each.destinations(program.launches[launch].cluster):
+                    arrived[launch, part.mbarrier, each.value] |= set(each.threads)
             elif each.op == "mbarrier.arrive":
                 arrived[key] -= set(each.threads)
     return not pending and not any(arrived.values())
@@ -49,7 +50,10 @@ def weaken(program: Program, rng: random.Random, *, keep_waits: bool) -> Program
     """One change that cannot hang. With ``keep_waits``, the order of execution stays too."""
     for _ in range(20):
         line = rng.randrange(len(program.code))
-        if changes := list(_weakenings(program, line, rng, keep_waits)):
+        changes = list(_weakenings(program, line, rng, keep_waits))
+        if rng.random() < 0.15:
+            changes = [c for n in range(len(program.code)) for c in _relayed_fences(program, n)]
+        if changes:
             changed = _edit(program, *rng.choice(changes))
             if changed.code and well_formed(changed):
                 return changed
@@ -92,6 +96,8 @@ def _weakenings(program: Program, line: int, rng: random.Random, keep_waits: boo
         ]
         if any(movable) and not (each.address and each.address == following.address):
             yield line, [following, each], 2
+    if each.op == "st" and each.stride and not each.sem and rng.random() < 0.1:
+        yield changed(stride=0)
     if keep_waits:
         return
     if each.op in ("bar.warp.sync", "mbarrier.wait"):
@@ -104,6 +110,21 @@ def _weakenings(program: Program, line: int, rng: random.Random, keep_waits: boo
     if each.op == "poll" and not _overwritten_later(program, line):
         yield changed(op="ld", value=0, other=0)
         yield changed(value=1)
+
+
+def _relayed_fences(program: Program, line: int) -> Iterator:
+    """The release or acquire on ``line`` gives way to a ``fence.sc`` beyond the next barrier."""
+    each = program.code[line]
+    if each.sem not in ("release", "acquire"):
+        return
+    relaxed = [] if each.op == "fence" else [each._replace(sem="relaxed")]
+    for at, barrier in enumerate(program.code):
+        if barrier.op in ("barrier.sync", "bar.warp.sync") and each.threads[0] in barrier.threads:
+            fence = Instruction("fence", barrier.threads, sem="sc", scope="sys")
+            if line - 4 < at < line and each.sem == "release":
+                yield at, [fence, *program.code[at:line], *relaxed], line + 1 - at
+            if line < at < line + 4 and each.sem == "acquire" and each.op not in CLUSTER_BARRIERS:
+                yield line, [*relaxed, *program.code[line + 1 : at + 1], fence], at + 1 - line
 
 
 def _only_stored_to(program: Program, poll: Instruction) -> bool:

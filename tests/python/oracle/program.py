@@ -70,7 +70,8 @@ class Instruction(NamedTuple):
     ``barrier.cluster.*``        arrive, wait
     ``mbarrier.*``               arrive, wait: on phase ``value`` of ``mbarrier``
     ``mbarrier.init``            on ``address``, and then ``inval``
-    ``cp.async``, ``.bulk``      ``size`` bytes from ``source``; a bulk copy may name an mbarrier
+    ``cp.async``, ``.bulk``      ``size`` bytes from ``source``; a bulk copy may name an mbarrier,
+                                 and then in ``other`` the ranks to multicast to
     ``*.commit_group``           and ``wait_group`` or ``wait_group.read``, leaving ``value``
     ``add``, ``beq``, ``bne``    on ``value`` and ``other``; a branch goes to its ``label``
     ===========================  ==============================================================
@@ -95,6 +96,19 @@ class Instruction(NamedTuple):
     proxy: str = "generic"
     register: str = ""
     label: str = ""
+
+    def destinations(self, cluster: int) -> list[Instruction]:
+        """A copy for each CTA that this one writes to, where clusters have this many."""
+        if not self.other:
+            return [self]
+        first = self.address.cta - self.address.cta % cluster
+        ctas = [first + rank for rank in range(cluster) if self.other >> rank & 1]
+        return [
+            self._replace(
+                address=self.address._replace(cta=cta), mbarrier=self.mbarrier._replace(cta=cta)
+            )
+            for cta in ctas
+        ]
 
     def __str__(self) -> str:
         proxy = self.proxy if self.proxy != "generic" else ""

@@ -12,6 +12,7 @@ from tirx_sync import sim
 from tirx_sync.diagnostics import Finding, SyncError
 
 from .emit import MEMORY_BYTES, Kernel, registers
+from .outcomes import Outcome
 from .program import Program, Thread
 
 
@@ -49,9 +50,11 @@ class Launcher:
         """What ``thread`` read, in order, and then zeros. A poll logs each change of value."""
         return self._words(thread)[len(self._registers) :]
 
-    def registers(self, thread: Thread) -> dict[str, int]:
-        """The values with which ``thread`` exited."""
-        return dict(zip(self._registers, self._words(thread), strict=False))
+    def outcome(self) -> Outcome:
+        """The final registers and memory, to look up in ``outcomes(program)``."""
+        threads = self.program.lines
+        final = {t: dict(zip(self._registers, self._words(t), strict=False)) for t in threads}
+        return Outcome.of(final, {4 * n: word for n, word in enumerate(self.memory.tolist())})
 
 
 @dataclass
