@@ -78,8 +78,8 @@ class Chain:
         self._spent_flags: list[tuple[Address, int, int]] = []
         self._spent_mbarriers: list[tuple[Address, int, int, Thread]] = []
         self._blocks = rng.choice([[0], [0], [0, 16], [0, 112]])
-        self._shared = rng.choice([0, 0.5, 1])
         self._copies = rng.choice([0, 0, 0.4])
+        self._shared = rng.choice([0.5, 0.8] if self._copies else [0, 0, 0.5, 1])
         self._inits = int(self._shared and self._chance(0.1))
         self._strong = rng.choice([0, 0, 0.2, 0.7])
         self._writers_fence = self._copies and self._chance(0.4)
@@ -93,6 +93,7 @@ class Chain:
                 self._use(holders)
             self._distract(holders)
         self._use(holders)
+        self._retire(self.live)
         self.program = Program(tuple(self.launches), tuple(self.code))
 
     def _chance(self, probability: float) -> bool:
@@ -117,8 +118,24 @@ class Chain:
                 lanes = range(32)
             threads += [Thread(gpu, index, cta // cluster, cta, warp, lane) for lane in lanes]
         self.launches.append(Launch(gpu, ctas, warps, cluster, after_all))
-        self.live = [t for t in self.live if t.gpu != gpu and not after_all] + sorted(threads)
+        self._retire([thread for thread in self.live if thread.gpu == gpu or after_all])
+        self.live += sorted(threads)
         return sorted(threads)
+
+    def _retire(self, threads: list[Thread]) -> None:
+        """They exit, after a cluster barrier if any has used another CTA's shared memory."""
+        self.live = [thread for thread in self.live if thread not in threads]
+        for cluster, group in itertools.groupby(threads, key=lambda thread: thread[:3]):
+            if any(
+                address and address.cta not in (None, thread.cta)
+                for each in self.code
+                for thread in each.threads
+                if thread[:3] == cluster
+                for address in (each.address, each.mbarrier)
+            ):
+                members = tuple(group)
+                self._add("barrier.cluster.arrive", members, sem="release")
+                self._add("barrier.cluster.wait", members)
 
     def _group(self, candidates: Sequence[Thread]) -> Group:
         """One thread, or the lanes of a warp, or threads from all over a CTA or a launch."""
@@ -140,8 +157,8 @@ class Chain:
         """A CTA whose shared memory they can all reach, or None for global memory."""
         if len({thread[:3] for thread in threads}) > 1 or not self._chance(self._shared):
             return None
-        first = threads[0]
-        return first.cta if self._chance(0.3) else first.cluster * self._cluster_size(first)
+        own = self._chance(0.7 if self._copies else 0.3)
+        return threads[0].cta if own else self._around(threads, 3)[0].cta
 
     def _cluster_size(self, thread: Thread) -> int:
         return self.launches[thread.launch].cluster
@@ -214,8 +231,13 @@ class Chain:
         if self._chance(0.1):
             address = Address(next(self._private_bytes), self._home((other,)))
             self._add("st", [other], address, value=next(self._tags), size=1)
-        if self._chance(0.15) and other not in holders and len(self.live) > 2:
-            self.live.remove(other)
+        if self._chance(0.2) and other not in holders and len(self._around((other,), 4)) > 1:
+            # What it did to another CTA's shared memory must be over before that CTA exits.
+            if self._cluster_size(other) == 1 or not (self._shared or self._uses_mbarriers(other)):
+                self.live.remove(other)
+
+    def _uses_mbarriers(self, thread: Thread) -> bool:
+        return any(each.mbarrier and thread in each.threads for each in self.code)
 
     # Hand-overs: all that the senders did comes to precede all that the receivers will do.
 

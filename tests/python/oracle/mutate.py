@@ -50,6 +50,10 @@ def weaken(program: Program, rng: random.Random, *, keep_waits: bool) -> Program
     """One change that cannot hang. With ``keep_waits``, the order of execution stays too."""
     for _ in range(20):
         line = rng.randrange(len(program.code))
+        if (
+            fences := [n for n, e in enumerate(program.code) if e.proxy == "async"]
+        ) and rng.random() < 0.3:
+            line = rng.choice(fences)
         changes = list(_weakenings(program, line, rng, keep_waits))
         if rng.random() < 0.15:
             changes = [c for n in range(len(program.code)) for c in _relayed_fences(program, n)]
@@ -78,6 +82,7 @@ def _weakenings(program: Program, line: int, rng: random.Random, keep_waits: boo
     if each.op == "fence":
         yield changed(sem=rng.choice(["acquire", "release"]))
     if each.op == "fence.proxy":
+        yield line, []
         yield changed(scope=rng.choice(["global", "shared::cta", "shared::cluster"]))
     if each.op.startswith("fence") or "_group" in each.op:
         yield changed(threads=fewer)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import graphlib
 import itertools
-import operator
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -81,11 +79,11 @@ def _sources(program: Program, read: Event, events: list[Event]) -> list[Event |
 
 def _traces(program: Program, repeats: int) -> list[list[Trace]]:
     """For each thread, its path for each choice among the values that its reads might return."""
-    # For each location, its values, and the fewest writes there that computing each one takes.
-    values: dict[tuple, dict[int, int]] = {}
+    # For each location, its values, and the sets of writes through which each can be computed.
+    values: dict[tuple, dict[int, set[frozenset]]] = {}
 
-    def candidates(location: tuple) -> dict[int, int]:
-        return values.setdefault(location, {_initial(program, location): 0})
+    def candidates(location: tuple) -> dict[int, set[frozenset]]:
+        return values.setdefault(location, {_initial(program, location): {frozenset()}})
 
     def paths(thread: Thread, prefix: tuple[int, ...] = ()) -> Iterator[Trace]:
         given = iter(prefix)
@@ -102,24 +100,18 @@ def _traces(program: Program, repeats: int) -> list[list[Trace]]:
             for value in candidates(location):
                 yield from paths(thread, (*prefix, value))
 
-    # No value depends on itself (8.10.4), so each passes through any one write at most once.
-    for rounds in itertools.count():
-        traces = [list(paths(thread)) for thread in program.lines]
-        most: Counter[tuple] = Counter()
-        for choices in traces:
-            counts = (Counter(e.location for e in trace.events if e.writes) for trace in choices)
-            most += functools.reduce(operator.or_, counts, Counter())
-        changed = False
-        for write in (
-            e for choices in traces for trace in choices for e in trace.events if e.writes
-        ):
-            known = candidates(write.location)
-            earlier = (known[e.loaded] for e in write.depends if e.location == write.location)
-            depth = 1 + max(earlier, default=0)
-            if depth < known.get(write.stored, most[write.location] + 1):
-                known[write.stored], changed = depth, True
-        if not changed or rounds > most.total():
-            break
+    changed = True
+    while changed:
+        traces, changed = [list(paths(thread)) for thread in program.lines], False
+        for trace in itertools.chain(*traces):
+            for at, write in enumerate(event for event in trace.events if event.writes):
+                inputs = (candidates(read.location)[read.loaded] for read in write.depends)
+                ways = {frozenset().union(*chosen) for chosen in itertools.product(*inputs)}
+                # No value depends on itself (8.10.4), so it passes through no write twice.
+                ways = {way | {(trace.thread, at)} for way in ways if (trace.thread, at) not in way}
+                if not ways <= candidates(write.location).get(write.stored, set()):
+                    candidates(write.location).setdefault(write.stored, set()).update(ways)
+                    changed = True
     return [[trace for trace in choices if trace.finished] for choices in traces]
 
 

@@ -118,6 +118,7 @@ def test_a_chain_that_is_not_weakened_has_no_race():
         program = Chain(random.Random(seed)).program
         run = simulate(program, seed)
         assert run.finished, f"{program}\n{run.findings[0]}"
+        assert "exited-cta" not in {finding.rule for finding in run.findings}, str(program)
         assert not replay(program, run.launcher.log).races(), str(program)
 
 
