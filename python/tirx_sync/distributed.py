@@ -1,23 +1,153 @@
-"""Kernels across a ``torch.distributed`` process group.
+"""Collectives across a ``torch.distributed`` process group.
 
-torch's symmetric memory does the allocation, the rendezvous and the multicast mapping.
+On one host they are this package's kernels, over torch's symmetric memory. A group that spans hosts
+goes through its own backend. Either way no process group is created, so that ranks outside a group
+never have to take part.
+
+Every rank makes the same calls in the same order. A call runs on the current stream and records no
+gradient. A group's first call allocates its memory; later ones can be captured in a CUDA graph.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import socket
+import warnings
 import weakref
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from .kernels import _checks, _torch, reduction
+from . import kernels
+from .kernels import _collective, _ops, _torch, collectives, gemm, symmetric
 from .kernels.symmetric import SymmetricMemory
+from .protocols import SymmetricLayout
 
-__all__ = ["all_reduce", "symmetric_memory"]
+__all__ = [
+    "all_gather_into_tensor",
+    "all_reduce",
+    "all_reduce_rms_norm",
+    "gemm_all_reduce",
+    "reduce_scatter_tensor",
+    "symmetric_memory",
+]
+
+
+def all_reduce(
+    tensor: torch.Tensor,
+    group: dist.ProcessGroup | None = None,
+    *,
+    algorithm: _collective.Algorithm | None = None,
+) -> torch.Tensor:
+    """Replace ``tensor`` with its sum over ``group``, and return it. All get the same bits.
+
+    Parameters
+    ----------
+    tensor
+        A CUDA tensor of float32, float16, bfloat16 or, from sm_89, fp8. One that is not contiguous
+        is copied.
+    group
+        By default, all ranks. Up to 8 on one host, or any number on several.
+    algorithm
+        On one host, ``"one_shot"``, ``"two_shot"`` or ``"multimem"``. By default, chosen by size
+        and hardware.
+
+    Examples
+    --------
+    >>> torch.distributed.init_process_group()
+    >>> tirx_sync.distributed.all_reduce(gradients)
+    """
+    _call("all_reduce", group, tensor, algorithm=algorithm)
+    return tensor
+
+
+def all_gather_into_tensor(
+    out: torch.Tensor, tensor: torch.Tensor, group: dist.ProcessGroup | None = None
+) -> torch.Tensor:
+    """Fill ``out`` with every rank's ``tensor``, and return it. See ``kernels.all_gather``.
+
+    Examples
+    --------
+    >>> whole = all_gather_into_tensor(x.new_empty(world * len(x)), x)
+    """
+    _call("all_gather", group, out, tensor)
+    return out
+
+
+def reduce_scatter_tensor(
+    out: torch.Tensor, tensor: torch.Tensor, group: dist.ProcessGroup | None = None
+) -> torch.Tensor:
+    """Fill ``out`` with this rank's part of the sum, and return it. See ``kernels.reduce_scatter``.
+
+    Examples
+    --------
+    >>> part = reduce_scatter_tensor(x.new_empty(len(x) // world), x)
+    """
+    _call("reduce_scatter", group, out, tensor)
+    return out
+
+
+def all_reduce_rms_norm(
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    weight: torch.Tensor,
+    group: dist.ProcessGroup | None = None,
+    *,
+    eps: float = 1e-6,
+) -> torch.Tensor:
+    """``residual += all_reduce(x)``, then ``x = rms_norm(residual) * weight``. It returns ``x``.
+
+    See ``kernels.all_reduce_rms_norm``.
+
+    Examples
+    --------
+    >>> all_reduce_rms_norm(hidden, residual, layer.norm.weight)
+    """
+    _call("all_reduce_rms_norm", group, x, residual, weight, eps=eps)
+    return x
+
+
+def gemm_all_reduce(
+    A: torch.Tensor,
+    B: torch.Tensor,
+    group: dist.ProcessGroup | None = None,
+    *,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The sum over ``group`` of ``A @ B.T``, on Blackwell. See ``kernels.gemm_all_reduce``.
+
+    Examples
+    --------
+    >>> y = gemm_all_reduce(activations, weight_shard)
+    """
+    if _ops.traced(A, B, out):
+        return _ops.call_with_out("gemm_all_reduce", (A, B, _resolve(group).group_name), out)
+    return _run("gemm_all_reduce", group, A, B, out)
+
+
+def symmetric_memory(
+    nbytes: int | SymmetricLayout, group: dist.ProcessGroup | None = None
+) -> SymmetricMemory:
+    """Zeroed memory on the current GPU of each rank: ``nbytes``, or room for a layout.
+
+    Every rank of ``group``, which must lie on one host, makes the same call.
+
+    Examples
+    --------
+    >>> @T.prim_func
+    ... def kernel(peers: T.Buffer((8,), "int64"), rank: T.int32, multicast: T.int64):
+    ...     ...
+    ...     PeerGroup(peers, rank, multicast=multicast, layout=layout).barrier()
+    >>> tirx_sync.distributed.symmetric_memory(layout).launch(kernel)
+    """
+    group = _resolve(group)
+    size = symmetric.size_of(nbytes, group.size())
+    if len(hosts := _ranks_by_host(group)) > 1:
+        raise ValueError(f"symmetric memory needs a group on one host, got the ranks {hosts}")
+    if not torch.cuda.is_available():
+        raise RuntimeError("symmetric memory needs a CUDA device, and torch finds none")
+    return _allocate(size, group, torch.device("cuda", torch.cuda.current_device()))
 
 
 def _resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -42,157 +172,137 @@ def _ranks_by_host(group: dist.ProcessGroup) -> list[list[int]]:
 def _allocate(nbytes: int, group: dist.ProcessGroup, device: torch.device) -> SymmetricMemory:
     import torch.distributed._symmetric_memory as symm_mem
 
+    def all_idle() -> None:
+        torch.cuda.synchronize(device)
+        dist.barrier(group)
+
     local = symm_mem.empty(nbytes, dtype=torch.uint8, device=device)
     handle = symm_mem.rendezvous(local, group)
     if handle.buffer_ptrs[handle.rank] != local.data_ptr():
         raise RuntimeError("torch placed the symmetric tensor inside a larger allocation")
     peers = torch.tensor(handle.buffer_ptrs, dtype=torch.int64, device=device)
+    all_idle()  # The memory may come from torch's pool, and a peer's last kernel still use it.
     local.zero_()
-    torch.cuda.synchronize(device)
-    dist.barrier(group)  # No rank may signal a peer that has yet to zero its copy.
+    all_idle()  # No rank may signal a peer that has yet to zero its copy.
     arch = _torch.arch_of(device)
     return SymmetricMemory(local, peers, handle.rank, handle.multicast_ptr, arch, handle)
 
 
-def symmetric_memory(nbytes: int, group: dist.ProcessGroup | None = None) -> SymmetricMemory:
-    """Zeroed memory on the current GPU of each rank, with all that a ``PeerGroup`` needs.
-
-    Every rank of ``group``, which must lie on one host, makes the same call.
-
-    Examples
-    --------
-    >>> @T.prim_func
-    ... def kernel(peers: T.Buffer((8,), "int64"), rank: T.int32, multicast: T.int64):
-    ...     ...
-    ...     PeerGroup(peers, rank, multicast=multicast).barrier()
-    >>> memory = tirx_sync.distributed.symmetric_memory(PeerGroup.state_bytes(8))
-    >>> memory.launch(kernel)
-    """
-    if isinstance(nbytes, bool) or not isinstance(nbytes, int) or nbytes < 1:
-        raise ValueError(f"nbytes must be a positive integer, got {nbytes!r}")
-    group = _resolve(group)
-    if len(hosts := _ranks_by_host(group)) > 1:
-        raise ValueError(f"symmetric memory needs a group on one host, got the ranks {hosts}")
-    if not torch.cuda.is_available():
-        raise RuntimeError("symmetric memory needs a CUDA device, and torch finds none")
-    return _allocate(nbytes, group, torch.device("cuda", torch.cuda.current_device()))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Hosts:
-    """How one rank takes part in a group that spans hosts.
-
-    The tensor is cut into as many shards as the smallest host has ranks. On each host, the i-th
-    rank carries the i-th shard between hosts.
-    """
-
-    near: dist.ProcessGroup
-    far: dist.ProcessGroup | None
-    shards: int
-
-    @staticmethod
-    def connect(group: dist.ProcessGroup, hosts: list[list[int]]) -> _Hosts:
-        def join(teams: list[list[int]]) -> dist.ProcessGroup | None:
-            """Make a group of each team, and return the one that this rank is in."""
-            options = {
-                "backend": dist.get_backend(group),
-                "use_local_synchronization": group.size() < dist.get_world_size(),
-            }
-            made = [dist.new_group(team, **options) for team in teams]
-            return next((one for one in made if isinstance(one, dist.ProcessGroup)), None)
-
-        carriers = [list(team) for team in zip(*map(sorted, hosts), strict=False)]
-        return _Hosts(join(hosts), join(carriers), len(carriers))
-
-    def all_reduce(self, flat: torch.Tensor, on_host: Callable[[torch.Tensor], None]) -> None:
-        on_host(flat)
-        shards = flat.tensor_split(self.shards)
-        for index, shard in enumerate(shards):
-            if index != self.near.rank():
-                shard.fill_(-0.0)  # It adds nothing to any value, so the next sum is a gather.
-            elif shard.element_size() == 1:  # Not every backend adds fp8.
-                dist.all_reduce(wide := shard.float(), group=self.far)
-                shard.copy_(wide.clamp_(torch.finfo(flat.dtype).min, torch.finfo(flat.dtype).max))
-            else:
-                dist.all_reduce(shard, group=self.far)
-        on_host(flat)
-
-
-class _Reducer:
-    """What a group keeps between calls of :func:`all_reduce`."""
+class _OnOneHost:
+    """The kernels, on a memory of the group's own."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        ranks = _ranks_by_host(group)
-        if (most := max(map(len, ranks))) > reduction.WORLDS[-1]:
-            raise ValueError(f"all_reduce takes up to 8 ranks on a host, got {most}")
-        self.hosts = _Hosts.connect(group, ranks) if len(ranks) > 1 else None
-        near = self.hosts.near if self.hosts else group
-        self.memory = None
-        if near.size() > 1:
-            self.memory = _allocate(reduction.all_reduce_bytes(near.size()), near, device)
-        self.stream = torch.cuda.current_stream(device)
+        if group.size() not in _collective.WORLDS:
+            raise ValueError(f"a collective takes up to 8 ranks on one host, got {group.size()}")
+        self._memory = _allocate(kernels.all_reduce_bytes(group.size()), group, device)
+        self._stream = torch.cuda.current_stream(device)
 
-    def all_reduce(self, flat: torch.Tensor, algorithm: reduction.Algorithm | None) -> None:
-        def on_host(tensor: torch.Tensor) -> None:
-            if self.memory is not None:
-                reduction.all_reduce(tensor, self.memory, algorithm=algorithm)
-
-        stream = torch.cuda.current_stream(flat.device)
-        if stream != self.stream and not torch.cuda.is_current_stream_capturing():
-            stream.wait_stream(self.stream)  # Calls share the memory, so they must not overlap.
-            self.stream = stream
-        if self.hosts is None:
-            on_host(flat)
-        else:
-            self.hosts.all_reduce(flat, on_host)
+    def run(self, name: str, *tensors: torch.Tensor, **options: Any) -> Any:
+        stream = torch.cuda.current_stream(self._memory.local.device)
+        if stream != self._stream and not torch.cuda.is_current_stream_capturing():
+            stream.wait_stream(self._stream)  # Calls share the memory, so they must not overlap.
+            self._stream = stream
+        return getattr(kernels, name)(*tensors, self._memory, **options)
 
 
-_reducers: weakref.WeakKeyDictionary[dist.ProcessGroup, _Reducer] = weakref.WeakKeyDictionary()
+class _ThroughBackend:
+    """The same results from torch.distributed. Sums travel in float32, to be rounded only once."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self._world = weakref.ref(group), group.size()
+
+    def run(self, name: str, *tensors: torch.Tensor, **options: Any) -> Any:
+        return getattr(self, name)(*tensors, **options)
+
+    def all_reduce(self, tensor: torch.Tensor, *, algorithm: str | None = None) -> None:
+        collectives.check_all_reduce(tensor, algorithm=algorithm)
+        if self._world == 1:
+            return
+        if algorithm is not None:
+            message = f"algorithm={algorithm!r} has no effect on a group that spans hosts"
+            warnings.warn(message, stacklevel=6)
+        dist.all_reduce(wide := tensor.float(), group=self._group())
+        _round_into(tensor, wide)
+
+    def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        collectives.check_all_gather(out, tensor, self._world)
+        whole, part = (t.view(-1).view(torch.uint8) for t in (out, tensor.clone()))
+        dist.all_gather(list(whole.view(self._world, len(part))), part, self._group())
+
+    def reduce_scatter(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
+        collectives.check_reduce_scatter(out, tensor, self._world)
+        parts = tensor.float().view(self._world, *out.shape)
+        dist.reduce_scatter(wide := torch.empty_like(parts[0]), list(parts), group=self._group())
+        _round_into(out, wide)
+
+    def all_reduce_rms_norm(
+        self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, *, eps: float = 1e-6
+    ) -> None:
+        collectives.check_all_reduce_rms_norm(x, residual, weight, eps=eps)
+        self.all_reduce(x)
+        residual += x
+        x.copy_(torch.nn.functional.rms_norm(residual.float(), weight.shape, weight.float(), eps))
+
+    def gemm_all_reduce(
+        self, A: torch.Tensor, B: torch.Tensor, *, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        self.all_reduce(C := gemm.gemm_sm100(A, B, out))
+        return C
 
 
-def all_reduce(
-    tensor: torch.Tensor,
-    group: dist.ProcessGroup | None = None,
-    *,
-    algorithm: reduction.Algorithm | None = None,
-) -> torch.Tensor:
-    """Replace ``tensor`` with its sum over ``group``, on the current stream, and return it.
+def _round_into(tensor: torch.Tensor, wide: torch.Tensor) -> None:
+    if tensor.itemsize == 1:  # The kernels saturate fp8.
+        wide.clamp_(torch.finfo(tensor.dtype).min, torch.finfo(tensor.dtype).max)
+    tensor.copy_(wide)
 
-    Every rank makes the same calls in the same order, with tensors of one size and dtype, and gets
-    the same bits. A group's first call allocates its memory; later ones can be captured in a CUDA
-    graph. No gradient is recorded.
 
-    Parameters
-    ----------
-    tensor
-        A CUDA tensor of float32, float16, bfloat16 or, from sm_89, fp8.
-    group
-        By default, all ranks. Each host may hold up to 8 of them. Between hosts, the group's own
-        backend does the work.
-    algorithm
-        ``"one_shot"``, ``"two_shot"`` or ``"multimem"``. By default, chosen by size and hardware.
+_routes: weakref.WeakKeyDictionary[dist.ProcessGroup, _OnOneHost | _ThroughBackend]
+_routes = weakref.WeakKeyDictionary()
 
-    Examples
-    --------
-    >>> torch.distributed.init_process_group()
-    >>> tirx_sync.distributed.all_reduce(gradients)
-    """
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"tensor must be a torch tensor, got {type(tensor).__name__}")
-    if not tensor.is_cuda or tensor.layout != torch.strided:
-        raise ValueError(
-            f"tensor must be a dense CUDA tensor, got a {tensor.layout} one on {tensor.device}; "
-            "use torch.distributed.all_reduce for it"
-        )
-    dtype = _checks.dtype_name(tensor.dtype)
-    reduction.check_request(dtype, algorithm, _torch.arch_of(tensor.device))
-    if (group := _resolve(group)) not in _reducers:
+
+def _route(group: dist.ProcessGroup, device: torch.device) -> _OnOneHost | _ThroughBackend:
+    if group not in _routes:
         if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("call all_reduce once on this group before capturing a CUDA graph")
-        with torch.cuda.device(tensor.device):
-            _reducers[group] = _Reducer(group, tensor.device)
-    dense = tensor.detach().contiguous()
-    _reducers[group].all_reduce(dense.view(-1), algorithm)
-    if not tensor.is_contiguous():
-        tensor.detach().copy_(dense)
-    return tensor
+            raise RuntimeError("call a collective on this group once before capturing a CUDA graph")
+        with torch.cuda.device(device):
+            on_one_host = group.size() > 1 and len(_ranks_by_host(group)) == 1
+            _routes[group] = _OnOneHost(group, device) if on_one_host else _ThroughBackend(group)
+    return _routes[group]
+
+
+def _call(name: str, group: dist.ProcessGroup | None, *tensors: Any, **options: Any) -> None:
+    if _ops.traced(*tensors):
+        _ops.call(name, *tensors, _resolve(group).group_name, **options)
+    else:
+        _run(name, group, *tensors, **options)
+
+
+def _run(name: str, group: dist.ProcessGroup | None, *tensors: Any, **options: Any) -> Any:
+    is_gemm = name.startswith("gemm_all_reduce")
+    for tensor in tensors[:2] if is_gemm else tensors:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"each tensor must be a torch tensor, got {type(tensor).__name__}")
+        if not tensor.is_cuda or tensor.layout != torch.strided:
+            raise ValueError(
+                f"each tensor must be a dense CUDA tensor, got a {tensor.layout} one on "
+                f"{tensor.device}; use torch.distributed for it"
+            )
+    route = _route(_resolve(group), tensors[0].device)
+    if is_gemm:
+        A, B, out = (*tensors, None)[:3]
+        return route.run("gemm_all_reduce", A, B, out=out)
+    dense = [tensor.detach().contiguous() for tensor in tensors]
+    route.run(name, *dense, **options)
+    written = 2 if name == "all_reduce_rms_norm" else 1
+    for tensor, result in zip(tensors[:written], dense, strict=False):
+        if not tensor.is_contiguous():
+            tensor.detach().copy_(result)
+    return None
+
+
+def _run_op(name: str, group_name: str, *tensors: Any, **options: Any) -> Any:
+    group = dist.distributed_c10d._resolve_process_group(group_name)
+    return _run(name, group, *tensors, **options)
+
+
+_collective.on_process_group = _run_op

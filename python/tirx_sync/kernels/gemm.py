@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numbers
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..arch import TCGEN05, Arch
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 
 _OUTPUTS = ("float16", "bfloat16", "float32")
 _LARGEST_EXTENT = 2**30  # TMA's coordinates are int32.
-_B200_SMS = 148
+B200_SMS = 148
 
 
 def gemm_sm100(
@@ -87,7 +89,7 @@ def _run(
     machine: Machine | None = None,
 ) -> torch.Tensor:
     _check_options(split_k, cta_group, tile_n, sm_count)
-    C = _result(A, B, out, out_dtype)
+    C = checked_result(A, B, out, out_dtype)
     if out is not None:
         _checks.check_apart(out, A, B)
     if machine is not None:
@@ -134,13 +136,15 @@ def gemm_sm100_plan(
     []
     """
     _check_options(split_k, cta_group, tile_n, sm_count)
-    C = _result(A, B, None, out_dtype)
+    C = checked_result(A, B, None, out_dtype)
     if 0 in (*A.shape, *B.shape):
         raise ValueError(f"an empty product has no launch, got {tuple(A.shape)}, {tuple(B.shape)}")
     return _plan(A, B, C, split_k, cta_group, tile_n, sm_count)
 
 
-def _result(A: Any, B: Any, out: Any = None, out_dtype: Any = None, **_: Any) -> torch.Tensor:
+def checked_result(
+    A: Any, B: Any, out: Any = None, out_dtype: Any = None, **_: Any
+) -> torch.Tensor:
     """Check the tensors, and return ``out`` or a new one."""
     import torch
 
@@ -164,15 +168,19 @@ def _result(A: Any, B: Any, out: Any = None, out_dtype: Any = None, **_: Any) ->
 
 def _check_options(split_k: Any, cta_group: Any, tile_n: Any, sm_count: Any) -> None:
     for name, value, allowed in ("cta_group", cta_group, (1, 2)), ("tile_n", tile_n, TILE_WIDTHS):
-        if value is not None and (type(value) is not int or value not in allowed):
+        if value is not None and (not _is_integer(value) or value not in allowed):
             raise ValueError(f"{name} must be one of {sorted(allowed)}, got {value!r}")
     _check_count("split_k", split_k, 1)
     if sm_count is not None:
         _check_count("sm_count", sm_count, cta_group or 1)
 
 
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def _check_count(name: str, value: Any, least: int) -> None:
-    if type(value) is not int or value < least:
+    if not _is_integer(value) or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
 
 
@@ -198,30 +206,56 @@ def _plan(
 
     (m, k), n, device = A.shape, len(B), C.device
     dtype, out_dtype = _checks.dtype_name(A.dtype), _checks.dtype_name(C.dtype)
-    if sms is None and C.is_cuda:
-        sms = torch.cuda.get_device_properties(device).multi_processor_count
-    sms = sms or _B200_SMS
-    ctas = ctas or (2 if m > ROWS and sms > 1 else 1)
-    splits = min(split_k, _ceil(k, span_of(dtype)))
-
-    def tiles(width: int) -> int:
-        return _ceil(m, ROWS * ctas) * _ceil(n, width)
-
-    def rows_loaded(width: int) -> int:
-        """By the busiest SM, for each step along K. Loads take at least as long as the MMAs."""
-        return _ceil(tiles(width) * splits, sms // ctas) * (ROWS + width // ctas)
-
-    tile_n = tile_n or min(TILE_WIDTHS, key=rows_loaded)
-    slots = tiles(tile_n) * ctas if splits > 1 else 1
+    count = int(sms or sm_count_of(device))
+    splits = min(int(split_k), _ceil(k, span_of(dtype)))
+    ctas, tile_n, clusters = choose_tiles(m, n, lambda _: count, splits, ctas, tile_n)
+    slots = _ceil(m, ROWS * ctas) * _ceil(n, tile_n) * ctas if splits > 1 else 1
     shares = C.new_empty((slots, splits, tile_n // 4, ROWS, 4), dtype=torch.float32)
     words = 2 * max(1024, 1 << (slots - 1).bit_length())
     counters = _torch.launch_state("gemm_sm100", words, device).view(torch.uint32).view(-1, 2)
+    matrices = aligned_for_tma(A, B, C, lambda dst, src: dst.copy_(src))
+    return gemm_kernel(dtype, out_dtype, ctas, tile_n), (*matrices, shares, counters, clusters)
+
+
+def sm_count_of(device: torch.device) -> int:
+    import torch
+
+    if device.type != "cuda":
+        return B200_SMS
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def choose_tiles(
+    m: int,
+    n: int,
+    sms_for: Callable[[int], int],
+    splits: int = 1,
+    ctas: int | None = None,
+    tile_n: int | None = None,
+) -> tuple[int, int, int]:
+    """``cta_group``, ``tile_n`` and ``clusters``, if tiles of each width may take so many SMs."""
+    group = int(ctas or (2 if m > ROWS and sms_for(min(TILE_WIDTHS)) > 1 else 1))
+
+    def work(width: int) -> int:
+        return _ceil(m, ROWS * group) * _ceil(n, width) * splits
+
+    def rows_loaded(width: int) -> int:
+        """By the busiest SM, for each step along K. Loads take at least as long as the MMAs."""
+        return _ceil(work(width), sms_for(width) // group) * (ROWS + width // group)
+
+    width = int(tile_n or min((w for w in TILE_WIDTHS if sms_for(w) >= group), key=rows_loaded))
+    return group, width, min(work(width), sms_for(width) // group)
+
+
+def aligned_for_tma(
+    A: torch.Tensor, B: torch.Tensor, C: torch.Tensor, copy: Callable[..., torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The three matrices, or padded ones in their place. ``copy(dst, src)`` fills A's and B's."""
     A, B, C = A.detach(), B.detach(), C.detach()
-    A, B = (x if _suits_tma(x) else _padded_like(x)[:, :k].copy_(x) for x in (A, B))
-    if n * C.itemsize % 16 or not _suits_tma(C):  # TMA stores whole units of 16 bytes.
+    A, B = (x if _suits_tma(x) else copy(_padded_like(x)[:, : x.shape[1]], x) for x in (A, B))
+    if C.shape[1] * C.itemsize % 16 or not _suits_tma(C):  # TMA stores whole units of 16 bytes.
         C = _padded_like(C)
-    clusters = min(tiles(tile_n) * splits, sms // ctas)
-    return gemm_kernel(dtype, out_dtype, ctas, tile_n), (A, B, C, shares, counters, clusters)
+    return A, B, C
 
 
 def _suits_tma(matrix: torch.Tensor) -> bool:
@@ -244,7 +278,7 @@ _ops.define_with_out(
     "gemm_sm100",
     "Tensor A, Tensor B",
     _run,
-    _result,
+    checked_result,
     "ScalarType? out_dtype=None, int split_k=1, int? cta_group=None, int? tile_n=None, "
     "int? sm_count=None",
 )

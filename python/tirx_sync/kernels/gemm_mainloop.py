@@ -18,6 +18,7 @@ from tvm.script.tirx import tile as Tx
 from tvm.tirx.lang.pipeline import PipelineState
 from tvm.tirx.lang.tile_scheduler import GroupMajor3D
 from tvm.tirx.layout import S, TileLayout
+from tvm.tirx.script.builder import frame
 
 from ..compiler import operands, tracing
 from ..compiler.expansion import BrokenRule, Expr
@@ -147,6 +148,12 @@ def _check_operands(A: Any, B: Any) -> None:
         raise BrokenRule(f"the rows of A and B must be of one length, got {lengths}")
 
 
+def _nesting() -> int:
+    """How many branches and loops enclose the line that is being traced."""
+    kinds = frame.IfFrame, frame.ForFrame, frame.WhileFrame
+    return sum(isinstance(each, kinds) for each in tracing.place().frames)
+
+
 class GemmTile:
     """This CTA's 128 rows of a finished tile, in float32. It may reach beyond M and N.
 
@@ -164,7 +171,7 @@ class GemmTile:
         self.row, self.col, self.share = roles.row, roles.col, roles.work.k_idx
         self.index = self.row // ROWS * roles.n_tiles + roles.work.n_idx
         self._gemm, self._address, self._drained = roles.gemm, address, drained
-        self._place = tracing.place()
+        self._nesting = _nesting()
         self._released = False
 
     @checked
@@ -186,7 +193,7 @@ class GemmTile:
     @checked
     def release(self) -> None:
         """Give the accumulator back to the MMAs. The end of the epilogue does so otherwise."""
-        if self._released or tracing.place() != self._place:
+        if self._released or _nesting() != self._nesting:
             raise BrokenRule("call it once for a tile, outside the epilogue's branches and loops")
         self._released = True
         emit(T.ptx.tcgen05.fence.before_thread_sync(), T.cuda.warp_sync())

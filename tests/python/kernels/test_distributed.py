@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +13,10 @@ import torch
 from tirx_sync import distributed
 from tirx_sync.toolchain import gpu
 
-WORKER = str(Path(__file__).parents[1] / "support" / "distributed_worker.py")
+TESTS = Path(__file__).parents[1]
+WORKER = str(TESTS / "support" / "distributed_worker.py")
 ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
     "GLOO_SOCKET_IFNAME": "lo",
     "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
     "TIRX_SYNC_WATCHDOG_MS": "60000",
@@ -43,6 +46,7 @@ def run_all(commands, ranks):
         for process in processes:
             process.terminate()
     assert output.count(" passed") == ranks, output
+    return output
 
 
 def run_on_nodes(scenario, nodes):
@@ -57,22 +61,53 @@ def run_on_nodes(scenario, nodes):
     )
 
 
-def test_a_group_that_spans_hosts_reduces_inside_each_and_then_between():
-    run_on_nodes("between_hosts", "0101")
-
-
-@pytest.mark.requires_gpu("sm_90")
-def test_every_algorithm_under_torchrun():
+def under_torchrun(scenario):
     """With one GPU, two processes take turns on it."""
     ranks = min(max(len(gpu.visible()), 2), 8)
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    run_all([([*torchrun, *address, WORKER, "on_gpus"], {})], ranks)
+    return run_all([([*torchrun, *address, WORKER, scenario], {})], ranks)
+
+
+def test_a_group_that_spans_hosts_rounds_once_and_needs_no_other_rank():
+    run_on_nodes("between_hosts", "0101")
+
+
+@pytest.mark.requires_gpu("sm_90")
+def test_every_collective_under_torchrun():
+    under_torchrun("on_gpus")
+
+
+@pytest.mark.requires_gpu("sm_90")
+def test_every_collective_passes_opcheck_and_compiles_whole():
+    under_torchrun("as_ops")
+
+
+@pytest.mark.requires_gpu("sm_90")
+def test_ranks_that_disagree_trap_with_both_sides():
+    output = under_torchrun("disagree")
+    assert "rank 0 called all_reduce on 1024 float32" in output
+    assert "rank 1 called all_reduce on 1023 float32" in output
 
 
 @pytest.mark.requires_gpu("sm_90")
 def test_cuda_tensors_across_uneven_nodes():
-    run_on_nodes("across_nodes", "001")
+    run_on_nodes("across", "001")
+
+
+def test_memory_is_zeroed_only_while_every_rank_is_idle(monkeypatch):
+    local, seen = torch.ones(64, dtype=torch.uint8), []
+    handle = SimpleNamespace(buffer_ptrs=[local.data_ptr(), 0], rank=0, multicast_ptr=0)
+    for name, stand_in in {
+        "torch.distributed._symmetric_memory.empty": lambda *_, **__: local,
+        "torch.distributed._symmetric_memory.rendezvous": lambda *_: handle,
+        "torch.cuda.synchronize": lambda _: seen.append(("idle", local.any())),
+        "torch.distributed.barrier": lambda _: seen.append(("met", local.any())),
+        "tirx_sync.kernels._torch.arch_of": lambda _: "sm_90a",
+    }.items():
+        monkeypatch.setattr(name, stand_in)
+    distributed._allocate(64, None, local.device)
+    assert seen == [("idle", True), ("met", True), ("idle", False), ("met", False)]
 
 
 def test_what_cannot_be_reduced_is_refused():

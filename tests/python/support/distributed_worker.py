@@ -2,114 +2,182 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from tvm.script import tirx as T
 
-from tirx_sync import PeerGroup, distributed
+from support import collective_calls as calls
+from tirx_sync import PeerGroup, SymmetricLayout, distributed
+from tirx_sync.arch import TCGEN05
+from tirx_sync.toolchain import gpu
+
+F16, BF16, F32, E4M3 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
+PUBLIC = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
 
 
-def contribution(rank, length, dtype, salt=0):
-    """Small integers, whose sums are exact in every dtype and order."""
-    generator = torch.Generator().manual_seed(1000 * salt + rank)
-    return torch.randint(-1, 2, (length,), generator=generator).to(dtype)
+def start(call, group=None):
+    rank = dist.get_rank(group)
+    function = getattr(distributed, PUBLIC.get(call.name, call.name))
+    function(*call.arguments[rank], group, **call.options[rank])
 
 
-def assert_sum(tensor, ranks, salt=0):
-    expected = sum(contribution(rank, tensor.numel(), torch.float32, salt) for rank in ranks)
-    torch.testing.assert_close(tensor.cpu().float().reshape(-1), expected, rtol=0, atol=0)
+def each_collective(world, dtype, length, device):
+    """Every rank draws the same inputs. A switch or a backend may add in an order of its own."""
+    options = {"ulps": 2 * (world > 2), "device": device}
+    sequence = [
+        make(world, dtype, length, **options)
+        for make in (calls.all_reduce, calls.all_gather, calls.reduce_scatter)
+    ]
+    shape = length // 4000 + 1, min(length, 4096)
+    sequence.append(calls.all_reduce_rms_norm(world, dtype, shape, **options))
+    if device == "cuda" and TCGEN05.on(gpu.visible()[0].arch):
+        sequence.append(calls.gemm_all_reduce(world, dtype, (*shape, 100), **options))
+    return sequence
 
 
 def between_hosts():
-    """On CPU tensors, with gloo standing in for the kernel inside each host."""
-    rank, everyone = dist.get_rank(), list(range(dist.get_world_size()))
+    """On CPU tensors, past the check for CUDA ones. Rank 0 has a group that the others lack."""
+    everyone = list(range(dist.get_world_size()))
+    dist.new_group([0, 3])
     part = dist.new_group(everyone[1:])
-    for group, ranks in ((dist.group.WORLD, everyone), (part, everyone[1:])):
-        if rank not in ranks:
-            continue
-        hosts = distributed._Hosts.connect(group, distributed._ranks_by_host(group))
-        assert hosts.near.size() < len(ranks)
-
-        def on_host(tensor, near=hosts.near):
-            dist.all_reduce(wide := tensor.float(), group=near)
-            tensor.copy_(wide)
-
-        for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn):
-            for length in (1, 1001):
-                hosts.all_reduce(tensor := contribution(rank, length, dtype), on_host)
-                assert_sum(tensor, ranks)
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch("torch.cuda.is_current_stream_capturing", bool),
+        mock.patch("torch.cuda.device", mock.MagicMock()),
+    ):
+        for group in [None, part] if dist.get_rank() else [None]:
+            torch.manual_seed(0)
+            across(group, "cpu")
     with pytest.raises(ValueError, match="needs a group on one host"):
         distributed.symmetric_memory(64)
 
 
-def on_gpus():
-    rank, ranks = dist.get_rank(), range(dist.get_world_size())
-    memory = distributed.symmetric_memory(4096)
-    algorithms = ["one_shot", "two_shot", *["multimem"] * bool(memory.multicast)]
-    for algorithm, dtype, length in [
-        *((a, d, 100_003) for a in algorithms for d in (torch.float32, torch.bfloat16)),
-        ("one_shot", torch.float16, 1),
-        ("two_shot", torch.float8_e4m3fn, 4099),
-        (None, torch.float32, 9_000_001),
-    ]:
-        tensors = [contribution(rank, length, dtype, salt).cuda() for salt in range(3)]
-        for tensor in tensors:
-            distributed.all_reduce(tensor, algorithm=algorithm)
-        for salt, tensor in enumerate(tensors):
-            assert_sum(tensor, ranks, salt)
+def across(group=None, device="cuda"):
+    rank, world = dist.get_rank(group), dist.get_world_size(group)
+    for dtype, length in (F32, 1), (BF16, 1001):
+        for call in each_collective(world, dtype, length, device):
+            start(call, group)
+            call.check(rank)
 
-    strided = contribution(rank, 999, torch.float32).cuda().repeat_interleave(2)[1::2]
+    def summed(values, dtype):
+        tensor = torch.tensor([values[rank]] * 2).to(dtype).to(device)
+        return distributed.all_reduce(tensor, group).float().tolist()
+
+    # The sum of one host's ranks is beyond float16.
+    assert summed([4e4, -4e4, 4e4, -4e4] if world == 4 else [4e4, 4e4, -4e4], F16)[0] == (
+        0 if world == 4 else 4e4
+    )
+    assert summed([448.0] * world, E4M3) == [448, 448]
+
+
+def on_gpus():
+    rank, world = dist.get_rank(), dist.get_world_size()
+    sequence = [
+        calls.all_reduce(world, F32, 9_000_001, 2, "cuda"),
+        calls.all_reduce(world, F32, 100_003, 2, "cuda", algorithm="one_shot"),
+        calls.all_reduce(world, E4M3, 4099, 0, "cuda", algorithm="two_shot"),
+    ]
+    for dtype, length in (F32, 1), (BF16, 300_003), (BF16, 0), (F32, 200_000), (BF16, 4096):
+        sequence += each_collective(world, dtype, length, "cuda")
+    for call in sequence:
+        start(call)
+    for call in sequence:
+        call.check(rank)
+
+    strided = torch.full((999, 2), rank + 1.0, device="cuda")[:, 1]
     with torch.cuda.stream(side := torch.cuda.Stream()):
         side.wait_stream(torch.cuda.default_stream())
-        assert_sum(distributed.all_reduce(strided), ranks)
+        assert (distributed.all_reduce(strided) == sum(range(world + 1))).all()
+    torch.cuda.synchronize()
+    in_a_graph(rank, world)
+    own_kernel(world)
 
-    small, large = torch.empty(777, device="cuda"), torch.empty(300_000, device="cuda")
+
+def in_a_graph(rank, world):
+    def sequence():
+        return [c for n in (777, 300_000) for c in each_collective(world, BF16, n, "cuda")]
+
+    def tensors(calls):
+        return [t for c in calls for t in (*c.arguments[rank], *c.options[rank].values())]
+
+    def copy(to, source):
+        for a, b in zip(tensors(to), tensors(source), strict=True):
+            if isinstance(a, torch.Tensor):
+                a.copy_(b)
+
+    captured = sequence()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        distributed.all_reduce(small)
-        distributed.all_reduce(large)
-    for salt in range(5):
-        for tensor in (small, large):
-            tensor.copy_(contribution(rank, len(tensor), torch.float32, salt))
+        for call in captured:
+            start(call)
+    for _ in range(3):
+        copy(captured, fresh := sequence())
         graph.replay()
-        assert_sum(small, ranks, salt)
-        assert_sum(large, ranks, salt)
-    own_kernel(memory)
+        copy(fresh, captured)
+        for call in fresh:
+            call.check(rank)
 
 
-def own_kernel(memory):
-    world = memory.world
+def own_kernel(world):
+    layout = SymmetricLayout(world, parts=((4, 32), "int32"), sums=((4, 32), "int32"))
 
     @T.prim_func
-    def pass_along(
-        peers: T.Buffer((world,), "int64"),
-        rank: T.int32,
-        multicast: T.int64,
-        got: T.Buffer((32,), "int32"),
-    ):
+    def add(peers: T.Buffer((world,), "int64"), rank: T.int32, multicast: T.int64):
         T.device_entry()
-        T.cta_id([1])
+        cta = T.cta_id([4])
         tid = T.thread_id([32])
-        team = PeerGroup(peers, rank, multicast=multicast)
-        team.buffer((rank + 1) % world, (32,), "int32", offset=2048)[tid] = 100 * rank + tid
-        team.barrier()
-        got[tid] = team.buffer(rank, (32,), "int32", offset=2048)[tid]
+        team = PeerGroup(peers, rank, multicast=multicast, layout=layout)
+        parts = team.view(layout.parts)
+        total = T.local_scalar("int32")
+        parts[cta, tid] = 100 * rank + cta
+        team.grid_barrier()
+        if cta % world == rank:
+            team.load_reduce(total, parts[3 - cta, tid])
+            team.store_broadcast(team.view(layout.sums)[3 - cta, tid], total)
+        team.grid_barrier()
 
-    memory.launch(pass_along, got := torch.zeros(32, dtype=torch.int32, device="cuda"))
-    assert got.tolist() == [100 * ((memory.rank - 1) % world) + tid for tid in range(32)]
+    memory = distributed.symmetric_memory(layout)
+    memory.launch(add)
+    for peer in range(world):
+        assert memory.view(layout.parts, peer)[:, 7].tolist() == [100 * peer + i for i in range(4)]
+    sums = [100 * sum(range(world)) + world * i for i in range(4)]
+    assert memory.view(layout.sums)[:, 7].tolist() == sums
 
 
-def across_nodes():
-    for dtype in (torch.float32, torch.bfloat16):
-        tensor = contribution(dist.get_rank(), 1001, dtype).cuda()
-        assert_sum(distributed.all_reduce(tensor), range(dist.get_world_size()))
+def as_ops():
+    rank, world, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD.group_name
+    for call in each_collective(world, BF16, 512, "cuda"):
+        arguments = [tensor.clone() for tensor in call.arguments[rank]]
+        torch.library.opcheck(getattr(torch.ops.tirx_sync, call.name).default, (*arguments, group))
+
+    def layer(x, residual, weight):
+        x, residual = x * 2, residual.clone()
+        distributed.all_reduce_rms_norm(distributed.all_reduce(x), residual, weight)
+        part = distributed.reduce_scatter_tensor(x.new_empty(len(x) // world, x.shape[1]), x)
+        return distributed.all_gather_into_tensor(torch.empty_like(x), -part), residual
+
+    inputs = [calls.tensors(world, s, BF16, "cuda")[rank] for s in [(world, 512)] * 2 + [(512,)]]
+    compiled = torch.compile(layer, fullgraph=True)
+    torch.testing.assert_close(compiled(*inputs), layer(*inputs), rtol=0, atol=0)
+
+
+def disagree():
+    """The trap ends each rank's CUDA context."""
+    tensor = torch.ones(1024 - dist.get_rank(), device="cuda")
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        distributed.all_reduce(tensor)
+        torch.cuda.synchronize()
+    print(f"rank {dist.get_rank()} passed", flush=True)
+    os._exit(0)
 
 
 if __name__ == "__main__":
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["RANK"]) % torch.cuda.device_count())
     dist.init_process_group("gloo")
+    torch.manual_seed(0)
     globals()[sys.argv[1]]()
     dist.barrier()
     print(f"rank {dist.get_rank()} passed", flush=True)
