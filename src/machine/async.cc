@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "machine/machine.h"
+#include "machine/stepper.h"
 
 namespace sim {
 namespace {
@@ -22,22 +23,26 @@ uint32_t* Committed(Warp& warp, AsyncKind kind) {
 
 }  // namespace
 
-void AsyncQueue::Add(std::unique_ptr<AsyncOp> op, bool after_earlier) {
+bool CompletesBefore(const AsyncOp& earlier, const AsyncOp& later) {
+  return &earlier.warp == &later.warp && earlier.kind == later.kind &&
+         (later.after_earlier || later.kind == AsyncKind::kTensor);
+}
+
+void AsyncQueue::Add(std::unique_ptr<AsyncOp> op) {
   Machine& machine = op->warp.machine;
   ++machine.changes;
   op->id = ++machine.next_id;
-  op->ordered_ = after_earlier || op->kind == AsyncKind::kTensor;
   op->due_ = now_ + machine.Choose(Choice::kAsyncDelay, 1u << kMaxDelayBits);
   if (op->kind <= AsyncKind::kWgmma) {
     std::copy_n(Committed(op->warp, op->kind), kWarpSize, op->group_);
   }
-  if (op->ordered_) {
-    auto latest = std::ranges::find_if(pending_, [&](auto& other) {
-      return &other->warp == &op->warp && other->kind == op->kind;
-    });
+  if (op->after_earlier || op->kind == AsyncKind::kTensor) {
+    auto latest =
+        std::ranges::find_if(pending_, [&](auto& other) { return CompletesBefore(*other, *op); });
     if (latest != pending_.end()) op->due_ = std::max(op->due_, (*latest)->due_);
   }
   machine.observers.Notify(&Observer::OnAsyncIssue, *op);
+  op->Start();
   auto place =
       std::ranges::partition_point(pending_, [&](auto& other) { return other->due_ > op->due_; });
   pending_.insert(place, std::move(op));
@@ -49,6 +54,7 @@ void AsyncQueue::Finish(std::unique_ptr<AsyncOp> op) {
   if (!op->source_read_) op->ReadSource();
   op->Complete();
   machine.observers.Notify(&Observer::OnAsyncComplete, *op);
+  if (machine.stepper) op->warp.Wake(this);
 }
 
 void AsyncQueue::CompleteNext() {
@@ -63,16 +69,43 @@ void AsyncQueue::Advance(uint64_t steps) {
   while (!pending_.empty() && pending_.back()->due_ < now_) CompleteNext();
 }
 
-void AsyncQueue::Drain(Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep, bool read_only) {
+void AsyncQueue::Complete(const AsyncOp& op) {
+  for (auto precedes =
+           [&](auto& other) { return other->id < op.id && CompletesBefore(*other, op); };
+       ;) {
+    const auto earlier = std::ranges::find_if(pending_, precedes);
+    if (earlier == pending_.end()) break;
+    Complete(**earlier);
+  }
+  const auto position = std::ranges::find(pending_, &op, &std::unique_ptr<AsyncOp>::get);
+  std::unique_ptr<AsyncOp> taken = std::move(*position);
+  pending_.erase(position);
+  Finish(std::move(taken));
+}
+
+bool AsyncQueue::Covers(const AsyncOp& op, Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep) {
+  if (&op.warp != &warp || op.kind != kind) return false;
   const uint32_t* committed = Committed(warp, kind);
+  for (int lane : Lanes(op.lanes & lanes)) {
+    if (committed[lane] - op.group_[lane] > keep) return true;
+  }
+  return false;
+}
+
+bool AsyncQueue::MustBlock(Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep) const {
+  const Stepper* stepper = warp.machine.stepper;
+  return stepper && std::ranges::any_of(pending_, [&](auto& op) {
+           return Covers(*op, warp, lanes, kind, keep) && stepper->Schedules(*op);
+         });
+}
+
+void AsyncQueue::Drain(Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep, bool read_only) {
   std::vector<std::unique_ptr<AsyncOp>> finished;
   bool all_earlier = false;
   for (std::unique_ptr<AsyncOp>& op : pending_) {
     if (&op->warp != &warp || op->kind != kind) continue;
-    bool covered = all_earlier;
-    for (int lane : Lanes(op->lanes & lanes)) covered |= committed[lane] - op->group_[lane] > keep;
-    if (!covered) continue;
-    all_earlier |= op->ordered_;
+    if (!all_earlier && !Covers(*op, warp, lanes, kind, keep)) continue;
+    all_earlier |= op->after_earlier;
     if (!read_only) {
       finished.push_back(std::move(op));
     } else if (!std::exchange(op->source_read_, true)) {
@@ -94,7 +127,8 @@ void AsyncQueue::Flush(const Warp& warp, AsyncKind kind) {
 
 void Defer(std::unique_ptr<AsyncOp> op, bool after_earlier) {
   AsyncQueue& queue = op->warp.cta.cluster.async;
-  queue.Add(std::move(op), after_earlier);
+  op->after_earlier = after_earlier;
+  queue.Add(std::move(op));
 }
 
 void CommitGroup(Warp& warp, const Inst& inst, Mask lanes, AsyncKind kind) {
@@ -106,7 +140,11 @@ void CommitGroup(Warp& warp, const Inst& inst, Mask lanes, AsyncKind kind) {
 
 void WaitGroup(Warp& warp, const Inst& inst, Mask lanes, AsyncKind kind, uint32_t keep,
                bool read_only) {
-  warp.cta.cluster.async.Drain(warp, lanes, kind, keep, read_only);
+  AsyncQueue& queue = warp.cta.cluster.async;
+  if (!read_only && queue.MustBlock(warp, lanes, kind, keep)) {
+    return warp.Retry(inst, lanes, {&queue});
+  }
+  queue.Drain(warp, lanes, kind, keep, read_only);
   warp.machine.observers.Notify(
       &Observer::OnGroup,
       {warp, lanes, inst, read_only ? GroupEvent::kWaitRead : GroupEvent::kWait, kind, keep, warp});

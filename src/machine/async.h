@@ -14,6 +14,8 @@ class AsyncOp {
       : kind(inst.traits.async), warp(warp), lanes(lanes), inst(inst) {}
   virtual ~AsyncOp() = default;
 
+  // Runs once the observers know of the issue.
+  virtual void Start() {}
   // Runs once, before `Complete`. An operation that a `.read` wait covers reads its source here.
   virtual void ReadSource() {}
   virtual void Complete() = 0;
@@ -22,6 +24,7 @@ class AsyncOp {
   Agent agent() const { return agent(FirstLane(lanes)); }
 
   const AsyncKind kind;
+  bool after_earlier = false;  // See `Defer`.
   Warp& warp;  // It and every CTA of its cluster outlive the operation, even after they exit.
   const Mask lanes;
   const Inst& inst;
@@ -31,20 +34,26 @@ class AsyncOp {
  private:
   friend class AsyncQueue;
   uint64_t due_ = 0;
-  bool ordered_ = false;
   bool source_read_ = false;
   uint32_t group_[kWarpSize] = {};
 };
+
+// Whether `earlier`, which was issued first, must complete before `later`.
+bool CompletesBefore(const AsyncOp& earlier, const AsyncOp& later);
 
 // The unfinished work of one cluster.
 class AsyncQueue {
  public:
   bool empty() const { return pending_.empty(); }
-  void Add(std::unique_ptr<AsyncOp> op, bool after_earlier);
+  void Add(std::unique_ptr<AsyncOp> op);
   // Completes what is due once the cluster has run `steps` more instructions.
   void Advance(uint64_t steps);
   // Completes the next operation, however far off it is.
   void CompleteNext();
+  // Completes `op` now, after whatever must complete before it.
+  void Complete(const AsyncOp& op);
+  // Whether a wait by `lanes` of `warp`, as for `Drain`, covers work that the stepper schedules.
+  bool MustBlock(Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep) const;
   // Completes the operations of `kind` that `lanes` issued, except their `keep` latest groups.
   void Drain(Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep, bool read_only);
   // Completes every operation of `kind` that `warp` issued, committed or not.
@@ -52,6 +61,7 @@ class AsyncQueue {
 
  private:
   void Finish(std::unique_ptr<AsyncOp> op);
+  static bool Covers(const AsyncOp& op, Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep);
 
   std::vector<std::unique_ptr<AsyncOp>> pending_;  // The one due first is last.
   uint64_t now_ = 0;
@@ -60,8 +70,8 @@ class AsyncQueue {
 // Issues `op`. With `after_earlier`, it completes after all that its warp issued of its kind.
 void Defer(std::unique_ptr<AsyncOp> op, bool after_earlier = false);
 
-// commit_group and wait_group, for the kinds that have groups. The wait never blocks: it completes
-// what it covers. With `read_only` it runs only `ReadSource`.
+// commit_group and wait_group, for the kinds that have groups. The wait completes what it covers,
+// and blocks only under a `Stepper`. With `read_only` it runs only `ReadSource`.
 void CommitGroup(Warp& warp, const Inst& inst, Mask lanes, AsyncKind kind);
 void WaitGroup(Warp& warp, const Inst& inst, Mask lanes, AsyncKind kind, uint32_t keep,
                bool read_only = false);

@@ -1,5 +1,6 @@
 // A launch, and the clusters and CTAs that it starts.
 #include <algorithm>
+#include <utility>
 
 #include "machine/machine.h"
 #include "program/kernel.h"
@@ -30,10 +31,10 @@ uint32_t Launch::TakeUnstarted() {
   return index;
 }
 
-Cluster::Cluster(Launch& launch, uint64_t index, uint32_t slot)
-    : launch(launch), index(index), id(launch.clusters().At(index)), slot(slot) {
+Cluster::Cluster(Launch& launch, uint64_t index, std::span<const uint32_t> sms)
+    : launch(launch), index(index), id(launch.clusters().At(index)) {
   for (uint32_t rank = 0; rank < launch.cluster.Count(); ++rank) {
-    ctas.push_back(std::make_unique<Cta>(*this, rank));
+    ctas.push_back(std::make_unique<Cta>(*this, rank, sms[rank]));
   }
 }
 
@@ -45,13 +46,15 @@ Dim3 Launch::CtaId(Dim3 cluster_id, uint32_t rank) const {
           cluster_id.z * cluster.z + at.z};
 }
 
-Cta::Cta(Cluster& cluster, uint32_t rank)
+Cta::Cta(Cluster& cluster, uint32_t rank, uint32_t sm)
     : machine(cluster.launch.machine),
       launch(cluster.launch),
       cluster(cluster),
       rank(rank),
       id(launch.CtaId(cluster.id, rank)),
+      sm(sm),
       shared(launch.shared_bytes(), kPoison) {
+  ++launch.unreleased;
   for (; live_warps * kWarpSize < launch.block.Count(); ++live_warps) {
     warps.push_back(std::make_unique<Warp>(*this, live_warps));
   }
@@ -59,6 +62,12 @@ Cta::Cta(Cluster& cluster, uint32_t rank)
 
 void Cta::Wake(const void* key) {
   for (auto& warp : warps) warp->Wake(key);
+}
+
+void Cta::ReleaseDependents() {
+  if (std::exchange(released_dependents, true)) return;
+  --launch.unreleased;
+  ++machine.changes;
 }
 
 }  // namespace sim

@@ -1,8 +1,7 @@
-// The simulated system: GPUs, their queues of launches, and the clusters and CTAs that are
-// resident.
+// The simulated system: GPUs, the queue of launches, and the clusters and CTAs that are resident.
 #pragma once
 
-#include <deque>
+#include <list>
 #include <map>
 #include <memory>
 #include <set>
@@ -16,37 +15,43 @@
 
 namespace sim {
 
+class Stepper;
+struct Annotations;
 struct Cluster;
 struct Kernel;
 struct Launch;
 
 struct Cta {
-  Cta(Cluster& cluster, uint32_t rank);
+  Cta(Cluster& cluster, uint32_t rank, uint32_t sm);
 
   Machine& machine;
   Launch& launch;
   Cluster& cluster;
   const uint32_t rank;  // In the cluster.
   const Dim3 id;        // %ctaid.
+  const uint32_t sm;    // On its GPU. CTAs of any launch may share it.
   // Indexed by shared address without the rank. Valid from `kSharedStart`.
   std::vector<uint8_t> shared;
   std::vector<std::unique_ptr<Warp>> warps;
   uint32_t live_warps = 0;
+  bool released_dependents = false;
   Extensions state;
 
   bool exited() const { return live_warps == 0; }
   void Wake(const void* key);
+  // For griddepcontrol.launch_dependents, and for its exit.
+  void ReleaseDependents();
 };
 
 struct Cluster {
-  Cluster(Launch& launch, uint64_t index, uint32_t slot);
+  Cluster(Launch& launch, uint64_t index, std::span<const uint32_t> sms);
 
   Launch& launch;
   const uint64_t index;  // In the grid of clusters.
   const Dim3 id;         // %clusterid.
-  const uint32_t slot;   // Which of the GPU's places for a cluster it holds.
   std::vector<std::unique_ptr<Cta>> ctas;
   AsyncQueue async;
+  bool woken = false;  // Set when any of its lanes stops being blocked. For the scheduler.
   Extensions state;
 
   bool exited() const;
@@ -64,6 +69,7 @@ struct LaunchConfig {
   uint32_t dynamic_shared = 0;
   bool explicit_cluster = false;
   bool cooperative = false;
+  std::shared_ptr<const Annotations> annotations = nullptr;
 };
 
 struct Launch : LaunchConfig {
@@ -83,6 +89,12 @@ struct Launch : LaunchConfig {
   uint64_t grid_workspace = 0;      // The address of a cooperative launch's barrier.
   uint32_t capacity = 0;            // How many clusters fit on the GPU at once.
   std::vector<uint32_t> unstarted;  // Indices of clusters.
+
+  bool begun = false;
+  bool primary_running =
+      false;                // Once it has begun. Its address is what a wait for that blocks on.
+  uint32_t resident = 0;    // Clusters.
+  uint32_t unreleased = 0;  // Resident CTAs that still hold back its dependents.
 
   Dim3 clusters() const { return {grid.x / cluster.x, grid.y / cluster.y, grid.z / cluster.z}; }
   Dim3 CtaId(Dim3 cluster_id, uint32_t rank) const;
@@ -110,6 +122,7 @@ class Machine {
   Strategy* strategy;
   GlobalMemory memory;
   Observers observers;
+  Extensions state;
   std::vector<Finding> findings;
   std::set<std::string> notes;  // What the verdict assumes, or could not see.
   std::string output;           // Of printf.
@@ -119,11 +132,15 @@ class Machine {
   uint64_t idle_ns = 0;  // Time skipped while every thread slept.
   uint64_t next_id = 0;
   StepObserver* probe = nullptr;  // Set while one watches.
+  Stepper* stepper = nullptr;     // Set, and also the probe, while a search runs the threads.
   uint64_t Now() const;
   uint32_t Choose(Choice choice, uint32_t count) { return strategy->Choose(choice, count); }
 
-  // Each GPU runs its launches in order, and concurrently with the other GPUs.
-  std::vector<std::deque<std::unique_ptr<Launch>>> streams;
+  // Those that have not ended, in the order of queueing. Only `Launch::predecessors` and
+  // `Launch::primary` order them.
+  std::list<std::unique_ptr<Launch>> launches;
+  // Every cluster that has started and not retired, on any GPU.
+  std::list<Cluster> clusters;
 
   // Refuses to go on if `bytes` more would pass `config.max_memory`.
   void CheckMemoryLimit(uint64_t bytes, std::string_view what) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "machine/machine.h"
+#include "machine/stepper.h"
 #include "program/kernel.h"
 
 namespace sim {
@@ -10,16 +11,20 @@ namespace {
 
 // The path with the lowest program counter runs first, so that paths meet again where they join.
 // The others get a turn after this many instructions.
-constexpr uint64_t kPatience = 4096;
+constexpr uint64_t kStarvationLimit = 4096;
 constexpr size_t kMaxPolls = 4096;
 constexpr size_t kRowAlignment = 64;
 
-const char kDozing = 0, kMeeting = 0;  // Their addresses are keys.
+const char kParked = 0, kRendezvous = 0, kStopped = 0;  // Their addresses are keys.
 
 std::unique_ptr<uint8_t[]> Poisoned(size_t size) {
   auto bytes = std::make_unique_for_overwrite<uint8_t[]>(size);
   std::memset(bytes.get(), kPoison, size);
   return bytes;
+}
+
+uint8_t* AlignRows(uint8_t* bytes) {
+  return reinterpret_cast<uint8_t*>(AlignUp(reinterpret_cast<uintptr_t>(bytes), kRowAlignment));
 }
 
 uint64_t Peek(const uint8_t* data, uint64_t size) {
@@ -33,7 +38,7 @@ uint64_t ValueOf(const Preset& preset, const Warp& warp, int lane) {
                                                : warp.cta.launch.variables[preset.argument];
 }
 
-std::string DescribeMeeting(const Warp& warp, const Wait& wait) {
+std::string DescribeRendezvous(const Warp& warp, const Wait& wait) {
   Mask missing = wait.a & warp.live;
   for (const Path& path : warp.paths()) {
     if (path.wait.key == wait.key && path.wait.a == wait.a && path.wait.b == wait.b) {
@@ -61,8 +66,7 @@ Warp::Warp(Cta& cta, int index)
   const Kernel& kernel = *cta.launch.kernel;
   code_ = kernel.code.data();
   registers_ = Poisoned(kernel.register_bytes + kRowAlignment);
-  banks_[Operand::kRegisters] = reinterpret_cast<uint8_t*>(
-      AlignUp(reinterpret_cast<uintptr_t>(registers_.get()), kRowAlignment));
+  banks_[Operand::kRegisters] = AlignRows(registers_.get());
   banks_[Operand::kConstants] = const_cast<uint8_t*>(kernel.constants.data());
   local_bytes_ = kernel.local_bytes;
   if (local_bytes_) local_ = Poisoned(size_t{local_bytes_} * kWarpSize);
@@ -106,8 +110,8 @@ void Warp::Jump(Mask lanes, uint32_t pc) {
   if (pc < pc_) {
     if (machine.probe) {
       machine.probe->OnLoop(*this, lanes, pc_ - 1);
-    } else if (code_[pc_ - 1].repeats_poll && !polls_.empty() && ShouldDoze()) {
-      return Move({pc, lanes, {&kDozing}, &code_[pc_ - 1]});
+    } else if (code_[pc_ - 1].repeats_poll && !polls_.empty() && ShouldPark()) {
+      return Move({pc, lanes, {&kParked}, &code_[pc_ - 1]});
     }
   }
   if (lanes == active_) {
@@ -122,13 +126,14 @@ void Warp::Exit(const Inst& inst, Mask lanes) {
   live &= ~lanes;
   machine.observers.Notify(&Observer::OnThreadExit, *this, lanes, inst);
   if (live) {
-    Wake(&kMeeting);
+    Wake(&kRendezvous);
   } else {
     --cta.live_warps;
   }
   cta.state.OnThreadExit(*this, inst);
   cta.cluster.state.OnThreadExit(*this, inst);
   if (!cta.exited()) return;
+  cta.ReleaseDependents();
   cta.state.OnCtaExit(cta);
   machine.observers.Notify(&Observer::OnCtaExit, cta);
 }
@@ -146,6 +151,8 @@ void Warp::Suspend(const Inst& inst, Mask lanes, const Wait& wait) {
 void Warp::Wake(const void* key) {
   for (Path& path : paths_) {
     if (path.wait.key != key) continue;
+    if (machine.stepper) machine.stepper->OnWake(*this, path.lanes);
+    cta.cluster.woken = true;
     path.wait = {};
     ready_ |= path.lanes;
     switch_pc_ = 0;
@@ -153,7 +160,7 @@ void Warp::Wake(const void* key) {
 }
 
 bool Warp::Converge(const Inst& inst, Mask& lanes) {
-  if (lanes == live) return true;
+  if (lanes == live && !machine.stepper) return true;
   Parties parties;
   if (!Rendezvous(inst, lanes, kAllLanes, reinterpret_cast<uintptr_t>(&inst), parties))
     return false;
@@ -165,9 +172,12 @@ bool Warp::Rendezvous(const Inst& inst, Mask lanes, Mask members, uint64_t key, 
   parties.party[0] = {&inst, lanes};
   parties.count = 1;
   parties.lanes = lanes;
-  if (!(members & live & ~lanes)) return true;
+  if (!(members & live & ~lanes)) {
+    if (machine.stepper) machine.stepper->OnRendezvous(*this, members);
+    return true;
+  }
   for (const Path& path : paths_) {
-    if (path.wait.key != &kMeeting || path.wait.a != members || path.wait.b != key) continue;
+    if (path.wait.key != &kRendezvous || path.wait.a != members || path.wait.b != key) continue;
     Party* end = parties.party + parties.count;
     Party* party = std::ranges::find(parties.party, end, path.at, &Party::inst);
     if (party == end) parties.party[parties.count++] = {path.at, 0};
@@ -175,9 +185,10 @@ bool Warp::Rendezvous(const Inst& inst, Mask lanes, Mask members, uint64_t key, 
     parties.lanes |= path.lanes;
   }
   if (members & live & ~parties.lanes) {
-    Retry(inst, lanes, {&kMeeting, DescribeMeeting, members, key});
+    Retry(inst, lanes, {&kRendezvous, DescribeRendezvous, members, key});
     return false;
   }
+  if (machine.stepper) machine.stepper->OnRendezvous(*this, members);
   Remove(parties.lanes & ~lanes);
   active_ |= parties.party[0].lanes;
   for (const Party& party : parties) {
@@ -199,7 +210,7 @@ void Warp::NotePoll(const uint8_t* data, uint64_t size) {
   }
 }
 
-bool Warp::ShouldDoze() {
+bool Warp::ShouldPark() {
   const bool repeated = polls_ == previous_polls_ && polls_.size() < kMaxPolls;
   if (repeated) watched_.insert(watched_.end(), polls_.begin(), polls_.end());
   polls_.swap(previous_polls_);
@@ -207,32 +218,67 @@ bool Warp::ShouldDoze() {
   return repeated;
 }
 
-bool Warp::WatchedValueChanged() const {
+bool Warp::PolledValueChanged() const {
   return std::ranges::any_of(
       watched_, [](const Poll& poll) { return Peek(poll.data, poll.size) != poll.value; });
 }
 
-void Warp::WakeDozing() {
+void Warp::Unpark() {
   watched_.clear();
-  Wake(&kDozing);
+  Wake(&kParked);
 }
 
 // Makes the running path of the ready lanes at the lowest address that any `preferred` one has.
 bool Warp::SwitchPath(Mask preferred) {
   if (!ready_) return false;
-  const Mask candidates = ready_ & preferred ? ready_ & preferred : ready_;
+  if (!(ready_ & ~held_) || held_ & preferred) held_ = 0;
+  const Mask eligible = ready_ & ~held_;
+  const Mask candidates = eligible & preferred ? eligible & preferred : eligible;
   pc_ = switch_pc_ = UINT32_MAX;
   for (const Path& path : paths_) {
     if (path.lanes & candidates) pc_ = std::min(pc_, path.pc);
   }
   std::erase_if(paths_, [&](const Path& path) {
-    if (path.wait.key || path.pc < pc_) return false;
+    if (!(path.lanes & eligible) || path.pc < pc_) return false;
     if (path.pc > pc_) switch_pc_ = std::min(switch_pc_, path.pc);
     if (path.pc == pc_) active_ |= path.lanes;
     return path.pc == pc_;
   });
   ready_ &= ~active_;
   return true;
+}
+
+// Holds back the running lanes if others are ready, or else some of them.
+void Warp::Diverge(const Inst& inst) {
+  const Mask drawn = machine.Choose(Choice::kLanesHeld, UINT32_MAX);
+  Mask held = active_ & drawn;
+  if (ready_ && (!held || std::popcount(drawn) % 2 || inst.traits.role == Role::kMBarrier)) {
+    held = active_;
+  } else if (!held || (!ready_ && held == active_)) {
+    held = Bit(FirstLane(active_));
+  }
+  Move({pc_, held_ = held, {}, &inst});
+}
+
+// Whether any running lane goes on to `inst`, which synchronizes, in this turn.
+[[gnu::noinline]] bool Warp::Admit(const Inst& inst, bool first_of_turn) {
+  const Mask lanes = inst.guarded ? active_ & Pred(inst.guard) : active_;
+  if (lanes && machine.stepper) {
+    Retry(inst, machine.stepper->Stops(*this, inst, lanes), {&kStopped});
+    return active_;
+  }
+  if (!lanes || machine.probe) return true;
+  const bool splits = inst.traits.role != Role::kMBarrier && !std::has_single_bit(active_);
+  const bool may_diverge = !inst.traits.collective && (ready_ || splits);
+  const uint32_t answer = machine.Choose(Choice::kPreemption, kDiverge + may_diverge);
+  if (answer == kDiverge) {
+    Diverge(inst);
+    return active_;
+  }
+  if (answer == kRunOn || (answer == kYield && first_of_turn)) return true;
+  suspended = answer == kSuspend;
+  stop_ = 0;
+  return false;
 }
 
 void Warp::Run(uint32_t budget) {
@@ -244,12 +290,15 @@ void Warp::Run(uint32_t budget) {
   }
   const uint64_t start = steps;
   stop_ = start + budget;
-  const Mask preferred = probe || starved_for_ > kPatience ? starved_ : 0;
+  const Mask preferred = probe || starved_for_ > kStarvationLimit ? starved_ : 0;
   Mask unserved = starved_ ? starved_ : ready_;
   while (steps < stop_ && SwitchPath(preferred)) {
     unserved &= ~active_;
     do {
-      const Inst& inst = code_[pc_++];
+      const Inst& inst = code_[pc_];
+      if (inst.synchronizes && !Admit(inst, steps == start)) [[unlikely]]
+        break;
+      ++pc_;
       if (probe) [[unlikely]]
         probe->OnStep(*this, active_, pc_ - 1);
       const Mask lanes = inst.guarded ? active_ & Pred(inst.guard) : active_;
@@ -261,6 +310,54 @@ void Warp::Run(uint32_t budget) {
   steps_since_wait_ = ready_ && stop_ ? steps_since_wait_ + steps - start : 0;
   starved_ = unserved & ready_;
   starved_for_ = starved_ ? starved_for_ + steps - start : 0;
+}
+
+void Warp::Step(const Inst& inst, Mask lanes) {
+  Remove(lanes);
+  active_ = lanes;
+  pc_ = PcOf(inst) + 1;
+  machine.stepper->OnStep(*this, lanes, pc_ - 1);
+  inst.exec(*this, inst, lanes);
+  ++machine.steps;
+  if (!paths_.empty() && !paths_.back().wait.key && paths_.back().pc == pc_) {
+    paths_.back().lanes |= active_;
+    ready_ |= active_;
+  } else {
+    Add({pc_, active_, {}, &code_[pc_]});
+  }
+  active_ = 0;
+}
+
+void Warp::ResumeStopped() {
+  Wake(&kStopped);
+  Wake(&cta.cluster.async);
+}
+
+Mask Warp::gathered() const {
+  Mask lanes = 0;
+  for (const Path& path : paths_) {
+    if (path.wait.key == &kRendezvous && path.wait.a == kAllLanes) lanes |= path.lanes;
+  }
+  return lanes;
+}
+
+void Warp::Compute(const Kernel& kernel, const Inst& inst, uint64_t* values) {
+  static thread_local std::vector<uint64_t> scratch;
+  scratch.resize(std::max(scratch.size(), (kernel.register_bytes + kRowAlignment) / 8 + 1));
+  uint8_t* const own[] = {banks_[Operand::kRegisters], banks_[Operand::kConstants]};
+  banks_[Operand::kRegisters] = AlignRows(reinterpret_cast<uint8_t*>(scratch.data()));
+  banks_[Operand::kConstants] = const_cast<uint8_t*>(kernel.constants.data());
+  for (size_t i = 0; i < inst.ops.size(); ++i) {
+    const Operand& op = inst.ops[i];
+    if (op.written || op.bank != Operand::kRegisters) continue;
+    op.bits == 1 ? SetPred(op, 1, bool(values[i]) != op.negated) : Set(op, 0, values[i]);
+  }
+  (inst.wrapped ? inst.wrapped : inst.exec)(*this, inst, 1);
+  for (size_t i = 0; i < inst.ops.size(); ++i) {
+    const Operand& op = inst.ops[i];
+    if (op.written) values[i] = op.bits == 1 ? Pred(op) & 1 : Get(op, 0);
+  }
+  std::ranges::copy(own, banks_);
 }
 
 }  // namespace sim

@@ -12,6 +12,7 @@ class AsyncOp;
 class Machine;
 class Warp;
 struct Cta;
+struct Kernel;
 
 // State that a family keeps per warp or per CTA, made on first use by `Extensions::Get<T>()`.
 struct Extension {
@@ -129,21 +130,31 @@ class Warp {
   // Ends the warp's turn, and lets about `nanoseconds` pass before its next.
   void Sleep(uint32_t nanoseconds);
 
-  // Lanes that go round a loop twice, poll the same values and write nothing begin to doze: they
-  // rest until one of those values changes or nothing else can run. This only saves time.
+  // Lanes that go round a polling loop twice, read the same values and write nothing are parked
+  // until one of those values changes or nothing else can run. This only saves time.
   void NotePoll(const uint8_t* data, uint64_t size);
   void NoteWrite() { polls_.clear(); }
 
   // For the scheduler.
-  uint32_t stall = 0;  // How many of its turns to skip.
+  uint32_t stall = 0;      // How many of its turns to skip.
+  bool suspended = false;  // Set when a turn ends in `Preemption::kSuspend`.
   // Runs at most `budget` instructions.
   void Run(uint32_t budget);
   bool ready() const { return ready_ != 0; }
   uint64_t steps_since_wait() const { return steps_since_wait_; }
-  bool dozing() const { return !watched_.empty(); }
-  bool WatchedValueChanged() const;
-  void WakeDozing();
+  bool parked() const { return !watched_.empty(); }
+  bool PolledValueChanged() const;
+  void Unpark();
   const std::vector<Path>& paths() const { return paths_; }
+
+  // For a `Stepper`. Executes the instruction before which it stopped `lanes`.
+  void Step(const Inst& inst, Mask lanes);
+  void ResumeStopped();
+  // The lanes that wait at a rendezvous of the whole warp.
+  Mask gathered() const;
+  // Runs an instruction of any kernel that only computes, on `values`, which has one for each
+  // operand. It changes those of the results, and none of this warp's registers.
+  void Compute(const Kernel& kernel, const Inst& inst, uint64_t* values);
 
  private:
   struct Poll {
@@ -156,7 +167,9 @@ class Warp {
   void Add(const Path& path);
   void Move(const Path& to);
   bool SwitchPath(Mask preferred);
-  bool ShouldDoze();
+  bool ShouldPark();
+  bool Admit(const Inst& inst, bool first_of_turn);
+  void Diverge(const Inst& inst);
 
   uint8_t* banks_[2];
   const Inst* code_;
@@ -165,6 +178,7 @@ class Warp {
   Mask active_ = 0;
   uint32_t switch_pc_ = 0;  // On reaching this, the running path merges with or yields to another.
   Mask ready_ = 0;          // The lanes in `paths_` that wait for nothing.
+  Mask held_ = 0;           // Ready lanes that let the others go first.
   Mask starved_ = 0;        // Lanes that have been ready for `starved_for_` instructions.
   uint64_t starved_for_ = 0;
   uint64_t stop_ = 0;  // The machine's step at which the turn ends.

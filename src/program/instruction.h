@@ -46,10 +46,12 @@ struct Inst {
   Operand guard;
   bool guarded = false;
   bool repeats_poll = false;  // The backward branch of a polling loop.
+  bool synchronizes = false;  // Its order against other threads' can matter where nothing races.
   Traits traits;
   Type type = Type::kB32;
   Space space = Space::kGeneric;
   Order order;
+  uint64_t form = 0;  // Equal for instructions with one opcode and the same modifiers.
   uint32_t mode = 0;  // The family's to use. `Decoder::Attach` holds anything larger.
   std::shared_ptr<const void> attached;
   const Origin* origin = nullptr;

@@ -9,6 +9,8 @@
 
 namespace sim {
 
+struct Polling;
+
 // A variable's place in its state space.
 struct Placement {
   const ptx::Variable* variable;
@@ -50,6 +52,7 @@ struct Kernel {
   std::vector<uint32_t> branches;              // The index in `code` of each branch, likewise.
 
   std::unordered_map<const Inst*, ExitTest> exit_tests;  // By the poll, where it has a plain one.
+  std::shared_ptr<const Polling> polling;                // See program/polling.h.
 
   std::vector<Register> registers;  // By `Operand::reg`.
   std::vector<Preset> presets;

@@ -260,6 +260,7 @@ void Linker::Emit(Frame& frame) {
     }
     Inst inst;
     inst.origin = &origin;
+    inst.form = std::hash<std::string>{}(origin.opcode);
     const size_t branches = kernel_.branches.size();
     Decode(*this, statement, inst);
     if (kernel_.branches.size() > branches) kernel_.branches.back() = kernel_.code.size();

@@ -1,6 +1,9 @@
 #include "program/polling.h"
 
 #include <algorithm>
+#include <set>
+
+#include "program/attempts.h"
 
 namespace sim {
 namespace {
@@ -65,21 +68,133 @@ std::optional<ExitTest> FindExitTest(const Kernel& kernel, uint32_t pc) {
   return {};
 }
 
+class AwaitFinder {
+ public:
+  AwaitFinder(const Kernel& kernel, Polling& polling, const std::vector<Position>& positions)
+      : kernel_(kernel), polling_(polling), positions_(positions), walker_(kernel, polling.terms) {}
+
+  std::optional<Await> Find(uint32_t pc) {
+    const Attempt attempt = walker_.Walk(pc, {});
+    std::set<uint32_t> tried;
+    for (const Attempt::Path& path : attempt.paths) {
+      if (!PollsInLoop(path.end) || !tried.insert(path.end).second) continue;
+      // `path` is a failure if trying again, from where it leads, is the same as starting over.
+      const End failure = EndOf(path);
+      if (Polls(failure.second)) continue;
+      const Attempt next = walker_.Walk(path.end, path.state);
+      const Successes successes = SuccessesOf(attempt, failure);
+      if (next.signature != attempt.signature || SuccessesOf(next, failure) != successes) continue;
+      if (!successes.empty()) return Describe(attempt, successes);
+    }
+    return {};
+  }
+
+ private:
+  // Where a path ends, and the values that are live there.
+  using End = std::pair<uint32_t, std::vector<uint32_t>>;
+  using Successes = std::map<std::map<uint32_t, bool>, End>;
+
+  bool PollsInLoop(uint32_t pc) const {
+    return pc < kernel_.code.size() && kernel_.code[pc].traits.polls &&
+           positions_[pc].loop_first != positions_[pc].loop_last;
+  }
+
+  End EndOf(const Attempt::Path& path) {
+    const auto [live, fresh] = live_.try_emplace(path.end);
+    if (fresh) live->second = polling_.liveness.Before(path.end);
+    End end{path.end, {}};
+    for (uint32_t reg : live->second) {
+      end.second.push_back(walker_.ValueOf(path.state, kernel_.registers[reg].operand));
+    }
+    return end;
+  }
+
+  uint64_t Polls(const std::vector<uint32_t>& terms) const {
+    uint64_t polls = 0;
+    for (uint32_t term : terms) polls |= polling_.terms[term].polls;
+    return polls;
+  }
+
+  Successes SuccessesOf(const Attempt& attempt, const End& failure) {
+    Successes successes;
+    for (const Attempt::Path& path : attempt.paths) {
+      if (End end = EndOf(path); end != failure) successes.emplace(path.tests, std::move(end));
+    }
+    return successes;
+  }
+
+  Await Describe(const Attempt& attempt, const Successes& successes) const {
+    Await await;
+    for (const Inst* inst : attempt.polls) await.polls.push_back({inst, {}, true});
+    std::set<uint32_t> conditions, seen;
+    for (const auto& [term, holds] : successes.begin()->first) {
+      const uint64_t polls = polling_.terms[term].polls;
+      const bool always = std::ranges::all_of(successes, [&](const auto& success) {
+        return success.first.contains(term) && success.first.at(term) == holds;
+      });
+      if (!always || !std::has_single_bit(polls)) continue;
+      await.polls[std::countr_zero(polls)].conditions.push_back({term, holds});
+      conditions.insert(term);
+      CollectEntries(term, seen, await.entries);
+    }
+    uint64_t used = 0;
+    for (const auto& [tests, end] : successes) {
+      used |= Polls(end.second);
+      for (const auto& [term, holds] : tests) {
+        if (!conditions.contains(term)) used |= polling_.terms[term].polls;
+      }
+    }
+    for (size_t i = 0; i < await.polls.size(); ++i) await.polls[i].value_unused = !(used >> i & 1);
+    return await;
+  }
+
+  void CollectEntries(uint32_t term, std::set<uint32_t>& seen, std::vector<uint32_t>& to) const {
+    if (!seen.insert(term).second) return;
+    if (polling_.terms[term].kind == Term::kEntry) to.push_back(term);
+    for (uint32_t arg : polling_.terms[term].args) CollectEntries(arg, seen, to);
+  }
+
+  const Kernel& kernel_;
+  Polling& polling_;
+  const std::vector<Position>& positions_;
+  AttemptWalker walker_;
+  std::map<uint32_t, std::vector<uint32_t>> live_;
+};
+
+bool Synchronizes(const Inst& inst) {
+  const Role role = inst.traits.role;
+  if (role == Role::kBarrier || role == Role::kMBarrier || role == Role::kTensorAlloc ||
+      role == Role::kTensorFree || role == Role::kTensorRelinquish) {
+    return true;
+  }
+  if (inst.order.sem == Sem::kWeak || inst.traits.async != AsyncKind::kNone) return false;
+  return inst.order.sem == Sem::kSeqCst || std::ranges::any_of(inst.ops, &Operand::is_address);
+}
+
 }  // namespace
 
 void FindPollingLoops(Kernel& kernel) {
   std::vector<uint32_t> polls;
   for (uint32_t pc = 0; pc < kernel.code.size(); ++pc) {
+    kernel.code[pc].synchronizes = Synchronizes(kernel.code[pc]);
     if (!kernel.code[pc].traits.polls) continue;
     polls.push_back(pc);
     if (auto test = FindExitTest(kernel, pc)) kernel.exit_tests.emplace(&kernel.code[pc], *test);
   }
+  if (polls.empty()) return;
   const std::vector<Position> positions = Positions(kernel);
   // A compiler may lay a loop out in pieces, so backward branches that overlap count as one loop.
   for (uint32_t branch : kernel.branches) {
     const Position& loop = positions[branch];
     const auto poll = std::ranges::lower_bound(polls, loop.loop_first);
     kernel.code[branch].repeats_poll = poll != polls.end() && *poll <= loop.loop_last;
+  }
+  const auto polling = std::make_shared<Polling>(kernel);
+  kernel.polling = polling;
+  if (std::ranges::none_of(kernel.code, &Inst::repeats_poll)) return;
+  AwaitFinder finder(kernel, *polling, positions);
+  for (uint32_t pc : polls) {
+    if (auto await = finder.Find(pc)) polling->awaits.emplace(&kernel.code[pc], std::move(*await));
   }
 }
 

@@ -3,11 +3,38 @@
 
 #include <optional>
 
-#include "program/kernel.h"
+#include "program/liveness.h"
+#include "program/terms.h"
 
 namespace sim {
 
-// Sets `Inst::repeats_poll` on the backward branch of each, and fills `Kernel::exit_tests`.
+// A polling loop whose failed attempts change nothing, so that it acts as one blocking wait. It may
+// also be a first attempt that the compiler, or the author, has put in front of such a loop.
+struct Await {
+  struct Condition {
+    uint32_t term;
+    bool holds;
+  };
+  struct Poll {
+    const Inst* inst;
+    std::vector<Condition> conditions;  // An attempt fails unless what this reads meets them all.
+    bool value_unused;                  // Apart from those, nothing depends on what it reads.
+  };
+
+  std::vector<Poll> polls;        // In the order in which an attempt runs them.
+  std::vector<uint32_t> entries;  // The `Term::kEntry` terms that the conditions depend on.
+};
+
+struct Polling {
+  explicit Polling(const Kernel& kernel) : liveness(kernel) {}
+
+  Liveness liveness;
+  Terms terms;
+  std::unordered_map<const Inst*, Await> awaits;  // By the first poll.
+};
+
+// Sets `Inst::synchronizes`, and `Inst::repeats_poll` on the backward branch of each polling loop.
+// Fills `Kernel::exit_tests`, and `Kernel::polling` if there is any poll.
 void FindPollingLoops(Kernel& kernel);
 
 }  // namespace sim

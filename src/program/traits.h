@@ -14,11 +14,16 @@ enum class Role : uint8_t {
   kExit,
   kSleep,
   kReadClock,
-  kLoad,      // ld: the elements, then the address.
-  kBarrier,   // Of a CTA or a cluster.
-  kMBarrier,  // Any mbarrier instruction.
+  kActiveMask,
+  kSetRegisters,  // setmaxnreg.
+  kCancel,        // clusterlaunchcontrol.try_cancel.
+  kCarry,         // Arithmetic that reads or writes the carry flag.
+  kLoad,          // ld: the elements, then the address.
+  kBarrier,       // Of a CTA or a cluster.
+  kMBarrier,      // Any mbarrier instruction.
   kTensorAlloc,
   kTensorFree,
+  kTensorRelinquish,
   kTensorMma,
   kTensorCopy,
   kTensorRowCopy,  // tcgen05.cp.4x256b.
@@ -38,6 +43,9 @@ enum class AsyncKind : uint8_t {
 // How two values can stand to each other. A comparison is the set of outcomes that make it true.
 enum Outcome : uint8_t { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
 
+// What an atomic does, where that lets a search try fewer orders.
+enum class UpdateOp : uint8_t { kOther, kIntegerAdd, kExchange, kCompareAndSwap };
+
 struct Traits {
   Role role = Role::kOther;
   AsyncKind async = AsyncKind::kNone;  // Of the work that it starts.
@@ -48,6 +56,8 @@ struct Traits {
   bool counts = false;                 // An atomic add or inc.
   uint8_t outcomes = 0;                // Of an integer comparison that combines with nothing.
   uint8_t cta_group = 1;               // Of a tcgen05 instruction.
+  UpdateOp update = UpdateOp::kOther;
+  uint8_t truth_table = 0;  // Of logic on predicates a and b: bit 2a + b is the result.
 };
 
 }  // namespace sim

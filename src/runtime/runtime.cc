@@ -88,18 +88,21 @@ void Runtime::Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& 
     launch->grid_workspace = AllocateZeros(machine, "the grid's barrier", config.device, 8).address;
   }
   kernels_.insert(std::move(kernel));
-  auto& stream = machine.streams.at(config.device);
-  if (!stream.empty()) launch->predecessors = {stream.back()->id};
-  stream.push_back(std::move(launch));
+  for (const auto& earlier : machine.launches) {
+    if (earlier->device == config.device) launch->predecessors = {earlier->id};
+  }
+  machine.launches.push_back(std::move(launch));
 }
 
 void Runtime::Synchronize(void (*poll)()) {
   const DefaultFloatEnvironment environment;
   machine.ForgetReports();
   try {
-    Scheduler(machine, sampler.random, poll).Run();
+    std::vector<uint64_t> all;
+    for (const auto& launch : machine.launches) all.push_back(launch->id);
+    scheduler.Run(all, poll);
   } catch (...) {
-    for (auto& stream : machine.streams) stream.clear();
+    scheduler.Abort();
     machine.observers.Notify(&Observer::OnIdle);
     throw;
   }

@@ -3,6 +3,7 @@
 
 #include "machine/machine.h"
 #include "schedule/sampler.h"
+#include "schedule/scheduler.h"
 
 namespace sim {
 
@@ -12,6 +13,7 @@ class Runtime {
 
   Sampler sampler;
   Machine machine;
+  Scheduler scheduler{machine};
 
   // Checks a launch and queues it. Each argument holds the bytes of one parameter.
   void Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,

@@ -1,8 +1,6 @@
 // The strategy that draws each choice at random, from a seed.
 #pragma once
 
-#include <bit>
-
 #include "machine/choices.h"
 
 namespace sim {
@@ -18,27 +16,36 @@ class Random {
     return z ^ z >> 31;
   }
   uint32_t Below(uint32_t bound) { return static_cast<uint32_t>((Next() >> 32) * bound >> 32); }
+  bool OneIn(uint32_t odds) { return Below(odds) == 0; }
+  // A number below 2^bits whose every magnitude is as likely as another.
+  uint32_t LogUniform(uint32_t bits) { return Below(2u << Below(bits)); }
 
  private:
   uint64_t state_;
 };
 
+// Seed 0 keeps warps in step, much as hardware does. Each other seed draws its own rates of stalls
+// and preemptions, and the odd ones schedule by priority.
 class Sampler : public Strategy {
  public:
-  explicit Sampler(uint64_t seed) : random(seed), seed_(seed) {}
-
-  uint32_t Choose(Choice choice, uint32_t count) override {
-    if (choice == Choice::kNextCluster) return random.Below(count);
-    // Every magnitude of delay is as likely as another.
-    if (choice == Choice::kAsyncDelay)
-      return random.Below(2u << random.Below(std::countr_zero(count)));
-    return seed_ ? random.Below(count) : 0;
-  }
-
-  Random random;
+  explicit Sampler(uint64_t seed);
+  uint32_t Choose(Choice choice, uint32_t count) override;
 
  private:
+  struct StallRate {
+    uint32_t one_in;
+    uint32_t short_bits;  // A short stall lasts up to 2^this rounds.
+  };
+
+  uint32_t Stall(StallRate rate, uint32_t count);
+  Preemption Preempt(bool may_diverge);
+
+  Random random_;
   uint64_t seed_;
+  StallRate launch_stalls_, cluster_stalls_, warp_stalls_;
+  uint32_t turn_bits_;
+  uint32_t suspend_one_in_, diverge_one_in_;
+  bool by_priority_ = false;
 };
 
 }  // namespace sim

@@ -1,80 +1,55 @@
-// Chooses, from the seed alone, which GPU, cluster and warp runs next.
+// Runs the queued launches under a policy, and tells a run that cannot end from a slow one.
 #pragma once
 
 #include <chrono>
+#include <functional>
 
-#include "machine/machine.h"
-#include "schedule/sampler.h"
+#include "schedule/dispatcher.h"
 
 namespace sim {
 
+class Policy;
+
+// Runs threads ahead of the scheduler, which takes over whatever it leaves.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+  virtual void Run(Dispatcher& dispatcher, std::span<const uint64_t> until,
+                   const std::function<void()>& check_limits) = 0;
+};
+
 class Scheduler {
  public:
-  Scheduler(Machine& machine, Random& random, void (*poll)());
-  // Runs every queued launch to its end.
-  void Run();
+  explicit Scheduler(Machine& machine) : machine_(machine), dispatcher_(machine) {}
+
+  // Runs until the launches with these ids have ended. Others may be left anywhere. Calls `poll`,
+  // which may throw, a few times a second. After anything throws, only `Abort` may follow.
+  void Run(std::span<const uint64_t> until, const std::function<void()>& poll);
+  // Drops every launch that has not ended.
+  void Abort() { dispatcher_.Clear(); }
+  std::vector<Warp*> LiveWarps() const;
+
+  std::unique_ptr<Driver> driver;
 
  private:
-  // A place for one cluster on a GPU.
-  struct Slot {
-    uint32_t index = 0;
-    uint32_t stall = 0;
-    bool idle = false;  // Only a change in what `dozing` watch can give it work.
-    std::unique_ptr<Cluster> cluster = nullptr;
-    std::vector<Warp*> warps = {}, dozing = {};
+  // Counts since a cluster last retired.
+  struct Lull {
+    uint64_t retired = 0, first_work = 0;
+    uint64_t idle_rounds = 0;
+    uint32_t probes = 0;
+    uint64_t time_skip = 0;  // The last jump of the clock.
   };
 
-  struct Gpu {
-    int device = 0;
-    uint32_t stall = 0;
-    Launch* launch = nullptr;
-    std::vector<Slot> slots;
-  };
-
-  // What a round achieved. Where nothing ran, something may have been held back on purpose.
-  enum Progress { kIdle, kPolled, kHeldBack, kRan };
-
-  // One turn in `odds` is followed by a stall. A short one lasts up to 2^`bits` rounds.
-  struct Stalls {
-    uint32_t odds, bits;
-  };
-
-  uint32_t Draw(Stalls stalls);
-  template <class Item, class Turn>
-  Progress Round(std::vector<Item>& items, Stalls stalls, Turn turn);
-  Progress RunGpu(Gpu& gpu);
-  Progress RunSlot(Launch& launch, Slot& slot);
-  Progress RunWarp(Warp& warp);
-  void Begin(Gpu& gpu, Launch& launch);
-  bool OpenSlots(Gpu& gpu, uint32_t count);
-  void Start(Launch& launch, Slot& slot);
-  void Retire(Slot& slot);
-
-  std::vector<Warp*> LiveWarps() const;
-  bool OnlyWarpsCanProgress() const;
-  void WakeDozing();
+  std::unique_ptr<Policy> ChoosePolicy(const std::function<void()>& check_limits);
+  void UnparkAll();
   void Idle();
-  void LookForSpin();
-  void CheckLimits();
+  void LookForSpin(Policy& policy, const std::function<void()>& check_limits);
+  void CheckLimits(const std::function<void()>& poll);
 
   Machine& machine_;
-  Random& random_;
-  void (*const poll_)();
-  std::vector<Gpu> gpus_;
-  const bool in_step_;
-  const Stalls gpu_stalls_, slot_stalls_, warp_stalls_;
-  const uint32_t quantum_bits_;
-
-  const uint64_t first_step_;
-  uint64_t resident_bytes_ = 0;
-  uint64_t resident_warps_ = 0;
-  uint64_t turns_ = 0;
-  uint64_t last_wake_ = 0;
-  uint64_t idle_rounds_ = 0;  // Since a cluster last ended.
-  uint64_t quiet_since_ = 0;  // Steps and turns, at that time.
-  uint32_t probes_ = 0;       // Likewise.
-  uint64_t time_skip_ = 0;    // The last jump of the clock.
-  uint64_t checks_ = 0;
+  Dispatcher dispatcher_;
+  Lull lull_;
+  uint64_t first_step_ = 0, last_unpark_ = 0, checks_ = 0;
   std::chrono::steady_clock::time_point next_poll_;
 };
 

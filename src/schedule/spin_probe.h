@@ -21,7 +21,7 @@ class SpinProbe : public StepObserver {
  public:
   enum Verdict { kMayProgress, kWaitsForClock, kStuck };
 
-  // `warps` are all that are live, and none dozes. Each runs `window` instructions, a few times
+  // `warps` are all that are live, and none is parked. Each runs `window` instructions, a few times
   // over.
   SpinProbe(Machine& machine, const std::vector<Warp*>& warps, uint64_t window,
             std::function<void()> check_limits);

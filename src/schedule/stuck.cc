@@ -80,8 +80,10 @@ void AddOthers(std::vector<Waiter>& waiters, const std::vector<Warp*>& warps) {
                        const std::vector<Waiter>& waiters, std::string fix) {
   if (waiters.empty()) Reject(rule, headline, std::move(fix));
   const Origin& origin = *waiters[0].inst->origin;
+  const Warp& warp = *waiters[0].warp;
+  const Site site{warp.cta.launch.device, warp.cta.id, warp.index, warp.machine.steps};
   throw Fault{{rule, Str(headline, ":", List(waiters)), std::string(origin.file), origin.line,
-               std::move(fix)}};
+               std::move(fix), false, site}};
 }
 
 }  // namespace
@@ -92,11 +94,17 @@ void FailDeadlocked(const std::vector<Warp*>& warps, std::vector<Waiter> waiters
   std::string headline = Str("deadlock in ", launch.kernel->name());
   std::string fix =
       "find the arrival or store that each wait lacks: check counts, phases and guards";
-  if (!launch.unstarted.empty()) {
-    headline += Str(", where ", launch.unstarted.size() * launch.cluster.Count(),
-                    " blocks cannot start until one of the ",
-                    launch.capacity * launch.cluster.Count(), " resident ones exits");
+  for (const auto& other : launch.machine.launches) {
+    if (!other->begun || other->unstarted.empty()) continue;
+    uint64_t resident = 0;
+    for (const Cluster& cluster : launch.machine.clusters) {
+      resident += cluster.launch.device == other->device ? cluster.ctas.size() : 0;
+    }
+    headline += Str(", where ", other->unstarted.size() * other->cluster.Count(), " blocks",
+                    other.get() == &launch ? "" : Str(" of a launch of ", other->kernel->name()),
+                    " cannot start until one of the ", resident, " resident ones exits");
     fix += "; blocks start in any order, so one may wait for another only if both are resident";
+    break;
   }
   Stop("deadlock", headline, waiters, fix);
 }

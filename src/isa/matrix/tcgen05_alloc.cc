@@ -114,7 +114,11 @@ const Family kFamily{
        d.Src(Type::kB32);
        d.Src(Type::kU32);
      }},
-    {"tcgen05.relinquish_alloc_permit", [](Decoder& d) { DecodeCommon(d, Relinquish); }},
+    {"tcgen05.relinquish_alloc_permit",
+     [](Decoder& d) {
+       DecodeCommon(d, Relinquish);
+       d.inst.traits.role = Role::kTensorRelinquish;
+     }},
 };
 
 }  // namespace

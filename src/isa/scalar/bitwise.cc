@@ -17,6 +17,7 @@ void DecodeLogic(Decoder& d) {
   if (kUnary) d.Constant(type, ~uint64_t{0} & LowBits(Bits(type)));
   using Binary = std::conditional_t<kUnary, std::bit_xor<>, Op>;
   if (type == kPred) {
+    d.inst.traits.truth_table = Binary{}(0b1100, 0b1010);
     d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
       warp.SetPred(inst.ops[0], lanes, Binary{}(warp.Pred(inst.ops[1]), warp.Pred(inst.ops[2])));
     };

@@ -112,10 +112,22 @@ void DecodeSleep(Decoder& d) {
 
 void Nothing(Warp&, const Inst&, Mask) {}
 
-// A launch starts only once the one before it has ended, which both forms allow.
+void ReleaseDependents(Warp& warp, const Inst&, Mask) { warp.cta.ReleaseDependents(); }
+
+std::string DescribePrimary(const Warp&, const Wait&) { return "the launch before it to end"; }
+
+void WaitForPrimary(Warp& warp, const Inst& inst, Mask lanes) {
+  const Launch& launch = warp.cta.launch;
+  if (!launch.primary) return;
+  if (launch.primary_running) {
+    return warp.Retry(inst, lanes, {&launch.primary_running, DescribePrimary});
+  }
+  warp.machine.observers.Notify(&Observer::OnFence,
+                                {warp, lanes, inst, FenceKind::kGridDependency, {}});
+}
+
 void DecodeGridDependency(Decoder& d) {
-  d.ExpectOneOf({"launch_dependents", "wait"});
-  d.inst.exec = Nothing;
+  d.inst.exec = d.ExpectOneOf({"launch_dependents", "wait"}) ? WaitForPrimary : ReleaseDependents;
 }
 
 // It signals a profiler, and no profiler is attached.

@@ -70,7 +70,10 @@ void WithCarry(Warp& warp, const Inst& inst, Mask lanes) {
 // Takes `.sat` and `.cc`. Returns whether the instruction is part of a carry chain.
 bool TakeOverflowModifiers(Decoder& d, Type type) {
   if (Bits(type) >= 32 && !IsPacked(type) && d.Accept("cc")) d.inst.mode |= kCarryOut;
-  if (d.inst.mode & (kCarryIn | kCarryOut)) return true;
+  if (d.inst.mode & (kCarryIn | kCarryOut)) {
+    d.inst.traits.role = Role::kCarry;
+    return true;
+  }
   if (type == kS32 && d.Accept("sat")) d.inst.mode |= kSaturate;
   return false;
 }

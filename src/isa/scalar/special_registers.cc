@@ -41,9 +41,7 @@ const Entry kScalars[] = {
     {"%laneid", {SIM_VALUE(lane)}},
     {"%warpid", {SIM_VALUE(warp.index)}},
     {"%nwarpid", {SIM_VALUE(launch.gpu.threads_per_sm / kWarpSize)}},
-    {"%smid",
-     {SIM_VALUE((warp.cta.cluster.slot * launch.cluster.Count() + warp.cta.rank) %
-                launch.gpu.sm_count)}},
+    {"%smid", {SIM_VALUE(warp.cta.sm)}},
     {"%nsmid", {SIM_VALUE(launch.gpu.sm_count)}},
     {"%gridid", {SIM_VALUE(launch.id), 0, 64}},
     {"%is_explicit_cluster", {SIM_VALUE(launch.explicit_cluster), 0, 1}},

@@ -85,6 +85,10 @@ void DecodeAtomic(Decoder& d) {
   d.Attach(a);
   d.inst.traits.polls = kReturns;
   d.inst.traits.counts = a.op == ReduceOp::kAdd || a.op == ReduceOp::kInc;
+  d.inst.traits.update = a.compares                                 ? UpdateOp::kCompareAndSwap
+                         : a.op == ReduceOp::kExch                  ? UpdateOp::kExchange
+                         : a.op == ReduceOp::kAdd && !IsFloat(type) ? UpdateOp::kIntegerAdd
+                                                                    : UpdateOp::kOther;
   d.inst.exec = RunAtomic;
 }
 

@@ -83,6 +83,7 @@ void DecodeTryCancel(Decoder& d) {
   d.inst.mode = d.Accept("multicast::cluster::all");
   d.Address();
   d.Address();
+  d.inst.traits.role = Role::kCancel;
   d.inst.traits.async = AsyncKind::kMBarrier;
   d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
     for (int lane : Lanes(lanes)) Defer(std::make_unique<TryCancel>(Agent{warp, lane, inst}));

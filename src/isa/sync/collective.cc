@@ -164,6 +164,7 @@ void DecodeRedux(Decoder& d) {
 }
 
 void DecodeActivemask(Decoder& d) {
+  d.inst.traits.role = Role::kActiveMask;
   d.Dst(d.TakeType({kB32}));
   d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
     for (int lane : Lanes(lanes)) warp.Set(inst.ops[0], lane, lanes);

@@ -70,6 +70,7 @@ void DecodeSetMaxRegisters(Decoder& d) {
     d.Refuse(Str("the count must be a multiple of 8 in 24..256, got ", count));
   }
   d.Constant(Type::kU32, count);
+  d.inst.traits.role = Role::kSetRegisters;
   d.inst.exec = SetMaxRegisters;
 }
 

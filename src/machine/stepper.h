@@ -1,0 +1,20 @@
+// What a search needs of the machine, to run synchronizing instructions one thread at a time.
+#pragma once
+
+#include "machine/observer.h"
+
+namespace sim {
+
+class Stepper : public StepObserver {
+ public:
+  // Which of `lanes` must stop before `inst`, which synchronizes, until `Warp::Step` names them.
+  virtual Mask Stops(Warp& warp, const Inst& inst, Mask lanes) = 0;
+  // Every lane of `members` has come to one collective instruction, or has exited.
+  virtual void OnRendezvous(const Warp& warp, Mask members) = 0;
+  // `lanes` were blocked, and will now try their instruction again or go on past it.
+  virtual void OnWake(const Warp& warp, Mask lanes) = 0;
+  // Whether `op` completes only when the search says so. A wait for its group blocks until then.
+  virtual bool Schedules(const AsyncOp& op) const = 0;
+};
+
+}  // namespace sim

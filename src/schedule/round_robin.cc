@@ -1,0 +1,188 @@
+#include <algorithm>
+#include <utility>
+
+#include "schedule/policy.h"
+
+namespace sim {
+namespace {
+
+constexpr uint32_t kLongestStall = 4096;  // Rounds.
+constexpr uint32_t kLongestClusterTurn = 1 << 18;
+constexpr uint32_t kYieldOneIn = 16;
+
+// A place for one cluster of a launch.
+struct Slot {
+  uint32_t stall = 0;
+  Cluster* cluster = nullptr;
+  std::vector<Warp*> warps = {};
+  // While `Cluster::woken` is clear, only a change in what these poll can give an idle slot work.
+  bool idle = false;
+  std::vector<Warp*> parked = {};
+};
+
+struct Grid {
+  Launch* launch;
+  uint32_t stall = 0;
+  std::vector<Slot> slots = {};
+};
+
+uint32_t& StallOf(Warp* warp) { return warp->stall; }
+uint32_t& StallOf(auto& item) { return item.stall; }
+
+void Fill(Slot& slot, Cluster& cluster) {
+  slot.cluster = &cluster;
+  for (auto& cta : cluster.ctas) {
+    for (auto& warp : cta->warps) slot.warps.push_back(warp.get());
+  }
+}
+
+class RoundRobin : public Policy {
+ public:
+  using Policy::Policy;
+
+  // Takes over what an earlier run left resident.
+  void Adopt() {
+    for (Launch* launch : dispatcher_.running()) {
+      Grid& grid = grids_.emplace_back(Grid{launch});
+      for (Cluster& cluster : machine_.clusters) {
+        if (&cluster.launch == launch) Fill(grid.slots.emplace_back(), cluster);
+      }
+    }
+  }
+
+  Progress Advance() override {
+    // A few clusters at a time keep the host's caches warm. More start once these wait for them.
+    for (Launch* launch : dispatcher_.BeginReady()) {
+      Grid& grid = grids_.emplace_back(Grid{launch, Stall(Choice::kLaunchStall)});
+      OpenSlots(grid, 4 << machine_.Choose(Choice::kWindow, 3));
+    }
+    const Progress progress =
+        Round(grids_, Choice::kLaunchStall, [&](Grid& grid) { return RunGrid(grid); });
+    std::erase_if(grids_, [](const Grid& grid) { return !grid.launch; });
+    return progress;
+  }
+
+  void StartAll() override {
+    for (Grid& grid : grids_) OpenSlots(grid, UINT32_MAX);
+  }
+
+ private:
+  uint32_t Stall(Choice kind) { return machine_.Choose(kind, kLongestStall + 1); }
+
+  // Gives a turn to each item that is not stalled, starting anywhere and going either way.
+  template <class Item, class Turn>
+  Progress Round(std::vector<Item>& items, Choice stalls, Turn turn) {
+    const uint32_t count = items.size();
+    const uint32_t first = count > 1 ? machine_.Choose(Choice::kFirstTurn, 2 * count) : 0;
+    const uint32_t stride = first < count ? 1 : count - 1;
+    Progress progress = kIdle;
+    bool skipped = false;
+    turns_ += count;
+    for (uint32_t done = 0, i = first; done < count; ++done, i += stride) {
+      if (i >= count) i -= count;
+      uint32_t& stall = StallOf(items[i]);
+      if (stall) {
+        --stall;
+        skipped = true;
+        continue;
+      }
+      const Progress result = turn(items[i]);
+      progress = std::max(progress, result);
+      if (result == kRan) stall += Stall(stalls);
+    }
+    if (progress == kRan || !skipped) return progress;
+    // Ending half of the stalls, and not just one, keeps the number of idle rounds small.
+    for (Item& item : items) {
+      if (StallOf(item) && machine_.Choose(Choice::kStallEnds, 2)) StallOf(item) = 0;
+    }
+    return kStalled;
+  }
+
+  Progress RunGrid(Grid& grid) {
+    Launch& launch = *grid.launch;
+    const Progress progress =
+        Round(grid.slots, Choice::kClusterStall, [&](Slot& slot) { return RunSlot(launch, slot); });
+    if (launch.unstarted.empty()) {
+      std::erase_if(grid.slots, [](const Slot& slot) { return !slot.cluster; });
+    }
+    if (progress == kIdle && dispatcher_.MayStart(launch)) {
+      OpenSlots(grid, std::max<size_t>(grid.slots.size(), 1));
+      return kRan;
+    }
+    if (!Dispatcher::MayEnd(launch)) return progress;
+    dispatcher_.End(launch);
+    grid.launch = nullptr;
+    return kRan;
+  }
+
+  Progress RunSlot(Launch& launch, Slot& slot) {
+    Progress progress = kIdle;
+    if (!slot.cluster) {
+      if (!dispatcher_.MayStart(launch)) return kIdle;
+      Start(launch, slot);
+      progress = kRan;
+    }
+    Cluster& cluster = *slot.cluster;
+    if (slot.idle && !cluster.woken &&
+        std::ranges::none_of(slot.parked, &Warp::PolledValueChanged)) {
+      return kIdle;
+    }
+    const uint64_t end =
+        machine_.steps + 1 + machine_.Choose(Choice::kClusterTurn, kLongestClusterTurn);
+    for (bool suspended = false; machine_.steps < end && !suspended;) {
+      check_limits_();
+      Progress round = Round(slot.warps, Choice::kWarpStall, [&](Warp* warp) {
+        const Progress result = RunWarp(*warp);
+        if (!std::exchange(warp->suspended, false)) return result;
+        warp->stall += Stall(Choice::kStartStall);
+        suspended = true;
+        return result;
+      });
+      slot.idle = round == kIdle && cluster.async.empty();
+      if (slot.idle) break;
+      if (round != kRan && round != kPolled &&
+          !machine_.Choose(Choice::kClusterYields, kYieldOneIn)) {
+        return std::max(progress, kStalled);
+      }
+      if (round != kRan && !cluster.async.empty()) {
+        cluster.async.CompleteNext();
+        round = kRan;
+      }
+      progress = std::max(progress, round);
+    }
+    cluster.woken = false;
+    slot.parked.clear();
+    std::ranges::copy_if(slot.warps, std::back_inserter(slot.parked), &Warp::parked);
+    if (!Dispatcher::MayRetire(cluster)) return progress;
+    dispatcher_.Retire(cluster);
+    slot = {slot.stall};
+    return kRan;
+  }
+
+  void OpenSlots(Grid& grid, size_t count) {
+    if (grid.launch->unstarted.empty()) return;
+    grid.slots.resize(std::min<size_t>(grid.slots.size() + count, grid.launch->capacity));
+  }
+
+  // The CTAs of a cluster need not start together.
+  void Start(Launch& launch, Slot& slot) {
+    Fill(slot, dispatcher_.Start(launch, launch.TakeUnstarted()));
+    for (auto& cta : slot.cluster->ctas) {
+      const uint32_t delay = Stall(Choice::kStartStall);
+      for (auto& warp : cta->warps) warp->stall = delay + Stall(Choice::kWarpStall);
+    }
+  }
+
+  std::vector<Grid> grids_;
+};
+
+}  // namespace
+
+std::unique_ptr<Policy> MakeRoundRobin(Machine& machine, Dispatcher& dispatcher,
+                                       std::function<void()> check_limits) {
+  auto policy = std::make_unique<RoundRobin>(machine, dispatcher, std::move(check_limits));
+  policy->Adopt();
+  return policy;
+}
+
+}  // namespace sim
