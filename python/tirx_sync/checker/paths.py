@@ -73,6 +73,8 @@ class Arrival(NamedTuple):
             return None  # It may not run until a trip has changed the state.
         here = {*self.around, *self.op.guards}
         guards = {*self.trail.guards, *here, *(guard for op in earlier for guard in op.guards)}
+        if any(guard.test.reads_written for guard in guards) and not self._needs_only(earlier):
+            return None
         shared = here.intersection(*(op.guards for op in earlier))
         if self.trail.skipped and not all(guard.decidable for guard in guards - shared):
             return None
@@ -83,6 +85,20 @@ class Arrival(NamedTuple):
         if self.op.kind is Kind.EXIT:
             turns = turns | here
         return described(inputs, (guard.test for guard in turns))
+
+    def _needs_only(self, earlier: tuple[Op, ...]) -> bool:
+        """Whether the path is taken whenever the operation that begins the fault runs.
+
+        Nothing else is certain under a test of memory that the kernel writes: the test may always
+        go one way, agree with any other test, and change its answer.
+        """
+        turns, here = self.trail.guards, {*self.around, *self.op.guards}
+        if any(guard.test.reads_written for guard in turns & here):
+            return False
+        first = earlier or (self.trail.born or self.op,)
+        if first == (self.op,) and (turns or self.op.kind is Kind.EXIT):
+            return False
+        return all(turns | here <= set(op.guards) for op in first)
 
 
 def follow(
@@ -190,10 +206,13 @@ class _Walk(Generic[State]):
         if ends == [None, None]:
             return None
         joined: _Paths = {}
+        written = guard.test.reads_written
         for end, other, turn in zip(ends, ends[::-1], turns, strict=True):
             for path in end or ():
                 state, trail = path
-                either_way = not guard.decidable if other is None else path in other
+                either_way = not (guard.decidable or written) if other is None else path in other
+                if written and not either_way and turn in trail.guards:
+                    continue  # The answer may have changed since.
                 if either_way or turn in trail.guards:
                     joined[path] = None
                     continue

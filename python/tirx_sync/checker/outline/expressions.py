@@ -12,7 +12,8 @@ from tvm import tirx
 
 from .definitions import Definitions, Point, Scope
 from .launch import Launch
-from .values import Buffer, Place, Symbol, Value, apply, unknown
+from .values import WRITTEN, Buffer, Place, Symbol, Value, apply, unknown
+from .writes import Writes, identity, space_of
 
 Expr = Any
 
@@ -60,16 +61,6 @@ def items(array: Any) -> list[Any]:
     return [item(array, position) for position in range(len(array))]
 
 
-def identity(var: Expr) -> int:
-    """A key for a variable or a buffer. Comparing the objects would build an expression."""
-    return int(var.__chandle__())
-
-
-def space_of(buffer: Expr) -> str:
-    """``"global"``, ``"shared"``, ``"local"``, ``"tmem"`` or another of TVM's scopes."""
-    return str(buffer.ty.storage_scope).partition(".")[0] or "global"
-
-
 def _dtype(expr: Expr) -> str:
     return str(getattr(expr.ty, "dtype", "handle"))
 
@@ -93,6 +84,7 @@ class Expressions:
         self.declarations: dict[int, tuple[Expr, Point]] = {}
         self.registers: set[int] = set()
         self.volatile: set[int] = set()
+        self.writes = Writes()
         self._views: dict[tuple[int, Launch], tuple[Value, list[Value], int]] = {}
 
     def later(self, expr: Expr, point: Point) -> Callable[[], Value]:
@@ -201,7 +193,7 @@ class Expressions:
         if name == "tirx.cuda.func_call" and args[0].value == "tirx_sync_map_shared_rank":
             return self.mapped(self.value(args[1], point), self.value(args[2], point))
         if name == "tirx.cuda.ldg":
-            return self.loaded(self.value(args[0], point), point)
+            return self.loaded(self.value(args[0], point), point, bits_of(call.ty))
         return unknown(point.loop)
 
     def shuffled(self, value: Value, point: Point) -> Value:
@@ -216,23 +208,41 @@ class Expressions:
         place = Place.of(address)
         return place._replace(rank=rank).address if place else unknown()
 
-    def loaded(self, address: Value, point: Point) -> Value:
-        """The result of a weak load. Outside a while loop, global memory is an input."""
+    def loaded(self, address: Value, point: Point, bits: int) -> Value:
+        """The result of a weak load. Outside a while loop, unwritten global memory is an input."""
         place = Place.of(address)
         if place is None or place.buffer.volatile:
             return unknown(point.loop)
         loop = next((scope.start for scope in point.scope.loops if scope.is_while), 0)
-        if place.buffer.space == "global" and not loop and place.offset.decidable:
-            name = f"an element of {place.buffer.name}"
-            return Value.of(Symbol("input", place.buffer.root, (place.offset,), name=name))
+        if place.buffer.space == "global":
+            if place.offset.reads_written or self._may_be_written(place, bits):
+                return Value.of(Symbol("load", WRITTEN, (address,), loop=loop))
+            if not loop and place.offset.decidable:
+                name = f"an element of {place.buffer.name}"
+                return Value.of(Symbol("input", place.buffer.root, (place.offset,), name=name))
         return Value.of(Symbol("load", None, (address,), loop=loop))
+
+    def _may_be_written(self, place: Place, bits: int) -> bool:
+        stores = self.writes.stores_to(place.buffer.root)
+        if stores is None or (stores and not place.buffer.row_major):
+            return True
+        for store in stores:
+            written = Place.of(self.value(store, self.entry))
+            if not (written and written.buffer.row_major):
+                return True
+            apart = (place.offset - written.offset).constant
+            if apart is None or -bits < 8 * apart < bits_of(store.value.ty):
+                return True
+        return False
 
     def _load(self, load: Expr, point: Point) -> Value:
         buffer = load.source
         if (key := identity(buffer)) in self.registers:
             return self.definitions.element(key, self.index(load.indices, point), point)
         if space_of(buffer) in ("global", "shared"):
-            return self.loaded(self.address(buffer, items(load.indices), point), point)
+            return self.loaded(
+                self.address(buffer, items(load.indices), point), point, bits_of(load.ty)
+            )
         return unknown(point.loop)
 
     def index(self, indices: Sequence[Expr], point: Point) -> Value:

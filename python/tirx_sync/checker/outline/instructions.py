@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from ...compiler.stock import table
 from .definitions import Point
-from .expressions import Expr, Expressions, bits_of, item, space_of
+from .expressions import Expr, Expressions, bits_of, item
 from .model import VECTORS, Kind
 from .values import Value, unknown
+from .writes import Writes, may_be_address, space_of
 
 
 class Effect(NamedTuple):
@@ -113,9 +114,16 @@ _HELPERS: dict[str, Callable[[Sequence[Expr]], list[Effect]]] = {
     "tirx.thread_return": lambda _: [Effect(Kind.EXIT, {})],
 }
 HELPERS = frozenset(_HELPERS)
+_READING_HELPERS = frozenset(
+    f"tirx.cuda.{name}"
+    for name in ("mbarrier_wait", "mbarrier_wait_acquire_cluster", "printf", "wait_until")
+)
 _MAY_SYNCHRONIZE = re.compile(
     r"bar(rier)?\b|barrier|syncthreads|syncwarp|fence|tcgen05|atom|acquire|release|relaxed|"
     r"\bsync\(|\b(red|st)\.|volatile\W*(\*|\w)|nvshmem|\btrap\b|\bexit\b"
+)
+_ONLY_READS = re.compile(
+    r"ld|prefetch|fence|mbarrier|multimem\.ld|cp\..*(prefetch|mbarrier\.arrive)"
 )
 _OWN_HELPER = re.compile(r"void tirx_sync_.*?((?:tcgen05|mbarrier|multimem)\.[\w.:]+) ", re.DOTALL)
 
@@ -130,6 +138,25 @@ def helper(name: str, args: Sequence[Expr]) -> list[Effect]:
     if name.startswith("tirx.nvshmem."):
         return [Effect(Kind.FOREIGN, {})]
     return _HELPERS[name](args) if name in _HELPERS else []
+
+
+def record_writes(
+    name: str, args: Sequence[Expr], writes: Writes, by_reference: Sequence[Expr]
+) -> None:
+    """Record the global memory that a call, which is not a PTX instruction, may write."""
+    text = getattr(args[0], "value", None) if args else None
+    text = text if isinstance(text, str) else ""
+    if text.startswith("runtime.cuTensorMapEncode"):
+        writes.derive(args[1], args[4])
+    elif name.startswith("tirx.nvshmem."):
+        writes.anywhere()  # Other GPUs run it too.
+    elif name not in _READING_HELPERS and not text.startswith("tirx_sync_"):
+        unseen = "call" in name
+        for arg in filter(may_be_address, args[:1] if "atomic" in name else args):
+            (writes.lend if unseen else writes.through)(arg)
+        for arg in by_reference:
+            if type(arg).__name__ == "TensorLoad":
+                writes.through(arg.source)
 
 
 def _inline_source(source: str, args: list[Expr]) -> list[Effect]:
@@ -156,6 +183,7 @@ class _Form(NamedTuple):
     operands: dict[str, int]
     outputs: list[int]
     predicate: int | None
+    targets: list[int]  # The addresses that it may write through.
 
 
 @functools.cache
@@ -170,17 +198,28 @@ def _form(name: str, strings: tuple[str, ...]) -> _Form:
     if "expect_tx" in tokens:
         names = {**names, "count": "bytes"}
     outputs: list[int] = []
-    operands, position = {}, 0
-    for slot, first, lanes in table.operand_layout(entry, table.mods(entry, tokens)):
+    operands, targets, position = {}, [], 0
+    mods = table.mods(entry, tokens)
+    for slot, first, lanes in table.operand_layout(entry, mods):
         present = sum(first + lane not in sunk for lane in range(lanes))
         if slot.rw != "r":
             outputs += range(position, position + present)
         elif slot.name in names and present:
             operands[names[slot.name]] = position
+        if slot.kind == "addr" and _may_write_global(opcode, slot, mods):
+            targets.append(position)
         position += present
     modifiers = {*opcode.split("."), *(["aligned"] if entry.ptx_name == "bar" else [])}
     predicate = position if "pred" in flags else None
-    return _Form(opcode, kind, frozenset(modifiers), operands, outputs, predicate)
+    return _Form(opcode, kind, frozenset(modifiers), operands, outputs, predicate, targets)
+
+
+def _may_write_global(opcode: str, slot: Any, mods: dict[str, str]) -> bool:
+    if _ONLY_READS.match(opcode) or slot.name == "src_mem":
+        return False
+    if slot.name == "tmap":
+        return mods.get("dst") == "global"
+    return table.operand_space(slot, mods) in ("", "global")
 
 
 @functools.cache
@@ -217,6 +256,15 @@ class Instruction:
         return [item(self._args, position) for position in self._form.outputs]
 
     @property
+    def targets(self) -> list[Expr]:
+        """The pointers, or tensor maps, through which it may write global memory."""
+        return [item(self._args, position) for position in self._form.targets]
+
+    @property
+    def is_multicast(self) -> bool:
+        return self._form.opcode.startswith("multimem")
+
+    @property
     def effects(self) -> list[Effect]:
         form = self._form
         if form.kind is None or (form.kind is Kind.LOAD and not form.modifiers & VECTORS):
@@ -233,7 +281,7 @@ class Instruction:
 
         if form.kind is Kind.LOAD:
             width = self.outputs[0].ty.dtype.bits // 8
-            return expressions.loaded(argument(0) + Value(output * width), point)
+            return expressions.loaded(argument(0) + Value(output * width), point, 8 * width)
         if stem == "mapa":
             return expressions.mapped(argument(0), argument(1))
         if stem == "elect" and output == 1:

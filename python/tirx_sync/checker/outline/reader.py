@@ -15,12 +15,13 @@ from ...compiler.source_lines import location
 from ...diagnostics import Location
 from . import instructions
 from .definitions import Point, Scope
-from .expressions import Expr, Expressions, identity, item, items, space_of
+from .expressions import Expr, Expressions, item, items
 from .instructions import Effect, Instruction
 from .launch import AXES, MAX_THREADS, TAGS, Launch
 from .model import JUMPS, Guard, Kernel, Kind, Loop, Op
 from .threads import Draft, If, Repeat, settle
 from .values import Symbol, Value, apply, unknown
+from .writes import identity, may_be_address, space_of
 
 Stmt = Any
 
@@ -30,6 +31,7 @@ _ADDRESS_CALLS = ("tirx.address_of", "tirx.buffer_data", "tirx.tvm_access_ptr", 
 # Expressions that are quicker to look at than to walk, for the calls that they do not have.
 _LEAVES = {"IntImm", "FloatImm", "Var", "TensorLoad"}
 _PAIRS = {"Add", "Sub", "Mul", "EQ", "NE", "LT", "BitwiseXor"}
+_ALLOCA = "tirx.tvm_stack_alloca"
 _ASSERTIONS = ("tirx.cuda.trap_when_assert_failed", "tirx.assume")
 
 
@@ -62,6 +64,7 @@ class _Reader:
         self.expressions = Expressions()
         self.launches: list[tuple[Launch, list[Draft], list[Callable[[], Value]]]] = []
         self._registers = self.expressions.registers
+        self._global = self.expressions.writes
         self._scope = self.expressions.entry.scope
         self._position = 0
         self._drafts: list[Draft] = []
@@ -299,6 +302,8 @@ class _Reader:
         self._calls_within(value, stmt)
         self._assign(stmt.var, self._later(value))
         self._escape(value)
+        if may_be_address(value) and getattr(getattr(value, "op", None), "name", "") != _ALLOCA:
+            self._global.derive(stmt.var, value)
 
     def _allocate(self, stmt: Stmt) -> None:
         buffer = stmt.buffer
@@ -311,6 +316,8 @@ class _Reader:
     def _declare(self, stmt: Stmt) -> None:
         self.expressions.declarations[identity(stmt.buffer)] = (stmt.data, self._here)
         self._escape(stmt.data)
+        if stmt.data is not None:
+            self._global.derive(stmt.buffer, stmt.data)
 
     def _write(self, buffer: Expr, element: Expr, read: Callable[[], Value] | None) -> None:
         """Record a write to the local ``buffer``: at the indices of ``element``, or anywhere."""
@@ -323,7 +330,9 @@ class _Reader:
         self._calls_within(value, stmt)
         if self._is_register(buffer):
             self._write(buffer, stmt, self._later(value))
-        elif self.expressions.volatile and self._root(buffer) in self.expressions.volatile:
+            return
+        self._global.store(stmt)
+        if self.expressions.volatile and self._root(buffer) in self.expressions.volatile:
             self._emit(Effect(Kind.STRONG, {}), stmt)
         elif effect := instructions.store(stmt, self._scope.lanes):
             self._emit(effect, stmt)
@@ -382,6 +391,10 @@ class _Reader:
     def _instruction(self, instruction: Instruction, stmt: Stmt) -> None:
         for effect in instruction.effects:
             self._emit(effect, stmt)
+        for target in instruction.targets:
+            if instruction.is_multicast:  # Any argument may be this GPU's own copy.
+                self._global.anywhere()
+            self._global.through(target)
         outputs, point = instruction.outputs, self._here
         if len(outputs) > 4:
             buffers = [output.source for output in outputs]
@@ -412,7 +425,9 @@ class _Reader:
         calls: list[Expr] = []
         tvm_ffi.structural_walk(expr, (tvm.ir.Call, calls.append))
         for call in calls:
-            if (name := getattr(call.op, "name", "")) in instructions.HELPERS:
+            if (name := getattr(call.op, "name", None)) is None:
+                self._foreign(stmt)
+            elif name in instructions.HELPERS:
                 self._helper(name, call, stmt)
 
     def _helper(self, name: str, call: Expr, stmt: Stmt) -> None:
@@ -425,6 +440,7 @@ class _Reader:
         for arg in by_reference:
             if type(arg).__name__ == "TensorLoad":
                 self._write(arg.source, arg, None)
+        instructions.record_writes(name, args, self._global, by_reference)
         for buffer in map(_pointee, args):
             if self._is_register(buffer):
                 self._write(buffer, None, None)
@@ -435,12 +451,15 @@ class _Reader:
         for effect in instructions.tile_primitive(stmt):
             self._emit(effect, stmt)
         self._writes += 1
+        if (result := next(instructions.regions(stmt), None)) is not None:
+            self._global.through(result)
         for region in instructions.regions(stmt):
             if self._is_register(region.source):
                 self._write(region.source, None, None)
 
     def _foreign(self, stmt: Stmt) -> None:
         self._emit(instructions.UNSEEN, stmt)
+        self._global.anywhere()
 
 
 def _takes_references(source: str) -> bool:

@@ -14,6 +14,8 @@ import numpy as np
 Number = Any
 Role = Literal["input", "counter", "buffer", "mapped", "load", "apply", "unknown"]
 _NO_SYMBOLS: frozenset[Symbol] = frozenset()
+WRITTEN = "written"
+"""The key of a ``load`` of global memory that the function itself may write."""
 
 
 class Symbol:
@@ -146,6 +148,10 @@ class Value:
     @property
     def decidable(self) -> bool:
         return all(symbol.decidable for symbol in self.terms)
+
+    @property
+    def reads_written(self) -> bool:
+        return any(leaf.key is WRITTEN for leaf in self.leaves)
 
     @property
     def uniform(self) -> bool:
