@@ -59,14 +59,23 @@ def _install() -> None:
     from .compiler import layouts, overlay, pipeline, wheels
     from .intrinsics import (  # noqa: F401  (importing a family registers it)
         barrier,
+        bulk,
+        cp_async,
         descriptors,
         kernel,
+        launch_control,
+        loads,
+        matrix_moves,
         mbarrier,
         mma,
         multimem,
         red,
+        renamed,
         semaphore,
+        stores,
         tcgen05,
+        tma,
+        wgmma,
     )
 
     overlay.install()

@@ -71,9 +71,14 @@ class Feature:
 
 
 SM70 = Feature(("sm_70",))
+SM75 = Feature(("sm_75",))
 SM80 = Feature(("sm_80",))
 FP8 = Feature(("sm_89",))
 SM90 = Feature(("sm_90",))
+WGMMA = Feature(("sm_90a",))
+SM100 = Feature(("sm_100",))
+BLACKWELL_SPECIFIC = Feature(("sm_100a", "sm_100f", "sm_110a", "sm_110f", "sm_120a", "sm_120f"))
+SETMAXNREG = Feature(("sm_90a", *BLACKWELL_SPECIFIC.targets))
 TCGEN05 = Feature(("sm_100a", "sm_103a", "sm_110a", "sm_100f", "sm_110f"))
 TCGEN05_SHIFT = Feature(("sm_100a", "sm_103a", "sm_110a"))
 TCGEN05_SPARSE_FP4 = TCGEN05_SHIFT

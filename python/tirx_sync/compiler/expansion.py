@@ -22,7 +22,7 @@ from ..arch import Arch, Feature
 Expr: TypeAlias = Any
 """A TVM expression, or a Python number that stands for one."""
 Code: TypeAlias = Any
-"""A statement, a call, ``None``, or a list of these."""
+"""A statement, a call, ``None``, or a list of these. Or one expression, the call's value."""
 Request = Literal["cooperative", "no_restrict", "shared_scratch", "strict_tmem"]
 """What a rule may ask of the kernel as a whole."""
 
@@ -47,17 +47,22 @@ class Expansion:
     requests: set[Request] = field(default_factory=set)
     prologue: list[tirx.Stmt] = field(default_factory=list)
 
-    def run(self, rule: Callable[[], Code], *, returns_value: bool) -> Any:
+    def run(self, rule: Callable[[], Code]) -> Any:
         """The expression or the statement that ``rule`` makes."""
         token = _current.set(self)
         try:
             code = rule()
-            return code if returns_value else _block([self.prologue, code])
+            return code if is_value(code) else _block([self.prologue, code])
         finally:
             _current.reset(token)
 
 
 _current: contextvars.ContextVar[Expansion] = contextvars.ContextVar("tirx_sync.expansion")
+
+
+def is_value(code: Code) -> bool:
+    """Whether ``code`` is an expression that gives something, and no statement or void call."""
+    return isinstance(code, tvm.ir.Expr) and str(getattr(code.ty, "dtype", "")) not in ("", "void")
 
 
 def target() -> Arch | None:
@@ -108,7 +113,22 @@ def ptx(opcode: str, *operands: Expr, pred: Expr = None) -> tvm.ir.Call:
     return STOCK_PTX[opcode](*operands, pred=pred)
 
 
-_C_TYPES = {"r": "uint32_t", "l": "uint64_t"}
+C_OPERANDS = {
+    "int32": ("int32_t", "r"),
+    "int64": ("int64_t", "l"),
+    "uint32": ("uint32_t", "r"),
+    "uint64": ("uint64_t", "l"),
+    "float32": ("float", "f"),
+    "float64": ("double", "d"),
+}
+"""The C type of a register of each dtype, and its constraint in inline PTX."""
+
+
+def _c_operand(operand: Expr) -> tuple[str, str]:
+    if isinstance(operand.ty, tvm.ir.PointerType):
+        return "const void*", "l"
+    dtype = operand.ty.dtype
+    return C_OPERANDS.get(str(dtype)) or C_OPERANDS["uint64" if dtype.bits == 64 else "uint32"]
 
 
 def asm(
@@ -118,37 +138,46 @@ def asm(
     outputs: Sequence[Expr] = (),
     flag: Expr = None,
     pred: Expr = None,
+    returns: str = "",
 ) -> tvm.ir.Call:
-    """An instruction that TVM lacks, as a CUDA helper.
+    """An instruction that TVM lacks, or has only as a statement, as a CUDA helper.
 
     Each ``$`` in ``template`` is the next of ``outputs``, then of ``inputs``; ``?`` is ``flag``
-    as a predicate. Operands are 32-bit or 64-bit integers, or pointers.
+    as a predicate. Operands are of 32 or 64 bits, or pointers. If it ``returns`` a dtype, the
+    first ``$`` is the call's value. A ``"bool"`` is a predicate, and comes back as a uint32.
     """
     conditions = {
         name: value for name, value in (("flag", flag), ("run", pred)) if value is not None
     }
     operands = [*outputs, *inputs, *(tirx.Cast("uint32", c) for c in conditions.values())]
-    parameters, constraints = [], []
+    result = "uint32" if returns == "bool" else returns
+    result_type, letter = C_OPERANDS[result] if result else ("void", "")
+    parameters, constraints = [], [f'"={letter}"(result)'] if result else []
+    written = len(constraints) + len(outputs)
     for i, operand in enumerate(operands):
-        pointer = isinstance(operand.ty, tvm.ir.PointerType)
-        letter = "l" if pointer or operand.ty.dtype.bits == 64 else "r"
-        written = i < len(outputs)
-        parameters.append(f"{'const void*' if pointer else _C_TYPES[letter]}{'&' * written} a{i}")
-        constraints.append(f'"{"=" * written}{letter}"(a{i})')
-    numbers = iter(range(len(operands)))
+        (c_type, letter), is_output = _c_operand(operand), i < len(outputs)
+        parameters.append(f"{c_type}{'&' * is_output} a{i}")
+        constraints.append(f'"{"=" * is_output}{letter}"(a{i})')
+    numbers = iter(range(len(constraints)))
     text = re.sub(r"\$", lambda _: f"%{next(numbers)}", template).replace("?", "flag")
     setup = "".join(f".reg .pred {c}; setp.ne.b32 {c}, %{next(numbers)}, 0;\\n" for c in conditions)
-    guard = "@run " if pred is not None else ""
-    name = "tirx_sync_" + re.sub(r"\W+", "_", f"{opcode} {guard}{text.replace('[', 'm')}").strip(
-        "_"
+    line = f"{'@run ' if pred is not None else ''}{opcode} {text};"
+    name = "tirx_sync_" + re.sub(r"\W+", "_", line.replace("[", "m")).strip("_")
+    # TVM keeps one source for each name.
+    types = [result, *(parameter.split()[-2] for parameter in parameters)]
+    name += "_" + re.sub(r"\W", "", "_".join(filter(None, types)))
+    if returns == "bool":
+        line = f".reg .pred done; {line.replace('%0', 'done')} selp.u32 %0, 1, 0, done;"
+    body = (
+        f'  asm volatile("{{\\n{setup}{line}\\n}}"\n'
+        f"    : {', '.join(constraints[:written])}\n"
+        f'    : {", ".join(constraints[written:])} : "memory");\n'
     )
-    source = (
-        f"__forceinline__ __device__ void {name}({', '.join(parameters)}) {{\n"
-        f'  asm volatile("{{\\n{setup}{guard}{opcode} {text};\\n}}"\n'
-        f"    : {', '.join(constraints[: len(outputs)])}\n"
-        f'    : {", ".join(constraints[len(outputs) :])} : "memory");\n}}\n'
-    )
-    return cuda.cuda_func_call(name, *operands, source_code=source)
+    if result:
+        body = f"  {result_type} result;\n{body}  return result;\n"
+    head = f"__forceinline__ __device__ {result_type} {name}"
+    source = f"{head}({', '.join(parameters)}) {{\n{body}}}\n"
+    return cuda.cuda_func_call(name, *operands, source_code=source, return_type=result or "void")
 
 
 def scratch(dtype: str, count: int = 1, scope: Literal["local", "shared"] = "local") -> tirx.Buffer:

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from ..arch import Arch
 from ..diagnostics import Finding, SyncError
-from .expansion import Expansion, Request, with_span
+from .expansion import Expansion, Request, is_value, with_span
 from .registry import INTRINSICS, Intrinsic
 
 REQUESTS = "tirx_sync.requests"
@@ -20,6 +20,7 @@ _LAUNCH_PARAMS = "tirx.kernel_launch_params"
 _COOPERATIVE = "tirx.use_cooperative_launch"
 _NO_GPU = "sm_50"  # What Target("cuda") falls back to.
 _SWIZZLE_ALIGNMENT = 1024
+_EVALUATED_ONCE = (tirx.Bind, tirx.BufferStore, tirx.Evaluate, tirx.For, tirx.IfThenElse)
 
 
 def target_arch(func: tirx.PrimFunc) -> Arch | None:
@@ -43,16 +44,50 @@ def _intrinsic_of(node: Any) -> Intrinsic | None:
     return None
 
 
-def _uses_intrinsics(func: tirx.PrimFunc) -> bool:
+def _intrinsics_in(node: Any) -> list[Intrinsic]:
     calls: list[tvm.ir.Call] = []
-    tvm_ffi.structural_walk(func.body, (tvm.ir.Call, calls.append))
-    return any(map(_intrinsic_of, calls))
+    tvm_ffi.structural_walk(node, (tvm.ir.Call, calls.append))
+    return list(filter(None, map(_intrinsic_of, calls)))
+
+
+def _bind_once(stmt: tirx.Stmt) -> tirx.Stmt:
+    """Give each ``once`` call of a statement a variable, as TVM repeats the operands of ``//``.
+
+    A call that the statement may skip stays where it is.
+    """
+    binds: list[tirx.Stmt] = []
+
+    def keep(node: Any, _: tvm_ffi.StructuralMutator) -> Any:
+        return node
+
+    def bind(call: tvm.ir.Call, mutator: tvm_ffi.StructuralMutator) -> Any:
+        if getattr(call.op, "name", "") == "prim.if_then_else":
+            return call
+        call = mutator.default_mutate(call)
+        if not ((intrinsic := _intrinsic_of(call)) and intrinsic.once):
+            return call
+        binds.append(tirx.Bind(var := tirx.Var("sync_old", call.ty), call, stmt.span))
+        return var
+
+    def own_expressions(node: tirx.Stmt, mutator: tvm_ffi.StructuralMutator) -> tirx.Stmt:
+        return mutator.default_mutate(node) if node.same_as(stmt) else node
+
+    rules = [
+        (tirx.Stmt, own_expressions),
+        ((tirx.And, tirx.Or, tirx.Select), keep),
+        (tvm.ir.Call, bind),
+    ]
+    rest = tvm_ffi.structural_mutate(stmt, rules)
+    return tirx.SeqStmt([*binds, rest]) if binds else stmt
 
 
 def lower_func(func: tirx.PrimFunc, arch: Arch | None) -> tirx.PrimFunc:
     """``func`` in TVM's own ops. A kernel that has no intrinsic is returned as it is."""
-    if not _uses_intrinsics(func):
+    if not (used := _intrinsics_in(func.body)):
         return func
+    body = func.body
+    if any(intrinsic.once for intrinsic in used):
+        body = tvm_ffi.structural_map(body, (_EVALUATED_ONCE, _bind_once), order="post")
     requests: set[Request] = set()
     findings: list[Finding] = []  # An exception would lose its type on the way out through C++.
 
@@ -60,7 +95,7 @@ def lower_func(func: tirx.PrimFunc, arch: Arch | None) -> tirx.PrimFunc:
         is_statement = isinstance(node, tirx.Evaluate)
         call = node.value if is_statement else node
         intrinsic = _intrinsic_of(call)
-        if intrinsic is None or bool(intrinsic.returns) == is_statement:
+        if intrinsic is None or is_value(call) == is_statement:
             return node
         span = call.span or node.span
         try:
@@ -68,10 +103,10 @@ def lower_func(func: tirx.PrimFunc, arch: Arch | None) -> tirx.PrimFunc:
         except ValueError as error:
             findings.append(intrinsic.finding(error, span))
             return node
-        return code if is_statement else with_span(code, span)
+        return with_span(code, span) if isinstance(code, tvm.ir.Call) else code
 
     body = tvm_ffi.structural_map(
-        func.body, [(tirx.Evaluate, expand), (tvm.ir.Call, expand)], order="post"
+        body, [(tirx.Evaluate, expand), (tvm.ir.Call, expand)], order="post"
     )
     if findings:
         raise SyncError(*dict.fromkeys(findings))

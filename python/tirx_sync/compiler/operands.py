@@ -262,6 +262,24 @@ def registers(name: str, value: Any) -> Registers:
     return Registers(buffer, start, math.prod(sizes) * buffer.dtype.lanes)
 
 
+def registers_at(name: str, pointer: Any, bits: int) -> Registers:
+    """The ``bits`` of a local buffer that start at ``pointer``, or at an element or a slice."""
+    start = pointer
+    if not isinstance(pointer, tvm.ir.TensorLoad | tvm.ir.TensorRegion):
+        found = _describe(pointer)
+        if found and _op_name(found.expr) == "tirx.address_of":
+            start = found.expr.args[0]
+    first = registers(name, start)
+    unit, room = bits_of(first.dtype), math.prod(first.buffer.shape) - first.start
+    if bits % unit:
+        raise BrokenRule(f"{name} gets {bits} bits, which is no whole number of {first.dtype}")
+    if isinstance(pointer, tvm.ir.TensorRegion) and first.bits != bits:
+        raise BrokenRule(f"{name} must be {bits} bits, got {first}")
+    if tvm.sym.Analyzer().can_prove(room * unit * first.buffer.dtype.lanes < bits):
+        raise BrokenRule(f"{bits} bits at {name} run past the end of {show(first.buffer)}")
+    return Registers(first.buffer, first.start, bits // unit)
+
+
 def _scalar(name: str, value: Any, dtype: str) -> Expr:
     """``value`` as ``dtype``. Literals adapt; integers may change sign or widen."""
     given = dtype_of(value)

@@ -10,7 +10,7 @@ from typing import Any
 from tvm.tirx.script.builder.ir import register_script_namespace
 
 from .expansion import STOCK_PTX
-from .registry import INTRINSICS, Intrinsic
+from .registry import INTRINSICS, RENAMED, Intrinsic, trace_error
 
 # The last argument of a printed stock call. Stock drops any other string in that place.
 _MARKER = re.compile(r"((pred|keep|[ps]\d+),?)*")
@@ -23,6 +23,7 @@ class _Name:
         self._path = path
         self._stock = stock
         self._intrinsic: Intrinsic | None = None
+        self._spelling = ""
 
     def _child(self, name: str) -> _Name:
         if name not in vars(self):
@@ -40,15 +41,20 @@ class _Name:
         raise AttributeError(f"{self._path} has no {name!r}; it has {self._ours() or 'no parts'}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._intrinsic is None:
-            if self._stock is None:
-                raise TypeError(f"{self._path} is not an instruction; it has {self._ours()}")
-            return self._stock(*args, **kwargs)
-        dropped = args and isinstance(args[-1], str) and not _MARKER.fullmatch(args[-1])
-        if self._stock is not None and not dropped:
-            with contextlib.suppress(AttributeError, TypeError, ValueError):
+        last = args[-1] if args else None
+        is_printed = isinstance(last, str) and _MARKER.fullmatch(last)
+        if self._stock is not None:
+            if not (self._intrinsic or self._spelling):
                 return self._stock(*args, **kwargs)
-        return self._intrinsic(*args, **kwargs)
+            if is_printed or not isinstance(last, str):
+                with contextlib.suppress(AttributeError, TypeError, ValueError):
+                    return self._stock(*args, **kwargs)
+        if self._intrinsic is not None:
+            return self._intrinsic(*args, **kwargs)
+        if self._spelling:
+            message = f"{self._path}: TVM 0.27 has no such call; it spells it like {self._spelling}"
+            raise trace_error(message)
+        raise TypeError(f"{self._path} is not an instruction; it has {self._ours()}")
 
     def __dir__(self) -> list[str]:
         return sorted({*self._ours(), *(() if self._stock is None else dir(self._stock))})
@@ -67,10 +73,17 @@ def install() -> None:
     # Registering walks every attribute, for names that TVM has already taken from its own object.
     register_script_namespace("ptx", root)
     root._stock = STOCK_PTX
+
+    def at(path: str) -> _Name:
+        name: _Name = root
+        for part in path.split("."):
+            name = name._child(part)
+        return name
+
     for intrinsic in INTRINSICS.values():
         setattr(root, intrinsic.printed_name, intrinsic.parse)
-        name: _Name = root
-        for part in intrinsic.path.split("."):
-            name = name._child(part)
+        name = at(intrinsic.path)
         name._intrinsic = intrinsic
         functools.update_wrapper(name, intrinsic.rule)
+    for path, spelling in RENAMED.items():
+        at(path)._spelling = spelling

@@ -12,6 +12,7 @@ from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 
 from . import options, source_lines, tensor_maps
 from .lowering import lower_func, requests_of, target_arch
+from .tmem_buffers import resolve_loaded_addresses
 
 Check = Callable[[tirx.PrimFunc, options.CheckMode], None]
 
@@ -26,7 +27,7 @@ def _prepare(func: tirx.PrimFunc, check: Check) -> tirx.PrimFunc:
         from .watchdog import bound_waits
 
         func = bound_waits(func, limit_ms)
-    return source_lines.add_marks(func)
+    return resolve_loaded_addresses(source_lines.add_marks(func))
 
 
 def _drop_restrict(mod: tvm.IRModule, hosts: list[str]) -> tvm.IRModule:

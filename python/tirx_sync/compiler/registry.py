@@ -15,12 +15,14 @@ from tvm.script.ir_builder import IRBuilder
 from .. import rules
 from ..arch import Feature
 from ..diagnostics import Finding, SyncError
-from .expansion import BrokenRule, Code, Expansion, require
+from .expansion import BrokenRule, Code, Expansion, is_value, require
 from .operands import plain
 from .source_lines import location
 
 INTRINSICS: dict[str, Intrinsic] = {}
 """Every intrinsic, by the name of its op."""
+RENAMED: dict[str, str] = {}
+"""For the path of each call of TVM 0.26 that is not an intrinsic, its spelling in TVM 0.27."""
 
 
 class TraceError(SyncError, tvm.error.DiagnosticError):
@@ -89,12 +91,12 @@ class Intrinsic:
     """``T.ptx.<path>``. Its op holds the rule's named arguments in order, then any others."""
 
     def __init__(
-        self, path: str, rule: Callable[..., Code], needs: Feature | None, returns: str
+        self, path: str, rule: Callable[..., Code], needs: Feature | None, once: bool
     ) -> None:
         self.path = path
         self.rule = rule
         self.needs = needs
-        self.returns = returns
+        self.once = once
         self.printed_name = "sync_" + path.replace(".", "_")
         self.op_name = f"tirx.ptx.{self.printed_name}"
 
@@ -124,10 +126,12 @@ class Intrinsic:
     def _trace(self, arguments: list[tuple[str, Any]]) -> tvm.ir.Call:
         try:
             args = [_encode(name, value) for name, value in arguments]
-            self.expand(args, Expansion())
+            code = self.expand(args, Expansion())
         except ValueError as error:
             raise TraceError(self.finding(error, traced_span())) from None
-        return tvm.ir.Call(tvm.ir.Op.get(self.op_name), args, ret_ty=self.returns)
+        return tvm.ir.Call(
+            tvm.ir.Op.get(self.op_name), args, ret_ty=code.ty if is_value(code) else ""
+        )
 
     def expand(self, args: Sequence[Any], expansion: Expansion) -> Any:
         """Run the rule on a call's arguments. Raises ``ValueError`` if they break it."""
@@ -141,7 +145,7 @@ class Intrinsic:
                 require(self.needs)
             return self.rule(*positional, *values[len(named) :], **keywords)
 
-        return expansion.run(run, returns_value=bool(self.returns))
+        return expansion.run(run)
 
     def finding(self, error: ValueError, span: tvm.ir.Span | None) -> Finding:
         broken = error if isinstance(error, BrokenRule) else BrokenRule(str(error))
@@ -171,16 +175,17 @@ class Intrinsic:
 
 
 def intrinsic(
-    path: str, *, needs: Feature | None = None, returns: str = ""
+    path: str, *, needs: Feature | None = None, once: bool = False
 ) -> Callable[[Callable[..., Code]], Intrinsic]:
     """Declare ``T.ptx.<path>``.
 
     The decorated rule has the intrinsic's signature and documentation. It checks its arguments
-    and returns the code that stands for the call: an expression of dtype ``returns``, if given.
+    and returns the code that stands for the call. ``once`` marks a call that gives a value and
+    writes memory, so that TVM must not repeat it.
     """
 
     def declare(rule: Callable[..., Code]) -> Intrinsic:
-        declared = Intrinsic(path, rule, needs, returns)
+        declared = Intrinsic(path, rule, needs, once)
         declared.register()
         return declared
 

@@ -10,12 +10,14 @@ from tvm.backend.cuda.op import cuda_mov_sreg as mov_sreg
 from tvm.backend.cuda.op import cuda_tcgen05_encode_matrix_descriptor as encode_matrix_descriptor
 from tvm.backend.cuda.op import cuda_wait_until as wait_until
 from tvm.backend.cuda.op import cuda_warp_sync as warp_sync
+from tvm.backend.cuda.op import cuda_wgmma_encode_matrix_descriptor as encode_wgmma_descriptor
 from tvm.backend.cuda.ptx import table
 
 __all__ = [
     "cta_sync",
     "elect_sync",
     "encode_matrix_descriptor",
+    "encode_wgmma_descriptor",
     "func_call",
     "get_tmem_addr",
     "mbarrier_wait",

@@ -103,7 +103,7 @@ def bound_waits(func: tirx.PrimFunc, limit_ms: float) -> tirx.PrimFunc:
 
 
 def _build(original: tirx.Stmt, rule: Any, *args: Any) -> tirx.Stmt:
-    return Expansion(span=original.span).run(lambda: rule(*args), returns_value=False)
+    return Expansion(span=original.span).run(lambda: rule(*args))
 
 
 def _wait_until(

@@ -1,4 +1,4 @@
-"""Fences, the cluster barrier, and finding one thread or another CTA's shared memory."""
+"""Fences, named and cluster barriers, and finding one thread or another CTA's shared memory."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from ..compiler import stock
 from ..compiler.expansion import BrokenRule, Code, Expr, dotted, ptx, require
 from ..compiler.operands import address, choice, flag, integer
 from ..compiler.registry import intrinsic
+from .group import Group
 from .ordering import Scope, check_scope, reads_shared_data
 
 CLUSTER_RANKS = range(16)
@@ -92,6 +93,44 @@ def mbarrier_init() -> Code:
     return ptx("fence.mbarrier_init.release.cluster")
 
 
+def _named(opcode: str, name_bar_id: Expr, thread_count: Expr) -> Code:
+    group = Group.parse((name_bar_id, thread_count))
+    return ptx(opcode, group.barrier, group.threads)
+
+
+@intrinsic("bar.sync")
+def bar_sync(name_bar_id: Expr, thread_count: Expr) -> Code:
+    """Wait, with the whole warp, until ``thread_count`` threads have reached a named barrier.
+
+    Examples
+    --------
+    >>> T.ptx.bar.sync(1 + warpgroup, 128)
+    """
+    return _named("bar.sync", name_bar_id, thread_count)
+
+
+@intrinsic("bar.arrive")
+def bar_arrive(name_bar_id: Expr, thread_count: Expr) -> Code:
+    """Count this warp among a named barrier's ``thread_count`` threads, and go on.
+
+    Examples
+    --------
+    >>> T.ptx.bar.arrive(1 + warpgroup, 256)
+    """
+    return _named("bar.arrive", name_bar_id, thread_count)
+
+
+@intrinsic("barrier.sync", needs=SM70)
+def barrier_sync(name_bar_id: Expr, thread_count: Expr) -> Code:
+    """As ``bar.sync``, but the lanes of a warp may come by different paths.
+
+    Examples
+    --------
+    >>> T.ptx.barrier.sync(1 + warpgroup, 128)
+    """
+    return _named("barrier.sync", name_bar_id, thread_count)
+
+
 @intrinsic("barrier.cluster.arrive", needs=SM90)
 def cluster_arrive(sem: Literal["", "release", "relaxed"] = "", aligned: bool = True) -> Code:
     """Arrive at the cluster's barrier. It releases unless ``sem="relaxed"``.
@@ -123,7 +162,7 @@ def cluster_wait(acquire: bool = False, aligned: bool = True) -> Code:
     return ptx(dotted("barrier.cluster.wait", *modifiers))
 
 
-@intrinsic("elect_sync", needs=SM90, returns="uint32")
+@intrinsic("elect_sync", needs=SM90)
 def elect_sync() -> Code:
     """Nonzero in one lane of the warp, all of whose lanes must make the call.
 
@@ -135,7 +174,7 @@ def elect_sync() -> Code:
     return stock.elect_sync()
 
 
-@intrinsic("map_shared_rank", needs=SM90, returns="uint64")
+@intrinsic("map_shared_rank", needs=SM90)
 def map_shared_rank(ptr: Expr, rank: Expr) -> Code:
     """The generic address of ``ptr``'s place in the shared memory of the cluster's CTA ``rank``.
 

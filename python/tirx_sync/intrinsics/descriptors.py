@@ -43,6 +43,22 @@ def _store(desc: Expr, bits: int) -> Code:
     return assign(element_at("desc", desc, "uint32"), tirx.const(bits, "uint32"))
 
 
+def matrix_operands(
+    desc: Expr, addr: Expr, ldo: Expr, sdo: Expr, swizzle: Expr, swizzles: range
+) -> list[Expr]:
+    """The checked operands of an encoder of shared-memory descriptors."""
+    tile = address("addr", addr, "shared")
+    if not tile.is_pointer:
+        raise BrokenRule("addr must be a pointer, got a 32-bit shared address")
+    return [
+        tirx.address_of(element_at("desc", desc, "uint64")),
+        tile.expr,
+        integer("ldo", ldo, "int32", _OFFSETS),
+        integer("sdo", sdo, "int32", _OFFSETS),
+        integer("swizzle", swizzle, "int32", swizzles),
+    ]
+
+
 @intrinsic("tcgen05.encode_matrix_descriptor")
 def encode_matrix_descriptor(desc: Expr, addr: Expr, ldo: Expr, sdo: Expr, swizzle: Expr) -> Code:
     """Write to ``desc``, a uint64, the descriptor of the shared-memory tile at ``addr``.
@@ -55,16 +71,7 @@ def encode_matrix_descriptor(desc: Expr, addr: Expr, ldo: Expr, sdo: Expr, swizz
     >>> desc = T.alloc_local((1,), "uint64")
     >>> T.ptx.tcgen05.encode_matrix_descriptor(desc.data, A.ptr_to([0, 0]), 1, 64, swizzle=3)
     """
-    tile = address("addr", addr, "shared")
-    if not tile.is_pointer:
-        raise BrokenRule("addr must be a pointer, got a 32-bit shared address")
-    return stock.encode_matrix_descriptor(
-        tirx.address_of(element_at("desc", desc, "uint64")),
-        tile.expr,
-        integer("ldo", ldo, "int32", _OFFSETS),
-        integer("sdo", sdo, "int32", _OFFSETS),
-        integer("swizzle", swizzle, "int32", range(5)),
-    )
+    return stock.encode_matrix_descriptor(*matrix_operands(desc, addr, ldo, sdo, swizzle, range(5)))
 
 
 @intrinsic("tcgen05.encode_instr_descriptor")

@@ -16,6 +16,7 @@ from ..compiler.expansion import (
     BrokenRule,
     Code,
     Expr,
+    asm,
     dotted,
     ptx,
     require,
@@ -32,23 +33,11 @@ from .ordering import reads_shared_data
 Space = Literal["shared", "shared::cta", "shared::cluster"]
 Scope = Literal["cta", "cluster"]
 
-_TRY_WAIT_ONCE = r"""
-__forceinline__ __device__ uint32_t tirx_sync_mbarrier_try_wait_once(
-    uint32_t bar, uint32_t phase, uint32_t ticks) {
-  uint32_t done;
-  asm volatile("{\n.reg .pred p;\n"
-    "mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2, %3;\n"
-    "selp.u32 %0, 1, 0, p;\n}"
-    : "=r"(done) : "r"(bar), "r"(phase), "r"(ticks) : "memory");
-  return done;
-}
-"""
 
-
-def barrier_address(bar: Expr) -> Address:
-    pointer = address("bar", bar, "shared", rule="mbarrier-space")
+def barrier_address(bar: Expr, name: str = "bar") -> Address:
+    pointer = address(name, bar, "shared", rule="mbarrier-space")
     if pointer.dtype not in (None, "uint64", "int64", "uint8", "int8"):
-        raise BrokenRule(f"bar must point to a uint64, got a pointer to {pointer.dtype}")
+        raise BrokenRule(f"{name} must point to a uint64, got a pointer to {pointer.dtype}")
     return pointer
 
 
@@ -277,7 +266,7 @@ def try_wait_acquire_cluster(bar: Expr, phase: Expr) -> Code:
     return _wait(bar, phase, "cluster")
 
 
-@intrinsic("mbarrier.try_wait_once", needs=SM90, returns="uint32")
+@intrinsic("mbarrier.try_wait_once", needs=SM90)
 def try_wait_once(bar: Expr, phase: Expr, ticks: Expr) -> Code:
     """1 if the phase of parity ``phase`` completes within about ``ticks`` ns, else 0.
 
@@ -286,11 +275,9 @@ def try_wait_once(bar: Expr, phase: Expr, ticks: Expr) -> Code:
     >>> ready: T.uint32 = T.ptx.mbarrier.try_wait_once(bar.ptr_to([0]), 0, 1000)
     """
     limit = integer("ticks", ticks, "uint32", range(2**32))
-    return stock.func_call(
-        "tirx_sync_mbarrier_try_wait_once",
-        *(barrier_address(bar).shared, _parity(phase), limit),
-        source_code=_TRY_WAIT_ONCE,
-        return_type="uint32",
+    operands = barrier_address(bar).shared, _parity(phase), limit
+    return asm(
+        "mbarrier.try_wait.parity.shared::cta.b64", "$, [$], $, $", *operands, returns="bool"
     )
 
 
@@ -317,3 +304,28 @@ def test_wait(
         reads_shared_data()
     opcode = dotted("mbarrier.test_wait.parity", ordering, "shared::cta.b64")
     return ptx(opcode, *done.words("uint32"), barrier_address(bar).expr, _parity(phase))
+
+
+@intrinsic("mbarrier_test_wait_parity", needs=SM80)
+def test_wait_parity(
+    barrier: Expr,
+    phase: Expr,
+    *,
+    sem: Literal["", "acquire", "relaxed"] = "",
+    scope: Scope | Literal[""] = "",
+    space: Literal["shared", "shared::cta"] = "shared::cta",
+) -> Code:
+    """What ``mbarrier.test_wait`` would leave in its ``dst``, as a uint32 expression.
+
+    Examples
+    --------
+    >>> while T.ptx.mbarrier_test_wait_parity(bar.ptr_to([0]), 0) == 0:
+    ...     pass
+    """
+    ordering = _ordering(sem, scope, ("acquire", "relaxed"))
+    if sem != "relaxed":
+        reads_shared_data()
+    choice("space", space, ("shared", "shared::cta"))
+    operands = barrier_address(barrier, "barrier").shared, _parity(phase)
+    opcode = dotted("mbarrier.test_wait.parity", ordering, space, "b64")
+    return asm(opcode, "$, [$], $", *operands, returns="bool")

@@ -10,7 +10,7 @@ import tirx_sync
 from support.scaffold import kernel_of
 from tirx_sync import SyncError
 
-P, G5 = T.ptx, T.ptx.tcgen05
+P, G5, TMA = T.ptx, T.ptx.tcgen05, T.ptx.cp_async.bulk.tensor
 F16 = {"d_dtype": "float32", "a_dtype": "float16", "b_dtype": "float16"}
 FP8_B = {"a_dtype": "float8_e5m2", "b_dtype": "float8_e4m3fn", "K": 32, "trans_b": True}
 INT8_B = FP8_B | {"d_dtype": "int32", "a_dtype": "int8", "b_dtype": "uint8"}
@@ -25,6 +25,12 @@ def scaled_idesc(o, **changes):
     scales = dict.fromkeys(("sfa_dtype", "sfb_dtype"), "float8_e8m0fnu")
     rest = {"sfa_tmem_addr": 0, "sfb_tmem_addr": 4, "M": 128, "trans_a": False}
     return G5.encode_instr_descriptor_block_scaled(o.u32, **F16 | scales | rest | changes)
+
+
+def wgmma(o, **changes):
+    options = {"M": 64, "N": 8, "K": 16, "in_dtype": "float16", "out_dtype": "float32"}
+    options |= {"transA": False, "transB": False, "scaleA": 1, "scaleB": 1, "scaleD": True}
+    return P.wgmma.mma_async.ss(o.u64, o.u64, o.regs("float32", 4), **options | changes)
 
 
 def mma(o, *lanes, **changes):
@@ -101,6 +107,32 @@ BAD_CALLS = [
     (lambda o: scaled_idesc(o, **FP8_B, N=40), "multiple of 16 from 16 to 256, got 40"),
     (lambda o: idesc(o, **FP8_B | {"b_dtype": "float6_e2m3fn"}), "trans_b needs elements of 8"),
     (lambda o: P.fence.proxy_tensormap("acquire"), "sem='acquire' and no addr"),
+    (lambda o: P.cp_async(o.bar, o.word, 12), "cp_size must be 4, 8 or 16, got 12"),
+    (lambda o: P.cp_async(o.word, o.word, 16), "dst_ptr must point to shared memory, got global"),
+    (lambda o: P.cp_async(o.bar, o.word, 4, cache_hint="evict_last", cache_policy=0), "policy too"),
+    (lambda o: P.cp_async.wait_group(-1), "num must be from 0"),
+    (lambda o: P.cp_async_bulk_g2s_cta(o.bar, o.word, 2**20, o.bar), "to 1048560, got 1048576"),
+    (lambda o: P.cp_async_bulk_g2s_cta(o.bar, o.word, 16, o.word), "[mbarrier-space]"),
+    (lambda o: P.cp_async_bulk_g2s_cluster(o.bar, o.word, 16, o.bar, cta_mask=3), "multicast=True"),
+    (lambda o: P.cp_async_bulk_s2g(o.word, o.bar, 16, byte_mask=1), "needs cp_mask=True"),
+    (lambda o: TMA.s2g(2, o.bar, o.word, "", 0), "dim=2 takes 2 coordinates, got 1"),
+    (lambda o: TMA.s2g(1, o.bar, o.bar, "", 0), "tensormap_addr must point to global memory"),
+    (lambda o: TMA.prefetch(1, o.word, "", 1.5), "coords must be an integer"),
+    (lambda o: TMA.g2s_cluster(1, o.bar, o.bar, o.word, 3, 1, "", 0, multicast=False), "0b11 does"),
+    (lambda o: wgmma(o, N=16), "N=16 takes 8 registers of float32 accumulators, got 4"),
+    (lambda o: wgmma(o, K=32), "[mma-shape]"),
+    (lambda o: wgmma(o, out_dtype="float16"), "must be float16, like out_dtype"),
+    (lambda o: wgmma(o, scaleA=0.5), "scaleA must be 1 or -1, got 0.5"),
+    (lambda o: P.wgmma.encode_matrix_descriptor(o.u64, o.bar, 1, 1, 4), "0 to 3, got 4"),
+    (lambda o: P.setmaxnreg(True, 100), "multiple of 8 from 24 to 256, got 100"),
+    (lambda o: P.ld_acquire(o.bar, "uint32", "u32"), "global memory, got shared memory"),
+    (lambda o: P.ld_acquire(o.word, "uint32", "u64"), "must hold the uint64 that is loaded"),
+    (lambda o: P.ld_acquire(o.word, "uint32", "u32", vec="v2"), "vec='v2' needs dst"),
+    (lambda o: P.ld_volatile(o.word, "uint32", "u32", dst=o.word), "dst must be a local buffer"),
+    (lambda o: P.ld(o.word, "uint64", "u64", dst=o.local["uint32"][255]), "run past the end"),
+    (lambda o: P.st_release(o.word, 1, 2, ptx_type="u32"), "either 1 values or src, got 2"),
+    (lambda o: P.st_release(o.word, o.u32, ptx_type="f32"), "must be float32, like ptx_type"),
+    (lambda o: P.atom_scalar(o.word, 1, op="add", ptx_type="u32; trap"), "got 'u32; trap'"),
     (lambda o: idesc(o, K=32), "must be 16, got 32"),
     (lambda o: idesc(o, sat_d=True), "sat_d needs d_dtype='int32'"),
     (lambda o: mma(o, b_dtype="int8"), "must be 'float16', got 'int8'"),
@@ -151,6 +183,8 @@ def fp8_load(o):
         (lambda o: G5.wait.ld(), "sm_100", "sm_100a"),
         (lambda o: G5.wait.ld(), "sm_120a", "sm_100a"),
         (lambda o: G5.shift(o.u32), "sm_100f", "sm_100a"),
+        (wgmma, "sm_100a", "sm_90a"),
+        (lambda o: P.clc_try_cancel(o.bar, o.bar), "sm_90a", "sm_100"),
         (fp8_load, "sm_90a", "sm_100a"),
         (lambda o: P.mbarrier.try_wait(o.bar, 0), "sm_80", "sm_90"),
     ],

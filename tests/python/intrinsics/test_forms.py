@@ -9,16 +9,23 @@ import pytest
 import tvm
 
 import tirx_sync
-from support import ptxas
-from support.intrinsic_forms import FAMILIES
+from support import async_forms, intrinsic_forms, ptxas
 from support.scaffold import kernel_of
 from tirx_sync import SyncError
 from tirx_sync.arch import Arch
 from tirx_sync.compiler.expansion import Expansion
 from tirx_sync.compiler.registry import INTRINSICS
 
+FAMILIES = intrinsic_forms.FAMILIES | async_forms.FAMILIES
+EXHAUSTIVE = os.environ.get("TIRX_SYNC_EXHAUSTIVE")
 ARCHS = ("sm_80", "sm_90a", "sm_100a", "sm_100f", "sm_103a", "sm_120a")
-SAMPLE = None if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else 25
+SAMPLE = None if EXHAUSTIVE else 25
+TARGETS = [
+    (family, arch)
+    for family in FAMILIES
+    for arch in ARCHS
+    if EXHAUSTIVE or family not in async_forms.FAMILIES or arch in ("sm_80", "sm_90a", "sm_100a")
+]
 
 # ptxas lets these through, but the ISA forbids them.
 LAX = re.compile(
@@ -78,10 +85,10 @@ def ptxas_accepts(form, arch):
     ("family", "arch"),
     [
         (family, arch)
-        for family in FAMILIES
-        for arch in ARCHS
+        for family, arch in TARGETS
         if not (family.startswith("tcgen05") and not arch.startswith("sm_10"))
         and (family, arch) != ("multimem", "sm_80")
+        and (family != "wgmma" or arch == "sm_90a")
     ],
 )
 def test_every_accepted_form_assembles_as_the_isa_spells_it(family, arch):
@@ -93,8 +100,7 @@ def test_every_accepted_form_assembles_as_the_isa_spells_it(family, arch):
     assert ptxas.assemble(code.ptx, arch)
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "arch"), TARGETS)
 def test_ptxas_refuses_what_we_refuse(family, arch):
     ours = set(accepted(family, arch))
     refused = [
@@ -110,13 +116,14 @@ def test_ptxas_refuses_what_we_refuse(family, arch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_handwritten_spelling_of_a_legal_form_assembles(family):
     """Otherwise a refusal by ptxas could be a mistake in the table of spellings."""
+    arch = "sm_90a" if family == "wgmma" else "sm_100a"
     forms = [
         form
-        for form in accepted(family, "sm_100a")
+        for form in accepted(family, arch)
         if form.operands and "block_scale" not in form.opcode and "multimem.st" not in form.opcode
     ]
     sample = random.Random(0).sample(forms, SAMPLE or len(forms))
-    assert [form for form in sample if not ptxas_accepts(form, "sm_100a")] == []
+    assert [form for form in sample if not ptxas_accepts(form, arch)] == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)

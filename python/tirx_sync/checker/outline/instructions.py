@@ -125,7 +125,9 @@ _MAY_SYNCHRONIZE = re.compile(
 _ONLY_READS = re.compile(
     r"ld|prefetch|fence|mbarrier|multimem\.ld|cp\..*(prefetch|mbarrier\.arrive)"
 )
-_OWN_HELPER = re.compile(r"void tirx_sync_.*?((?:tcgen05|mbarrier|multimem)\.[\w.:]+) ", re.DOTALL)
+_OWN_HELPER = re.compile(
+    r" tirx_sync_(?!clc).*?\b((?:tcgen05|mbarrier|multimem|ld|atom)\.[\w.:]+) ", re.DOTALL
+)
 
 
 @functools.cache
@@ -150,6 +152,8 @@ def record_writes(
         writes.derive(args[1], args[4])
     elif name.startswith("tirx.nvshmem."):
         writes.anywhere()  # Other GPUs run it too.
+    elif text.startswith("tirx_sync_atom"):
+        writes.through(args[1])
     elif name not in _READING_HELPERS and not text.startswith("tirx_sync_"):
         unseen = "call" in name
         for arg in filter(may_be_address, args[:1] if "atomic" in name else args):
@@ -161,6 +165,8 @@ def record_writes(
 
 def _inline_source(source: str, args: list[Expr]) -> list[Effect]:
     if (own := _OWN_HELPER.search(source)) and (kind := _kind(own[1])):
+        if kind is Kind.LOAD:
+            return []
         outputs = source.partition(")")[0].count("&")
         first = {Kind.STRONG: "address", Kind.MBARRIER_WAIT: "mbarrier"}.get(kind, "tmem")
         operands = {first: args[outputs]}
