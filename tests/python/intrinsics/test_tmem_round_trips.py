@@ -5,7 +5,7 @@ import pytest
 import torch
 from tvm.script import tirx as T
 
-from tirx_sync import SyncError, sim
+from tirx_sync import SyncWarning, sim
 
 pytestmark = pytest.mark.filterwarnings("error::tirx_sync.SyncWarning")
 
@@ -85,7 +85,7 @@ def test_ld_returns_what_st_stored(device, shape, num, packed):
 
 
 @pytest.mark.parametrize("stock", [False, True])
-def test_only_tvms_own_spelling_may_leave_out_the_warps_quarter(stock):
+def test_leaving_out_the_warps_quarter_is_a_warning_in_either_spelling(stock):
     @T.prim_func
     def kernel(out: T.Buffer((128, 1), "uint32")):
         T.device_entry()
@@ -103,12 +103,9 @@ def test_only_tvms_own_spelling_may_leave_out_the_warps_quarter(stock):
         end(warp, tid, slot, 32, out)
 
     out = np.zeros((128, 1), "uint32")
-    if stock:
+    with pytest.warns(SyncWarning, match="tmem-lane"):
         sim.run(kernel, out)
-        assert out[:, 0].tolist() == list(range(128))
-    else:
-        with pytest.raises(SyncError, match="tmem-lane"):
-            sim.run(kernel, out)
+    assert out[:, 0].tolist() == list(range(128))
 
 
 def test_cp_moves_a_shared_tile_into_lanes(device):
