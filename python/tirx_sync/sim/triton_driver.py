@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import triton
+from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 from triton.backends.nvidia.driver import ty_to_cpp
@@ -132,6 +133,24 @@ class _Utils:
         pass
 
 
+class _CublasLt:
+    """Triton's binding to cuBLAS, with which its tutorials compare. torch computes it."""
+
+    def __init__(self, _workspace: object) -> None:
+        pass
+
+    def matmul(self, a: Any, b: Any, out: Any) -> None:
+        out.copy_(a.float() @ b.float().T)
+
+    def gemm(self, a: Any, b: Any, c: Any, out: Any, alpha: float, beta: float) -> None:
+        out.copy_(c.float().addmm(a.float(), b.float().T, alpha=alpha, beta=beta))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise NotImplementedError(f"CublasLt.{name} is not emulated by `tirx-sync run`")
+
+
 @functools.lru_cache(maxsize=256)
 def _resources(cubin: bytes) -> tuple[int, int]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -148,6 +167,7 @@ def install(device: Device) -> None:
     config = triton.runtime.driver
     config._default = Driver(device)
     config.reset_active()
+    nvidia.cublas.CublasLt = _CublasLt
     # The autotuner's files would hand instruction counts to a real GPU as timings, or skip runs.
     triton.runtime.Autotuner.check_disk_cache = lambda _self, _key, _configs, tune: tune()
 

@@ -82,7 +82,7 @@ def _answer_for_findings() -> Generator[None, Any, Any]:
             device.run(None, order=True)
     for finding in findings:
         if device.log.count(finding) and finding.severity != "error":
-            warnings.warn(SyncWarning(finding), stacklevel=1)
+            warnings.warn_explicit(SyncWarning(finding), SyncWarning, "tirx-sync", 0)
     raised = getattr(failure, "findings", ()) if isinstance(failure, SyncError) else ()
     if errors := [f for f in findings if f.severity == "error" and f not in raised]:
         raise pytest.fail.Exception(str(SyncError(*errors)), failure is not None) from failure

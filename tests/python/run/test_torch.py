@@ -143,6 +143,20 @@ def test_gradients_cross_devices_and_custom_backward_sees_the_gpu():
     assert_close(leaf.grad, torch.tensor([2.0, 2, 0]))
 
 
+def test_a_gradient_returns_to_a_cpu_scalar_and_through_copy():
+    scalar, vector = torch.tensor(2.0, requires_grad=True), torch.ones(2, requires_grad=True)
+    (torch.zeros(2, device=GPU).copy_(vector * torch.ones(2)) * scalar).sum().backward()
+    assert_close((scalar.grad, vector.grad), (torch.tensor(2.0), torch.full((2,), 2.0)))
+
+
+def test_inference_mode_and_vmap_keep_the_device():
+    with torch.inference_mode():
+        x = torch.ones(2, 2, device=GPU).T.reshape(4).half()
+        assert x.is_cuda and not x.cpu().is_cuda
+    x = torch.vmap(lambda row: row + torch.ones(2, device=row.device))(torch.ones(3, 2).cuda())
+    assert_close(x, torch.full((3, 2), 2.0, device=GPU))
+
+
 def test_the_gpu_has_generators_of_its_own():
     torch.manual_seed(1)
     first, on_cpu = torch.randn(4, device=GPU), torch.randn(4)
@@ -162,6 +176,8 @@ def test_half_precision_sums_in_float32():
     weight, bias = (nn.Parameter(x[0].clone()) for _ in range(2))
     nn.functional.layer_norm(x, (8,), weight, bias).backward(x)
     assert bias.grad.tolist() == (x.T @ x)[0].tolist() == [4096] * 8
+    out = torch.addmm(x[0], x.T, x, alpha=0.25, beta=2, out=x.new_empty(0))
+    assert out.tolist() == [[1026] * 8] * 8
 
 
 def test_a_default_device_applies_to_factories():

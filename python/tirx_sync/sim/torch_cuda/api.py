@@ -88,8 +88,14 @@ class _Select(contextlib.nullcontext):
         self.idx = 0
 
 
+def _allocated() -> int:
+    state.device.run(None, order=False)  # Queued launches hold memory that the program has dropped.
+    state.device.reclaim()
+    return Allocation.live_bytes
+
+
 def _reset_peak() -> None:
-    Allocation.peak_bytes = Allocation.live_bytes
+    Allocation.peak_bytes = _allocated()
 
 
 def _nothing(*_args: Any, **_kwargs: Any) -> None:
@@ -111,7 +117,7 @@ def _refuse(name: str, *_args: Any, **_kwargs: Any) -> None:
 
 def _emulated() -> dict[str, Any]:
     gpu = state.device
-    allocated = _on_device(lambda: Allocation.live_bytes)
+    allocated = _on_device(_allocated)
     peak = _on_device(lambda: Allocation.peak_bytes)
     from_streams = (
         "Stream ExternalStream Event CUDAGraph graph graph_pool_handle current_stream "
@@ -165,6 +171,7 @@ def install() -> None:
         setattr(cuda.nvtx, name, _nothing)
     cuda.profiler.start = cuda.profiler.stop = _nothing
     cuda._initialized = True
+    torch.backends.cudnn.enabled = False
 
     for name in "is_available", "device_count", "synchronize", "current_stream", "set_stream":
         setattr(torch.accelerator, name, replacements[name])

@@ -63,13 +63,20 @@ def as_program(place: Place = Place.LIKELY_CPU) -> Iterator[None]:
 
 
 def install() -> None:
-    run_engine = torch.autograd._engine_run_backward
+    """Autograd calls the program's ``backward`` methods, and its hooks for saved tensors."""
 
-    def run_backward(*args: Any, **kwargs: Any) -> Any:
-        with as_program(state.call.place):
-            return run_engine(*args, **kwargs)
+    def program_code(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with as_program(state.call.place):
+                return function(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = run_backward
+        return call
+
+    torch.autograd._engine_run_backward = program_code(torch.autograd._engine_run_backward)
+    push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+    torch._C._autograd._push_saved_tensors_default_hooks = lambda *hooks: push_hooks(
+        *map(program_code, hooks)
+    )
 
 
 def _take_place(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Place:
@@ -160,6 +167,8 @@ _ANY_TENSOR: dict[Any, Callable[..., Any]] = {
     Tensor.to: transfer.to,
     Tensor.cuda: transfer.cuda,
     Tensor.cpu: transfer.cpu,
+    Tensor.copy_: transfer.copy_,
+    Tensor.grad.__get__: transfer.grad,
     Tensor.type: transfer.type_,
     Tensor.type_as: lambda tensor, other: transfer.to(tensor, other),
     Tensor.pin_memory: _pin_memory,

@@ -27,6 +27,7 @@ _READ_NO_DATA = _UNINITIALIZED | frozenset(
 )  # fmt: skip
 _METADATA = frozenset("_unsafe_view is_same_size is_set_to unsafe_split".split())
 _INDEXING = frozenset("index index_put index_put_ _index_put_impl_".split())
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 _RESIZING = frozenset(("resize_", "resize_as_"))
 
@@ -36,6 +37,7 @@ class _Traits:
     name: str
     written: tuple[tuple[int, str], ...]  # The position and the name of each argument it changes.
     custom: bool
+    composite: bool  # It is only other ops. Autograd takes it apart, except where that is off.
     metadata: bool  # It touches no data.
     synchronizes: bool  # The host needs its result to go on.
 
@@ -54,13 +56,20 @@ def _traits(op: Any) -> _Traits:
     )
     reshapes = torch.Tag.inplace_view in tags and name not in _RESIZING
     dynamic = torch.Tag.dynamic_output_shape in tags and name not in _INDEXING
+    has_kernel = functools.partial(_has_kernel, op)
     return _Traits(
         name=name,
         written=written,
         custom=is_custom(op),
+        composite=has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"),
         metadata=op.is_view or reshapes or name in _METADATA or op.namespace == "prim",
         synchronizes=dynamic or torch.Tag.data_dependent_output in tags,
     )
+
+
+def _has_kernel(op: Any, key: str) -> bool:
+    known = torch._C._dispatch_has_kernel(op.name())
+    return known and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 def is_custom(op: Any) -> bool:
@@ -83,6 +92,9 @@ class Mode(TorchDispatchMode):
         if traits.custom:
             return self._call_custom(op, args, kwargs, operands)
         with torch._C.DisableTorchFunction():
+            if traits.composite:
+                with self:
+                    return op._op_dk(_COMPOSITE, *args, **kwargs)
             if op is aten.lift_fresh.default:  # A tensor that torch has just made from a list.
                 if state.call.place is Place.LIKELY_GPU and allocation_of(args[0]) is None:
                     Allocation(args[0].untyped_storage()).tentative = True

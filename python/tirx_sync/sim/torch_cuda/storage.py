@@ -117,6 +117,8 @@ _UNUSED = _references_of_unused()
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     with torch._C.DisableTorchFunction():
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 

@@ -73,6 +73,20 @@ def cpu(tensor: Tensor, **options: Any) -> Tensor:
     return to(tensor, CPU, **options)
 
 
+def copy_(tensor: Tensor, other: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """A gradient must go back to the device that the data came from."""
+    if isinstance(other, Tensor) and other.requires_grad and torch.is_grad_enabled():
+        other = to(other, CUDA if allocation_of(tensor) else tensor.device)
+    return tensor.copy_(other, *args, **kwargs)
+
+
+def grad(tensor: Tensor) -> Tensor | None:
+    """A CPU scalar may be an operand on the GPU, where its gradient then stays."""
+    if tensor.grad is not None and allocation_of(tensor.grad) and not allocation_of(tensor):
+        tensor.grad = move(tensor.grad, to_gpu=False)
+    return tensor.grad
+
+
 def type_(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     if dtype is None:
         return tensor.type().replace("torch.", "torch.cuda." if allocation_of(tensor) else "torch.")
