@@ -40,19 +40,21 @@ MatrixDescriptor::MatrixDescriptor(const Agent& agent, uint64_t bits)
 
 MatrixDescriptor MatrixDescriptor::OfWgmma(const Agent& agent, uint64_t bits) {
   constexpr uint64_t kFields = 0xC00E3FFF3FFF3FFF, kVersion = uint64_t{1} << 46;
-  return {agent, (bits & kFields) | kVersion};
+  MatrixDescriptor descriptor(agent, (bits & kFields) | kVersion);
+  descriptor.of_wgmma_ = true;
+  return descriptor;
 }
 
 SharedTile MatrixDescriptor::KMajor(const Agent& agent, uint32_t first_row, uint32_t rows,
                                     uint32_t chunks) const {
-  if (swizzle_.active() && chunks * kChunk > swizzle_.span) {
+  if (!of_wgmma_ && swizzle_.active() && chunks * kChunk > swizzle_.span) {
     Fail(agent, "unsupported",
          Str("a K-major operand with rows of ", chunks * kChunk, " bytes under the ", swizzle_.span,
              "-byte swizzle is not modelled"));
   }
   SharedTile tile{std::vector<uint32_t>(rows * chunks)};
   for (uint32_t j = 0; j < chunks; ++j) {
-    uint32_t column = start_ + j * (swizzle_.active() ? kChunk : leading_);
+    uint32_t column = start_ + j * kChunk % swizzle_.span + j * kChunk / swizzle_.span * leading_;
     if (absolute_leading_ && column / 128 != start_ / 128) column = leading_ + column % 128;
     for (uint32_t i = 0, row = first_row; i < rows; ++i, ++row) {
       uint32_t address = column + row % 8 * swizzle_.span + row / 8 * stride_;

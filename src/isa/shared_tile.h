@@ -56,6 +56,7 @@ class MatrixDescriptor {
  private:
   uint32_t start_ = 0, leading_ = 0, stride_ = 0;
   bool absolute_leading_ = false;
+  bool of_wgmma_ = false;
   Swizzle swizzle_;
 };
 

@@ -63,9 +63,8 @@ uint32_t GeneralSum(const Arithmetic& f, const Terms& t, int j) {
   const double scale = PowerOfTwo(f.fraction_bits) / largest;
   auto total = static_cast<int64_t>(t.c[j] * scale);
   for (int i = 0; i < t.k; ++i) total += static_cast<int64_t>(scale * t.a[i] * t.b[i][j]);
-  const double sum = total / scale;
-  if (f.d.type == Type::kF16 || std::fabs(sum) >= 0x1p128) return EncodeFloat(f.d.type, sum);
-  return EncodeFloat(Type::kF32, sum, Rounding::kZero) & ~(DroppedBits(f) >> 29);
+  const uint32_t sum = RoundSum(f.d.type, total / scale);
+  return f.d.type == Type::kF32 ? sum & ~(DroppedBits(f) >> 29) : sum;
 }
 
 using Floats = float __attribute__((vector_size(32), aligned(4), may_alias));
@@ -141,7 +140,9 @@ template <int kVectors>
   constexpr uint64_t kDropped = LowBits(29);
   for (int j = 0; j < n; ++j) {
     const uint64_t bits = Load<uint64_t>(totals + j);
-    d[j] = FloatToF16(result((bits | ((bits & kDropped) + kDropped)) & ~kDropped, j));
+    const uint32_t half =
+        FloatToF16(result((bits | ((bits & kDropped) + kDropped)) & ~kDropped, j));
+    d[j] = half == 0x8000 ? 0 : half;
   }
 }
 
@@ -189,10 +190,10 @@ SIM_VECTORIZED bool FindPowersOfRows(float* rows, int k, int n, int min_exponent
 Element TakeElement(Decoder& d) {
   using enum Type;
   static constexpr Element kElements[] = {
-      {16, kF16, -14}, {16, kBF16, -126}, {32, kTF32, -126}, {32, kF32, -126},
-      {64, kF64},      {8, kE4M3, -6},    {8, kE5M2, -14},   {8, kE3M2, -2},
-      {8, kE2M3, 0},   {8, kE2M1, 0},     {32, kS32},        {8, kS8},
-      {8, kU8},        {4, kS8},          {4, kU8},          {1, kU8},
+      kHalf,         {16, kBF16, -126}, {32, kTF32, -126}, {32, kF32, -126},
+      {64, kF64},    {8, kE4M3, -6},    {8, kE5M2, -14},   {8, kE3M2, -2},
+      {8, kE2M3, 0}, {8, kE2M1, 0},     {32, kS32},        {8, kS8},
+      {8, kU8},      {4, kS8},          {4, kU8},          {1, kU8},
   };
   return kElements[d.ExpectOneOf({"f16", "bf16", "tf32", "f32", "f64", "e4m3", "e5m2", "e3m2",
                                   "e2m3", "e2m1", "s32", "s8", "u8", "s4", "u4", "b1"})];
@@ -205,6 +206,13 @@ void WidenElements(const Element& element, const uint8_t* from, size_t count, fl
     const uint64_t code = from[i * bits / 8] >> i * bits % 8 & LowBits(bits);
     to[i] = IsSigned(element.type) ? SignExtend(code, bits) : static_cast<int64_t>(code);
   }
+}
+
+uint32_t RoundSum(Type type, double sum) {
+  const bool truncates = type == Type::kF32 && std::fabs(sum) < 0x1p128;
+  const uint32_t bits =
+      EncodeFloat(type, sum, truncates ? Rounding::kZero : Rounding::kNearestEven);
+  return bits & LowBits(Bits(type) - 1) ? bits : 0;
 }
 
 Panel& Panel::Scratch() {

@@ -17,6 +17,10 @@ struct Element {
   bool operator==(const Element&) const = default;
 };
 
+constexpr Element kHalf{16, Type::kF16, -14};
+
+constexpr bool IsFp8(const Element& e) { return e.type == Type::kE4M3 || e.type == Type::kE5M2; }
+
 // Takes the next modifier that names one.
 Element TakeElement(Decoder& d);
 
@@ -31,6 +35,9 @@ struct Arithmetic {
 
   bool operator==(const Arithmetic&) const = default;
 };
+
+// Truncates a sum to f32, or rounds it to f16. It may overflow, and a zero has no sign.
+uint32_t RoundSum(Type type, double sum);
 
 // B, as K rows of N.
 class Panel {

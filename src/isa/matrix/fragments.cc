@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "machine/report.h"
+#include "program/decoder.h"
 
 namespace sim {
 namespace {
@@ -12,6 +13,9 @@ using Quad = uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
 // Each 4-bit code of the metadata picks two of four places. A tf32 element fills two places, and a
 // place holds two 4-bit elements.
 int StoredPerCode(const Element& a) { return a.bits == 32 ? 1 : a.bits == 4 ? 4 : 2; }
+
+// Four lanes have room for 32 codes, which serve two rows.
+int Selectors(const Element& a, int k) { return 32 * StoredPerCode(a) / k; }
 
 }  // namespace
 
@@ -67,8 +71,14 @@ void ScatterAccumulators(const Warp& warp, const Operand* regs, const Element& e
   }
 }
 
-// Four lanes have room for 32 codes, which serve two rows.
-int Sparsity::Selectors(const Element& a, int k) { return 32 * StoredPerCode(a) / k; }
+int Sparsity::TakeOperands(Decoder& d, const Element& a, int k) {
+  d.Src(Type::kB32);
+  const int64_t selector = d.Immediate();
+  if (selector < 0 || selector >= Selectors(a, k)) {
+    d.Refuse(Str("the sparsity selector must be in 0..", Selectors(a, k) - 1, ", got ", selector));
+  }
+  return selector;
+}
 
 Sparsity::Sparsity(const Agent& agent, const Operand& metadata, int selector, const Element& a,
                    int k, bool ordered) {

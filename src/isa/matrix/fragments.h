@@ -27,8 +27,8 @@ class Sparsity {
  public:
   static constexpr int kRows = 16, kMaxStored = 64;
 
-  // How many selectors there are for a dense `k`.
-  static int Selectors(const Element& a, int k);
+  // Takes the metadata operand, and returns the selector that follows it.
+  static int TakeOperands(Decoder& d, const Element& a, int k);
 
   // Faults on an invalid code, and with `ordered` on indices that fall.
   Sparsity(const Agent& agent, const Operand& metadata, int selector, const Element& a, int k,

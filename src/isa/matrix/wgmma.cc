@@ -119,8 +119,7 @@ bool AreValidTypes(const Arithmetic& f) {
   const Type a = f.a.type, b = f.b.type, d = f.d.type;
   if (f.a.bits != f.b.bits) return false;
   if (!IsFloat(a)) return !IsFloat(b) && d == kS32 && (f.a.bits == 8 || f.a.bits == 1);
-  const auto is_fp8 = [](Type type) { return type == kE4M3 || type == kE5M2; };
-  if ((a == kF16 && b == kF16) || (is_fp8(a) && is_fp8(b))) return d == kF16 || d == kF32;
+  if ((a == kF16 && b == kF16) || (IsFp8(f.a) && IsFp8(f.b))) return d == kF16 || d == kF32;
   return a == b && (a == kBF16 || a == kTF32) && d == kF32;
 }
 
@@ -169,12 +168,7 @@ void DecodeMultiply(Decoder& d) {
   }
   d.Src(Type::kB64);
   if (form.sparse) {
-    d.Src(Type::kB32);
-    const int64_t selector = d.Immediate(), limit = Sparsity::Selectors(f.a, form.k);
-    if (selector < 0 || selector >= limit) {
-      d.Refuse(Str("the sparsity selector must be in 0..", limit - 1, ", got ", selector));
-    }
-    form.selector = selector;
+    form.selector = Sparsity::TakeOperands(d, f.a, form.k);
   } else {
     d.Constant(Type::kB32, 0);
   }

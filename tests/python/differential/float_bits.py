@@ -38,9 +38,12 @@ def elements(seed, kind, size, spread="edges"):
         "tiny": (0, 2),
         "huge": (top - 3, top - 1),
         "edges": (top // 2 - 2, top // 2 + 2),
+        "zeros": (0, 0),
     }[spread]
     exponent = low + dice % np.uint64(high - low + 1)
     fraction = bits & np.uint64(2**fraction_bits - 1)
+    if spread == "zeros":
+        fraction[dice >> np.uint64(58) > 0] = 0
     if spread == "edges":
         roll = dice >> np.uint64(58)
         exponent[roll < 24] = 0
@@ -51,3 +54,27 @@ def elements(seed, kind, size, spread="edges"):
     sign = bits >> np.uint64(63) << np.uint64(exponent_bits)
     value = (sign | exponent) << np.uint64(fraction_bits) | fraction
     return value.astype(f"u{width}").view(np.uint8)
+
+
+def bits_of(kind):
+    return 8 if kind[0] == "e" else int(kind.lstrip("bfstu"))
+
+
+def factors_and_sums(seed, kinds, sizes, spreads):
+    """A, B and C, with ``sizes`` bytes of each for every row of ``spreads``."""
+    arrays = [
+        np.concatenate([elements(f"{seed}{i}{row}", kind, size, row[i]) for row in spreads])
+        for i, (kind, size) in enumerate(zip(kinds, sizes, strict=True))
+    ]
+    if kinds[2] == "s32":  # Half of the accumulators start close enough to a limit to pass it.
+        near_limit = arrays[2].view(np.uint32)[::2]
+        near_limit[:] = (near_limit & 0xFFFF) + 0x7FFF8000
+    return arrays
+
+
+def metadata(seed, words, kind, ordered=False):
+    """Words of valid sparsity codes."""
+    codes = [c for c in range(16) if c % 4 < c // 4 or (c % 4 > c // 4 and not ordered)]
+    codes = np.uint8([0b0100, 0b1110] if kind == "tf32" else codes)
+    nibbles = codes[raw(seed, 8 * words) % np.uint64(len(codes))]
+    return nibbles[::2] | nibbles[1::2] << 4

@@ -1,15 +1,13 @@
-"""Every modelled form of mma.sync, in the same shape as the cases of ``copy_cases``."""
+"""Every form of mma.sync and mma.sp that an H100 has, in the shape of ``copy_cases``."""
 
 import functools
 import re
 
-import numpy as np
-
-from .float_bits import elements
+from .float_bits import bits_of, factors_and_sums, metadata
 from .harness import expand
 
 # How the exponents of A, B and C are spread. Each line runs in `_REPEAT` warps.
-_SPREADS = [
+SPREADS = [
     ("near", "near", "near"),
     ("wide", "wide", "wide"),
     ("near", "near", "tiny"),
@@ -18,65 +16,99 @@ _SPREADS = [
     ("tiny", "huge", "near"),
     ("huge", "near", "huge"),
     ("edges", "edges", "edges"),
+    ("zeros", "near", "zeros"),
+    ("zeros", "huge", "edges"),
+    ("zeros", "edges", "near"),
+    ("tiny", "tiny", "zeros"),
 ]
 _REPEAT = 4
-_FORMS = [
+_DENSE = [
     "m16n8k<8|16>.row.col.<f16.f16.f16.f16|f32.f16.f16.f32|f32.bf16.bf16.f32>",
     "m16n8k<4|8>.row.col.f32.tf32.tf32.f32",
     "m16n8k<16|32>.row.col.f32.<e4m3|e5m2>.<e4m3|e5m2>.f32",
     "m16n8k<16|32>.row.col.f16.<e4m3|e5m2>.e4m3.f16",
     "<m8n8k4|m16n8k4|m16n8k8|m16n8k16>.row.col.f64.f64.f64.f64",
+    "<m8n8k4|m16n8k8>.row.col.f64.f64.f64.f64.<rz|rm|rp>",
     "<m8n8k16|m16n8k16|m16n8k32>.row.col<|.satfinite>.s32.<s8.s8|u8.s8|u8.u8>.s32",
     "<m8n8k32|m16n8k32|m16n8k64>.row.col.s32.<s4.u4|s4.s4>.s32",
     "<m8n8k128|m16n8k128|m16n8k256>.row.col.s32.b1.b1.s32.<and|xor>.popc",
 ]
+_SPARSE = [
+    "m16n8k<16|32>.row.col.<f16.f16.f16.f16|f32.f16.f16.f32|f32.bf16.bf16.f32>",
+    "m16n8k<8|16>.row.col.f32.tf32.tf32.f32",
+    "m16n8k64.row.col.f32.<e4m3|e5m2>.<e4m3|e5m2>.f32",
+    "m16n8k<32|64>.row.col<|.satfinite>.s32.<s8.s8|u8.s8>.s32",
+    "m16n8k<64|128>.row.col<|.satfinite>.s32.<s4.u4|s4.s4>.s32",
+]
 
 
-def _bits(kind):
-    return 8 if kind[0] == "e" else int(kind.lstrip("bfstu"))
+def vector(name, count):
+    return "{" + ", ".join(f"%{name}{i}" for i in range(count)) + "}"
 
 
-def _kernel(form, counts, width):
-    """``counts`` has the registers of A, B and C. D replaces C."""
-    lines, vectors = [], []
-    for name, count in zip("abc", counts, strict=True):
-        lines.append(f".reg .b{8 * width} %{name}<{count}>; ld.param.u64 %at, [{name}];")
-        lines.append(f"mad.wide.u32 %at, %thread, {count * width}, %at;")
-        lines += [f"ld.global.b{8 * width} %{name}{i}, [%at+{i * width}];" for i in range(count)]
-        vectors.append("{" + ", ".join(f"%{name}{i}" for i in range(count)) + "}")
-    lines.append(f"mma.sync.aligned.{form} {', '.join([vectors[2], *vectors])};")
-    lines += [f"st.global.b{8 * width} [%at+{i * width}], %c{i};" for i in range(counts[2])]
-    body = "\n".join(lines)
+def load_registers(name, count, width=4):
+    """Each thread takes its own ``count`` registers from the parameter ``name``, at ``%at``."""
+    lines = [
+        f".reg .b{8 * width} %{name}<{count}>; ld.param.u64 %at, [{name}];",
+        f"mad.wide.u32 %at, %thread, {count * width}, %at;",
+        *(f"ld.global.b{8 * width} %{name}{i}, [%at+{i * width}];" for i in range(count)),
+    ]
+    return "\n".join(lines)
+
+
+def store_registers(name, count, width=4):
+    return "\n".join(f"st.global.b{8 * width} [%at+{i * width}], %{name}{i};" for i in range(count))
+
+
+def kernel(parameters, *body, arch="sm_90a"):
+    """``body`` has ``%block``, ``%thread`` of the grid, and ``%at`` for an address."""
+    lines = "\n".join(body)
     return f""".version 8.8
-.target sm_90a
+.target {arch}
 .address_size 64
-.visible .entry multiply(.param .u64 a, .param .u64 b, .param .u64 c) {{
-.reg .b64 %at; .reg .b32 %thread, %lane;
-mov.u32 %thread, %ctaid.x; mov.u32 %lane, %tid.x; mad.lo.u32 %thread, %thread, 32, %lane;
-{body}
+.extern .shared .align 1024 .b8 tiles[];
+.visible .entry multiply({", ".join(f".param .u64 {name}" for name in parameters)}) {{
+.reg .b64 %at; .reg .b32 %block, %threads, %local, %thread;
+mov.u32 %block, %ctaid.x; mov.u32 %threads, %ntid.x; mov.u32 %local, %tid.x;
+mad.lo.u32 %thread, %block, %threads, %local;
+{lines}
 }}
 """
 
 
-def _run(form, run_ptx, _):
+def _run(opcode, form, selector, run_ptx, _):
     m, n, k = map(int, re.match(r"m(\d+)n(\d+)k(\d+)", form).groups())
     kinds = [part for part in form.split(".")[1:] if part[-1].isdigit()][1:]
-    sizes = [count * _bits(kinds[i]) // 8 for i, count in enumerate((m * k, k * n, m * n))]
-    arrays = [
-        np.concatenate(
-            [elements(f"{form}{i}{row}", kind, size * _REPEAT, row[i]) for row in _SPREADS]
-        )
-        for i, (kind, size) in enumerate(zip(kinds, sizes, strict=True))
-    ]
-    if kinds[2] == "s32":  # Half of the accumulators start close enough to a limit to pass it.
-        near_limit = arrays[2].view(np.uint32)[::2]
-        near_limit[:] = (near_limit & 0xFFFF) + 0x7FFF8000
+    stored_k = k if selector is None else k // 2
+    sizes = [x * bits_of(kinds[i]) // 8 for i, x in enumerate((m * stored_k, k * n, m * n))]
+    arrays = factors_and_sums(form, kinds, [size * _REPEAT for size in sizes], SPREADS)
+    warps = len(SPREADS) * _REPEAT
+    codes = metadata(form, 32 * warps, kinds[0], ordered="ordered" in opcode)
     width = 8 if kinds[0] == "f64" else 4
-    ptx = _kernel(form, [size // 32 // width for size in sizes], width)
-    run_ptx(ptx, *arrays, grid=len(_SPREADS) * _REPEAT, block=32)
+    counts = {name: size // 32 // width for name, size in zip("abc", sizes, strict=True)}
+    operands = [vector(name, counts[name]) for name in "cabc"]
+    operands += [] if selector is None else [f"%e0, {selector}"]
+    ptx = kernel(
+        "abce",
+        load_registers("e", 1),
+        *(load_registers(name, counts[name], width) for name in "abc"),
+        f"{opcode}.sync.aligned.{form} {', '.join(operands)};",
+        store_registers("c", counts["c"], width),
+    )
+    run_ptx(ptx, *arrays, codes, grid=warps, block=32)
     return arrays[2]
 
 
-CASES = {
-    f"mma.{form}": functools.partial(_run, form) for pattern in _FORMS for form in expand(pattern)
-}
+def _cases():
+    for form in (form for pattern in _DENSE for form in expand(pattern)):
+        yield f"mma.{form}", functools.partial(_run, "mma", form, None)
+    for index, form in enumerate(form for pattern in _SPARSE for form in expand(pattern)):
+        bits = bits_of(form.split(".")[-2])
+        row_bits = bits * int(re.search(r"k(\d+)", form)[1])
+        selectors = (1024 if bits > 8 else 512) // row_bits
+        for turn, opcode in enumerate(["mma.sp", "mma.sp::ordered_metadata"]):
+            selector = (index + turn) % selectors
+            yield f"{opcode}.{form} {selector}", functools.partial(_run, opcode, form, selector)
+
+
+CASES = dict(_cases())

@@ -1,4 +1,4 @@
-"""Record what a GPU gives for the copy and mma.sync cases.
+"""Record what a GPU gives for the copy and matrix cases.
 
 From tests/python, on an H100: ``python -m differential.record_tensor differential``.
 """
@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from . import copy_cases, mma_cases
+from . import copy_cases, mma_cases, wgmma_cases, wmma_cases
 
-CASES = copy_cases.CASES | mma_cases.CASES
+CASES = copy_cases.CASES | mma_cases.CASES | wgmma_cases.CASES | wmma_cases.CASES
 RECORDING = "h100_tensor.json"
 FAULT = "fault"
 _DRIVER_TYPES = (

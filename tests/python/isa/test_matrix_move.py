@@ -56,7 +56,6 @@ def test_stmatrix_transposes_bytes(run_sm100):
         (f"ldmatrix.sync.aligned.m8n8.x4.b16 {FOUR}, [%cells];", "not in shared memory"),
         (f"ldmatrix.sync.aligned.m16n16.x4.trans.b8 {FOUR}, [%cells];", r"\.x1 or \.x2"),
         (f"mma.sync.aligned.m8n8k4.row.col.f16.f16.f16.f16 {FOUR};", "not modelled"),
-        (f"mma.sp.sync.aligned.m16n8k32.row.col.f32.f16.f16.f32 {FOUR};", r"mma\.sp"),
     ],
 )
 def test_what_is_wrong_or_not_modelled_is_refused(body, message):

@@ -1,4 +1,4 @@
-"""Copies, matrix moves and mma.sync give the bits that an H100 gave."""
+"""Copies, matrix moves and matrix multiplies give the bits that an H100 gave."""
 
 import json
 from pathlib import Path
