@@ -129,30 +129,64 @@ class _Driver:
         l2Promotion: Any,
         oobFill: Any,
     ) -> tuple[Any, ...]:
-        rank = int(tensorRank)
+        tensor = tensorDataType, tensorRank, globalAddress, globalDim, globalStrides, elementStrides
+        modes = interleave, swizzle, l2Promotion, oobFill
+        return self._encode(tensor, _first(int(tensorRank), boxDim), modes)
 
-        def first(count: int, values: Sequence[Any] | None) -> list[int]:
-            return [int(value) for value in (values or ())[:count]]
+    def cuTensorMapEncodeIm2col(
+        self,
+        tensorDataType: Any,
+        tensorRank: Any,
+        globalAddress: Any,
+        globalDim: Sequence[Any],
+        globalStrides: Sequence[Any] | None,
+        pixelBoxLowerCorner: Sequence[Any],
+        pixelBoxUpperCorner: Sequence[Any],
+        channelsPerPixel: Any,
+        pixelsPerColumn: Any,
+        elementStrides: Sequence[Any],
+        interleave: Any,
+        swizzle: Any,
+        l2Promotion: Any,
+        oobFill: Any,
+    ) -> tuple[Any, ...]:
+        tensor = tensorDataType, tensorRank, globalAddress, globalDim, globalStrides, elementStrides
+        modes = interleave, swizzle, l2Promotion, oobFill
+        spatial = int(tensorRank) - 2
+        corners = _first(spatial, pixelBoxLowerCorner), _first(spatial, pixelBoxUpperCorner)
+        return self._encode(tensor, [int(channelsPerPixel), int(pixelsPerColumn)], modes, corners)
 
+    def _encode(
+        self,
+        tensor: Sequence[Any],
+        box: Sequence[int],
+        modes: Sequence[Any],
+        corners: tuple[Sequence[int], Sequence[int]] | None = None,
+    ) -> tuple[Any, ...]:
+        dtype, rank, address, shape, strides, steps = tensor
         try:
-            encoded = tensor_map.encode_tiled(
-                int(tensorDataType),
-                int(globalAddress),
-                first(rank, globalDim),
-                first(rank - 1, globalStrides),
-                first(rank, boxDim),
-                first(rank, elementStrides),
-                int(interleave),
-                int(swizzle),
-                int(oobFill),
+            encoded = tensor_map.encode_for_driver(
+                int(dtype),
+                int(address),
+                _first(int(rank), shape),
+                _first(int(rank) - 1, strides),
+                box,
+                _first(int(rank), steps),
+                [int(mode) for mode in modes],
+                corners,
             )
         except SyncError as error:
             if self._device.log is not None:  # The status does not say what is wrong.
-                self._device.log.note(f"cuTensorMapEncodeTiled: {error.findings[0].message}")
+                name = "cuTensorMapEncodeIm2col" if corners else "cuTensorMapEncodeTiled"
+                self._device.log.note(f"{name}: {error.findings[0].message}")
             return _INVALID_VALUE, None
         result = driver.CUtensorMap()
         ctypes.memmove(result.getPtr(), encoded, len(encoded))
         return _OK, result
+
+
+def _first(count: int, values: Sequence[Any] | None) -> list[int]:
+    return [int(value) for value in (values or ())[:count]]
 
 
 def _refuse(name: str, *_args: Any, **_kwargs: Any) -> None:

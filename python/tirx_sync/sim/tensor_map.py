@@ -1,9 +1,10 @@
-"""Tensor maps for simulated TMA: what ``cuTensorMapEncodeTiled`` makes on a real GPU."""
+"""Tensor maps for simulated TMA: what the driver's encoders make on a real GPU."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -35,12 +36,15 @@ _ELEMENTS = {
 }
 ELEMENT_NAMES = {number: name for name, (number, _) in _ELEMENTS.items()}
 _PADDED = ("b4x16_p64", "b6x16_p32")
+_INTERLEAVES = [0, 16, 32]  # The bytes of a slice, in the order of CUtensorMapInterleave.
 # The span and the atom in bytes, in the order of the driver's CUtensorMapSwizzle.
 _SWIZZLES = [(0, 16), (32, 16), (64, 16), (128, 16), (128, 32), None, (128, 64)]
 _ATOMICITY = {16: 0, 32: 1, 64: 3}
-# The fields of ``struct TensorMap`` in src/tensor/tensor_map.h.
-_LAYOUT = struct.Struct("<Q5I20s5B5B6B64x")
+# The fields of ``struct TensorMap`` and ``struct PixelBox`` in src/runtime/tensor_map.h.
+_LAYOUT = struct.Struct("<Q5I20s5B5B6B3h3hH50x")
+_IS_IM2COL = 0x80
 _MAX_RANK = 5
+_MAX_BOX_BYTES = 228 << 10
 TVM_ENCODER = "runtime.cuTensorMapEncodeTiled"
 
 
@@ -55,7 +59,8 @@ class TensorMap:
     array
         The tensor: a NumPy array or a CPU torch tensor. Stores change it in place.
     box
-        The elements that one copy covers in each dimension.
+        The elements that one copy covers in each dimension. With ``im2col``, it is
+        ``(pixels, channels)``.
     swizzle
         The swizzle's span in bytes: 0, 32, 64 or 128.
     swizzle_atom
@@ -63,17 +68,32 @@ class TensorMap:
     fill
         What a load gives outside the tensor.
     steps
-        Take every n-th element of the box in each dimension. The innermost is always 1.
+        Take every n-th element of the box in each dimension. The innermost must be 1,
+        unless the tensor is interleaved.
     dtype
         Overrides the array's type. It may also be ``"tfloat32"``, which rounds on loading, or one
         of the packed types ``"b4x16"``, ``"b4x16_p64"`` and ``"b6x16_p32"``.
     shape, strides
         Override the array's own. Strides are in bytes, for all dimensions but the innermost.
+    im2col
+        Makes a map for the im2col modes, of an NWC, NHWC or NDHWC tensor. It is the bounding box's
+        ``(lower, upper)`` corners, each with one number for each of D, H and W: the filter's base
+        goes from ``lower`` to ``size - 1 + upper``.
+    interleave
+        16 or 32, for an array of shape ``(N, slices, ..., W, channels)`` whose last dimension is a
+        slice of that many bytes. ``box``, ``steps``, ``shape``, ``strides`` and the kernel's
+        coordinates leave that dimension out. A copy moves one slice of each pixel, whatever ``box``
+        says of slices or channels.
 
     Examples
     --------
     >>> a = np.zeros((256, 512), np.float16)
     >>> sim.run_ptx(ptx, sim.TensorMap(a, box=(128, 64), swizzle=128), grid=1, block=128)
+
+    For a 3 by 3 convolution with a padding of 1:
+
+    >>> images = np.zeros((8, 56, 56, 64), np.float16)
+    >>> sim.TensorMap(images, box=(128, 64), im2col=((-1, -1), (-1, -1)))
     """
 
     array: Any
@@ -86,89 +106,159 @@ class TensorMap:
     dtype: str | None = None
     shape: Sequence[int] | None = None
     strides: Sequence[int] | None = None
+    im2col: tuple[Sequence[int], Sequence[int]] | None = None
+    interleave: int = 0
 
     def encode(self, address: int) -> bytes:
         """The 128 bytes, for a map kept in memory. ``address`` is from :meth:`Machine.address`."""
         dtype = _element_name(self.dtype or self.array.dtype)
-        bits = _ELEMENTS[dtype][1]
-        shape, strides = self._geometry(bits)
-        rank = len(shape)
-        _require(1 <= rank <= _MAX_RANK, f"it needs 1 to {_MAX_RANK} dimensions, not {rank}")
+        _require(
+            self.interleave in _INTERLEAVES,
+            f"interleave must be 0, 16 or 32, not {self.interleave}",
+        )
+        shape, strides = self._geometry(_ELEMENTS[dtype][1])
+        rank, least = len(shape), 3 if self.interleave or self.im2col is not None else 1
+        _require(
+            least <= rank <= _MAX_RANK, f"it needs {least} to {_MAX_RANK} dimensions, not {rank}"
+        )
         steps = [1] * rank if self.steps is None else self.steps
-        padded = dtype in _PADDED
-        align = 32 if padded else 16
+        align = 32 if dtype in _PADDED or self.interleave == 32 else 16
         _require_each("size", shape, rank, 1, 2**32)
-        _require_each("box size", self.box, rank, 1, 256)
         _require_each("step", steps, rank, 1, 8)
+        _require(
+            bool(self.interleave) or steps[-1] == 1,
+            f"the innermost step must be 1, not {steps[-1]}",
+        )
         _require_each("stride", strides, rank - 1, 0, 2**40 - 1, multiple=align)
         _require(address % align == 0, f"the tensor's address must be a multiple of {align} bytes")
-        _require(
-            not padded or (self.box[-1] == 128 and shape[-1] % 128 == 0),
-            f"{dtype} needs an innermost box size of 128 and a size that is a multiple of it",
-        )
-        self._check_rows(self.box[-1] * (8 if padded else bits) / 8)
+        if self.im2col is None:
+            _require_each("box size", self.box, rank, 1, 256)
+            box, pixel_box = self.box, [0] * 7
+            elements = math.prod(-(-size // step) for size, step in zip(box, steps, strict=True))
+        else:
+            pixel_box = self._pixel_box(*self.im2col, shape)
+            box, elements = self.box[-1:], math.prod(self.box)
+        self._check_packing(dtype, shape[-1])
+        self._check_box(8 if dtype in _PADDED else _ELEMENTS[dtype][1], elements)
         _require(self.fill in ("zero", "nan"), f"fill must be 'zero' or 'nan', not {self.fill!r}")
         _require(self.fill == "zero" or "float" in dtype, f"{dtype} has no NaN to fill with")
 
         def less_one(sizes: Sequence[int]) -> list[int]:
-            return [size - 1 for size in reversed(sizes)] + [0] * (_MAX_RANK - rank)
+            return _innermost_first([size - 1 for size in sizes], _MAX_RANK)
 
         return _LAYOUT.pack(
             address,
             *less_one(shape),
             b"".join(int(stride).to_bytes(5, "little") for stride in reversed(strides)),
-            *less_one(self.box),
+            *less_one(box),
             *less_one(steps),
             rank - 1,
             _ELEMENTS[dtype][0],
-            0,
+            _INTERLEAVES.index(self.interleave),
             _SWIZZLES.index((self.swizzle, 16)),
             _ATOMICITY[self.swizzle_atom],
-            self.fill == "nan",
+            (self.fill == "nan") | (0 if self.im2col is None else _IS_IM2COL),
+            *pixel_box,
         )
 
     def _geometry(self, bits: int) -> tuple[Sequence[int], Sequence[int]]:
         if self.shape is not None:
-            return self.shape, self.strides or _dense_strides(self.shape, bits)
+            dense = _dense_strides(self.shape, 8 * self.interleave or bits)
+            return self.shape, self.strides or dense
         view = arrays.view(self.array, "a tensor map's array")
         _require(view.strides[-1:] == (1,), "the array's last dimension must be contiguous")
         shape = [*view.shape[:-1], view.shape[-1] * view.item_bits // bits]
-        return shape, self.strides or [step * view.item_bits // 8 for step in view.strides[:-1]]
+        strides = [step * view.item_bits // 8 for step in view.strides[:-1]]
+        if self.interleave:
+            _require(
+                shape.pop() * bits == 8 * self.interleave and strides[-1:] == [self.interleave],
+                f"the array's last two dimensions must be adjacent slices of {self.interleave} "
+                f"bytes, and its shape is {tuple(view.shape)}",
+            )
+            strides.pop()
+        return shape, self.strides or strides
 
-    def _check_rows(self, width: float) -> None:
+    def _pixel_box(
+        self, lower: Sequence[int], upper: Sequence[int], shape: Sequence[int]
+    ) -> list[int]:
+        _require(len(self.box) == 2, f"an im2col box is (pixels, channels), not {tuple(self.box)}")
+        _require_each("pixel count", self.box[:1], 1, 1, 1024)
+        _require_each("channel count", self.box[1:], 1, 1, 256)
+        sizes = shape[2:] if self.interleave else shape[1:-1]
+        limit = 2 ** (16 // len(sizes) - 1)
+        _require_each("lower corner offset", lower, len(sizes), -limit, limit - 1)
+        _require_each("upper corner offset", upper, len(sizes), -limit, limit - 1)
+        for size, low, high in zip(sizes, lower, upper, strict=True):
+            _require(
+                low < size + high,
+                f"the corners {low} and {high} leave nothing of a dimension of size {size}",
+            )
+        return [*_innermost_first(lower, 3), *_innermost_first(upper, 3), self.box[0]]
+
+    def _check_packing(self, dtype: str, size: int) -> None:
+        _require(
+            dtype != "b4x16" or size % 2 == 0, f"{dtype} needs an even innermost size, not {size}"
+        )
+        if dtype not in _PADDED:
+            return
+        _require(
+            self.box[-1] == 128 and size % 128 == 0,
+            f"{dtype} needs an innermost box size of 128 and a size that is a multiple of it",
+        )
+        _require(
+            dtype != "b4x16_p64" or self.swizzle_atom != 64,
+            f"{dtype} cannot have swizzle atoms of 64 bytes",
+        )
+        _require(not self.interleave, f"an interleaved tensor of {dtype} is not supported")
+
+    def _check_box(self, bits: int, elements: int) -> None:
         _require(
             (self.swizzle, self.swizzle_atom) in _SWIZZLES,
             f"there is no swizzle of {self.swizzle} bytes with atoms of {self.swizzle_atom}",
         )
+        _require(
+            self.interleave != 32 or self.swizzle == 32,
+            f"slices of 32 bytes need a swizzle of 32, not {self.swizzle}",
+        )
+        # The driver asks this of interleaved maps too, though cuda.h does not.
+        width = self.box[-1] * bits / 8
         _require(width % 16 == 0, f"a row of the box is {width:g} bytes, not a multiple of 16")
         _require(
-            width <= (self.swizzle or width),
+            bool(self.interleave) or width <= (self.swizzle or width),
             f"a row of the box is {width:g} bytes, more than the swizzle's {self.swizzle}",
+        )
+        _require(
+            elements * bits // 8 <= _MAX_BOX_BYTES,
+            f"the box is {elements * bits // 8} bytes, more than an SM's {_MAX_BOX_BYTES}",
         )
 
 
-def encode_tiled(
+def encode_for_driver(
     dtype: object,
     address: int,
     shape: Sequence[int],
     strides: Sequence[int],
     box: Sequence[int],
     steps: Sequence[int],
-    interleave: int,
-    swizzle_mode: int,
-    fill: int,
+    modes: Sequence[int],
+    corners: tuple[Sequence[int], Sequence[int]] | None = None,
 ) -> bytes:
-    """``cuTensorMapEncodeTiled``: its numbers for the modes, and dimensions innermost first.
+    """``cuTensorMapEncodeTiled``, or with ``corners`` ``cuTensorMapEncodeIm2col``.
 
-    ``dtype`` is the driver's number for a type, or a name.
+    Dimensions are innermost first. ``dtype`` is the driver's number for a type, or a name.
+    ``modes`` has its numbers for the interleave, the swizzle, the L2 promotion and the fill.
     """
-    _require(interleave == 0, "interleaved layouts are not modelled")
-    swizzle = _SWIZZLES[swizzle_mode] if 0 <= swizzle_mode < len(_SWIZZLES) else None
+    interleave, swizzle_mode, l2_promotion, fill = modes
+    for what, number, count in (
+        ("interleave", interleave, len(_INTERLEAVES)),
+        ("swizzle", swizzle_mode, len(_SWIZZLES)),
+        ("L2 promotion", l2_promotion, 4),
+        ("fill", fill, 2),
+    ):
+        _require(0 <= number < count, f"there is no {what} mode {number}")
+    swizzle = _SWIZZLES[swizzle_mode]
     if swizzle is None:
         raise _error(f"swizzle mode {swizzle_mode} is not modelled")
-    if isinstance(dtype, int):
-        _require(0 <= dtype < len(_ELEMENTS), f"there is no data type {dtype}")
-        dtype = list(_ELEMENTS)[dtype]
     return TensorMap(
         None,
         box[::-1],
@@ -176,9 +266,11 @@ def encode_tiled(
         swizzle_atom=swizzle[1],
         fill="nan" if fill else "zero",
         steps=steps[::-1],
-        dtype=str(dtype),
+        dtype=_driver_type(dtype) if isinstance(dtype, int) else str(dtype),
         shape=shape[::-1],
         strides=strides[::-1],
+        im2col=corners and (corners[0][::-1], corners[1][::-1]),
+        interleave=_INTERLEAVES[interleave],
     ).encode(address)
 
 
@@ -195,16 +287,37 @@ def encode_for_tvm(out: Any, dtype: object, rank: int, tensor: Any, *numbers: in
         shape, strides, box, steps = (
             [next(rest) for _ in range(count)] for count in (rank, rank - 1, rank, rank)
         )
-        interleave, swizzle, _l2_promotion, fill, *forced = rest
+        modes = [next(rest) for _ in range(4)]
+        # TVM asks this of interleaved maps too.
         _require(steps[0] == 1, f"the innermost step must be 1, not {steps[0]}")
-        if forced and forced[0] != -1:
-            dtype = int(forced[0])
-        encoded = encode_tiled(
-            dtype, tensor.value, shape, strides, box, steps, interleave, swizzle, fill
-        )
+        if (forced := int(next(rest, -1))) != -1:
+            dtype = _forced_type(str(dtype), _driver_type(forced))
+        encoded = encode_for_driver(dtype, tensor.value, shape, strides, box, steps, modes)
     except SyncError as error:
         raise _tvm_error()(*error.findings) from None
     ctypes.memmove(out, encoded, len(encoded))
+
+
+def _forced_type(stored: str, forced: str) -> str:
+    """TVM lets a map round float32 to tfloat32, or unpack bytes, and nothing else."""
+    if forced == "tfloat32":
+        _require(stored == "float32", f"only float32 can be forced to tfloat32, not {stored}")
+    else:
+        _require(
+            _ELEMENTS[forced][1] < 8,
+            f"a forced type must be tfloat32 or a packed one, not {forced}",
+        )
+        _require(
+            stored.startswith(("float4", "float6", "int4", "uint4"))
+            or _ELEMENTS[_element_name(stored)][1] <= 8,
+            f"only types of at most 8 bits can be forced to {forced}, not {stored}",
+        )
+    return forced
+
+
+def _driver_type(number: int) -> str:
+    _require(0 <= number < len(_ELEMENTS), f"there is no data type {number}")
+    return list(_ELEMENTS)[number]
 
 
 @functools.cache
@@ -222,6 +335,10 @@ def _element_name(dtype: object) -> str:
     name = {"int16": "uint16", "float4_e2m1fn": "b4x16_p64"}.get(name, name)
     _require(name in _ELEMENTS, f"its type must be one of {', '.join(_ELEMENTS)}, not {name}")
     return name
+
+
+def _innermost_first(values: Sequence[int], count: int) -> list[int]:
+    return [*reversed(values), *[0] * (count - len(values))]
 
 
 def _dense_strides(shape: Sequence[int], bits: int) -> list[int]:

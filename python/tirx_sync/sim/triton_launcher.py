@@ -152,8 +152,10 @@ def _flatten(
 
 
 def _encode(name: str, descriptor: Any, layout: dict[str, Any]) -> bytes:
+    corners = steps = None
     if layout.get("is_im2col"):
-        raise NotImplementedError(f"{name} is an im2col tensor descriptor, which is not modelled")
+        corners = descriptor.pixel_box_lower_corner, descriptor.pixel_box_upper_corner
+        steps = descriptor.element_strides
     shape = list(descriptor.shape)
     if layout["fp4_padded"]:
         shape[-1] *= 2
@@ -163,6 +165,8 @@ def _encode(name: str, descriptor: Any, layout: dict[str, Any]) -> bytes:
         layout["block_size"],
         swizzle=_SWIZZLE_BYTES[layout["swizzle"]],
         fill=descriptor.padding,
+        steps=steps,
+        im2col=corners,
         dtype="tfloat32" if rounds else tensor_map.ELEMENT_NAMES[layout["elem_type"]],
         shape=shape,
         strides=[stride * layout["elem_size"] for stride in descriptor.strides[:-1]],

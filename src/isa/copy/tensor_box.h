@@ -1,12 +1,27 @@
 // The bytes that one TMA instruction moves through a tensor map.
 #pragma once
 
-#include <span>
+#include <vector>
 
 #include "isa/shared_tile.h"
 #include "runtime/tensor_map.h"
 
 namespace sim {
+
+enum class TensorMode : uint8_t {
+  kTile,
+  kFourRows,  // The coordinates are a column and four rows.
+  kIm2col,
+};
+
+// What an instruction says of its box.
+struct BoxOperands {
+  int sm;  // Of its module's target.
+  TensorMode mode;
+  uint64_t map_address;
+  std::vector<int32_t> coordinates;
+  std::vector<uint32_t> offsets;  // Of an im2col load, in W, H and D.
+};
 
 // A box of a tensor, as rows that follow each other without gaps or swizzle.
 class TensorBox {
@@ -17,9 +32,8 @@ class TensorBox {
     uint32_t at, size;
   };
 
-  // With `four_rows`, the coordinates are a column and four rows. Faults on an invalid map.
-  TensorBox(const Agent& agent, uint64_t map_address, std::span<const int32_t> coordinates,
-            bool four_rows);
+  // Faults on an invalid map.
+  TensorBox(const Agent& agent, const BoxOperands& operands);
 
   // Where the rows lie in shared memory if the first is at `address`.
   SharedTile Tile(const Agent& agent, const Ref& start) const;
@@ -32,10 +46,13 @@ class TensorBox {
   uint32_t bytes() const { return rows_ * row_bytes_; }
 
   TensorMap map;
+  PixelBox pixel_box{};
   std::vector<Run> runs;
 
  private:
-  void Validate(const Agent& agent, size_t rank) const;
+  void Validate(const Agent& agent, const BoxOperands& operands) const;
+  void AddTile(const Agent& agent, std::span<const int32_t> start);
+  void AddPixels(const Agent& agent, const BoxOperands& operands);
   void AddRow(const Agent& agent, const int64_t* index);
 
   Ref map_ref_;

@@ -1,4 +1,4 @@
-// Tiled TMA: cp.async.bulk.tensor and its relatives, and the instructions that edit tensor maps.
+// TMA: cp.async.bulk.tensor and its relatives, and the instructions that edit tensor maps.
 #include <algorithm>
 #include <cstddef>
 
@@ -10,43 +10,43 @@ namespace sim {
 namespace {
 
 struct TensorForm {
+  int sm = 0;
   int coordinates = 0;
-  bool four_rows = false;
+  TensorMode mode = TensorMode::kTile;
+  int first_offset = 0, offsets = 0;  // The operands that hold an im2col load's offsets.
   bool multicast = false;
   bool pair = false;
   std::optional<ReduceOp> reduce;
 };
 
-struct Coordinates {
-  // They follow the map's address, which is operand `map`.
-  Coordinates(const Agent& agent, int map) : count(agent.inst.Attached<TensorForm>().coordinates) {
-    for (int i = 0; i < count; ++i) {
-      values[i] = agent.warp.Get(agent.inst.ops[map + 1 + i], agent.lane);
-    }
-  }
-  std::span<const int32_t> span() const { return {values, values + count}; }
-
-  int count;
-  int32_t values[TensorMap::kMaxRank];
-};
-
-TensorBox BoxOf(const Agent& agent, int map) {
-  return {agent, agent.warp.Address(agent.inst.ops[map], agent.lane),
-          Coordinates(agent, map).span(), agent.inst.Attached<TensorForm>().four_rows};
+// The coordinates follow the map's address, which is operand `map`.
+BoxOperands OperandsOf(const Agent& agent, int map) {
+  const auto& form = agent.inst.Attached<TensorForm>();
+  auto get = [&](int op) { return agent.warp.Get(agent.inst.ops[op], agent.lane); };
+  BoxOperands operands{
+      form.sm, form.mode, agent.warp.Address(agent.inst.ops[map], agent.lane), {}, {}};
+  for (int i = 0; i < form.coordinates; ++i) operands.coordinates.push_back(get(map + 1 + i));
+  for (int i = 0; i < form.offsets; ++i) operands.offsets.push_back(get(form.first_offset + i));
+  return operands;
 }
 
-// Operands: destination, map, coordinates, mbarrier, multicast mask.
+// Operands: destination, map, coordinates, mbarrier, multicast mask, im2col offsets.
 class TensorLoad : public AsyncOp {
  public:
   TensorLoad(Warp& warp, int lane, const Inst& inst)
       : AsyncOp(warp, Bit(lane), inst),
-        box_(BoxOf(agent(), 1)),
+        box_(agent(), OperandsOf(agent(), 1)),
         start_(Resolve(agent(), inst.space, warp.Address(inst.ops[0], lane), kChunk, kChunk)),
         tile_(box_.Tile(agent(), start_)),
-        receivers_(agent(), *start_.cta, 2 + form().coordinates, form().multicast, form().pair) {}
+        receivers_(agent(), *start_.cta, 2 + form().coordinates, form().multicast, form().pair) {
+    if (box_.map.padded() && box_.map.swizzle == 3 && box_.map.atomicity == 3) {
+      Fail(agent(), "tensor-map", "padded elements cannot be loaded with 64-byte swizzle atoms");
+    }
+  }
+
+  void Start() override { box_.DeclareMapRead(agent()); }
 
   void Complete() override {
-    box_.DeclareMapRead(agent());
     std::vector<uint8_t> bytes = box_.Fetch(agent());
     for (Cta* cta : receivers_.ctas) tile_.Write(agent(), *cta, bytes.data());
     receivers_.Signal(agent(), box_.bytes());
@@ -65,12 +65,15 @@ class TensorLoad : public AsyncOp {
 class TensorStore : public AsyncOp {
  public:
   TensorStore(Warp& warp, int lane, const Inst& inst)
-      : AsyncOp(warp, Bit(lane), inst), box_(BoxOf(agent(), 0)) {
+      : AsyncOp(warp, Bit(lane), inst), box_(agent(), OperandsOf(agent(), 0)) {
     const auto& form = inst.Attached<TensorForm>();
     uint64_t source = warp.Address(inst.ops[1 + form.coordinates], lane);
     tile_ = box_.Tile(agent(), Resolve(agent(), Space::kShared, source, kChunk, kChunk));
-    if (int32_t least = std::ranges::min(Coordinates(agent(), 0).span()); least < 0) {
+    if (int32_t least = std::ranges::min(OperandsOf(agent(), 0).coordinates); least < 0) {
       Fail(agent(), "out-of-bounds", Str("a store cannot start at the coordinate ", least));
+    }
+    if (std::ranges::min(box_.pixel_box.lower) < 0 || std::ranges::max(box_.pixel_box.upper) > 0) {
+      Fail(agent(), "tensor-map", "a store's bounding box must lie inside the tensor");
     }
     if (box_.map.element == TensorMap::kB4Padded) {
       Fail(agent(), "tensor-map", "padded 4-bit elements can only be loaded");
@@ -86,8 +89,9 @@ class TensorStore : public AsyncOp {
     }
   }
 
+  void Start() override { box_.DeclareMapRead(agent()); }
+
   void ReadSource() override {
-    box_.DeclareMapRead(agent());
     bytes_.resize(tile_.bytes());
     tile_.Read(agent(), warp.cta, bytes_.data());
   }
@@ -123,24 +127,37 @@ class TensorStore : public AsyncOp {
 };
 
 // Takes the dimension, the mode and `[map, {coordinates}]`.
-TensorForm TakeTensor(Decoder& d, std::string_view four_rows_mode) {
+TensorForm TakeTensor(Decoder& d, std::string_view four_rows_mode, std::string_view im2col_mode) {
   TensorForm form;
-  int rank = 1 + d.ExpectOneOf({"1d", "2d", "3d", "4d", "5d"});
-  form.four_rows = !d.Accept("tile") && rank == 2 && d.Accept(four_rows_mode);
-  for (const char* mode : {"im2col", "im2col::w", "im2col::w::128", "im2col_no_offs"}) {
+  form.sm = d.sm();
+  const int rank = 1 + d.ExpectOneOf({"1d", "2d", "3d", "4d", "5d"});
+  for (const char* mode : {"im2col::w", "im2col::w::128"}) {
     if (d.Accept(mode)) d.Refuse(Str("the mode .", mode, " is not modelled"));
   }
+  const int mode = d.Choose({"tile", four_rows_mode, im2col_mode});
+  form.mode = static_cast<TensorMode>(std::max(mode, 0));
+  const bool four_rows = form.mode == TensorMode::kFourRows;
+  if (four_rows && rank != 2) d.Refuse(Str(".", four_rows_mode, " needs 2 dimensions"));
+  if (form.mode == TensorMode::kIm2col && rank < 3) {
+    d.Refuse(Str(".", im2col_mode, " needs at least 3 dimensions"));
+  }
   form.coordinates = d.TensorAddress();
-  if (int expected = form.four_rows ? 5 : rank; form.coordinates != expected) {
+  if (int expected = four_rows ? 5 : rank; form.coordinates != expected) {
     d.Refuse(Str("it takes ", expected, " coordinates, not ", form.coordinates));
   }
   return form;
 }
 
+void TakeOffsets(Decoder& d, TensorForm& form) {
+  if (form.mode != TensorMode::kIm2col) return;
+  form.first_offset = d.inst.ops.size();
+  form.offsets = d.SrcVector(Type::kU16, form.coordinates - 2);
+}
+
 void DecodeStore(Decoder& d, std::optional<ReduceOp> reduce) {
   d.Expect("global");
   d.ExpectOneOf({"shared::cta", "shared"});
-  TensorForm form = TakeTensor(d, "tile::scatter4");
+  TensorForm form = TakeTensor(d, "tile::scatter4", "im2col_no_offs");
   form.reduce = reduce;
   d.Address();
   TakeCacheHint(d);
@@ -154,9 +171,17 @@ void DecodeCopy(Decoder& d) {
   d.Expect("global");
   TakeSharedSpace(d);
   d.Address();
-  TensorForm form = TakeTensor(d, "tile::gather4");
+  TensorForm form = TakeTensor(d, "tile::gather4", "im2col");
   form.pair = d.Choose({"cta_group::1", "cta_group::2"}) == 1;
-  form.multicast = TakeReceivers(d);
+  d.Address();
+  TakeOffsets(d, form);
+  form.multicast = d.inst.space == Space::kSharedCluster && d.Accept("multicast::cluster");
+  if (form.multicast) {
+    // `Receivers` finds the mask right after the mbarrier.
+    d.Src(Type::kB16);
+    std::rotate(d.inst.ops.end() - 1 - form.offsets, d.inst.ops.end() - 1, d.inst.ops.end());
+    ++form.first_offset;
+  }
   TakeCacheHint(d);
   d.Attach(form);
   IssuePerLane<TensorLoad>(d, AsyncKind::kMBarrier);
@@ -165,10 +190,15 @@ void DecodeCopy(Decoder& d) {
 void DecodePrefetch(Decoder& d) {
   d.Expect("L2");
   d.Expect("global");
-  d.Attach(TakeTensor(d, "tile::gather4"));
+  TensorForm form = TakeTensor(d, "tile::gather4", "im2col");
+  TakeOffsets(d, form);
+  d.Attach(form);
   TakeCacheHint(d);
   d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {
-    for (int lane : Lanes(lanes)) BoxOf({warp, lane, inst}, 0);
+    for (int lane : Lanes(lanes)) {
+      const Agent agent{warp, lane, inst};
+      TensorBox checked(agent, OperandsOf(agent, 0));
+    }
   };
 }
 
@@ -190,7 +220,7 @@ constexpr Field kFields[] = {
     {"interleave_layout", offsetof(TensorMap, interleave), 1, 1},
     {"swizzle_mode", offsetof(TensorMap, swizzle), 1, 1},
     {"swizzle_atomicity", offsetof(TensorMap, atomicity), 1, 1},
-    {"fill_mode", offsetof(TensorMap, fill_with_nan), 1, 1},
+    {"fill_mode", offsetof(TensorMap, atomicity) + 1, 1, 1},
 };
 
 void Replace(Warp& warp, const Inst& inst, Mask lanes) {

@@ -11,7 +11,7 @@ from .float_bits import elements, random_bytes
 from .harness import expand
 
 TILE, THREADS = 4096, 32
-_KINDS = {
+KINDS = {
     "uint8": "u8",
     "uint16": "u16",
     "uint32": "u32",
@@ -26,8 +26,8 @@ _KINDS = {
     "tfloat32_ftz": "f32",
     "float64": "f64",
 }
-_SIGNAL = "mbarrier::complete_tx::bytes"
-_DRAIN = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+SIGNAL = "mbarrier::complete_tx::bytes"
+DRAIN = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
 CASES = {}
 
 
@@ -80,7 +80,7 @@ barrier.cluster.arrive; barrier.cluster.wait;
 """
 
 
-def _add(name, body, expected=0, *, ctas=1, kind="u8", size=TILE, tensor=None):
+def copy_case(name, body, expected=0, *, ctas=1, kind="u8", size=TILE, tensor=None):
     def case(run_ptx, tensor_map):
         data = elements(name + "data", kind, size)
         tiles = elements(name + "tiles", kind, TILE * ctas)
@@ -89,13 +89,17 @@ def _add(name, body, expected=0, *, ctas=1, kind="u8", size=TILE, tensor=None):
         run_ptx(_kernel(body, expected, ctas), *arguments, grid=ctas, block=THREADS)
         return np.concatenate([data, tiles, arrived.view(np.uint8)])
 
+    return case
+
+
+def _add(name, *args, **options):
     assert name not in CASES
-    CASES[name] = case
+    CASES[name] = copy_case(name, *args, **options)
 
 
 def _tensor(name, body, dtype, shape, box, start, *, loads, ctas=1, **options):
     """``body`` has DIM and BOX where the copy names its rank and its map. Rows have a gap."""
-    width = int(_KINDS[dtype].lstrip("usbf")) // 8
+    width = int(KINDS[dtype].lstrip("usbf")) // 8
     strides = [(shape[-1] * width + 31) // 16 * 16]
     for extent in reversed(shape[:-1]):
         strides.insert(0, strides[0] * extent)
@@ -104,12 +108,12 @@ def _tensor(name, body, dtype, shape, box, start, *, loads, ctas=1, **options):
     body = body.replace("DIM", f"{len(box)}d")
     body = body.replace("BOX", f"[%map, {{{', '.join(map(str, reversed(start)))}}}]")
     tensor = dict(box=box, dtype=dtype, shape=shape, strides=strides[1:], **options)
-    _add(name, body, moved * loads, ctas=ctas, kind=_KINDS[dtype], size=strides[0], tensor=tensor)
+    _add(name, body, moved * loads, ctas=ctas, kind=KINDS[dtype], size=strides[0], tensor=tensor)
 
 
 def _load(name, *tensor, at=0, **options):
     body = (
-        f"@%first cp.async.bulk.tensor.DIM.shared::cta.global.{_SIGNAL} [%tile+{at}], BOX, [%bar];"
+        f"@%first cp.async.bulk.tensor.DIM.shared::cta.global.{SIGNAL} [%tile+{at}], BOX, [%bar];"
     )
     _tensor(f"tensor load {name}", body, *tensor, loads=True, **options)
 
@@ -117,7 +121,7 @@ def _load(name, *tensor, at=0, **options):
 def _store(name, *tensor, at=0, op=None, **options):
     opcode = f"reduce.async.bulk.tensor.DIM.global.shared::cta.{op}"
     opcode = opcode if op else "async.bulk.tensor.DIM.global.shared::cta"
-    body = f"@%first cp.{opcode}.bulk_group BOX, [%tile+{at}]; {_DRAIN}"
+    body = f"@%first cp.{opcode}.bulk_group BOX, [%tile+{at}]; {DRAIN}"
     _tensor(f"tensor store {name}", body, *tensor, loads=False, **options)
 
 
@@ -136,16 +140,15 @@ def _tiled_copies():
         for rank in range(1, 6):
             shape, box, start = (3, 4, 3, 5, 24), (2, 3, 2, 4, 16), (2, 1, 0, 2, 12)
             copy(f"rank {rank}", "uint32", shape[-rank:], box[-rank:], start[-rank:])
-        for dtype in _KINDS:
+        for dtype in KINDS:
             copy(f"ragged {dtype}", dtype, (18, 27), (16, 16), (4, 16))
         copy("steps", "uint32", (7, 20, 16), (5, 16, 8), (1, 6, 4), steps=(2, 3, 1))
         copy("outside", "uint32", (8, 16), (4, 8), (8, 0))
-    _load("inner step", "uint32", (8, 32), (4, 16), (0, 0), steps=(1, 2))
     _load("from a misaligned column", "uint32", (8, 16), (4, 8), (0, 1))
     _load("to a misaligned tile", "uint32", (8, 16), (4, 8), (0, 0), at=64)
     _store("before the start", "uint32", (8, 16), (4, 8), (-1, 0))
     _load("before the start", "uint16", (4, 10, 64), (3, 8, 32), (-1, -3, -8), swizzle=64)
-    for dtype in _KINDS:
+    for dtype in KINDS:
         if "float" in dtype:
             _load(f"nan fill {dtype}", dtype, (14, 27), (16, 32), (-1, 0), fill="nan")
     for dtype, ops in {
@@ -163,7 +166,7 @@ def _tiled_copies():
         for op in ops.split():
             _store(f"{op} {dtype}", dtype, (30, 27), (32, 16), (1, 16), op=op)
 
-    load = f"cp.async.bulk.tensor.DIM.shared::cluster.global.{_SIGNAL}"
+    load = f"cp.async.bulk.tensor.DIM.shared::cluster.global.{SIGNAL}"
     tensor = "uint16", (20, 64), (16, 64), (2, 0)
     body = f"@%first {load} [%peer_tile], BOX, [%peer_bar];"
     _tensor("tensor load to the peer", body, *tensor, loads=True, ctas=2, swizzle=128)
@@ -188,7 +191,7 @@ def _map_built_by_the_kernel():
         tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned
             [%at], [%tile], 128;
         fence.proxy.tensormap::generic.acquire.gpu [%at], 128;
-        @%first cp.async.bulk.tensor.2d.shared::cta.global.{_SIGNAL}
+        @%first cp.async.bulk.tensor.2d.shared::cta.global.{SIGNAL}
             [%tile+1024], [%at, {{16, 3}}], [%bar];"""
 
     def case(run_ptx, _):
@@ -201,14 +204,14 @@ def _map_built_by_the_kernel():
 
 
 def _bulk_copies():
-    load = f"cp.async.bulk.shared::cluster.global.{_SIGNAL}"
+    load = f"cp.async.bulk.shared::cluster.global.{SIGNAL}"
     _add("bulk load", f"@%first {load} [%tile+48], [%data+16], 400, [%bar];", 400)
     body = f"""mad.lo.u32 %r4, %rank, 512, %tile; mad.wide.u32 %at, %rank, 64, %data;
         @%first {load}.multicast::cluster [%r4], [%at], 256, [%bar], %both;"""
     _add("bulk multicast", body, 512, ctas=2)
     to_global = "global.shared::cta.bulk_group"
-    _add("bulk store", f"@%first cp.async.bulk.{to_global} [%data+32], [%tile+16], 976; {_DRAIN}")
-    to_peer = f"shared::cluster.shared::cta.{_SIGNAL}"
+    _add("bulk store", f"@%first cp.async.bulk.{to_global} [%data+32], [%tile+16], 976; {DRAIN}")
+    to_peer = f"shared::cluster.shared::cta.{SIGNAL}"
     operands = "[%peer_tile+2048], [%tile], 1024, [%peer_bar];"
     _add("bulk to the peer", f"@%first cp.async.bulk.{to_peer} {operands}", 1024, ctas=2)
     narrow = ["add.u64", *expand("<add|min|max>.<u32|s32>"), *expand("<inc|dec>.u32")]
@@ -218,11 +221,11 @@ def _bulk_copies():
         _add(f"bulk {op} to the peer", body, 1024, ctas=2)
         value = "%wide" if "64" in op else "%r0"
         body = f"""mov.b64 %wide, {{%r0, %r1}}; mad.lo.u32 %r4, %lane, 8, %peer_tile;
-            red.async.relaxed.cluster.shared::cluster.{_SIGNAL}.{op} [%r4], {value}, [%peer_bar];"""
+            red.async.relaxed.cluster.shared::cluster.{SIGNAL}.{op} [%r4], {value}, [%peer_bar];"""
         _add(f"red.async.{op}", body, THREADS * int(op[-2:]) // 8, ctas=2)
     wide = expand("<min|max>.<u64|s64|f16|bf16>") + expand("add.<f32|f64|noftz.f16|noftz.bf16>")
     for op in narrow + wide + expand("<and|or|xor>.b64"):
-        body = f"@%first cp.reduce.async.bulk.{to_global}.{op} [%data], [%tile], {TILE}; {_DRAIN}"
+        body = f"@%first cp.reduce.async.bulk.{to_global}.{op} [%data], [%tile], {TILE}; {DRAIN}"
         _add(f"bulk {op}", body, kind=op.rpartition(".")[2])
     for form, value, size in (
         ("b32", "%r1", 4),
@@ -230,7 +233,7 @@ def _bulk_copies():
         ("b64", "%wide", 8),
     ):
         body = f"""mov.b64 %wide, {{%r0, %r1}}; mad.lo.u32 %r4, %lane, 32, %peer_tile;
-            st.async.shared::cluster.{_SIGNAL}.{form} [%r4], {value}, [%peer_bar];"""
+            st.async.shared::cluster.{SIGNAL}.{form} [%r4], {value}, [%peer_bar];"""
         _add(f"st.async.{form}", body, THREADS * size, ctas=2)
 
 

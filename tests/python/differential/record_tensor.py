@@ -4,7 +4,6 @@ From tests/python, on an H100: ``python -m differential.record_tensor differenti
 """
 
 import argparse
-import ctypes
 import hashlib
 import json
 import multiprocessing
@@ -14,48 +13,15 @@ from pathlib import Path
 import numpy as np
 
 from . import copy_cases, mma_cases, wgmma_cases, wmma_cases
+from .driver_maps import driver_tensor_map
 
 CASES = copy_cases.CASES | mma_cases.CASES | wgmma_cases.CASES | wmma_cases.CASES
 RECORDING = "h100_tensor.json"
 FAULT = "fault"
-_DRIVER_TYPES = (
-    "uint8 uint16 uint32 int32 uint64 int64 float16 float32 float64 bfloat16 float32_ftz "
-    "tfloat32 tfloat32_ftz"
-).split()
 
 
 def digest(result):
     return FAULT if result is FAULT else hashlib.sha256(result.tobytes()).hexdigest()[:16]
-
-
-def driver_tensor_map(array, box, *, dtype, shape, strides, swizzle=0, fill="zero", steps=None):
-    """What ``sim.TensorMap`` describes, as an argument for ``cuda_driver.run_ptx``."""
-
-    def innermost_first(ctype, values):
-        return (ctype * 5)(*reversed(values))
-
-    def encode(address):
-        spare = ctypes.create_string_buffer(256)
-        aligned = -(-ctypes.addressof(spare) // 128) * 128
-        status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
-            ctypes.c_void_p(aligned),
-            _DRIVER_TYPES.index(dtype),
-            len(shape),
-            ctypes.c_void_p(address(array)),
-            innermost_first(ctypes.c_uint64, shape),
-            innermost_first(ctypes.c_uint64, strides),
-            innermost_first(ctypes.c_uint32, box),
-            innermost_first(ctypes.c_uint32, steps or [1] * len(shape)),
-            0,  # No interleaving.
-            [0, 32, 64, 128].index(swizzle),
-            0,  # No L2 promotion.
-            int(fill == "nan"),
-        )
-        if status:
-            raise RuntimeError(f"cuTensorMapEncodeTiled failed with {status}")
-        return ctypes.string_at(aligned, 128)
-
-    return encode
 
 
 def _run_on_gpu(name):

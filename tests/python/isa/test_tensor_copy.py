@@ -3,11 +3,14 @@
 The H100's recording covers the rest.
 """
 
+import ctypes
+
 import numpy as np
 import pytest
 
 from support.tmem_rig import HEADER
 from tirx_sync import SyncError, SyncWarning, sim
+from tirx_sync.sim.tensor_map import encode_for_tvm
 
 SIGNAL = "mbarrier::complete_tx::bytes"
 LOAD = f"cp.async.bulk.tensor.2d.shared::cluster.global.{SIGNAL}"
@@ -205,7 +208,8 @@ def test_a_swizzled_box_off_its_boundary_is_a_warning():
         (f"{LOAD} [%tile], [%map, {{0, 0}}], [%bar]; {wait(272)}", "deadlock"),
         (f"{LOAD} [%tile], [%own, {{0, 0}}], [%bar];", "does not hold a tensor map"),
         (f"{LOAD.replace('2d', '1d')} [%tile], [%map, {{0}}], [%bar];", "2 dimensions, not 1"),
-        (f"{LOAD}.im2col [%tile], [%map, {{0, 0}}], [%bar];", r"\.im2col is not modelled"),
+        (f"{LOAD}.im2col [%tile], [%map, {{0, 0}}], [%bar];", "at least 3 dimensions"),
+        (f"{LOAD}.im2col::w [%tile], [%map, {{0, 0}}], [%bar];", r"\.im2col::w is not modelled"),
         (f"{LOAD}.tile::gather4 [%tile], [%map, {{0, 1, 2, 3, 4}}], [%bar];", "box of one row"),
         (f"{LOAD}.multicast::cluster [%tile], [%map, {{0, 0}}], [%bar], 2;", "mask 0x2"),
         (f"{STORE} [%map, {{0, -1}}], [%tile];", "coordinate -1"),
@@ -240,8 +244,85 @@ def test_the_barrier_must_be_where_the_data_goes():
         ({"fill": "nan"}, "uint8 has no NaN"),
         ({"dtype": "complex64"}, "not complex64"),
         ({"dtype": "b4x16_p64"}, "box size of 128"),
+        ({"steps": (1, 2)}, "innermost step must be 1, not 2"),
+        ({"dtype": "b4x16", "shape": (8, 127), "strides": (64,)}, "even innermost size, not 127"),
+        (
+            {"dtype": "b4x16_p64", "box": (4, 128), "swizzle": 128, "swizzle_atom": 64},
+            "cannot have swizzle atoms of 64",
+        ),
+        ({"dtype": "uint32", "box": (229, 256)}, "234496 bytes, more than an SM's"),
+        ({"interleave": 8}, "0, 16 or 32, not 8"),
+        ({"interleave": 16}, r"slices of 16 bytes, and its shape is \(8, 64\)"),
+        ({"interleave": 32, "shape": (2, 2, 4), "box": (1, 1, 16)}, "need a swizzle of 32, not 0"),
+        ({"im2col": ((0,), (0,))}, "3 to 5 dimensions, not 2"),
+        ({"im2col": ((0, 0), (0, 0)), "shape": (2, 4, 64)}, "1 lower corner offsets, not 2"),
     ],
 )
 def test_a_map_that_the_driver_would_reject_is_rejected(options, message):
     with pytest.raises(SyncError, match=message):
         run("", sim.TensorMap(noise(8, 64), **{"box": (4, 64)} | options))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "modes", "message"),
+    [
+        ("float32", (0, 0, 0, 0, 11), None),
+        ("uint8", (0, 0, 0, 0, 13), None),
+        ("float4_e2m1fn", (0, 0, 0, 0, 13), None),
+        ("float16", (1, 0, 3, 1), None),
+        ("float16", (0, 0, 0, 0, 11), "only float32 can be forced to tfloat32, not float16"),
+        ("float16", (0, 0, 0, 0, 13), "at most 8 bits can be forced to b4x16, not float16"),
+        ("float16", (0, 0, 0, 0, 7), "tfloat32 or a packed one, not float32"),
+        ("float16", (0, 0, 0, 0, -2), "no data type -2"),
+        ("float16", (3, 0, 0, 0), "no interleave mode 3"),
+        ("float16", (0, 7, 0, 0), "no swizzle mode 7"),
+        ("float16", (0, 0, 4, 0), "no L2 promotion mode 4"),
+        ("float16", (0, 0, 0, 2), "no fill mode 2"),
+    ],
+)
+def test_tvms_encoder_checks_its_modes_and_forced_type(dtype, modes, message):
+    out = np.zeros(128, np.uint8)
+    geometry = (64, 2, 2), (1024, 2048), (32, 1, 1), (1, 1, 1), modes
+    args = ctypes.c_void_p(out.ctypes.data), dtype, 3, ctypes.c_void_p(4096), *sum(geometry, ())
+    if message:
+        with pytest.raises(SyncError, match=message):
+            encode_for_tvm(*args)
+    else:
+        encode_for_tvm(*args)
+    assert out.any() == (message is None)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ("element_stride.b1024.b32 [%own], 0, 2", "innermost traversal stride must be 1, not 2"),
+        ("fill_mode.b1024.b32 [%own], 1", "only a tensor of floats"),
+        ("elemtype.b1024.b32 [%own], 14", "innermost box size of 128"),
+        ("interleave_layout.b1024.b32 [%own], 1", "at least 3 dimensions"),
+    ],
+)
+def test_a_map_that_a_kernel_edits_is_checked_when_used(edit, message):
+    machine, a = sim.Machine(), noise(8, 64)
+    spare = np.zeros(TILE + 64, np.uint8)
+    tiles = spare[-spare.ctypes.data % 64 :][:TILE]
+    tiles[:128] = list(sim.TensorMap(a, (4, 64)).encode(machine.address(a)))
+    body = f"tensormap.replace.tile.{edit}; {LOAD} [%tile], [%own, {{0, 0}}], [%bar];"
+    with pytest.raises(SyncError, match=message):
+        run(body, tiles=tiles, machine=machine)
+
+
+def test_im2col_gathers_one_tap_of_a_padded_convolution():
+    images = noise(2, 4, 5, 16)
+    tensor_map = sim.TensorMap(images, (40, 16), im2col=((-1, -1), (-1, -1)))
+    body = f"{LOAD.replace('2d', '4d')}.im2col [%tile], [%map, {{0, -1, -1, 0}}], [%bar], {{2, 0}};"
+    expected = np.pad(images, [(0, 0), (1, 1), (1, 1), (0, 0)])[:, 0:4, 2:7]
+    assert run(body + wait(640), tensor_map)[0, :640].tolist() == expected.ravel().tolist()
+    with pytest.raises(SyncError, match="offset is at most 255, not 256"):
+        run(body.replace("{2, 0}", "{256, 0}"), tensor_map)
+
+
+def test_an_interleaved_copy_moves_one_slice_of_each_pixel():
+    images = noise(2, 3, 4, 20, 8, dtype=np.uint16)
+    tensor_map = sim.TensorMap(images, (2, 1, 3, 8), interleave=16)
+    body = f"{LOAD.replace('2d', '4d')} [%tile], [%map, {{5, 1, 2, 0}}], [%bar]; {wait(768)}"
+    assert run(body, tensor_map)[0, :768].tobytes() == images[:, 2, 1:4, 5:13].tobytes()
