@@ -5,11 +5,13 @@ Set OPENBLAS_NUM_THREADS=1, so that idle threads of NumPy's BLAS do not count to
 """
 
 import functools
+import itertools
 import resource
 import time
 import timeit
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import triton
@@ -20,6 +22,8 @@ from tirx_sync import SyncWarning
 from tirx_sync.sim.triton_driver import simulate
 
 SIZE = 1024
+ARCHS = "sm_90a", "sm_100a"  # wgmma and tcgen05.mma.
+TILES = (128, 128, 64), (128, 256, 64), (64, 64, 32)
 Tile = tuple[int, int, int]
 
 
@@ -43,14 +47,16 @@ def _from_descriptors(a, b, c, N: tl.constexpr):
     c.store([i, j], total.to(tl.float16))
 
 
-def through_cp_async(a: np.ndarray, b: np.ndarray, c: np.ndarray, tile: Tile, detect: bool) -> None:
-    with simulate(detect=detect) as gpu:
+def through_cp_async(
+    a: np.ndarray, b: np.ndarray, c: np.ndarray, tile: Tile, **options: Any
+) -> None:
+    with simulate(**options) as gpu:
         _from_pointers[SIZE // tile[0], SIZE // tile[1]](*map(gpu.place, (a, b, c)), SIZE, *tile)
 
 
-def through_tma(a: np.ndarray, b: np.ndarray, c: np.ndarray, tile: Tile, detect: bool) -> None:
+def through_tma(a: np.ndarray, b: np.ndarray, c: np.ndarray, tile: Tile, **options: Any) -> None:
     m, n, k = tile
-    with simulate(detect=detect) as gpu:
+    with simulate(**options) as gpu:
         blocks = zip(map(gpu.place, (a, b, c)), ([m, k], [n, k], [m, n]), strict=True)
         descriptors = [TensorDescriptor.from_tensor(*block) for block in blocks]
         _from_descriptors[SIZE // m, SIZE // n](*descriptors, SIZE)
@@ -72,14 +78,13 @@ def main() -> None:
     numpy_seconds = best_seconds(lambda: wide_a @ wide_b.T, 10)
     print(f"NumPy float32: {1e3 * numpy_seconds:.1f} ms")
 
-    for tile in (128, 128, 64), (128, 256, 64), (64, 64, 32):
-        for name, matmul in MATMULS.items():
-            for detect in True, False:
-                c[:] = 0
-                seconds = best_seconds(functools.partial(matmul, a, b, c, tile, detect), 3)
-                np.testing.assert_allclose(c, expected, rtol=1e-3, atol=1e-2)
-                case = f"{' x '.join(map(str, tile))} tiles, {name}, detect={detect}"
-                print(f"{case}: {1e3 * seconds:.0f} ms, {seconds / numpy_seconds:.1f} x NumPy")
+    for arch, tile, name, detect in itertools.product(ARCHS, TILES, MATMULS, [True, False]):
+        c[:] = 0
+        work = functools.partial(MATMULS[name], a, b, c, tile, arch=arch, detect=detect)
+        seconds = best_seconds(work, 3)
+        np.testing.assert_allclose(c, expected, rtol=1e-3, atol=1e-2)
+        case = f"{arch}, {' x '.join(map(str, tile))} tiles, {name}, detect={detect}"
+        print(f"{case}: {1e3 * seconds:.0f} ms, {seconds / numpy_seconds:.1f} x NumPy")
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"Peak memory of the process, with Triton's compiler: {peak:.0f} MiB")

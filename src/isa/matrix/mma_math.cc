@@ -57,8 +57,22 @@ SIM_VECTORIZED void Widen(Type type, unsigned bits, const uint8_t* __restrict fr
 }
 
 void Transpose(const float* from, size_t rows, size_t columns, float* to, size_t pitch) {
-  for (size_t j = 0; j < columns; ++j) {
-    for (size_t i = 0; i < rows; ++i) to[j * pitch + i] = from[i * columns + j];
+  using Quad = float __attribute__((vector_size(16)));
+  auto interleave = [](Quad& a, Quad& b) {
+    const Quad low = __builtin_shufflevector(a, b, 0, 4, 1, 5);
+    b = __builtin_shufflevector(a, b, 2, 6, 3, 7);
+    a = low;
+  };
+  for (size_t j = 0; j < columns; j += 4) {
+    for (size_t i = 0; i < rows; i += 4) {
+      Quad block[4];
+      for (int r = 0; r < 4; ++r) block[r] = Load<Quad>(from + (i + r) * columns + j);
+      interleave(block[0], block[2]);
+      interleave(block[1], block[3]);
+      interleave(block[0], block[1]);
+      interleave(block[2], block[3]);
+      for (int r = 0; r < 4; ++r) Store(to + (j + r) * pitch + i, block[r]);
+    }
   }
 }
 

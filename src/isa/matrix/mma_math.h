@@ -14,7 +14,7 @@ const float* ByteValues(Type type);
 // Converts `count` elements, each in a container of `bits`.
 void Widen(Type type, unsigned bits, const uint8_t* from, size_t count, float* to);
 
-// `to[j * pitch + i] = from[i * columns + j]`.
+// `to[j * pitch + i] = from[i * columns + j]`. `rows` and `columns` are multiples of 4.
 void Transpose(const float* from, size_t rows, size_t columns, float* to, size_t pitch);
 
 // `sums[j] = a[0] * b[0][j] + a[1] * b[1][j] + ...`, in that order. `n` is a multiple of 8.

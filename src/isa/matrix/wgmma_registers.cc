@@ -10,6 +10,10 @@
 #include "program/kernel.h"
 
 namespace sim {
+namespace idiom {
+// The result of an fp8 wgmma is added at once, and ptxas inserts the wait.
+inline constexpr Idiom kUnawaitedPartialSum{"wgmma-wait", "Triton's max_num_imprecise_acc"};
+}  // namespace idiom
 namespace {
 
 // An access, and how many fences its warp had executed by then.
@@ -47,41 +51,19 @@ class Checker {
   void CheckOrdinary() {
     for (const Operand& op : agent_.inst.ops) {
       if (!IsWatchable(op)) continue;
-      State& state = StateOf(op);
-      if (!op.written) {
-        Read(state);
-      } else {
-        if (InFlight(state) && !state.copied) FlagInFlight(state, "writes");
-        state = {op.reg, {}, now_};
-      }
+      op.written ? Write(op, {0, {}, now_}) : Read(StateOf(op));
     }
   }
 
+  // A vector is moved element by element. Otherwise each result has a part of each source.
   void CheckMove() {
-    // A compiler may place a constant or a copy just after the fence that it precedes in the
-    // source.
-    State result{0, {}, progress_.waited_since_fence ? now_ : Access{}};
-    for (const Operand& op : agent_.inst.ops) {
-      if (!IsWatchable(op) || op.written) continue;
-      State& source = StateOf(op);
-      if (source.wgmma && source.accumulates && source.group > result.group) {
-        source.copied = true;
-        result = source;
-      } else if (IsUnfenced(source.write)) {
-        result.write = source.write;
-      }
+    const std::span ops(agent_.inst.ops);
+    const size_t results = std::ranges::count(ops, true, &Operand::written);
+    if (2 * results != ops.size()) return Copy(ops.first(results), ops.subspan(results));
+    for (size_t i = 0; i < results; ++i) {
+      if (!RestoresA(ops[i], ops[results + i]))
+        Copy(ops.subspan(i, 1), ops.subspan(results + i, 1));
     }
-    // Completing early is one of the legal timings, and lets the copy have the final value.
-    bool flush = InFlight(result);
-    for (const Operand& op : agent_.inst.ops) {
-      if (!IsWatchable(op) || !op.written) continue;
-      State& state = StateOf(op);
-      flush |= InFlight(state) && state.accumulates;
-      if (InFlight(state) && !state.copied) FlagInFlight(state, "writes");
-      state = result;
-      state.reg = op.reg;
-    }
-    if (flush) agent_.warp.cta.cluster.async.Flush(agent_.warp, AsyncKind::kWgmma);
   }
 
   void CheckWgmma() {
@@ -126,18 +108,72 @@ class Checker {
   bool InFlight(const State& state) const { return state.group > progress_.awaited; }
   bool IsUnfenced(Access access) const { return access.inst && access.fences == progress_.fences; }
 
+  // An uncommitted 8-bit product that starts from zero, to be added in full precision.
+  bool IsPartialSum(const State& state) const {
+    const Operand& keep_d = state.wgmma->ops.back();
+    return state.accumulates && state.group > progress_.commits &&
+           IsFp8(state.wgmma->Attached<WgmmaForm>().arithmetic.a) &&
+           keep_d.bank == Operand::kConstants && !agent_.warp.Pred(keep_d);
+  }
+
+  // Completing early is one of the legal timings, and gives the accumulators their final values.
+  void Flush() const { agent_.warp.cta.cluster.async.Flush(agent_.warp, AsyncKind::kWgmma); }
+
   void Read(State& state) {
-    if (InFlight(state)) FlagInFlight(state, "reads");
+    if (InFlight(state) && IsPartialSum(state)) {
+      Flag(agent_, idiom::kUnawaitedPartialSum, InFlightMessage(state, "reads"));
+      Flush();
+    } else if (InFlight(state)) {
+      FlagInFlight(state, "reads");
+    }
     state.read = now_;
   }
 
-  void FlagInFlight(const State& state, const char* verb) const {
+  // A compiler may load a constant A again on each trip of a loop.
+  bool RestoresA(const Operand& to, const Operand& from) {
+    if (!IsWatchable(to) || from.bank != Operand::kConstants) return false;
+    const State& state = StateOf(to);
+    return state.wgmma && !state.accumulates &&
+           !std::memcmp(agent_.warp.U32(to), agent_.warp.U32(from), kRowBytes);
+  }
+
+  void Copy(std::span<const Operand> results, std::span<const Operand> sources) {
+    // A compiler may place a constant or a copy just after the fence that it precedes in the
+    // source.
+    State copy{0, {}, progress_.waited_since_fence ? now_ : Access{}};
+    for (const Operand& op : sources) {
+      if (!IsWatchable(op)) continue;
+      State& source = StateOf(op);
+      source.copied = source.accumulates;
+      if (source.accumulates && source.group > copy.group) {
+        copy = source;
+      } else if (IsUnfenced(source.write)) {
+        copy.write = source.write;
+      }
+    }
+    if (InFlight(copy)) Flush();
+    for (const Operand& op : results) {
+      if (IsWatchable(op)) Write(op, copy);
+    }
+  }
+
+  void Write(const Operand& op, const State& next) {
+    State& state = StateOf(op);
+    if (InFlight(state) && !state.copied) FlagInFlight(state, "writes");
+    state = next;
+    state.reg = op.reg;
+  }
+
+  std::string InFlightMessage(const State& state, const char* verb) const {
     const bool committed = state.group <= progress_.commits;
-    Flag(agent_, "wgmma-wait",
-         Str("it ", verb, state.accumulates ? " an accumulator" : " a register of A",
-             " of the wgmma at ", Where(*state.wgmma),
-             committed ? ", which no wgmma.wait_group has covered"
-                       : ", which has been neither committed nor waited for"));
+    return Str("it ", verb, state.accumulates ? " an accumulator" : " a register of A",
+               " of the wgmma at ", Where(*state.wgmma),
+               committed ? ", which no wgmma.wait_group has covered"
+                         : ", which has been neither committed nor waited for");
+  }
+
+  void FlagInFlight(const State& state, const char* verb) const {
+    Flag(agent_, "wgmma-wait", InFlightMessage(state, verb));
   }
 
   void RequireFence(Access access, const char* what) const {

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 
+from support import triton_hopper as hopper
 from support import triton_matmuls as matmuls
+from tirx_sync import SyncWarning
 
-from .test_triton import RNG, product, run, small_integers
+from .test_triton import RECENT, RNG, product, run, small_integers
 
 
 @pytest.mark.parametrize(
@@ -42,8 +45,33 @@ def test_matmul_through_tma_with_ragged_edges():
     np.testing.assert_allclose(c, product(a, b), rtol=1e-5, atol=1e-4)
 
 
-def test_a_product_feeds_the_next_from_registers():
-    a, b, v = (small_integers(i, (64, 64), "float16") for i in range(3))
-    c = np.zeros((64, 64), np.float32)
-    run(matmuls.chained[1, 1], a, b, v, c, M=64, N=64, uses=["wgmma"], arch="sm_90a")
-    np.testing.assert_array_equal(c, product(product(a, b), v.T))
+@RECENT
+def test_a_specialized_matmul_gives_torchs_answer():
+    m, n, k = 250, 120, 328
+    a, b = (RNG(rows).standard_normal((rows, k)).astype("float16") for rows in (m, n))
+    c = np.zeros((m, n), np.float32)
+    uses = ["wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"]
+    run(hopper.matmul[2, 2], a, b, c, M=m, N=n, K=k, SPECIALIZE=True, uses=uses, arch="sm_90a")
+    expected = torch.from_numpy(a).float() @ torch.from_numpy(b).float().T
+    np.testing.assert_allclose(c, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("specialize", [False, pytest.param(True, marks=RECENT)])
+def test_attention_gives_torchs_answer(specialize):
+    q, k, v = (RNG(seed).standard_normal((256, 64)).astype("float16") for seed in range(3))
+    out = np.zeros_like(q)
+    uses = ["wgmma.mma_async", "cp.async.bulk.tensor", *["setmaxnreg"] * specialize]
+    options = {"LENGTH": 256, "WIDTH": 64, "SPECIALIZE": specialize}
+    run(hopper.attention[2, 1], q, k, v, out, **options, uses=uses, arch="sm_90a")
+    wide = (torch.from_numpy(x).float()[None] for x in (q, k, v))
+    expected = torch.nn.functional.scaled_dot_product_attention(*wide)[0]
+    np.testing.assert_allclose(out, expected, atol=1e-3)
+
+
+def test_fp8_sums_that_ptxas_waits_for_are_right_and_get_a_warning():
+    a, b = (small_integers(rows, (rows, 256), "float8_e4m3fn") for rows in (128, 64))
+    c = np.zeros((128, 64), np.float32)
+    options = {"M": 128, "N": 64, "K": 256, "SPECIALIZE": False, "IMPRECISE": 32}
+    with pytest.warns(SyncWarning, match="max_num_imprecise_acc"):
+        run(hopper.matmul[1, 1], a, b, c, **options, uses=["wgmma"], arch="sm_90a")
+    np.testing.assert_array_equal(c, product(a, b))
