@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tvm import tirx
 
@@ -13,9 +14,21 @@ from ..compiler.lowering import lower, requests_of
 from ..compiler.options import CheckMode
 from ..compiler.source_lines import location
 from ..diagnostics import Finding, SyncError, report
-from . import barriers, lifetime, mbarrier, memory, ordering, proxy, tmem  # noqa: F401  (they register)
+from . import (  # noqa: F401  (importing a family registers it)
+    barriers,
+    bulk_stores,
+    dependent_launch,
+    expected_bytes,
+    lifetime,
+    mbarrier,
+    memory,
+    ordering,
+    proxy,
+    tmem,
+    wgmma,
+)
 from .outline.reader import kernels
-from .rule import CHECKS
+from .rule import CHECKS, Fault
 
 # What a kernel that asks for ``strict_tmem`` is refused for.
 _STRICT_TMEM = ("tmem-overflow", "tmem-alloc-after-relinquish", "tmem-double-free", "tmem-leak")
@@ -78,17 +91,34 @@ def _no_collections() -> Iterator[None]:
 @_no_collections()
 def _findings(func: tirx.PrimFunc) -> list[Finding]:
     ignored = rules.ignored_by(func, location(func.span))
-    checks = {name: find for name, find in CHECKS.items() if name not in ignored}
-    found: dict[object, Finding] = {}
+    checks = {name: entry for name, entry in CHECKS.items() if name not in ignored}
+    found: list[Finding] = []
     try:
         for kernel in kernels(func):
-            for name, find in checks.items():
-                for at, message, downgraded in find(kernel):
-                    where = at.locate()
-                    finding = rules.finding(name, message, where, downgraded=downgraded)
-                    found.setdefault((name, where or message), finding)
+            for name, (find, fix) in checks.items():
+                found += _of_one_rule(name, fix, find(kernel))
     except RecursionError:  # TVM may well compile it, so this must not stop it.
         if "too-deep" not in ignored:
             message = "the kernel is nested too deeply to be checked in full"
-            found[None] = rules.finding("too-deep", message, location(func.span))
-    return sorted(found.values(), key=lambda f: (f.location is None, f.location or 0, f.rule))
+            found.append(rules.finding("too-deep", message, location(func.span)))
+    return sorted(dict.fromkeys(found), key=_by_line)
+
+
+def _by_line(finding: Finding) -> tuple[object, ...]:
+    return finding.location is None, finding.location or 0, finding.rule
+
+
+def _of_one_rule(name: str, fix: str, faults: Iterable[Fault]) -> list[Finding]:
+    """An error for each line, and one warning for all: an idiom repeats throughout a kernel."""
+    lines: dict[object, Finding] = {}
+    for at, message, downgraded in faults:
+        finding = rules.finding(name, message, at.locate(), fix=fix, downgraded=downgraded)
+        known = lines.setdefault(key := finding.location or message, finding)
+        if known.severity == "warning" and finding.severity == "error":
+            lines[key] = finding
+    errors = [finding for finding in lines.values() if finding.severity == "error"]
+    warnings = sorted((f for f in lines.values() if f.severity == "warning"), key=_by_line)
+    if len(warnings) > 1:
+        more = f"; the same holds at {len(warnings) - 1} more line{'s' * (len(warnings) > 2)}"
+        warnings = [dataclasses.replace(warnings[0], message=warnings[0].message + more)]
+    return errors + warnings

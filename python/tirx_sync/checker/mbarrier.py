@@ -29,6 +29,17 @@ def _offsets(op: Op, place: Place) -> set[int] | None:
     return _OFFSETS[op]
 
 
+def reach(op: Op, place: Place) -> range:
+    """Offsets in its root among which lie all the mbarriers that ``op`` may name."""
+    if (offsets := _offsets(op, place)) is not None:
+        return range(min(offsets), max(offsets) + 1)
+    view = place.buffer
+    start, known = view.start.constant, distinct(place.offset.known, op.threads)[0]
+    if start is None or view.size is None or not 0 <= known - start < view.size:
+        return range(2**32)
+    return range(start, start + view.size)
+
+
 def surely_same(a: Op, b: Op) -> bool:
     """Whether two operations name one mbarrier, or stages of one array of them."""
     first, second = a.place("mbarrier"), b.place("mbarrier")
@@ -118,15 +129,11 @@ def uninitialized(kernel: Kernel) -> Iterator[Fault]:
 
 def _needed(op: Op, place: Place) -> list[tuple[int, int]]:
     """Ranges of offsets, each of which surely has an mbarrier that ``op`` uses."""
-    offsets, view = _offsets(op, place), place.buffer
+    offsets = _offsets(op, place)
     if offsets is not None and runs_throughout(op, place.offset):
         return [(offset, offset) for offset in sorted(offsets)]
-    if offsets is not None:
-        return [(min(offsets), max(offsets))]
-    start, known = view.start.constant, distinct(place.offset.known, op.threads)[0]
-    if start is None or view.size is None or not 0 <= known - start < view.size:
-        return [(0, 2**32)]
-    return [(start, start + view.size - 1)]
+    within = reach(op, place)
+    return [(within[0], within[-1])]
 
 
 def _element(place: Place, first: int, last: int) -> str:

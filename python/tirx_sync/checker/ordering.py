@@ -18,6 +18,7 @@ from .rule import (
     hidden,
     named,
     rule,
+    sink,
     starting_at,
 )
 from .witness import spans
@@ -61,7 +62,7 @@ def _unwaited(kernel: Kernel, kind: Kind, wait: Kind, users: tuple[Kind, ...]) -
         if not (uses or op.kind is Kind.EXIT or (op.kind is Kind.DEALLOC and one_block)):
             return access
         if (when := arrival.condition(access.op)) is not None:
-            message = f"no {wait.value} comes between {kind.value} and {_sink(arrival)}{when}"
+            message = f"no {wait.value} comes between {kind.value} and {sink(arrival)}{when}"
             deadline = op if uses else access.via or op
             if access.op.is_read_before(deadline):
                 message += "; the use of its registers waits for them, but orders no memory access"
@@ -74,10 +75,6 @@ def _unwaited(kernel: Kernel, kind: Kind, wait: Kind, users: tuple[Kind, ...]) -
         kinds = {kind, wait, *users, *RELEASES, Kind.DEALLOC}
         follow(kernel, kinds, step, start=starting_at(kind))
     return faults
-
-
-def _sink(arrival: Arrival) -> str:
-    return "the kernel's end" if arrival.is_end else named(arrival.op)
 
 
 def _uncommitted(kernel: Kernel) -> list[Fault]:
@@ -101,7 +98,7 @@ def _uncommitted(kernel: Kernel) -> list[Fault]:
             return work
         if (when := arrival.condition(work.op)) is not None:
             missing = "wait on the commit's mbarrier" if work.stage else "tcgen05.commit"
-            message = f"no {missing} comes between {work.op.kind.value} and {_sink(arrival)}{when}"
+            message = f"no {missing} comes between {work.op.kind.value} and {sink(arrival)}{when}"
             faults.append(Fault(work.op, message))
         return None
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .outline.model import WARP, Kernel, Kind, Loop, Op, warps, whole_warps
+from .paths import Arrival
 
 
 class Fault(NamedTuple):
@@ -19,13 +20,13 @@ class Fault(NamedTuple):
 Find = Callable[[Kernel], Iterable[Fault]]
 
 
-CHECKS: dict[str, Find] = {}
-"""What finds each rule's faults, by the rule's name in the catalogue."""
+CHECKS: dict[str, tuple[Find, str]] = {}
+"""What finds each rule's faults, and a fix if it has a better one than the catalogue's."""
 
 
-def rule(name: str) -> Callable[[Find], Find]:
+def rule(name: str, fix: str = "") -> Callable[[Find], Find]:
     def register(find: Find) -> Find:
-        CHECKS[name] = find
+        CHECKS[name] = find, fix
         return find
 
     return register
@@ -86,6 +87,11 @@ def named(op: Op) -> str:
     location = op.locate()
     name = op.kind.value.removeprefix("an ").removeprefix("a ")
     return f"the {name} on line {location.line}" if location else f"a {name} elsewhere"
+
+
+def sink(arrival: Arrival) -> str:
+    """Where a path has come to, in words."""
+    return "the kernel's end" if arrival.is_end else named(arrival.op)
 
 
 def who(threads: int) -> str:

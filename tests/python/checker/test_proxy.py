@@ -7,6 +7,12 @@ from support.checking import arrive, expect, init
 STORE = "cp.async.bulk.global.shared::cta.bulk_group"
 
 
+@T.inline
+def drain():
+    T.ptx.cp_async.bulk.commit_group()
+    T.ptx.cp_async.bulk.wait_group(0)
+
+
 @pytest.mark.parametrize("fence", ["by the writers", "by the reader", "global only", "late", None])
 def test_a_tma_store_reads_what_was_fenced(fence):
     @T.prim_func
@@ -25,6 +31,7 @@ def test_a_tma_store_reads_what_was_fenced(fence):
             if fence == "by the reader":
                 T.ptx["fence.proxy.async.shared::cta"]()
             Tx.copy_async(B[:, :], tile[:, :], dispatch="tma")
+            drain()
         if fence == "late":
             T.ptx["fence.proxy.async"]()
 
@@ -45,6 +52,7 @@ def test_a_store_to_another_stage_needs_no_fence_yet(half, rule):
         stages[half, tx] = 2.0
         T.cuda.cta_sync()
         T.ptx[STORE](out.ptr_to([0]), stages.ptr_to([0, 0]), T.uint32(128), pred=tx == 0)
+        drain()
 
     expect(kernel, rule)
 
@@ -65,6 +73,7 @@ def test_a_producer_role_fences_for_an_earlier_consumer_role(fenced):
             for k in range(n):
                 T.cuda.mbarrier_wait(full.ptr_to([k]), 0)
                 T.ptx[STORE](out.ptr_to([k, 0]), ring.ptr_to([k, 0]), T.uint32(128))
+                drain()
         elif tx >= 32:
             for k in range(n):
                 ring[k, tx - 32] = 1.0
@@ -91,8 +100,11 @@ def test_a_descriptor_built_by_hand_is_traced_to_its_buffer(fenced):
         T.cuda.cta_sync()
         start: T.uint32 = T.cuda.cvta_generic_to_shared(tile.ptr_to([0, 0])) >> 4
         matrix: T.uint64 = T.Cast("uint64", start & 0x3FFF) | T.uint64(8 << 32)
+        T.ptx["wgmma.fence.sync.aligned"]()
         T.ptx["wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16"](
             acc[0], acc[1], acc[2], acc[3], matrix, matrix, False, 1, 1, 0, 0
         )
+        T.ptx["wgmma.commit_group.sync.aligned"]()
+        T.ptx["wgmma.wait_group.sync.aligned"](0)
 
     expect(kernel, None if fenced else "proxy-fence", "wgmma reads")

@@ -1,5 +1,6 @@
 """Copies and typed accesses against NumPy: in the simulator, and on a GPU where there is one."""
 
+import ml_dtypes  # noqa: F401  (it gives NumPy bfloat16)
 import numpy as np
 import pytest
 from tvm.script import tirx as T
@@ -224,3 +225,69 @@ def test_clusters_that_take_over_others_do_each_tile_once():
     for seed in range(4):
         sim.run(kernel, done := np.zeros(12, "int32"), arch="sm_100a", seed=seed)
         assert done.tolist() == [1] * 12
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "in_registers"),
+    [
+        ("float16", "float32", False),
+        ("float16", "float16", True),
+        ("bfloat16", "float32", True),
+        ("int8", "int32", False),
+    ],
+)
+def test_wgmma_multiplies_accumulates_and_negates(device, dtype, out_dtype, in_registers):
+    """Each operand is two tiles along K, each in core matrices of 8 rows by 16 bytes."""
+    row = 16 // np.dtype(dtype).itemsize
+    sign = 1 if dtype == "int8" else -1
+    options = {"M": 64, "N": 16, "K": 2 * row, "in_dtype": dtype, "out_dtype": out_dtype}
+    options |= {"transA": False, "transB": False, "scaleA": sign, "scaleB": 1}
+
+    @T.prim_func
+    def kernel(
+        A: T.Buffer((4, 64, row), dtype), B: T.Buffer((4, 16, row), dtype),
+        C: T.Buffer((64, 16), out_dtype),
+    ):  # fmt: skip
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([128])
+        a_tile = T.alloc_shared((4, 64, row), dtype, align=128)
+        b_tile = T.alloc_shared((4, 16, row), dtype, align=128)
+        bar = T.alloc_shared((1,), "uint64")
+        a = T.local_scalar("uint64")
+        b = T.local_scalar("uint64")
+        fragment = T.alloc_local((2, 8), dtype)
+        acc = T.alloc_local((8,), out_dtype)
+        top = T.meta_var(tid // 32 * 16 + tid % 32 // 4)
+        if tid == 0:
+            P.mbarrier.init(bar, 1)
+            P.mbarrier.arrive.expect_tx(bar, 4096 + 1024)
+            P.cp_async_bulk_g2s_cta(a_tile, A, 4096, bar)
+            P.cp_async_bulk_g2s_cta(b_tile, B, 1024, bar)
+        T.cuda.cta_sync()
+        P.mbarrier.wait(bar, 0)
+        if in_registers:
+            for k in T.unroll(2):
+                for i in T.unroll(8):
+                    fragment[k, i] = A[2 * k + i // 4, top + i // 2 % 2 * 8, tid % 4 * 2 + i % 2]
+        P.wgmma.noop_barrier(acc)
+        P.wgmma.fence()
+        for k in T.unroll(2):
+            P.wgmma.encode_matrix_descriptor(a, a_tile.ptr_to([2 * k, 0, 0]), 64, 8, 0)
+            P.wgmma.encode_matrix_descriptor(b, b_tile.ptr_to([2 * k, 0, 0]), 16, 8, 0)
+            if in_registers:
+                P.wgmma.mma_async.rs(b, fragment[k, 0:8], acc, **options, scaleD=k > 0)
+            else:
+                P.wgmma.mma_async.ss(a, b, acc, **options, scaleD=k > 0)
+        P.wgmma.commit_group()
+        P.wgmma.wait_group(0)
+        P.wgmma.noop_barrier(acc)
+        for i in T.unroll(8):
+            C[top + i // 2 % 2 * 8, i // 4 * 8 + tid % 4 * 2 + i % 2] = acc[i]
+
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, (4, rows, row)) for rows in (64, 16))
+    c = np.zeros((64, 16), out_dtype)
+    assert tirx_sync.check(kernel, "sm_90a") == []
+    device.run(kernel, a.astype(dtype), b.astype(dtype), c)
+    np.testing.assert_array_equal(c, sign * np.einsum("cmk,cnk->mn", a, b))

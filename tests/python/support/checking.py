@@ -7,9 +7,9 @@ from tvm.script import tirx as T
 import tirx_sync
 
 
-def expect(kernel, rule, text="", *, on="", severity="error"):
+def expect(kernel, rule, text="", *, on="", severity="error", arch="sm_100a"):
     """The checker reports ``rule`` and no other, on a line that has ``on``. None means silence."""
-    findings = tirx_sync.check(kernel, "sm_100a")
+    findings = tirx_sync.check(kernel, arch)
     assert {finding.rule for finding in findings} == {rule} - {None}, "\n".join(map(str, findings))
     for finding in findings[:1]:
         assert text in finding.message

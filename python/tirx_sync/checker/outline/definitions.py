@@ -28,6 +28,11 @@ class Scope:
     def __post_init__(self) -> None:
         self.chain: tuple[Scope, ...] = (self, *(self.parent.chain if self.parent else ()))
 
+    @property
+    def span(self) -> range:
+        """The positions within it."""
+        return range(self.start, self.end + 1)
+
     @functools.cached_property
     def test(self) -> Value:
         assert self.read_test is not None

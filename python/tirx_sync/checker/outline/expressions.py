@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from .definitions import Definitions, Point, Scope
 from .launch import Launch
+from .syntax import Expr, bits_of, identity, items, space_of
 from .values import WRITTEN, Buffer, Place, Symbol, Value, apply, unknown
-from .writes import Writes, identity, space_of
-
-Expr = Any
+from .writes import Writes
 
 _BINARY = {
     "Mul": "mul",
@@ -53,21 +50,8 @@ _TRANSPARENT = {
 _PEER_BIT_CLEARED = 0xFEFFFFFF
 
 
-# Indexing an array checks its length each time, which is most of the cost of reading a call.
-item: Callable[[Any, int], Any] = tvm_ffi.get_global_func("ffi.ArrayGetItem")
-
-
-def items(array: Any) -> list[Any]:
-    return [item(array, position) for position in range(len(array))]
-
-
 def _dtype(expr: Expr) -> str:
     return str(getattr(expr.ty, "dtype", "handle"))
-
-
-def bits_of(ty: Any) -> int:
-    dtype = tvm.DataType(str(getattr(ty.dtype, "dtype", ty.dtype)))
-    return int(dtype.bits * dtype.lanes)
 
 
 def _bytes(elements: Value, bits: int) -> Value:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import tvm
 
 from ...compiler.stock import table
 from .definitions import Point
-from .expressions import Expr, Expressions, bits_of, item
+from .expressions import Expressions
 from .model import VECTORS, Kind
+from .syntax import Expr, bits_of, identity, item, items, may_be_address, pointee, space_of
 from .values import Value, unknown
-from .writes import Writes, may_be_address, space_of
+from .writes import Writes
 
 
 class Effect(NamedTuple):
@@ -39,6 +43,10 @@ _KINDS = {
     r"tcgen05\.fence::before": Kind.FENCE_BEFORE,
     r"tcgen05\.fence::after": Kind.FENCE_AFTER,
     r"wgmma\.mma": Kind.WGMMA,
+    r"wgmma\.fence": Kind.WGMMA_FENCE,
+    r"(wgmma|cp\.async\.bulk)\.commit_group": Kind.COMMIT_GROUP,
+    r"(wgmma|cp\.async\.bulk)\.wait_group": Kind.WAIT_GROUP,
+    r"griddepcontrol\.wait": Kind.GRID_WAIT,
     r"mbarrier\.init": Kind.MBARRIER_INIT,
     r"mbarrier\.inval": Kind.MBARRIER_INVAL,
     r"mbarrier\.arrive|cp\.async\.mbarrier": Kind.MBARRIER_ARRIVE,
@@ -74,12 +82,20 @@ _OPERANDS = {
     "count": "count",
     "tx_count": "bytes",
     "cp_size": "size",
+    "size": "copied",
+    "group": "pending",
+    "tmap": "tensor_map",
 }
+_WGMMA_A_REGISTERS = 4
+_CANCEL_ANSWER_BYTES = 16
 _BARRIER_OPERANDS = {"a": "id", "b": "count"}
 _ALIGNED_SYNC = frozenset({"sync", "aligned"})
 _CTA_SYNC = Effect(Kind.BARRIER, {"id": 0}, _ALIGNED_SYNC)
 # What rules look for in CUDA source. Code that cannot be seen may have all of it.
-_MENTIONS = ("tcgen05.alloc", "tcgen05.dealloc", "tcgen05", "mbarrier.init", "proxy.async")
+_MENTIONS = (
+    *("tcgen05.alloc", "tcgen05.dealloc", "tcgen05", "mbarrier.init", "proxy.async"),
+    *("wgmma.", "commit_group", "wait_group", "_tx", "griddepcontrol", "GridDependency"),
+)
 UNSEEN = Effect(Kind.FOREIGN, {}, frozenset(_MENTIONS))
 _HELPERS: dict[str, Callable[[Sequence[Expr]], list[Effect]]] = {
     "tirx.cuda.cta_sync": lambda _: [_CTA_SYNC],
@@ -120,10 +136,8 @@ _READING_HELPERS = frozenset(
 )
 _MAY_SYNCHRONIZE = re.compile(
     r"bar(rier)?\b|barrier|syncthreads|syncwarp|fence|tcgen05|atom|acquire|release|relaxed|"
-    r"\bsync\(|\b(red|st)\.|volatile\W*(\*|\w)|nvshmem|\btrap\b|\bexit\b"
-)
-_ONLY_READS = re.compile(
-    r"ld|prefetch|fence|mbarrier|multimem\.ld|cp\..*(prefetch|mbarrier\.arrive)"
+    r"\bsync\(|\b(red|st)\.|volatile\W*(\*|\w)|nvshmem|\btrap\b|\bexit\b|"
+    r"wgmma\.|_group\b|griddepcontrol|GridDependency"
 )
 _OWN_HELPER = re.compile(
     r" tirx_sync_(?!clc).*?\b((?:tcgen05|mbarrier|multimem|ld|atom)\.[\w.:]+) ", re.DOTALL
@@ -142,12 +156,29 @@ def helper(name: str, args: Sequence[Expr]) -> list[Effect]:
     return _HELPERS[name](args) if name in _HELPERS else []
 
 
+def callee(args: Sequence[Expr]) -> str:
+    """The name that a call of a function by its name has as its first argument."""
+    text = getattr(args[0], "value", None) if args else None
+    return text if isinstance(text, str) else ""
+
+
+def encoded_box_bytes(args: Sequence[Expr]) -> int | None:
+    """The bytes in a box of the map that a call of ``cuTensorMapEncodeTiled`` makes, if plain."""
+    constants: list[Any] = [getattr(arg, "value", None) for arg in args[2:]]
+    dtype, rank, _, *fields = constants
+    if not (isinstance(dtype, str) and isinstance(rank, int) and len(fields) == 4 * rank + 3):
+        return None
+    box, steps = fields[2 * rank - 1 : 3 * rank - 1], fields[3 * rank - 1 : 4 * rank]
+    bits = tvm.DataType(dtype).bits
+    dense = steps == [1] * rank + [0] and bits >= 8  # The last is the interleave.
+    return math.prod(box) * bits // 8 if dense and all(type(n) is int for n in box) else None
+
+
 def record_writes(
     name: str, args: Sequence[Expr], writes: Writes, by_reference: Sequence[Expr]
 ) -> None:
     """Record the global memory that a call, which is not a PTX instruction, may write."""
-    text = getattr(args[0], "value", None) if args else None
-    text = text if isinstance(text, str) else ""
+    text = callee(args)
     if text.startswith("runtime.cuTensorMapEncode"):
         writes.derive(args[1], args[4])
     elif name.startswith("tirx.nvshmem."):
@@ -189,6 +220,7 @@ class _Form(NamedTuple):
     operands: dict[str, int]
     outputs: list[int]
     predicate: int | None
+    accesses: list[int]  # The addresses that may be in global memory.
     targets: list[int]  # The addresses that it may write through.
 
 
@@ -204,7 +236,7 @@ def _form(name: str, strings: tuple[str, ...]) -> _Form:
     if "expect_tx" in tokens:
         names = {**names, "count": "bytes"}
     outputs: list[int] = []
-    operands, targets, position = {}, [], 0
+    operands, accesses, targets, position = {}, [], [], 0
     mods = table.mods(entry, tokens)
     for slot, first, lanes in table.operand_layout(entry, mods):
         present = sum(first + lane not in sunk for lane in range(lanes))
@@ -212,20 +244,23 @@ def _form(name: str, strings: tuple[str, ...]) -> _Form:
             outputs += range(position, position + present)
         elif slot.name in names and present:
             operands[names[slot.name]] = position
-        if slot.kind == "addr" and _may_write_global(opcode, slot, mods):
-            targets.append(position)
+        if slot.kind == "addr" and _may_be_global(opcode, slot, mods):
+            accesses.append(position)
+            reads = mods.get("dst") != "global" if slot.name == "tmap" else slot.name == "src_mem"
+            if not (reads or opcode.startswith(("ld", "multimem.ld"))):
+                targets.append(position)
         position += present
     modifiers = {*opcode.split("."), *(["aligned"] if entry.ptx_name == "bar" else [])}
     predicate = position if "pred" in flags else None
-    return _Form(opcode, kind, frozenset(modifiers), operands, outputs, predicate, targets)
+    return _Form(
+        opcode, kind, frozenset(modifiers), operands, outputs, predicate, accesses, targets
+    )
 
 
-def _may_write_global(opcode: str, slot: Any, mods: dict[str, str]) -> bool:
-    if _ONLY_READS.match(opcode) or slot.name == "src_mem":
+def _may_be_global(opcode: str, slot: Any, mods: dict[str, str]) -> bool:
+    if re.search(r"prefetch|^fence|mbarrier\.", opcode):
         return False
-    if slot.name == "tmap":
-        return mods.get("dst") == "global"
-    return table.operand_space(slot, mods) in ("", "global")
+    return slot.name == "tmap" or table.operand_space(slot, mods) in ("", "global")
 
 
 @functools.cache
@@ -262,6 +297,26 @@ class Instruction:
         return [item(self._args, position) for position in self._form.outputs]
 
     @property
+    def kind(self) -> Kind | None:
+        return self._form.kind
+
+    @property
+    def accesses(self) -> list[Expr]:
+        """The pointers, or tensor maps, through which it may read or write global memory."""
+        return [item(self._args, position) for position in self._form.accesses]
+
+    @property
+    def inputs(self) -> list[Expr]:
+        return [arg for at, arg in enumerate(items(self._args)) if at not in self._form.outputs]
+
+    @property
+    def registers(self) -> dict[str, Expr]:
+        """A wgmma's accumulators, and A if that is in registers, by their operands' names."""
+        a = [] if "source" in self._form.operands else self.inputs[:_WGMMA_A_REGISTERS]
+        named = {f"d{i}": each for i, each in enumerate(self.outputs)}
+        return named | {f"a{i}": each for i, each in enumerate(a) if hasattr(each, "source")}
+
+    @property
     def targets(self) -> list[Expr]:
         """The pointers, or tensor maps, through which it may write global memory."""
         return [item(self._args, position) for position in self._form.targets]
@@ -270,12 +325,18 @@ class Instruction:
     def is_multicast(self) -> bool:
         return self._form.opcode.startswith("multimem")
 
-    @property
-    def effects(self) -> list[Effect]:
+    def effects(self, box_bytes: Mapping[int, int | None]) -> list[Effect]:
+        """``box_bytes`` has the size of a box for each tensor map that the host encodes."""
         form = self._form
         if form.kind is None or (form.kind is Kind.LOAD and not form.modifiers & VECTORS):
             return []
         operands = {name: item(self._args, position) for name, position in form.operands.items()}
+        if "try_cancel" in form.modifiers:
+            operands["copied"] = _CANCEL_ANSWER_BYTES
+        elif "tensor_map" in operands and not re.search("gather|im2col|override", form.opcode):
+            tensor_map = pointee(operands["tensor_map"])
+            if tensor_map is not None and (size := box_bytes.get(identity(tensor_map))):
+                operands["copied"] = size
         return [Effect(form.kind, operands, form.modifiers)]
 
     def result(self, expressions: Expressions, point: Point, output: int) -> Value:
@@ -321,6 +382,20 @@ def regions(call: Any) -> Iterator[Expr]:
     return (arg for arg in call.args if type(arg).__name__ == "TensorRegion")
 
 
+def _tile_copy(target: Expr, source: Expr, config: Any, group: frozenset[str]) -> Effect:
+    operands, modifiers = {"address": target, "source": source}, {"bulk"}
+    if space_of(target.source) == "global":
+        modifiers.add("bulk_group")
+    if "cta_mask" in config or "cta_group::1" not in group:
+        modifiers.add("multicast::cluster")
+    if config.get("mbar") is not None and "remote_cta_id" not in config:
+        operands["mbarrier"] = config["mbar"]
+        extents, bits = [axis.extent for axis in target.region], bits_of(target.source.ty)
+        if bits >= 8:
+            operands["copied"] = math.prod(extents) * (bits // 8)
+    return Effect(Kind.ASYNC_COPY, operands, frozenset(modifiers))
+
+
 def tile_primitive(call: Any) -> list[Effect]:
     """The effects of a tile primitive, by the memories of its operands."""
     name, config = call.op.name.removeprefix("tirx.tile."), call.config
@@ -338,10 +413,7 @@ def tile_primitive(call: Any) -> list[Effect]:
     if "tmem" in spaces:
         return [Effect(Kind.TMEM_LOAD, {"tmem": tiles[spaces.index("tmem")]})]
     if name == "copy_async":
-        operands = {"address": tiles[0], "source": tiles[1]}
-        if config.get("mbar") is not None and "remote_cta_id" not in config:
-            operands["mbarrier"] = config["mbar"]
-        return [Effect(Kind.ASYNC_COPY, operands, frozenset({"bulk"}))]
+        return [_tile_copy(tiles[0], tiles[1], config, modifiers)]
     effects = [Effect(Kind.STORE, {"address": tiles[0]})] if spaces[:1] == ["shared"] else []
     if "shared" in spaces and not name.startswith("copy"):
         # Reductions and elementwise operators in shared memory end with a barrier of their own.

@@ -34,8 +34,12 @@ class Kind(enum.Enum):
     WAIT_STORE = "tcgen05.wait::st"
     FENCE_BEFORE = "tcgen05.fence::before_thread_sync"
     FENCE_AFTER = "tcgen05.fence::after_thread_sync"
-    WGMMA = "wgmma"  # source, source_b
-    ASYNC_COPY = "an asynchronous copy"  # address, source, mbarrier, size
+    WGMMA = "wgmma"  # source, source_b, and the address of each register: d0, d1, ..., a0, ...
+    WGMMA_FENCE = "wgmma.fence"
+    COMMIT_GROUP = "commit_group"
+    WAIT_GROUP = "wait_group"  # pending
+    GRID_WAIT = "griddepcontrol.wait"
+    ASYNC_COPY = "an asynchronous copy"  # address, source, mbarrier, size, copied
     PROXY_FENCE = "fence.proxy.async"
     FENCE = "fence"
     MBARRIER_INIT = "mbarrier.init"  # mbarrier, count
@@ -49,6 +53,9 @@ class Kind(enum.Enum):
     LOAD = "a load"  # address; only vectors are listed
     STORE = "a store"  # address, size
     STRONG = "an atomic or strong access"  # address
+    REGISTER_READ = "a read of its registers"  # address; only those of a wgmma are listed
+    REGISTER_WRITE = "a write to its registers"  # address; likewise
+    GLOBAL_ACCESS = "an access to global memory"  # only those of a dependent launch are listed
     FOREIGN = "a call"  # code that may synchronize in any way
     BREAK = "break"
     CONTINUE = "continue"
@@ -59,6 +66,7 @@ class Kind(enum.Enum):
 
 
 JUMPS = frozenset({Kind.BREAK, Kind.CONTINUE, Kind.EXIT, Kind.TRAP})
+WATCHED = frozenset({Kind.REGISTER_READ, Kind.REGISTER_WRITE, Kind.GLOBAL_ACCESS})
 
 
 class Guard(NamedTuple):

@@ -11,34 +11,35 @@ import tvm_ffi
 from tvm import tirx
 
 from ...compiler.device_code import starts_kernel
-from ...compiler.source_lines import location
-from ...diagnostics import Location
 from . import instructions
+from .accesses import Watch
 from .definitions import Point, Scope
-from .expressions import Expr, Expressions, item, items
+from .expressions import Expressions
 from .instructions import Effect, Instruction
 from .launch import AXES, MAX_THREADS, TAGS, Launch
-from .model import JUMPS, Guard, Kernel, Kind, Loop, Op
+from .model import JUMPS, WATCHED, Guard, Kernel, Kind, Loop, Op
+from .syntax import Expr, Stmt, identity, item, items, locate, may_be_address, pointee, space_of
 from .threads import Draft, If, Repeat, settle
 from .values import Symbol, Value, apply, unknown
-from .writes import identity, may_be_address, space_of
-
-Stmt = Any
 
 # Loops of at most this many trips are unrolled if they allocate or free TMEM.
 _UNROLL = 32
-_ADDRESS_CALLS = ("tirx.address_of", "tirx.buffer_data", "tirx.tvm_access_ptr", "tirx.reinterpret")
 # Expressions that are quicker to look at than to walk, for the calls that they do not have.
 _LEAVES = {"IntImm", "FloatImm", "Var", "TensorLoad"}
 _PAIRS = {"Add", "Sub", "Mul", "EQ", "NE", "LT", "BitwiseXor"}
+_DEPENDENT = "tirx.use_programtic_dependent_launch"
 _ALLOCA = "tirx.tvm_stack_alloca"
 _ASSERTIONS = ("tirx.cuda.trap_when_assert_failed", "tirx.assume")
 
 
 def kernels(func: tirx.PrimFunc) -> Iterator[Kernel]:
     """The outline of each kernel that ``func`` launches. Use each before taking the next."""
-    reader = _Reader()
+    dependent = _DEPENDENT in map(str, func.attrs.get("tirx.kernel_launch_params", ()))
+    reader = _Reader(frozenset(), dependent)
     reader.read(func.body)
+    if reader.wgmma_registers:  # Only now is it known which accesses to list.
+        reader = _Reader(frozenset(reader.wgmma_registers), dependent)
+        reader.read(func.body)
     for launch, drafts, given in reader.launches:
         reader.expressions.launch = launch
         threads = (1 << (launch.block or MAX_THREADS)) - 1
@@ -60,7 +61,10 @@ def _ops(drafts: list[Draft]) -> Iterator[Op]:
 class _Reader:
     """One pass over the statements. Expressions are left for whoever needs their value."""
 
-    def __init__(self) -> None:
+    def __init__(self, registers: frozenset[int], dependent: bool) -> None:
+        self.wgmma_registers: set[int] = set()
+        self._watch = Watch(registers, dependent, self._viewed) if registers or dependent else None
+        self._box_bytes: dict[int, int | None] = {}
         self.expressions = Expressions()
         self.launches: list[tuple[Launch, list[Draft], list[Callable[[], Value]]]] = []
         self._registers = self.expressions.registers
@@ -118,19 +122,24 @@ class _Reader:
 
     def _escape(self, pointer: Expr) -> None:
         """Writes through a second name for a local buffer are not followed."""
-        if (buffer := _pointee(pointer)) is not None:
+        if (buffer := pointee(pointer)) is not None:
             self._registers.discard(identity(buffer))
 
     def _emit(self, effect: Effect, stmt: Stmt) -> None:
         readers = {name: self._later(expr) for name, expr in effect.operands.items()}
-        op = Op(effect.kind, effect.modifiers, readers, lambda: _locate(stmt), order=self._position)
+        op = Op(effect.kind, effect.modifiers, readers, lambda: locate(stmt), order=self._position)
         if op.kind is Kind.TMEM_LOAD:
             op.is_read_before = functools.partial(self._is_read_before, stmt, op.order)
         self._drafts.append(op)
         if effect.kind in (Kind.BREAK, Kind.EXIT):
             self._breaks.append(self._scope)
-        elif effect.kind not in (Kind.LOAD, *JUMPS):
+        elif effect.kind not in (Kind.LOAD, *JUMPS, *WATCHED):
             self._writes += 1
+
+    def _accesses(self, stmt: Stmt, find: Callable[[Watch], list[Effect]]) -> None:
+        if self._watch and self._on_device:
+            for effect in find(self._watch):
+                self._emit(effect, stmt)
 
     def _inside(self, scope: Scope, read: Callable[[], None]) -> list[Draft]:
         outer = self._scope, self._drafts
@@ -174,6 +183,7 @@ class _Reader:
         if stmt.kind == tirx.ForKind.THREAD_BINDING:
             self._thread_tag(stmt, stmt.loop_var, stmt.thread_binding.thread_tag, stmt.extent)
             return
+        self._accesses(stmt, lambda watch: watch.reads([stmt.min, stmt.extent]))
         first, extent = self._later(stmt.min), self._later(stmt.extent)
         step = self._later(1 if stmt.step is None else stmt.step)
         lanes = _few_trips(stmt) if stmt.kind == tirx.ForKind.VECTORIZED else None
@@ -242,8 +252,9 @@ class _Reader:
         polls: Callable[[], list[Value]] | None = None,
     ) -> None:
         if drafts or polls:
-            span = range(scope.start, scope.end + 1)
-            self._drafts.append(Repeat(Loop([], runs, lambda: _locate(stmt), span, polls), drafts))
+            self._drafts.append(
+                Repeat(Loop([], runs, lambda: locate(stmt), scope.span, polls), drafts)
+            )
 
     def _block(self, stmt: Stmt) -> None:
         block = stmt.block
@@ -328,6 +339,8 @@ class _Reader:
     def _store(self, stmt: Stmt) -> None:
         buffer, value = stmt.buffer, stmt.value
         self._calls_within(value, stmt)
+        self._accesses(stmt, lambda watch: watch.reads(stmt.indices))
+        self._accesses(stmt, lambda watch: watch.element(buffer, stmt, Kind.REGISTER_WRITE))
         if self._is_register(buffer):
             self._write(buffer, stmt, self._later(value))
             return
@@ -355,8 +368,11 @@ class _Reader:
         return {self._root(var) for var in found}
 
     def _root(self, buffer: Expr) -> int:
-        viewed = _pointee(self.expressions.data_of(buffer))
-        return identity(buffer) if viewed is None else self._root(viewed)
+        return identity(self._viewed(buffer))
+
+    def _viewed(self, buffer: Expr) -> Expr:
+        inner = pointee(self.expressions.data_of(buffer))
+        return buffer if inner is None else self._viewed(inner)
 
     # Calls.
 
@@ -365,7 +381,7 @@ class _Reader:
         name = getattr(call.op, "name", None) if type(call).__name__ == "Call" else ""
         if name is None:
             self._foreign(stmt)
-        elif instructions.only_computes(name):
+        elif not self._watch and instructions.only_computes(name):
             output = item(call.args, 0)
             self._write(output.source, output, functools.partial(self._result, call, self._here))
         elif instruction := Instruction.of(name, call):
@@ -389,7 +405,12 @@ class _Reader:
         return instruction.result(self.expressions, point, 0)
 
     def _instruction(self, instruction: Instruction, stmt: Stmt) -> None:
-        for effect in instruction.effects:
+        self._accesses(stmt, lambda watch: watch.instruction(instruction))
+        for effect in instruction.effects(self._box_bytes):
+            if effect.kind is Kind.WGMMA:
+                for name, register in instruction.registers.items():
+                    self.wgmma_registers.add(self._root(register.source))
+                    effect.operands[name] = tirx.address_of(register) if self._watch else 0
             self._emit(effect, stmt)
         for target in instruction.targets:
             if instruction.is_multicast:  # Any argument may be this GPU's own copy.
@@ -407,7 +428,7 @@ class _Reader:
 
     def _descriptor(self, descriptor: Expr, matrix: Expr) -> None:
         """A matrix descriptor stands for the address of its matrix."""
-        if (buffer := _pointee(descriptor)) is None:
+        if (buffer := pointee(descriptor)) is None:
             return
         if descriptor.op.name == "tirx.address_of":
             self._write(buffer, descriptor.args[0], self._later(matrix))
@@ -417,6 +438,7 @@ class _Reader:
             self._write(buffer, None, None)
 
     def _calls_within(self, expr: Expr, stmt: Stmt) -> None:
+        self._accesses(stmt, lambda watch: watch.reads([expr]))
         kind = type(expr).__name__
         if kind in _LEAVES or (
             kind in _PAIRS and {type(expr.a).__name__, type(expr.b).__name__} <= _LEAVES
@@ -440,14 +462,18 @@ class _Reader:
         for arg in by_reference:
             if type(arg).__name__ == "TensorLoad":
                 self._write(arg.source, arg, None)
+        if instructions.callee(args) == "runtime.cuTensorMapEncodeTiled":
+            again = (tensor_map := identity(args[1])) in self._box_bytes
+            self._box_bytes[tensor_map] = None if again else instructions.encoded_box_bytes(args)
         instructions.record_writes(name, args, self._global, by_reference)
-        for buffer in map(_pointee, args):
+        for buffer in map(pointee, args):
             if self._is_register(buffer):
                 self._write(buffer, None, None)
             elif buffer is not None:
                 self._writes += 1
 
     def _tile_primitive(self, stmt: Stmt) -> None:
+        self._accesses(stmt, lambda watch: watch.regions(instructions.regions(stmt)))
         for effect in instructions.tile_primitive(stmt):
             self._emit(effect, stmt)
         self._writes += 1
@@ -474,19 +500,3 @@ def _few_trips(loop: Stmt) -> int | None:
 def _allocates(drafts: list[Draft]) -> bool:
     kinds = {op.kind for op in _ops(drafts)}
     return bool(kinds & {Kind.ALLOC, Kind.DEALLOC}) and not kinds & {Kind.BREAK, Kind.CONTINUE}
-
-
-def _pointee(pointer: Expr) -> Expr | None:
-    """The buffer that an expression plainly points into."""
-    while type(pointer).__name__ == "Call" and getattr(pointer.op, "name", "") in _ADDRESS_CALLS:
-        name = pointer.op.name
-        pointer = pointer.args[1 if name == "tirx.tvm_access_ptr" else 0]
-        if name in _ADDRESS_CALLS[:2]:
-            return getattr(pointer, "source", pointer)
-    return None
-
-
-def _locate(stmt: Stmt) -> Location | None:
-    """A statement's line. Those built by hand may have one on their call only."""
-    call = stmt.value if isinstance(stmt, tirx.Evaluate) else None
-    return location(stmt.span) or (None if call is None else location(call.span))

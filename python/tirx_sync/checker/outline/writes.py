@@ -7,24 +7,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-Expr = Any
-
-
-def identity(var: Expr) -> int:
-    """A key for a variable or a buffer. Comparing the objects would build an expression."""
-    return int(var.__chandle__())
-
-
-def space_of(buffer: Expr) -> str:
-    """``"global"``, ``"shared"``, ``"local"``, ``"tmem"`` or another of TVM's scopes."""
-    return str(buffer.ty.storage_scope).partition(".")[0] or "global"
-
-
-def may_be_address(expr: Expr) -> bool:
-    ty = getattr(expr, "ty", None)
-    if isinstance(ty, tvm.ir.PrimType):
-        return str(ty.dtype) in ("int64", "uint64", "handle") and type(expr).__name__ != "IntImm"
-    return isinstance(ty, tvm.ir.PointerType) or hasattr(ty, "shape")
+from .syntax import Expr, identity, space_of
 
 
 class Writes:
