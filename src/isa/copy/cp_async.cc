@@ -91,6 +91,7 @@ class Arrive : public AsyncOp {
 
 void DecodeArrive(Decoder& d) {
   d.inst.mode = !d.Accept("noinc");
+  if (d.inst.mode) d.inst.traits.update = UpdateOp::kIntegerAdd;  // Of the pending count.
   d.TakeSpace();
   d.Expect("b64");
   d.Address();

@@ -113,6 +113,7 @@ void DecodeArrive(Decoder& d) {
     d.Constant(Type::kU32, 1);
   }
   d.inst.traits.arrives = true;
+  if (d.inst.mode & kNoComplete) d.inst.traits.update = UpdateOp::kExchange;  // Its order matters.
   d.inst.exec = EachLane<Arrive>;
 }
 
