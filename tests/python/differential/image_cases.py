@@ -1,4 +1,4 @@
-"""Im2col and interleaved tensor copies that run both on an H100 and in the simulator."""
+"""Im2col and interleaved tensor copies that run both on an sm_90 GPU and in the simulator."""
 
 import math
 import random

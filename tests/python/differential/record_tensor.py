@@ -12,10 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from . import copy_cases, mma_cases, wgmma_cases, wmma_cases
+from . import copy_cases, image_cases, mma_cases, wgmma_cases, wmma_cases
 from .driver_maps import driver_tensor_map
 
-CASES = copy_cases.CASES | mma_cases.CASES | wgmma_cases.CASES | wmma_cases.CASES
+CASES = copy_cases.CASES | image_cases.CASES
+CASES |= mma_cases.CASES | wgmma_cases.CASES | wmma_cases.CASES
 RECORDING = "h100_tensor.json"
 FAULT = "fault"
 
