@@ -20,6 +20,7 @@ EXAMPLES = {
     "all_reduce.py": "hold the same sum",
     "deadlock.py": "lacks 124 of 128 arrivals",
     "demo.py": "The MMA is within",
+    "gemm_reduce_scatter.py": "holds its rows of the sum",
     "mma.py": "The MMA is within",
     "pipeline.py": "add up as in NumPy",
     "split_k.py": "bit for bit",

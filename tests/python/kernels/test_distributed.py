@@ -83,7 +83,7 @@ def test_every_collective_passes_opcheck_and_compiles_whole():
     under_torchrun("as_ops")
 
 
-@pytest.mark.requires_gpu("sm_90")
+@pytest.mark.requires_gpu("sm_90", count=2)  # Processes that trap on one GPU may never return.
 def test_ranks_that_disagree_trap_with_both_sides():
     output = under_torchrun("disagree")
     assert "rank 0 called all_reduce on 1024 float32" in output

@@ -31,7 +31,7 @@ def each_collective(world, dtype, length, device):
         make(world, dtype, length, **options)
         for make in (calls.all_reduce, calls.all_gather, calls.reduce_scatter)
     ]
-    shape = length // 4000 + 1, min(length, 4096)
+    shape = -(-length // 4096), min(length or 8, 4096)
     sequence.append(calls.all_reduce_rms_norm(world, dtype, shape, **options))
     if device == "cuda" and TCGEN05.on(gpu.visible()[0].arch):
         sequence.append(calls.gemm_all_reduce(world, dtype, (*shape, 100), **options))
