@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import tvm
@@ -61,9 +63,22 @@ def launch_state(owner: str, words: int, device: torch.device) -> torch.Tensor:
     stream = torch._C._cuda_getCurrentRawStream(index)  # A Stream object takes microseconds.
     key = owner, words, index, stream, stream and _capture_id(stream)  # 0 cannot be captured.
     if (state := _states.get(key)) is None:
-        with _outside_capture(), torch.cuda.stream(side := torch.cuda.Stream(device, priority=-1)):
-            state = _states[key] = torch.zeros(words, dtype=torch.int32, device=device)
-            side.synchronize()
+        if "torch._inductor.cudagraph_trees" in sys.modules:
+            # torch.compile claims this thread's allocations for its graphs, and lets none last.
+            with ThreadPoolExecutor(1) as other_thread:
+                state = other_thread.submit(_zeros, words, device).result()
+        else:
+            state = _zeros(words, device)
+        _states[key] = state
+    return state
+
+
+def _zeros(words: int, device: torch.device) -> torch.Tensor:
+    import torch
+
+    with _outside_capture(), torch.cuda.stream(side := torch.cuda.Stream(device, priority=-1)):
+        state = torch.zeros(words, dtype=torch.int32, device=device)
+        side.synchronize()
     return state
 
 
