@@ -69,12 +69,15 @@ def _fixed(value: Expr) -> Expr:
 class Extent:
     """Bytes from ``start`` to ``end`` of an allocation, which always lie within ``limits``."""
 
-    def __init__(self, start: Expr, size: Expr, starts: range | None = None) -> None:
-        starts = starts or bounds(start)
+    def __init__(self, what: str, start: Expr, size: Expr, starts: range | None = None) -> None:
+        self.what, starts = what, starts or bounds(start)
         self.limits = range(starts[0], starts[-1] + bounds(size)[-1])
         self.start = _fixed(start)
         self.end = self.start + _fixed(size)
         self.place = tracing.place()
+
+    def __str__(self) -> str:
+        return f"{self.what} at bytes {self.limits.start} to {self.limits.stop}"
 
     def may_meet(self, other: Extent) -> bool:
         here = tracing.place()
@@ -105,57 +108,64 @@ class State:
                 T.And(meets, partial),
                 self.leader,
                 "this CTA's PeerGroup state, at bytes {} to {} of the symmetric memory, overlaps "
-                f"the buffer at bytes {{}} to {{}}: {_ADVICE}",
+                f"{view.what} at bytes {{}} to {{}}: {_ADVICE}",
                 *(slot.start, slot.end, view.start, view.end),
             )
 
     def warn_if_inside(self, view: Extent) -> None:
         offset = operands.constant(self.offset)
         if offset is not None and view.is_constant() and offset in view.limits:
-            message = (
-                f"the buffer at bytes {view.limits.start} to {view.limits.stop} of the symmetric "
-                f"memory covers the PeerGroup state at byte {offset}"
-            )
-            where = source_lines.location(registry.traced_span())
-            diagnostics.report([rules.finding("state-overlap", message, where)], strict=False)
+            _warn(f"{view} of the symmetric memory covers the PeerGroup state at byte {offset}")
+
+
+def _warn(message: str) -> None:
+    where = source_lines.location(registry.traced_span())
+    diagnostics.report([rules.finding("state-overlap", message, where)], strict=False)
 
 
 @dataclass
 class Allocation:
     """What the kernel that is being traced has declared over one table of peers."""
 
-    views: list[tuple[Any, Extent]] = field(default_factory=list)
+    extents: list[Extent] = field(default_factory=list)
+    buffers: dict[Any, Extent] = field(default_factory=dict)
     states: list[State] = field(default_factory=list)
 
     @staticmethod
     def of(peers: Any) -> Allocation:
         return tracing.kernel_state((Allocation, hash(peers)), Allocation)
 
-    def add_view(self, buffer: Any, extent: Extent) -> None:
-        self.views.append((buffer, extent))
+    def add(self, extent: Extent, buffer: Any = None) -> None:
+        """Declare a buffer, or else a channel's state."""
+        for other in self.extents:
+            known = extent.is_constant() and other.is_constant()
+            if known and extent.what != other.what and extent.may_meet(other):
+                _warn(f"{extent} of the symmetric memory overlaps {other}")
         for state in self.states:
             state.warn_if_inside(extent)
             state.keep_off(extent, guard=state.used[0])
+        self.extents.append(extent)
+        if buffer is not None:
+            self.buffers[buffer] = extent
 
     def add_state(self, state: State) -> None:
         self.states.append(state)
-        for _, extent in self.views:
+        for extent in self.extents:
             state.warn_if_inside(extent)
 
     def use(self, state: State) -> None:
-        for _, extent in self.views:
+        for extent in self.extents:
             state.keep_off(extent)
         T.buffer_store(state.used, 1, [0])
 
     def offset_of(self, name: str, element: Any) -> Expr:
         """The byte offset of an element of one of these buffers."""
-        for buffer, extent in self.views:
-            if element.source.same_as(buffer):
-                index = T.int64(0)
-                for at, length in zip(element.indices, buffer.shape, strict=True):
-                    index = index * T.int64(length) + T.int64(at)
-                return extent.start + index * (operands.bits_of(str(buffer.dtype)) // 8)
-        raise BrokenRule(
-            f"{name} must lie in a buffer from PeerGroup.view or PeerGroup.buffer, "
-            f"got {operands.show(element)}"
-        )
+        if (buffer := element.source) not in self.buffers:
+            raise BrokenRule(
+                f"{name} must lie in a buffer from PeerGroup.view or PeerGroup.buffer, "
+                f"got {operands.show(element)}"
+            )
+        index = T.int64(0)
+        for at, length in zip(element.indices, buffer.shape, strict=True):
+            index = index * T.int64(length) + T.int64(at)
+        return self.buffers[buffer].start + index * (operands.bits_of(str(buffer.dtype)) // 8)

@@ -14,6 +14,7 @@ from ..compiler import operands
 from ..compiler.expansion import BrokenRule, Expr
 from . import _args, _memory, _packing
 from ._build import emit, register
+from ._peer_views import Allocation, Extent
 
 # After the slots, a channel's state has three counters for each lane. The sender's GPU holds the
 # first two, and the receiver's GPU holds the slots and the third, so that all polling is local.
@@ -97,10 +98,12 @@ class Channel:
         """
         table = _memory.PeerTable(peers)
         world = _args.static("the length of peers", table.world)
-        rank = table.rank("rank", rank)
+        rank, first = table.rank("rank", rank), _memory.offset(offset, 16)
+        extent = Extent("a Channel's state", operands.plain(offset), world * self.state_bytes)
+        Allocation.of(peers).add(extent)
 
         def port(holder: Expr, source: Expr) -> _Port:
-            start = _memory.offset(offset, 16) + T.uint64(source) * T.uint64(self.state_bytes)
+            start = first + T.uint64(source) * T.uint64(self.state_bytes)
             return _Port(self, table[holder] + start, lane, "sys")
 
         others = list(range(world)) if peer is None else [table.rank("peer", peer)]

@@ -89,9 +89,10 @@ class PeerGroup:
         else:
             offsets = _peer_views.bounds(operands.plain(offset))
             reach = slots[-1] * _peer_views.bounds(size)[-1]
-            extent = _peer_views.Extent(start, size, range(offsets[0], offsets.stop + reach))
+            starts = range(offsets[0], offsets.stop + reach)
+            extent = _peer_views.Extent("a slot", start, size, starts)
             state = _peer_views.State(first, extent, team.group.leader())
-            self._used = state.used
+            self._used = state.used  # TVM's parser wants a constructor's buffers in attributes.
             self._allocation.add_state(state)
             guard = functools.partial(self._allocation.use, state)
         self._slot = PeerFlag(team, "peer_group_state", start, guard)
@@ -240,10 +241,10 @@ class PeerGroup:
         unit = max(operands.bits_of(dtype) // 8, 1)
         buffer = _memory.view(base + _memory.offset(offset, unit), dtype, *shape, name=name)
         size = math.prod(map(T.int64, buffer.shape)) * operands.bits_of(dtype) // 8
-        extent = _peer_views.Extent(operands.plain(offset), size)
+        extent = _peer_views.Extent("the buffer", operands.plain(offset), size)
         if self._layout and extent.is_constant():
             _check_off_state(self._layout, extent.limits)
-        self._allocation.add_view(buffer, extent)
+        self._allocation.add(extent, buffer)
         return buffer
 
     def _need_layout(self) -> SymmetricLayout:

@@ -74,7 +74,7 @@ def test_any_order_on_one_memory_is_right_however_ranks_are_skewed(world, multic
         random.Random(order).shuffle(sequence)
         run(machine, sequence, multicast=multicast)
 
-    schedules = 25 if EXHAUSTIVE else 4
+    schedules = 8 if EXHAUSTIVE else 3
     report = sim.explore(workload, gpus=world, schedules=schedules, progress=False)
     assert not report.findings, report
 

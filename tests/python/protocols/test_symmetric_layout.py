@@ -229,6 +229,18 @@ def test_a_buffer_over_the_whole_allocation_gets_a_warning():
         traced(lambda k: PeerGroup(k.peers, 0).buffer(1, (256,), "int32", offset=0))
 
 
+def test_a_channels_state_is_kept_apart_too():
+    def body(k):
+        team = PeerGroup(k.peers, 0)
+        Channel("int32", lanes=1).exchange(k.peers, 0, 0, offset=128)
+        team.buffer(0, (1,), "int32", offset=1024)
+        team.barrier()
+
+    with pytest.warns(SyncWarning, match="1024 to 1028 .* overlaps a Channel's state at bytes 128"):
+        kernel = traced(body, cluster=2)
+    assert "overlaps a Channel's state" in tirx_sync.emit(kernel, "sm_90").cuda
+
+
 FOUR = SymmetricLayout(4, data=((64,), "float16"), ready=PeerFlags(2))
 
 
