@@ -8,6 +8,8 @@
 
 namespace sim {
 
+struct Inst;
+
 // Which warp a finding is about, and when, for the timeline.
 struct Site {
   int gpu;
@@ -25,6 +27,7 @@ struct Finding {
   std::string fix = "";     // If there is a more specific one than the rule's.
   bool downgraded = false;  // To a warning, by base/policy.h.
   std::optional<Site> site = {};
+  const Inst* inst = nullptr;  // Whose kernel may ask to ignore the rule.
 };
 
 // Thrown to stop the run, or to refuse a program or a launch.

@@ -3,44 +3,13 @@
 #include <algorithm>
 
 #include "machine/machine.h"
-#include "program/kernel.h"
+#include "machine/places.h"
 
 // Keeps the building of messages out of `Access`, into which all else is inlined.
 #define SIM_RARE [[gnu::noinline, gnu::cold]]
 
 namespace sim {
 namespace {
-
-std::string Offset(std::string_view name, int64_t offset) {
-  if (offset == 0) return std::string(name);
-  return Str(name, offset < 0 ? " - " : " + ", Hex{offset < 0 ? -uint64_t(offset) : offset});
-}
-
-// Compilers mangle a kernel's own `x` as `_ZZ<length><kernel>E<length>x`.
-std::string_view Demangle(std::string_view name) {
-  if (!name.starts_with("_ZZ")) return name;
-  for (size_t length = 1; length < name.size(); ++length) {
-    const std::string_view head = name.substr(0, name.size() - length);
-    if (head.ends_with(Str("E", length))) return name.substr(head.size());
-  }
-  return name;
-}
-
-// TVM calls the storage of `x`, or of its private member, `x_ptr` or `x__member_ptr`.
-std::string_view SourceName(std::string_view name) {
-  name = Demangle(name);
-  if (name == "_ptr" || !name.ends_with("_ptr")) return name;
-  return name.substr(0, std::min(name.find("__", 1), name.size() - 4));
-}
-
-std::string SharedName(const Cta& cta, uint64_t offset) {
-  const Placement* owner = nullptr;
-  for (const Placement& placement : cta.launch.kernel->shared) {
-    if (placement.offset <= offset) owner = &placement;
-  }
-  if (!owner) return Str("shared address ", Hex{offset});
-  return Str("shared ", Offset(SourceName(owner->variable->name), offset - owner->offset));
-}
 
 SIM_RARE [[noreturn]] void OutOfBounds(const Agent& agent, uint64_t size,
                                        const std::string& where) {
@@ -58,7 +27,7 @@ SIM_RARE [[noreturn]] void BadGlobal(const Agent& agent, uint64_t address, uint6
     const char* hint = address < 1 << 20 ? " (a null pointer, or an address in another space)" : "";
     OutOfBounds(agent, size, Str(Hex{address}, " are in no global buffer", hint));
   }
-  const std::string where = Offset(buffer->name, address - buffer->address);
+  const std::string where = DescribeAddress(*buffer, address, agent.warp.cta.launch.id);
   if (!buffer->replicas.empty()) {
     Fail(agent, "multimem-address", Str(where, " is a multicast address"),
          "use a multimem instruction, or one GPU's own address");
@@ -73,7 +42,11 @@ Ref ResolveGlobal(const Agent& agent, uint64_t address, uint64_t size) {
   if (!buffer || !buffer->data || !Fits(address - buffer->address, size, buffer->size)) {
     BadGlobal(agent, address, size);
   }
-  return {buffer->data + (address - buffer->address), Space::kGlobal, address, nullptr, buffer};
+  Ref ref{buffer->data + (address - buffer->address), Space::kGlobal, address + buffer->shift,
+          nullptr, buffer->whole ? buffer->whole : buffer};
+  ref.read_only = buffer->read_only;
+  ref.launch = agent.warp.cta.launch.id;
+  return ref;
 }
 
 SIM_RARE Cta& OtherCta(const Agent& agent, Space space, uint32_t address) {
@@ -97,12 +70,18 @@ SIM_RARE Cta& OtherCta(const Agent& agent, Space space, uint32_t address) {
   return own;
 }
 
-SIM_RARE [[noreturn]] void BadShared(const Agent& agent, const Cta& cta, uint32_t offset,
-                                     uint64_t size) {
-  OutOfBounds(
-      agent, size,
-      Str(SharedName(cta, offset), " are outside the block's ", cta.shared.size() - kSharedStart,
-          " bytes of shared memory, of which ", cta.launch.dynamic_shared, " are dynamic"));
+struct ReservedShared : Extension {
+  static constexpr uint32_t kStart = 256, kSize = 288;
+  bool open = false;
+};
+
+SIM_RARE void RequireReserved(const Agent& agent, Cta& cta, uint32_t offset, uint64_t size) {
+  const auto& reserved = cta.state.Get<ReservedShared>();
+  if (reserved.open && Fits(offset - reserved.kStart, size, reserved.kSize)) return;
+  OutOfBounds(agent, size,
+              Str(DescribeShared(cta, offset), " are outside the block's ",
+                  cta.shared.size() - kSharedStart, " bytes of shared memory, of which ",
+                  cta.launch.dynamic_shared, " are dynamic"));
 }
 
 Ref ResolveShared(const Agent& agent, Space space, uint32_t address, uint64_t size) {
@@ -110,7 +89,7 @@ Ref ResolveShared(const Agent& agent, Space space, uint32_t address, uint64_t si
   if (address >> kRankShift != cta->rank) cta = &OtherCta(agent, space, address);
   const uint32_t offset = address & LowBits(kRankShift);
   if (offset < kSharedStart || !Fits(offset, size, cta->shared.size())) {
-    BadShared(agent, *cta, offset, size);
+    RequireReserved(agent, *cta, offset, size);
   }
   return {&cta->shared[offset], Space::kShared, offset, cta};
 }
@@ -194,20 +173,7 @@ void GlobalMemory::Free(uint64_t address) {
   allocation->storage.reset();
   allocation->data = nullptr;
   allocation->replicas.clear();
-}
-
-std::string Describe(const Ref& ref) {
-  switch (ref.space) {
-    case Space::kGlobal:
-      return Offset(ref.allocation->name, ref.address - ref.allocation->address);
-    case Space::kShared:
-      return Str(SharedName(*ref.cta, ref.address), " of ", Describe(*ref.cta));
-    case Space::kTensor:
-      return Str("TMEM lane ", ref.address / 4 / 512, ", column ", ref.address / 4 % 512, " of ",
-                 Describe(*ref.cta));
-    default:
-      return Str(ref.space == Space::kLocal ? "local" : "parameter", " address ", Hex{ref.address});
-  }
+  if (allocation->names) allocation->names->lasting.clear();
 }
 
 Ref Resolve(const Agent& agent, Space space, uint64_t address, uint64_t size, uint32_t align) {
@@ -228,6 +194,13 @@ Ref Resolve(const Agent& agent, Space space, uint64_t address, uint64_t size, ui
   return ref;
 }
 
+uint32_t OpenReservedShared(Cta& cta) {
+  auto& reserved = cta.state.Get<ReservedShared>();
+  if (!reserved.open) std::fill_n(&cta.shared[reserved.kStart], reserved.kSize, 0);
+  reserved.open = true;
+  return reserved.kStart;
+}
+
 void CheckOwnerIsAlive(const Agent& agent, const Ref& ref) {
   if (ref.cta != &agent.warp.cta && ref.cta->exited()) OwnerExited(agent, ref);
 }
@@ -235,8 +208,7 @@ void CheckOwnerIsAlive(const Agent& agent, const Ref& ref) {
 uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind,
                         Order order, const void* value) {
   Machine& machine = agent.warp.machine;
-  if (kind != AccessKind::kRead &&
-      (ref.space == Space::kParam || (ref.allocation && ref.allocation->read_only))) {
+  if (kind != AccessKind::kRead && (ref.space == Space::kParam || ref.read_only)) {
     ReadOnly(agent, ref);
   }
   if (ref.space == Space::kShared) CheckOwnerIsAlive(agent, ref);

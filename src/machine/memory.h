@@ -8,6 +8,8 @@
 
 namespace sim {
 
+struct RegionNames;
+
 // A buffer in global memory.
 struct Allocation {
   std::string name;
@@ -19,6 +21,11 @@ struct Allocation {
   bool read_only = false;
   std::vector<uint64_t> replicas;  // The addresses behind a multicast address, one per GPU.
   std::unique_ptr<uint8_t[]> storage;
+  // The host's arrays may overlap. Each has its own addresses and bounds, and is a window onto a
+  // `whole`, to which its `Ref`s point. So one byte has one `Ref::address`.
+  Allocation* whole = nullptr;
+  uint64_t shift = 0;                  // From an address here to the same byte's in `whole`.
+  std::shared_ptr<RegionNames> names;  // See machine/places.h.
 };
 
 // Global memory, shared by all GPUs. Buffers lie 64 GiB apart, so an address names its buffer, and
@@ -40,6 +47,8 @@ class GlobalMemory {
   }
   uint64_t owned_bytes() const { return owned_bytes_; }
 
+  std::vector<Allocation*> named_by_launches;  // Those with names to drop when the host is idle.
+
  private:
   std::vector<std::unique_ptr<Allocation>> slots_;
   uint64_t owned_bytes_ = 0;
@@ -54,13 +63,18 @@ class Ref {
       : space(space), address(address), cta(cta), allocation(allocation), storage_(storage) {}
 
   Ref operator+(uint64_t bytes) const {
-    return {storage_ + bytes, space, address + bytes, cta, allocation};
+    Ref next = *this;
+    next.storage_ += bytes;
+    next.address += bytes;
+    return next;
   }
   // The newest bytes, for the machine and its observers. Instructions use `Read`, `Write` and
   // `Update`, so that every access is seen and a load can be given an older value.
   uint8_t* storage() const { return storage_; }
 
   Space space = Space::kGlobal;  // kGlobal, kShared, kLocal, kParam or kTensor.
+  bool read_only = false;
+  uint32_t launch = 0;  // The low bits of the id of the launch whose names describe it, or zero.
   // Global: the address. Shared: the offset in `cta`. Tensor: `4 * (lane * 512 + column)`.
   uint64_t address = 0;
   Cta* cta = nullptr;                      // The owner of shared or tensor memory.
@@ -70,7 +84,7 @@ class Ref {
   uint8_t* storage_ = nullptr;
 };
 
-// "A + 0x40" or "shared bar + 0x8 of block (1, 0, 0)".
+// "A[3, 16]", or "shared bar[1] of block (1, 0, 0)".
 std::string Describe(const Ref& ref);
 
 enum class AccessKind : uint8_t {
@@ -132,6 +146,10 @@ void WriteChunks(const Agent& agent, const Cta& cta, std::span<const uint32_t> o
 inline void Peek(const Ref& from, void* to, uint64_t size) {
   std::memcpy(to, from.storage(), size);
 }
+
+// The part of the reserved shared memory in which cooperative groups keep their barriers. It is
+// zero at first, and out of bounds for a kernel that never asks for this address.
+uint32_t OpenReservedShared(Cta& cta);
 
 // Flags `agent` if `ref` lies in another CTA that has exited.
 void CheckOwnerIsAlive(const Agent& agent, const Ref& ref);

@@ -11,8 +11,10 @@ std::string Where(const Inst& inst) {
 Finding MakeFinding(const Inst& inst, std::string rule, std::string message, std::string fix) {
   const Origin& origin = *inst.origin;
   if (origin.file.empty()) message = Str(Where(inst), ": ", message);
-  return {std::move(rule), std::move(message), std::string(origin.file), origin.line,
-          std::move(fix)};
+  Finding finding{std::move(rule), std::move(message), std::string(origin.file), origin.line,
+                  std::move(fix)};
+  finding.inst = &inst;
+  return finding;
 }
 
 }  // namespace sim

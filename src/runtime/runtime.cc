@@ -1,10 +1,12 @@
 #include "runtime/runtime.h"
 
+#include <algorithm>
 #include <cfenv>
+#include <utility>
 
+#include "machine/places.h"
 #include "program/kernel.h"
 #include "runtime/launch_checks.h"
-#include "schedule/scheduler.h"
 
 namespace sim {
 namespace {
@@ -67,8 +69,8 @@ const std::vector<uint64_t>& Runtime::Variables(const Kernel& kernel, int device
   return variables_[key] = std::move(addresses);
 }
 
-void Runtime::Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,
-                      const std::vector<std::string>& args) {
+uint64_t Runtime::Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,
+                          const std::vector<std::string>& args, int stream, bool dependent) {
   auto launch = MakeLaunch(machine, kernel, config);
   if (args.size() != kernel->parameters.size()) {
     Reject("invalid-launch", Str(kernel->name(), " takes ", kernel->parameters.size(),
@@ -86,27 +88,46 @@ void Runtime::Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& 
   launch->variables = Variables(*kernel, config.device);
   if (config.cooperative) {
     launch->grid_workspace = AllocateZeros(machine, "the grid's barrier", config.device, 8).address;
+    grid_barriers_.push_back(launch->grid_workspace);
   }
-  kernels_.insert(std::move(kernel));
-  for (const auto& earlier : machine.launches) {
-    if (earlier->device == config.device) launch->predecessors = {earlier->id};
-  }
-  machine.launches.push_back(std::move(launch));
+  kernels_[std::move(kernel)] = config.annotations;
+  streams.Append(stream, *launch, dependent);
+  return machine.launches.emplace_back(std::move(launch))->id;
 }
 
-void Runtime::Synchronize(void (*poll)()) {
+void Runtime::Run(const Event& event, const std::function<void()>& poll) {
   const DefaultFloatEnvironment environment;
   machine.ForgetReports();
-  try {
-    std::vector<uint64_t> all;
-    for (const auto& launch : machine.launches) all.push_back(launch->id);
-    scheduler.Run(all, poll);
-  } catch (...) {
-    scheduler.Abort();
-    machine.observers.Notify(&Observer::OnIdle);
-    throw;
-  }
+  scheduler.Run(event, poll);
+}
+
+bool Runtime::WaitOnHost(const Event& event) {
+  if (!streams.WaitOnHost(event)) return false;
+  BecomeIdle();
+  return true;
+}
+
+void Runtime::Abort() {
+  scheduler.Abort();
+  BecomeIdle();
+}
+
+void Runtime::BecomeIdle() {
   machine.observers.Notify(&Observer::OnIdle);
+  streams = {};
+  for (uint64_t address : std::exchange(grid_barriers_, {})) machine.memory.Free(address);
+  for (Allocation* buffer : std::exchange(machine.memory.named_by_launches, {})) {
+    buffer->names->by_launch.clear();
+  }
+}
+
+bool Runtime::Ignores(const Finding& finding) const {
+  return std::ranges::any_of(kernels_, [&](const auto& item) {
+    const auto& [kernel, annotations] = item;
+    const Inst *first = kernel->code.data(), *end = first + kernel->code.size();
+    return annotations && annotations->ignored.contains(finding.rule) &&
+           std::less_equal()(first, finding.inst) && std::less()(finding.inst, end);
+  });
 }
 
 }  // namespace sim

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "machine/machine.h"
+#include "runtime/streams.h"
 #include "schedule/sampler.h"
 #include "schedule/scheduler.h"
 
@@ -14,19 +15,31 @@ class Runtime {
   Sampler sampler;
   Machine machine;
   Scheduler scheduler{machine};
+  Streams streams;
 
-  // Checks a launch and queues it. Each argument holds the bytes of one parameter.
-  void Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,
-               const std::vector<std::string>& args);
-  // Runs every queued launch to its end. Calls `poll`, which may throw, a few times a second.
-  // If anything throws, the remaining work is dropped.
-  void Synchronize(void (*poll)());
+  // Checks a launch, queues it, and returns its id. Each argument holds one parameter's bytes.
+  uint64_t Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,
+                   const std::vector<std::string>& args, int stream, bool dependent);
+  // Runs until `event` has happened. Calls `poll`, which may throw, a few times a second. If
+  // anything but a deadlock is thrown, `Abort` must follow.
+  void Run(const Event& event, const std::function<void()>& poll);
+  // Orders all later launches after `event`, which has happened. Returns whether the host has now
+  // waited for every launch.
+  bool WaitOnHost(const Event& event);
+  // Drops every launch that has not ended.
+  void Abort();
+
+  // Whether the kernel in which `finding` lies asks to ignore its rule.
+  bool Ignores(const Finding& finding) const;
 
  private:
   const std::vector<uint64_t>& Variables(const Kernel& kernel, int device);
+  void BecomeIdle();
 
-  std::set<std::shared_ptr<const Kernel>> kernels_;  // Kept alive, since events point into them.
+  // Kept alive, since findings and observers point into them.
+  std::map<std::shared_ptr<const Kernel>, std::shared_ptr<const Annotations>> kernels_;
   std::map<std::pair<std::shared_ptr<const void>, int>, std::vector<uint64_t>> variables_;
+  std::vector<uint64_t> grid_barriers_;
 };
 
 }  // namespace sim

@@ -15,7 +15,7 @@ from tvm import tirx
 from .. import rules
 from ..diagnostics import Location, SyncError
 from ..toolchain.line_info import mark_for
-from . import device_code
+from . import buffer_marks, device_code
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = tuple(
@@ -82,7 +82,7 @@ def add_marks(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """
     if not _marking.get(_marking_by_default):
         return func
-    return device_code.rewrite(func, _MARKED, _mark)
+    return buffer_marks.add_notes(device_code.rewrite(func, _MARKED, _mark))
 
 
 def _mark(stmt: tirx.Stmt, mutator: tvm_ffi.StructuralMutator) -> tirx.Stmt:

@@ -4,6 +4,17 @@ from .launch import run, run_ptx
 from .machine import Machine, Multicast
 from .report import Report
 from .schedules import explore
+from .streams import Event, Stream
 from .tensor_map import TensorMap
 
-__all__ = ["Machine", "Multicast", "Report", "TensorMap", "explore", "run", "run_ptx"]
+__all__ = [
+    "Event",
+    "Machine",
+    "Multicast",
+    "Report",
+    "Stream",
+    "TensorMap",
+    "explore",
+    "run",
+    "run_ptx",
+]

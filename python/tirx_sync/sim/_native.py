@@ -37,7 +37,7 @@ def shim() -> Any:
 
 
 def to_finding(fields: Sequence[Any], seed: int | None = None) -> Finding:
-    rule, downgraded, message, file, line, fix = fields
+    rule, downgraded, message, file, line, fix, *_ = fields
     return rules.finding(
         str(rule),
         bytes(message).decode(errors="backslashreplace"),

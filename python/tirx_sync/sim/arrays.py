@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+import errno
 import math
+import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm_ffi
@@ -38,6 +41,31 @@ class HostArray:
         return 0 in self.shape or all(n == 1 or stride == compact for n, stride, compact in pairs)
 
 
+class Region(NamedTuple):
+    """An array as findings name it: ``Region`` in src/machine/places.h."""
+
+    name: bytes
+    start: int
+    nbytes: int
+    item_bits: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(array: HostArray, name: str, address: int) -> Region:
+        strides = tuple(max(stride, 0) for stride in array.strides)
+        text = name.encode(errors="backslashreplace")
+        return Region(text, address, array.nbytes, array.item_bits, array.shape, strides)
+
+
+@dataclass(frozen=True)
+class _Exported:
+    """A DLPack tensor, with the storage of the torch tensor that it came from."""
+
+    tensor: tvm_ffi.Tensor
+    storage: Any
+
+
 def is_array(value: object) -> bool:
     return isinstance(value, HostArray) or hasattr(value, "__dlpack__")
 
@@ -57,6 +85,61 @@ def view(array: Any, name: str) -> HostArray:
     return host
 
 
+def snapshot(array: HostArray) -> bytes:
+    """The bytes from the first element of ``array`` to its last."""
+    return ctypes.string_at(array.address, array.nbytes)
+
+
+def storage_of(array: HostArray) -> Any:
+    """The NumPy array or the torch storage that ``array`` is a view of, or ``None``."""
+    if isinstance(array.owner, _Exported):
+        return array.owner.storage
+    storage, owner = None, array.owner
+    while owner is not None:
+        if isinstance(owner, np.ndarray):
+            storage = owner
+        elif hasattr(owner, "untyped_storage"):
+            return owner.untyped_storage()
+        owner = getattr(owner, "base", None)
+    return storage
+
+
+def extent_of(storage: Any) -> tuple[int, int] | None:
+    """Where the bytes of a storage start and end just now."""
+    if storage is None:
+        return None
+    if isinstance(storage, np.ndarray):
+        start = storage.__array_interface__["data"][0]
+        return start, start + (storage.nbytes if storage.flags.forc else 0)
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def owns_memory(storage: Any) -> bool:
+    if isinstance(storage, np.ndarray):
+        return storage.flags.owndata
+    return storage is not None and storage.resizable()
+
+
+def is_write_protected(array: HostArray, storage: Any) -> bool:
+    """Whether a write to ``array`` would crash, as with a tensor over a file mapped for reading."""
+    if owns_memory(storage):
+        return False
+    # Asked to copy the first byte onto itself, the operating system answers with an error.
+    byte = (ctypes.c_char * 1).from_address(array.address)
+    out, into = os.pipe()
+    try:
+        os.write(into, byte)
+        os.readv(out, [byte])
+    except OSError as error:
+        if error.errno != errno.EFAULT:
+            raise
+        return True
+    finally:
+        os.close(out)
+        os.close(into)
+    return False
+
+
 def _compact_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -68,6 +151,8 @@ def _view_numpy(array: np.ndarray, name: str) -> HostArray:
     if any(stride % size for stride in array.strides):
         raise ValueError(f"the strides of {name} must be whole elements, got {array.strides} bytes")
     strides = tuple(stride // size for stride in array.strides)
+    if array.size == 0:  # NumPy gives it strides of zero.
+        strides = _compact_strides(array.shape)
     address, read_only = array.__array_interface__["data"]
     return HostArray(array, address, array.dtype.name, 8 * size, array.shape, strides, read_only)
 
@@ -81,6 +166,8 @@ def _view_dlpack(array: Any, name: str) -> HostArray:
         raise ValueError(f"{name} must be a dense tensor on the CPU: {error}") from None
     dtype, shape = tensor.dtype, tuple(tensor.shape)
     strides = tuple(tensor.strides or _compact_strides(shape))
+    storage = array.untyped_storage() if hasattr(array, "untyped_storage") else None
+    bits = dtype.bits * dtype.lanes
     return HostArray(
-        tensor, tensor.data_ptr(), str(dtype), dtype.bits * dtype.lanes, shape, strides
+        _Exported(tensor, storage), tensor.data_ptr(), str(dtype), bits, shape, strides
     )

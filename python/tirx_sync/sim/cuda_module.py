@@ -16,8 +16,9 @@ import tvm_ffi
 from .. import rules
 from ..diagnostics import report
 from ..toolchain import nvidia
-from . import program, tensor_map
+from . import program, source_notes, tensor_map
 from ._native import callback, shim
+from .arrays import Region
 from .system import LaunchShape, System
 
 # The functions of TVM's CUDA runtime that host code calls. It looks in its imports first.
@@ -42,11 +43,13 @@ class Stream:
 
     system: System
     gpu: int
+    number: int
+    names: Sequence[Region]
 
     def launch(
         self, code: program.Program, name: str, shape: LaunchShape, args: Sequence[bytes]
     ) -> None:
-        self.system.enqueue(code, name, self.gpu, shape, args)
+        self.system.enqueue(code, name, self.gpu, shape, args, self.number, self.names)
 
 
 Launch = Callable[[program.Program, str, LaunchShape, Sequence[bytes]], None]
@@ -113,8 +116,9 @@ def _deserialize(serialized: bytes) -> tuple[str, dict[str, _Signature], str]:
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(cuda: str, arch: str) -> program.Program:
-    return program.Program(nvidia.compile_ptx(cuda, arch, line_info=True))
+def _compile(cuda: str, arch: str) -> dict[str, program.Program]:
+    """The program of each kernel, by its name."""
+    return source_notes.load(nvidia.compile_ptx(cuda, arch, line_info=True), cuda)
 
 
 def _launch(
@@ -134,11 +138,15 @@ def simulate(serialized: bytes, arch: str, launch: Launch) -> tvm_ffi.Module:
     form, signatures, source = _deserialize(serialized)
     if form not in ("cuda", "ptx"):
         raise ValueError(f"the simulator runs CUDA source or PTX, but this module holds a {form}")
-    code = _compile(source, arch) if form == "cuda" else program.load(source)
+    if form == "cuda":
+        programs = _compile(source, arch)
+    else:
+        programs = dict.fromkeys(signatures, program.load(source))
 
     def find(name: str) -> Callable[..., Any] | None:
         if name in signatures:
-            return callback(functools.partial(_launch, code, str(name), signatures[name], launch))
+            code, signature = programs[name], signatures[name]
+            return callback(functools.partial(_launch, code, str(name), signature, launch))
         return callback(_RUNTIME[name]) if name in _RUNTIME else None
 
     return shim().make_module(serialized, source, find)

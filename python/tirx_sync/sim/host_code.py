@@ -16,7 +16,6 @@ from . import cuda_module, tvm_device
 from ._native import shim
 from .arrays import HostArray
 from .cuda_module import Stream, current_stream
-from .system import System
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,10 @@ class Compiled:
     module: tvm.runtime.Module
     entry: str
     names: list[str]
+    dtypes: list[str]  # Of those that are scalars.
 
-    def call(self, system: System, gpu: int, args: list[Any]) -> None:
-        token = current_stream.set(Stream(system, gpu))
+    def call(self, stream: Stream, args: list[Any]) -> None:
+        token = current_stream.set(stream)
         try:
             self.module[self.entry](*args)
         finally:
@@ -72,7 +72,8 @@ def _compile(source: _Source, arch: str) -> Compiled:
         tvm_device.serve_workspaces()
     entry = str(source.entry.attrs.get("global_symbol", "main"))
     names = [parameter.name for parameter in source.entry.params]
-    return Compiled(host, entry, names)
+    dtypes = [str(getattr(parameter.ty, "dtype", "")) for parameter in source.entry.params]
+    return Compiled(host, entry, names, dtypes)
 
 
 def _launch(*launch: Any) -> None:
@@ -90,11 +91,20 @@ def device_tensor(array: HostArray, address: int, name: str, gpu: int) -> tvm_ff
     return shim().make_tensor(address, dtype, array.shape, array.strides, gpu)
 
 
-def scalar(value: object, name: str) -> bool | int | float:
+def _integer(value: int, name: str, dtype: str) -> int:
+    """TVM passes 64 signed bits, and would cut them to the parameter's width in silence."""
+    if dtype.removeprefix("u") in ("int8", "int16", "int32", "int64"):
+        limits = np.iinfo(dtype)
+        if not limits.min <= value <= limits.max:
+            raise ValueError(f"{name} has the type {dtype}, which cannot hold {value}")
+    return value - 2**64 if 2**63 <= value < 2**64 and not dtype.startswith("float") else value
+
+
+def scalar(value: object, name: str, dtype: str) -> bool | int | float:
     if isinstance(value, bool | np.bool_):
         return bool(value)
     if isinstance(value, numbers.Integral):
-        return int(value)
+        return _integer(int(value), name, dtype)
     if isinstance(value, numbers.Real):
         return float(value)
     raise TypeError(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ..arch import Arch
+from . import program
 from .machine import Machine
 from .report import Report
 from .system import Extent
@@ -35,13 +37,13 @@ def run(
     strict
         Whether a hazard of error severity raises. If not, it is a ``SyncWarning``.
     **options
-        Those of :class:`Machine`, such as ``resident_ctas`` and ``max_steps``.
+        Those of :class:`Machine`, such as ``ignore``, ``resident_ctas`` and ``max_steps``.
 
     Raises
     ------
     SyncError
         For a fault that stops the run, such as a deadlock or an access out of bounds, and for an
-        instruction that is not modelled.
+        instruction that is not modelled. Its ``report`` is that of the run, if one began.
 
     Examples
     --------
@@ -55,7 +57,7 @@ def run(
 
 
 def run_ptx(
-    ptx: str | bytes,
+    ptx: program.Source,
     *args: Any,
     grid: Extent,
     block: Extent,
@@ -63,6 +65,7 @@ def run_ptx(
     smem: int = 0,
     kernel: str | None = None,
     cooperative: bool = False,
+    arch: str | None = None,
     seed: int = 0,
     strict: bool = True,
     **options: Any,
@@ -72,18 +75,20 @@ def run_ptx(
     Parameters
     ----------
     ptx
-        The text of a module.
+        The text of a module, or the ``Path`` of its file.
     *args
-        One for each parameter. A contiguous array is a pointer and ``None`` a null one. A number
-        is converted to the parameter's type, and ``bytes`` fill a struct.
+        One for each parameter. A contiguous array is a pointer and ``None`` a null one, also in a
+        struct of 8 bytes. A number is converted to the parameter's type. ``bytes`` fill a struct.
     grid, block, cluster
         One to three extents each. ``grid`` counts CTAs. ``cluster`` defaults to the kernel's own.
     smem
         Bytes of dynamic shared memory.
     kernel
-        The name of the entry, if there are several.
+        The entry, if there are several: its symbol, or its name in C++, such as ``"fill<4>"``.
     cooperative
         Whether to refuse a grid that cannot be resident, as a cooperative launch does.
+    arch
+        A GPU on which the PTX must be able to run. Its own ``.target`` decides what is simulated.
     seed, strict, **options
         As for :func:`run`.
 
@@ -93,6 +98,11 @@ def run_ptx(
     >>> tirx_sync.sim.run_ptx(ptx, out, 64, grid=2, block=32).findings
     []
     """
+    ptx = program.text_of(ptx)
+    if arch is not None:
+        gpu, target = Arch.parse(arch), program.target_of(ptx)
+        if target and not Arch(gpu.sm, "a").includes(target):
+            raise ValueError(f"PTX for {target} cannot run on arch={arch!r}; leave arch out")
     machine = Machine(1, seed=seed, strict=strict, **options)
     machine.launch_ptx(
         ptx,

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..arch import Arch
 from . import arrays, program
 from .report import Report
-from .system import MAX_MEMORY, MAX_STEPS, Extent, LaunchShape, System, check_integer
+from .streams import Stream
+from .system import MAX_MEMORY, MAX_STEPS, Extent, Launches, LaunchShape, System, check_integer
 from .tensor_map import TensorMap
 
 if TYPE_CHECKING:
@@ -29,9 +30,10 @@ class Multicast:
 
 
 class Machine:
-    """Simulated GPUs. Each runs its launches in order, and concurrently with the others.
+    """Simulated GPUs. Each stream runs its launches in order, and concurrently with the others.
 
-    Every GPU can reach every array, which belongs to the GPU that first names it.
+    Every GPU can reach every array, which belongs to the GPU that first names it. Several threads
+    may share a machine, such as one for each rank.
 
     Parameters
     ----------
@@ -54,6 +56,8 @@ class Machine:
         The most warp instructions in one :meth:`synchronize`.
     max_memory
         The most bytes for the simulator's own buffers and resident CTAs.
+    ignore
+        Rules whose findings to drop. A fault that stops the run is raised even so.
 
     Examples
     --------
@@ -79,6 +83,7 @@ class Machine:
         resident_ctas: int | None = None,
         max_steps: int = MAX_STEPS,
         max_memory: int = MAX_MEMORY,
+        ignore: str | Iterable[str] | None = None,
     ) -> None:
         self._arch = str(Arch.parse(arch))
         self._strict = strict
@@ -90,7 +95,11 @@ class Machine:
             resident_ctas=resident_ctas,
             max_steps=max_steps,
             max_memory=max_memory,
+            ignore=ignore,
         )
+        self._sm_count = None if sm_count is None else int(sm_count)
+        self._resident_ctas = None if resident_ctas is None else int(resident_ctas)
+        self._named: set[tuple[int, int]] = set()  # Ranges that keep their name in every launch.
 
     @property
     def gpus(self) -> int:
@@ -102,12 +111,33 @@ class Machine:
         """The target for which :meth:`launch` compiles."""
         return self._arch
 
-    def address(self, array: Any, gpu: int = 0, *, name: str = "array") -> int:
-        """Place ``array`` on a GPU, and return the address at which every GPU reaches it.
+    @property
+    def sm_count(self) -> int | None:
+        """The SMs per GPU, if they were given."""
+        return self._sm_count
 
-        Use it to fill a table of peer pointers. Findings call the array ``name``.
+    @property
+    def resident_ctas(self) -> int | None:
+        """How many CTAs a GPU holds at once, if that was given."""
+        return self._resident_ctas
+
+    def stream(self, gpu: int = 0) -> Stream:
+        """A new stream on a GPU. Only events order it with others, the default stream included."""
+        gpu = self._check_gpu(gpu)
+        return Stream(self, self._system.new_stream(gpu), gpu)
+
+    def default_stream(self, gpu: int = 0) -> Stream:
+        """The stream of a GPU's launches that name none."""
+        gpu = self._check_gpu(gpu)
+        return Stream(self, gpu, gpu)
+
+    def address(self, array: Any, gpu: int = 0, *, name: str = "array") -> int:
+        """Place ``array`` on a GPU for good, and return the address at which every GPU reaches it.
+
+        Use it to fill a table of peer pointers. Findings call the array ``name``. A part of an
+        array that is already placed keeps its address, and gains the name.
         """
-        return self._map(arrays.view(array, name), name, self._check_gpu(gpu))
+        return self._keep(arrays.view(array, name), name, self._check_gpu(gpu))
 
     def multicast(self, replicas: Sequence[Any], *, name: str = "array") -> Multicast:
         """Place ``replicas[i]`` on GPU ``i``, and bind one multicast address to them all."""
@@ -120,42 +150,55 @@ class Machine:
             raise ValueError(f"replicas must be alike in dtype, shape and strides, got {forms}")
         if len({view.address for view in views}) < len(views):
             raise ValueError("each replica must be an array of its own")
-        addresses = [self._map(view, name, gpu) for gpu, view in enumerate(views)]
+        addresses = [self._keep(view, name, gpu) for gpu, view in enumerate(views)]
         address = self._system.map_multicast(f"multicast {name}", views[0].nbytes, addresses)
         return Multicast(address, views[0])
 
-    def launch(self, func: tvm.tirx.PrimFunc | tvm.IRModule, *args: Any, gpu: int = 0) -> None:
-        """Compile ``func``, and run its host code, which queues its kernels on a GPU.
+    def launch(
+        self,
+        func: tvm.tirx.PrimFunc | tvm.IRModule,
+        *args: Any,
+        gpu: int | None = None,
+        stream: Stream | None = None,
+    ) -> None:
+        """Compile ``func``, and run its host code, which queues its kernels.
 
         An argument is a NumPy array, a CPU tensor, a number, a :class:`Multicast` or a
-        :class:`TensorMap`.
+        :class:`TensorMap`. The kernels go to ``stream``, or else to the default stream of ``gpu``,
+        or of GPU 0. One with TVM's attribute for a programmatic dependent launch gets one.
         """
-        from . import host_code  # Imports TVM, which launch_ptx does without.
+        stream = self._choose_stream(gpu, stream)
+        with self._system.callers.preparing():
+            from . import cuda_module, host_code  # They import TVM, which launch_ptx does without.
 
-        gpu = self._check_gpu(gpu)
-        compiled = host_code.compile_for(func, self._arch)
+            compiled = host_code.compile_for(func, self._arch)
         if len(args) != len(compiled.names):
-            names = ", ".join(compiled.names)
+            expected = ", ".join(compiled.names)
             raise TypeError(
-                f"func takes {len(compiled.names)} arguments ({names}), got {len(args)}"
+                f"func takes {len(compiled.names)} arguments ({expected}), got {len(args)}"
             )
+        names: list[arrays.Region] = []
 
-        def on_device(value: Any, name: str) -> Any:
+        def on_device(value: Any, name: str, dtype: str) -> Any:
             if isinstance(value, TensorMap):
-                encoded = value.encode(self.address(value.array, gpu, name=name))
+                encoded = self._encode(value, name, stream.gpu, names)
                 return ctypes.cast(ctypes.create_string_buffer(encoded), ctypes.c_void_p)
             if isinstance(value, Multicast):
-                return host_code.device_tensor(value._like, value.address, name, gpu)
+                return host_code.device_tensor(value._like, value.address, name, stream.gpu)
             if arrays.is_array(value):
                 view = arrays.view(value, name)
-                return host_code.device_tensor(view, self._map(view, name, gpu), name, gpu)
-            return host_code.scalar(value, name)
+                address = self._lend(view, name, stream.gpu, names)
+                return host_code.device_tensor(view, address, name, stream.gpu)
+            return host_code.scalar(value, name, dtype)
 
-        compiled.call(self._system, gpu, list(map(on_device, args, compiled.names)))
+        with self._system.lock:
+            values = list(map(on_device, args, compiled.names, compiled.dtypes))
+            target = cuda_module.Stream(self._system, stream.gpu, stream._number, names)
+            compiled.call(target, values)
 
     def launch_ptx(
         self,
-        ptx: str | bytes,
+        ptx: program.Source,
         *args: Any,
         grid: Extent,
         block: Extent,
@@ -163,13 +206,17 @@ class Machine:
         smem: int = 0,
         kernel: str | None = None,
         cooperative: bool = False,
-        gpu: int = 0,
+        gpu: int | None = None,
+        stream: Stream | None = None,
+        dependent: bool = False,
     ) -> None:
-        """Queue a PTX kernel on a GPU. See :func:`run_ptx` for the parameters."""
-        if not isinstance(ptx, str | bytes):
-            raise TypeError(f"ptx must be text, got {type(ptx).__name__}")
-        gpu = self._check_gpu(gpu)
-        loaded = program.load(ptx)
+        """Queue a PTX kernel. See :func:`run_ptx` and :meth:`launch` for the parameters.
+
+        A ``dependent`` kernel may start while the one before it in its stream still runs, and only
+        ``griddepcontrol.wait`` orders their accesses.
+        """
+        stream = self._choose_stream(gpu, stream)
+        loaded = program.load(program.text_of(ptx))
         kernel = loaded.choose(kernel)
         parameters = loaded.parameters(kernel)
         if len(args) != len(parameters):
@@ -177,34 +224,71 @@ class Machine:
             raise TypeError(
                 f"{kernel} takes {len(parameters)} arguments ({types}), got {len(args)}"
             )
-        packed = [
-            self._pack(value, parameter, f"argument {index}", gpu)
-            for index, (value, parameter) in enumerate(zip(args, parameters, strict=True))
-        ]
-        shape = LaunchShape(grid, block, cluster, smem, cooperative)
-        self._system.enqueue(loaded, kernel, gpu, shape, packed)
+        shape = LaunchShape(grid, block, cluster, smem, cooperative, dependent)
+        names: list[arrays.Region] = []
+        with self._system.lock:
+            packed = [
+                self._pack(value, parameter, f"argument {index}", stream.gpu, names)
+                for index, (value, parameter) in enumerate(zip(args, parameters, strict=True))
+            ]
+            self._system.enqueue(loaded, kernel, stream.gpu, shape, packed, stream._number, names)
 
     def synchronize(self) -> Report:
-        """Run everything that is queued. Arrays change in place, and only during this call."""
-        return self._system.synchronize(strict=self._strict)
+        """Run everything that is queued. Arrays change in place, and only while something runs."""
+        return self._finish(None)
+
+    def _finish(self, until: Launches | None) -> Report:
+        return self._system.synchronize(until, strict=self._strict)
 
     def _check_gpu(self, gpu: int) -> int:
         return check_integer("gpu", gpu, 0, self._system.gpus - 1)
 
-    def _map(self, view: arrays.HostArray, name: str, gpu: int) -> int:
-        label = name if self._system.gpus == 1 else f"GPU {gpu}'s {name}"
-        return self._system.map(view, label, gpu)
+    def _choose_stream(self, gpu: int | None, stream: Stream | None) -> Stream:
+        if stream is None:
+            return self.default_stream(0 if gpu is None else gpu)
+        if not isinstance(stream, Stream):
+            raise TypeError(f"stream must come from Machine.stream, got {type(stream).__name__}")
+        if stream._machine is not self:
+            raise ValueError("the stream is of another Machine")
+        if gpu is not None and self._check_gpu(gpu) != stream.gpu:
+            raise ValueError(f"the stream is on GPU {stream.gpu}, but gpu={gpu}")
+        return stream
 
-    def _pack(self, value: Any, parameter: program.Parameter, name: str, gpu: int) -> bytes:
+    def _label(self, name: str, gpu: int) -> str:
+        return name if self._system.gpus == 1 else f"GPU {gpu}'s {name}"
+
+    def _keep(self, view: arrays.HostArray, name: str, gpu: int) -> int:
+        address = self._system.map(view, self._label(name, gpu), gpu)
+        if name != "array":
+            self._named.add((address, view.nbytes))
+        return address
+
+    def _lend(self, view: arrays.HostArray, name: str, gpu: int, names: list[arrays.Region]) -> int:
+        """Place an argument of one launch, and add to ``names`` what that launch calls it."""
+        address = self._system.map(view, self._label(name, gpu), gpu, keep=False)
+        if (address, view.nbytes) not in self._named:
+            label = self._label(name, self._system.gpu_of(address))
+            names.append(arrays.Region.of(view, label, address))
+        return address
+
+    def _encode(self, value: TensorMap, name: str, gpu: int, names: list[arrays.Region]) -> bytes:
+        return value.encode(self._lend(arrays.view(value.array, name), name, gpu, names))
+
+    def _pack(
+        self,
+        value: Any,
+        parameter: program.Parameter,
+        name: str,
+        gpu: int,
+        names: list[arrays.Region],
+    ) -> bytes:
         if isinstance(value, TensorMap):
-            value = value.encode(self.address(value.array, gpu, name=name))
-        if not (value is None or isinstance(value, Multicast) or arrays.is_array(value)):
-            return parameter.pack(value, name)
-        if parameter.size != 8 or parameter.type == "f64":
-            raise TypeError(f"{name} is a {parameter}, which cannot hold a pointer")
+            return parameter.pack(self._encode(value, parameter.name, gpu, names), name)
         if value is None or isinstance(value, Multicast):
-            return parameter.pack(value.address if value else 0, name)
+            return parameter.pack_pointer(value.address if value else 0, name)
+        if not arrays.is_array(value):
+            return parameter.pack(value, name)
         view = arrays.view(value, name)
         if not view.contiguous:
             raise ValueError(f"{name} must be contiguous, got the strides {view.strides}")
-        return parameter.pack(self._map(view, name, gpu), name)
+        return parameter.pack_pointer(self._lend(view, parameter.name, gpu, names), name)

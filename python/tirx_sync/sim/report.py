@@ -21,18 +21,22 @@ class Report:
         What the kernels printed.
     steps
         How many instructions ran, counting each once per warp.
+    notes
+        What the verdict assumes, or could not see. They print with the findings.
     """
 
     findings: list[Finding] = field(default_factory=list)
     output: str = ""
     steps: int = 0
     _timeline: Timeline | None = field(default=None, repr=False, compare=False)
+    notes: list[str] = field(default_factory=list)
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the run's waits, arrivals and asynchronous work as JSON that Perfetto opens.
 
-        Time counts warp instructions. A long run keeps its last 65,536 events. For a run that
-        raises, such as a deadlock, take the report of :func:`explore` with that seed.
+        Time counts warp instructions. A long run keeps its last 65,536 events. A run that raises,
+        such as a deadlock, has its report in ``error.report``. The trace holds one schedule, and
+        only that schedule's findings.
 
         Examples
         --------
@@ -40,7 +44,8 @@ class Report:
         """
         if self._timeline is None:
             raise ValueError("this report has no timeline: nothing ran, or detect was False")
-        self._timeline.save(path, self.findings)
+        self._timeline.save(path)
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.findings)) or "no findings"
+        findings = "\n".join(map(str, self.findings)) or "no findings"
+        return "\n".join([findings, *(f"note: {note}" for note in self.notes)])

@@ -19,7 +19,7 @@ from ..diagnostics import Finding, Location, SyncError
 from . import arrays
 from .machine import Machine
 from .report import Report
-from .system import check_integer
+from .system import Launches, check_integer
 
 if TYPE_CHECKING:
     import tvm
@@ -92,6 +92,7 @@ def explore(
             func(machine, *copy.deepcopy(args))
 
     found: dict[Hashable, Finding] = {}
+    notes: dict[str, None] = {}
     shown, steps = Report(), 0
     meter = _Meter(schedules, progress)
     for done in range(1, schedules + 1):
@@ -99,6 +100,7 @@ def explore(
         reports = machine.attempt(launch)
         for report in reports:
             steps += report.steps
+            notes |= dict.fromkeys(report.notes)
             if report._timeline and (not shown._timeline or _gravity(report) > _gravity(shown)):
                 shown = report
             for finding in report.findings:
@@ -108,7 +110,7 @@ def explore(
         if hopeless:
             break
     findings = sorted(found.values(), key=lambda finding: finding.severity != "error")
-    return dataclasses.replace(shown, findings=findings, steps=steps)
+    return dataclasses.replace(shown, findings=findings, steps=steps, notes=list(notes))
 
 
 def _gravity(report: Report) -> int:
@@ -140,8 +142,8 @@ class _QuietMachine(Machine):
             self._reports.append(Report([self._describe(failure)]))
         return self._reports
 
-    def synchronize(self) -> Report:
-        report, fault = self._system.run()
+    def _finish(self, until: Launches | None) -> Report:
+        report, fault = self._system.run(until)
         self._reports.append(report)
         if fault is not None:
             raise _Stopped

@@ -32,6 +32,17 @@ class _Span(NamedTuple):
     unfinished: bool
 
 
+class Site(NamedTuple):
+    """Which warp a finding is about, and when."""
+
+    gpu: int
+    x: int
+    y: int
+    z: int
+    warp: int
+    step: int
+
+
 @dataclass(frozen=True)
 class Timeline:
     """The core's spans, still packed. Time counts warp instructions."""
@@ -40,16 +51,17 @@ class Timeline:
     names: Sequence[bytes]
     dropped: int
     end: int
+    findings: Sequence[tuple[Finding, Site | None]]
 
-    def save(self, path: str | os.PathLike[str], findings: Sequence[Finding]) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         trace = {
-            "traceEvents": list(self._events(findings)),
+            "traceEvents": list(self._events()),
             "otherData": {"unit": "1 us is one warp instruction", "dropped_events": self.dropped},
         }
         with open(path, "w", encoding="utf-8") as file:
             json.dump(trace, file)
 
-    def _events(self, findings: Sequence[Finding]) -> Iterator[dict[str, Any]]:
+    def _events(self) -> Iterator[dict[str, Any]]:
         names = [bytes(name).decode(errors="backslashreplace") for name in self.names]
         tracks = _Tracks()
         spans = [_Span(*fields) for fields in _LAYOUT.iter_unpack(self.spans)]
@@ -66,17 +78,35 @@ class Timeline:
                 "cat": _CATEGORIES[span.kind],
                 "ts": span.start,
                 "args": details,
-                **tracks.place(span, end),
+                **tracks.place(span, span.kind, span.start, end),
             }
             if span.kind == _SIGNAL:
                 yield event | {"ph": "i", "s": "t"}
             else:
                 yield event | {"ph": "X", "dur": end - span.start}
+        marks = []
+        for finding, site in self.findings:
+            event = _banner(finding.rule, self.end, {"finding": str(finding)}) | {"cat": "finding"}
+            if site := site or self._stuck_at(finding, spans, names):
+                event |= {"s": "t", "ts": site.step, **tracks.place(site, _SIGNAL, 0, 0)}
+            marks.append(event)
         yield from tracks.labels
+        yield from marks
         if self.dropped:
             yield _banner(f"{self.dropped} earlier events were dropped", spans[0].start, {})
-        for finding in findings:
-            yield _banner(finding.rule, self.end, {"finding": str(finding)})
+
+    def _stuck_at(self, finding: Finding, spans: list[_Span], names: list[str]) -> Site | None:
+        """For a deadlock, the warp of the first unfinished wait that its message lists."""
+        listed = [
+            (at, span)
+            for span in spans
+            if span.unfinished and span.kind == _WAIT
+            if (at := finding.message.find(f" at {names[span.inst].partition(' ')[2]} (")) >= 0
+        ]
+        if not listed:
+            return None
+        _, span = min(listed, key=lambda item: (item[0], item[1].gpu, item[1].x, item[1].warp))
+        return Site(span.gpu, span.x, span.y, span.z, span.warp, self.end)
 
 
 def _banner(name: str, time: int, details: dict[str, str]) -> dict[str, Any]:
@@ -92,21 +122,21 @@ class _Tracks:
         self._rows: dict[tuple[int, str], list[int]] = {}
         self._busy_until: list[int] = [0]
 
-    def place(self, span: _Span, end: int) -> dict[str, int]:
-        block = f"GPU {span.gpu}, block ({span.x}, {span.y}, {span.z})"
+    def place(self, at: _Span | Site, kind: int, start: int, end: int) -> dict[str, int]:
+        block = f"GPU {at.gpu}, block ({at.x}, {at.y}, {at.z})"
         if block not in self._processes:
             self._processes[block] = len(self._processes) + 1
             self._label("process_name", block, self._processes[block], 0)
         pid = self._processes[block]
-        name = f"warp {span.warp}" + (", asynchronous" if span.kind == _ASYNC else "")
+        name = f"warp {at.warp}" + (", asynchronous" if kind == _ASYNC else "")
         rows = self._rows.setdefault((pid, name), [])
-        usable = (r for r in rows if span.kind == _SIGNAL or self._busy_until[r] <= span.start)
+        usable = (r for r in rows if kind == _SIGNAL or self._busy_until[r] <= start)
         row = next(usable, None)
         if row is None:
             rows.append(row := len(self._busy_until))
             self._busy_until.append(0)
             self._label("thread_name", name, pid, row)
-        if span.kind != _SIGNAL:
+        if kind != _SIGNAL:
             self._busy_until[row] = end
         return {"pid": pid, "tid": row}
 

@@ -13,8 +13,11 @@ from collections.abc import Iterator
 from ..diagnostics import Location
 
 SOURCE_NAME = "tvm_kernels.cu"
+NOTES_MARK = "//@notes "
+"""The start of a CUDA comment that tells the simulator more about its kernel."""
 
 _MARK = re.compile(r' *//@ (".*"):(\d+) ')
+_ANY_MARK = re.compile(f"{_MARK.pattern}| *{NOTES_MARK}")
 _FILE = re.compile(r'^[ \t]*\.file\s+(\d+) "(.*)".*\n', re.MULTILINE)
 _LOC = re.compile(r"\.loc\s+(\d+ \d+ \d+)(?:, function_name \S+, inlined_at (\d+ \d+ \d+))?")
 _INLINED_NAMES = re.compile(r"\s*\.section\s+\.debug_str\s*\{[^}]*\}")
@@ -41,7 +44,7 @@ def read_marks(cuda: str) -> dict[int, Location]:
 
 def erase_marks(cuda: str) -> str:
     """``cuda`` with an empty line in place of each mark."""
-    return "\n".join("" if _MARK.match(line) else line for line in cuda.split("\n"))
+    return "\n".join("" if _ANY_MARK.match(line) else line for line in cuda.split("\n"))
 
 
 def _resolve(ptx: str, cuda: str) -> Iterator[tuple[int, Location | None]]:

@@ -1,29 +1,62 @@
 #include "analysis/timeline/timeline.h"
 
+#include <utility>
+
 #include "machine/machine.h"
+#include "machine/places.h"
+#include "program/kernel.h"
 
 namespace sim {
 namespace {
 
 constexpr size_t kSpansKept = 1 << 16;
+constexpr size_t kNamesKept = 1 << 10;
 
 struct LastSpan : Extension {
   uint64_t number = 0;
   const Inst* inst = nullptr;
+  std::vector<std::pair<const Inst*, uint64_t>> polls;  // The latest span of each that it has run.
 };
+
+void NotePoll(LastSpan& last) {
+  std::erase_if(last.polls, [&](const auto& poll) { return poll.first == last.inst; });
+  last.polls.emplace_back(last.inst, last.number);
+}
 
 }  // namespace
 
 Timeline::Result Timeline::Take() {
-  Result result{"", std::move(names_), dropped_};
+  Result result{"", std::exchange(names_, {""}), std::exchange(dropped_, 0)};
   for (const Span& span : spans_)
     result.spans.append(reinterpret_cast<const char*>(&span), sizeof span);
-  *this = {};
+  gone_ += std::exchange(spans_, {}).size();
+  insts_.clear();
+  objects_.clear();
   return result;
 }
 
+void Timeline::Stop(const std::vector<Warp*>& warps) {
+  std::map<const Kernel*, std::vector<Position>> positions;
+  for (Warp* warp : warps) {
+    const Kernel& kernel = *warp->cta.launch.kernel;
+    if (!positions.contains(&kernel)) positions[&kernel] = Positions(kernel);
+    for (const auto& [poll, number] : warp->state.Get<LastSpan>().polls) {
+      const Position& loop = positions[&kernel][warp->PcOf(*poll)];
+      Span* span = Find(number);
+      for (const Path& path : warp->paths()) {
+        const bool spins = !path.wait.describe || path.at->repeats_poll;
+        if (!span || !spins || !(path.lanes & span->lanes)) continue;
+        if (loop.loop_first == loop.loop_last) continue;
+        if (path.pc < loop.loop_first || path.pc > loop.loop_last) continue;
+        span->kind = kWait;
+        span->open = true;
+      }
+    }
+  }
+}
+
 Timeline::Span* Timeline::Find(uint64_t number) {
-  return number > dropped_ ? &spans_[number - dropped_ - 1] : nullptr;
+  return number > gone_ ? &spans_[number - gone_ - 1] : nullptr;
 }
 
 Timeline::Span* Timeline::Last(Warp& warp, const Inst& inst) {
@@ -36,6 +69,7 @@ Timeline::Span& Timeline::Add(Warp& warp, Mask lanes, const Inst& inst, Kind kin
   if (fresh) names_.push_back(Str(inst.origin->opcode, " ", Where(inst)));
   if (spans_.size() == kSpansKept) {
     spans_.pop_front();
+    ++gone_;
     ++dropped_;
   }
   const Cta& cta = warp.cta;
@@ -56,21 +90,22 @@ Timeline::Span& Timeline::Add(Warp& warp, Mask lanes, const Inst& inst, Kind kin
 Timeline::Span& Timeline::Note(Warp& warp, Mask lanes, const Inst& inst, Kind kind) {
   Span& span = Add(warp, lanes, inst, kind);
   LastSpan& last = warp.state.Get<LastSpan>();
-  last.number = dropped_ + spans_.size();
+  last.number = gone_ + spans_.size();
   last.inst = &inst;
   return span;
 }
 
-// A flag in global memory goes by its buffer alone, which keeps the names few.
+// A flag in global memory goes by its array alone once there are many names.
 uint32_t Timeline::NameOf(const Ref& ref) {
   using Key = std::pair<const void*, uint64_t>;
   Key key = ref.cta ? Key{ref.cta->launch.kernel.get(), MapShared(ref.address, ref.cta->rank)}
-                    : Key{ref.allocation, 0};
+                    : Key{ref.allocation, names_.size() < kNamesKept ? ref.address : 0};
   auto [name, fresh] = objects_.try_emplace(key, names_.size());
-  if (fresh && !ref.cta) names_.push_back(ref.allocation->name);
   if (fresh && ref.cta) {
-    std::string place = Describe(ref);
-    names_.push_back(Str(place.substr(0, place.rfind(" of block")), " of rank ", ref.cta->rank));
+    names_.push_back(Str(DescribeShared(*ref.cta, ref.address), " of rank ", ref.cta->rank));
+  } else if (fresh) {
+    const std::string place = Describe(ref);
+    names_.push_back(key.second ? place : place.substr(0, place.find('[')));
   }
   return name->second;
 }
@@ -84,6 +119,7 @@ void Timeline::OnAccess(const AccessEvent& event) {
   if (!span || (!polls && span->lanes >= Bit(agent.lane))) {
     span = &Note(agent.warp, 0, agent.inst, polls ? kWait : kSignal);
     span->object = NameOf(event.ref);
+    if (polls || event.kind == AccessKind::kAtomic) NotePoll(agent.warp.state.Get<LastSpan>());
   }
   span->lanes |= Bit(agent.lane);
   span->end = agent.warp.machine.steps;
@@ -122,7 +158,7 @@ void Timeline::OnMBarrier(const MBarrierEvent& event) {
 
 void Timeline::OnAsyncIssue(const AsyncOp& op) {
   Note(op.warp, op.lanes, op.inst, kAsync).open = true;
-  ops_[&op] = dropped_ + spans_.size();
+  ops_[&op] = gone_ + spans_.size();
 }
 
 void Timeline::OnAsyncComplete(const AsyncOp& op) {

@@ -33,7 +33,10 @@ class Timeline : public Observer {
   };
   // What has happened since the last call.
   Result Take();
+  // A fault has stopped these warps. Marks the polls that they are still making as unfinished.
+  void Stop(const std::vector<Warp*>& warps);
 
+  void OnIdle() override { ops_.clear(); }
   void OnAccess(const AccessEvent& event) override;
   void OnBarrier(const BarrierEvent& event) override;
   void OnMBarrier(const MBarrierEvent& event) override;
@@ -41,7 +44,7 @@ class Timeline : public Observer {
   void OnAsyncComplete(const AsyncOp& op) override;
 
  private:
-  // Spans are numbered from 1. Null for one that has been dropped.
+  // Spans are numbered from 1. Null for one that has been dropped or taken.
   Span* Find(uint64_t number);
   // The warp's last span, if `inst` made it.
   Span* Last(Warp& warp, const Inst& inst);
@@ -51,7 +54,7 @@ class Timeline : public Observer {
   uint32_t NameOf(const Ref& ref);
 
   std::deque<Span> spans_;
-  uint64_t dropped_ = 0;
+  uint64_t gone_ = 0, dropped_ = 0;  // Dropped or taken, and dropped since the last `Take`.
   std::vector<std::string> names_{""};
   std::unordered_map<const Inst*, uint32_t> insts_;
   std::map<std::pair<const void*, uint64_t>, uint32_t> objects_;

@@ -55,7 +55,8 @@ const Entry kScalars[] = {
     {"%dynamic_smem_size", {SIM_VALUE(launch.dynamic_shared)}},
     {"%total_smem_size", {SIM_VALUE(AlignUp(launch.shared_bytes() - kSharedStart, 128))}},
     {"%aggr_smem_size", {SIM_VALUE(AlignUp(launch.shared_bytes(), 128))}},
-    // Where cooperative groups look for the grid's barrier.
+    // Where cooperative groups look for the barriers of tiles, and for that of the grid.
+    {"%reserved_smem_offset_1", {SIM_VALUE(OpenReservedShared(warp.cta))}},
     {"%envreg1", {SIM_VALUE(launch.grid_workspace >> 32)}},
     {"%envreg2", {SIM_VALUE(launch.grid_workspace)}},
     {"%clock", {kClock, 0, 32, ReadClock}},

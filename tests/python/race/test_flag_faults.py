@@ -45,7 +45,7 @@ def take_turns(total: T.Buffer((64,), "int32"), turn: T.Buffer((1,), "int32"), b
         (1, "no release of scope .gpu"),
         (2, "no acquire of scope .gpu"),
         (3, "no acquire of scope .gpu"),
-        (4, "total + 0x"),
+        (4, "total["),
     ],
     ids=["no release", "no acquire", "an acquire of CTA scope", "no barrier before the release"],
 )
@@ -199,7 +199,7 @@ def test_shared_memory_is_written_before_it_is_read():
         T.cuda.cta_sync()
         out[tx] = tile[31 - tx]
 
-    assert_switch(kernel, ints(32), rule="poison-read", severity="warning", text=" + 0x7c")
+    assert_switch(kernel, ints(32), rule="poison-read", severity="warning", text="[31]")
 
 
 def test_a_multicast_address_reads_what_an_alias_fence_covers():

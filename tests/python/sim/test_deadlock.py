@@ -8,7 +8,7 @@ from support.snippet import CLUSTER_SYNC, SEEDS, fault, only, repeat, run, wait
 POLL = "ld.acquire.gpu.u32 %r0, [%memory+8];"
 UNTIL_SET = "setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;"
 SET = "st.release.gpu.u32 [%memory+8], 1;"
-ON_THE_FLAG = "spinning on argument 1 + 0x8, which stays at 0"
+ON_THE_FLAG = "spinning on memory[2], which stays at 0"
 
 SPINS = {
     "acquire": f"spin: {POLL} {UNTIL_SET}",

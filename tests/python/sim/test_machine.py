@@ -97,7 +97,7 @@ def test_a_finding_names_the_python_line_the_buffer_and_the_seed():
         sim.run(overrun, np.zeros(32, "int32"), seed=5)
     (finding,) = raised.value.findings
     assert (finding.location.file, finding.location.line, finding.seed) == (__file__, line, 5)
-    assert "thread (31, 0, 0)" in finding.message and "data + 0x80" in finding.message
+    assert "thread (31, 0, 0)" in finding.message and "data[32]" in finding.message
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_a_deadlock_across_gpus_names_each_one():
     with pytest.raises(SyncError) as raised:
         meet([0, 1, 3])
     for rank in 0, 1, 3:
-        assert f"spinning on GPU {rank}'s counter, which stays at 3" in str(raised.value)
+        assert f"spinning on GPU {rank}'s counter[0], which stays at 3" in str(raised.value)
 
 
 def test_a_multicast_address_is_a_buffer_only_for_multimem():

@@ -9,6 +9,7 @@ import pytest
 
 from support.snippet import HEADER, fault, repeat, run, source
 from tirx_sync import SyncError, sim
+from tirx_sync.toolchain import nvidia
 
 SM90 = HEADER.format(arch="sm_90")
 
@@ -163,8 +164,8 @@ def test_text_that_is_not_ptx_is_refused(text):
 @pytest.mark.parametrize(
     "rule, body, text",
     [
-        ("out-of-bounds", "ld.global.u32 %r0, [%memory+1024];", "argument 1 + 0x400"),
-        ("out-of-bounds", "st.u32 [%memory+-4], 0;", "argument 1 - 0x4"),
+        ("out-of-bounds", "ld.global.u32 %r0, [%memory+1024];", "memory[256]"),
+        ("out-of-bounds", "st.u32 [%memory+-4], 0;", "memory[-1]"),
         ("out-of-bounds", "mov.u64 %d0, 0; ld.u32 %r0, [%d0];", "null pointer"),
         ("out-of-bounds", "ld.u32 %r0, [%d3];", "no global buffer"),
         ("out-of-bounds", "st.shared.u32 [words+1024], 0;", "shared words + 0x400"),
@@ -186,7 +187,7 @@ def test_a_global_load_reaches_the_generic_address_of_a_parameter():
 
 def test_a_read_only_array_is_never_written():
     frozen = np.frombuffer(bytes(4), np.uint32)
-    with pytest.raises(SyncError, match="argument 0 is read-only"):
+    with pytest.raises(SyncError, match="results is read-only"):
         sim.run_ptx(source("mov.u32 %result, 1;"), frozen, None, grid=1, block=1)
     assert frozen[0] == 0
 
@@ -231,3 +232,56 @@ except KeyboardInterrupt:
             assert child.communicate(timeout=20)[0] == "interrupted no findings\n"
         finally:
             child.kill()
+
+
+FILL = r"""
+struct Span { int* first; };
+namespace lib {
+template <int N> __global__ void fill(Span out) { out.first[threadIdx.x] = N; }
+template __global__ void fill<3>(Span);
+template __global__ void fill<4>(Span);
+}
+__global__ void store(int* out) { *out = 5; }
+__global__ void store(unsigned* out) { *out = 6; }
+__global__ void alone(int* out) { *out = 7; }
+"""
+
+
+@pytest.fixture(scope="module")
+def fills():
+    return nvidia.compile_ptx(FILL, "sm_90a")
+
+
+def filled(ptx, kernel="alone", **options):
+    out = np.zeros(1, "int32")
+    sim.run_ptx(ptx, out, grid=1, block=1, kernel=kernel, **options)
+    return out[0]
+
+
+@pytest.mark.parametrize(
+    "name, expected",
+    [("fill<4>", 4), ("lib::fill< 3 >", 3), ("store(unsigned int *)", 6), ("_Z5alonePi", 7)],
+)
+def test_a_kernel_goes_by_its_name_in_cpp(fills, name, expected):
+    assert filled(fills, name) == expected
+
+
+@pytest.mark.parametrize("name, text", [("fill", "any of .*fill<4>"), ("ill<4>", "one of .*alone")])
+def test_a_name_that_is_not_one_kernels_is_refused(fills, name, text):
+    with pytest.raises(ValueError, match=text):
+        filled(fills, name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_ptx_may_be_a_file_as_any_editor_saves_it(fills, tmp_path, encoding):
+    (path := tmp_path / "fill.ptx").write_text(fills, encoding, newline="\r\n")
+    assert filled(path) == filled("\ufeff" + fills) == 7
+    with pytest.raises(ValueError, match="pass Path"):
+        filled(str(path))
+
+
+def test_only_an_arch_that_cannot_run_the_ptx_is_refused(fills):
+    assert filled(fills, arch="sm_90") == filled(fills.replace("sm_90a", "sm_90"), arch="sm_100a")
+    for arch in "sm_80", "sm_100a":
+        with pytest.raises(ValueError, match=f"PTX for sm_90a cannot run on arch='{arch}'"):
+            filled(fills, arch=arch)
