@@ -34,9 +34,7 @@ uint64_t Descriptor(Warp& warp, const Inst& inst, Trailing operand) {
 class Wgmma : public AsyncOp {
  public:
   Wgmma(Warp& warp, const Inst& inst, const WarpgroupStep& step)
-      : AsyncOp(warp, kAllLanes, inst),
-        form_(inst.Attached<WgmmaForm>()),
-        keep_d_(warp.Pred(At(inst, kKeepD))) {
+      : AsyncOp(warp, kAllLanes, inst), form_(inst.Attached<WgmmaForm>()), keep_d_(step.keep_d) {
     const Arithmetic& types = form_.arithmetic;
     if (form_.a_registers) {
       GatherFactor(warp, form_.A(inst).data(), kRows, kRowBytes, a_bytes_);
@@ -61,10 +59,11 @@ class Wgmma : public AsyncOp {
     Panel& b = Panel::Scratch();
     b.Fill(arithmetic.b, s.values, form_.k, n, form_.transpose_b);
 
-    for (const Operand& reg : keep_d_ == kAllLanes ? std::span<const Operand>() : form_.D(inst)) {
-      for (int lane : Lanes(~keep_d_)) warp.U32(reg)[lane] = 0;
+    if (keep_d_) {
+      GatherAccumulators(warp, inst.ops.data(), arithmetic.d, kRows, n, s.d);
+    } else {
+      std::fill_n(s.d, kRows * n, 0);
     }
-    GatherAccumulators(warp, inst.ops.data(), arithmetic.d, kRows, n, s.d);
     for (int row = 0; row < kRows; ++row) {
       const uint8_t* rows_of_b = sparsity_ ? sparsity_->RowsOfB(row) : nullptr;
       b.MultiplyAdd(arithmetic, s.a + row * stored_k, rows_of_b, stored_k, s.d + row * n);
@@ -96,7 +95,7 @@ class Wgmma : public AsyncOp {
   }
 
   const WgmmaForm& form_;
-  const Mask keep_d_;
+  const bool keep_d_;
   SharedTile a_, b_;
   uint8_t a_bytes_[kRows * kRowBytes];
   std::unique_ptr<Sparsity> sparsity_;
@@ -109,6 +108,12 @@ void Issue(Warp& warp, const Inst& inst, Mask lanes) {
     step.a_descriptor = Descriptor(warp, inst, kDescriptorA);
   }
   step.b_descriptor = Descriptor(warp, inst, kDescriptorB);
+  const Mask keep_d = warp.Pred(At(inst, kKeepD));
+  if (keep_d && keep_d != kAllLanes) {
+    Fail({warp, 0, inst}, "mma-descriptor", Str("scale-d holds only in lanes ", LaneList(keep_d)),
+         kOneScaleD);
+  }
+  step.keep_d = keep_d;
   JoinWarpgroup(warp, step);
   ClaimRegisters(warp, inst);
   Defer(std::make_unique<Wgmma>(warp, inst, step), /*after_earlier=*/true);

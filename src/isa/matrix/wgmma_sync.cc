@@ -170,6 +170,10 @@ void JoinWarpgroup(Warp& warp, const WarpgroupStep& step) {
              WarpList(warp, next->taken_by), " of the same warpgroup gave ", Hex{first.*field}),
          "give every thread of the warpgroup the same descriptor: each warp finds its own rows");
   }
+  if (step.keep_d != first.keep_d) {
+    Fail(agent, "mma-descriptor",
+         Str("its scale-d differs from that of ", WarpList(warp, next->taken_by)), kOneScaleD);
+  }
   next->taken_by |= Bit(self);
   if (group.open.front().taken_by == kAllWarps) group.open.pop_front();
 }

@@ -39,6 +39,11 @@ def elements(seed, kind, size, spread="edges"):
         "huge": (top - 3, top - 1),
         "edges": (top // 2 - 2, top // 2 + 2),
         "zeros": (0, 0),
+        "any": (0, top - 1),
+        # For 8-bit exponents: the limits within which the simulator multiplies in f32.
+        "low": (top // 2 - 48, top // 2 - 47),
+        "high": (top // 2 + 47, top // 2 + 48),
+        "least": (top // 2 - 96, top // 2 - 94),
     }[spread]
     exponent = low + dice % np.uint64(high - low + 1)
     fraction = bits & np.uint64(2**fraction_bits - 1)

@@ -15,6 +15,15 @@ _FLOATS = expand("<f16|f32>.<f16.f16|e4m3.e4m3|e4m3.e5m2|e5m2.e4m3|e5m2.e5m2>")
 _FLOATS += ["f32.bf16.bf16", "f32.tf32.tf32"]
 _INTEGERS = expand("<|satfinite.>s32.<s8|u8>.<s8|u8>")
 _BITS = "s32.b1.b1.and.popc"
+_LIMITS = (
+    ("low", "low", "least"),
+    ("low", "low", "tiny"),
+    ("low", "high", "near"),
+    ("low", "low", "huge"),
+    ("high", "high", "huge"),
+    ("high", "high", "least"),
+)
+_ANY = ("any", "any", "any"), ("any", "near", "zeros"), ("tiny", "wide", "any")
 
 
 class Layout(NamedTuple):
@@ -51,7 +60,7 @@ class Case(NamedTuple):
     b: Layout
     selector: int | None = None
     scales: tuple[int, int, int] = (1, 1, 1)  # Of D, A and B.
-    edges: bool = False
+    spreads: tuple[tuple[str, str, str], ...] = (("near", "near", "near"),)
 
     @property
     def kinds(self):
@@ -111,7 +120,7 @@ def source(case, a_size, b_size, accumulators):
 
 def inputs(case):
     """The number of blocks, and A, B, C and the metadata."""
-    spreads = SPREADS if case.edges else SPREADS[:1]
+    spreads = case.spreads
     a_size = case.a.extent(64, 32) if case.a else 2048
     b_size = case.b.extent(case.n, 32 if case.selector is None else 64)
     sizes = a_size, b_size, 8 * case.n * bits_of(case.kinds[2])
@@ -139,9 +148,13 @@ def _layout(swizzle, transposed, turn):
 
 def _on_edge_values():
     for types, selector in itertools.product([*_FLOATS, *_INTEGERS], [None, 0]):
-        yield Case(types, 32, None, Layout(), selector, edges=True)
+        yield Case(types, 32, None, Layout(), selector, spreads=SPREADS)
     for types, scales in zip(_FLOATS, itertools.cycle([(0, 1, 1), (1, -1, 1), (0, 1, -1)])):
-        yield Case(types, 8, Layout(), Layout(), scales=scales, edges=True)
+        yield Case(types, 8, Layout(), Layout(), scales=scales, spreads=SPREADS)
+    for types, selector in itertools.product(["f32.bf16.bf16", "f32.tf32.tf32"], [None, 0]):
+        yield Case(types, 40, None, Layout(), selector, spreads=_LIMITS)
+    for types in _FLOATS:
+        yield Case(types, 48, None, Layout(), spreads=_ANY)
 
 
 def _in_every_layout():

@@ -71,13 +71,16 @@ SOUND = {
         + FINISH,
         16,
     ),
-    "a constant is placed after the fence": (FENCE + "mov.b32 %c0, 1.0;" + mma() + FINISH, 17),
+    "a constant is placed after the fence": (
+        FENCE + "mov.b32 %c0, 0f3F800000;" + mma() + FINISH,
+        17,
+    ),
     "a constant A is loaded again": (
         repeat(3, "mov.b32 %a0, 0x3C003C00;" + FENCE + mma() + COMMIT + wait(1)) + wait(),
         48,
     ),
     "dead accumulators spoil no other register": (
-        FENCE + mma(SECOND) + "mov.b32 %r5, 7.0;" + FINISH + "mov.b32 %c0, %r5;",
+        FENCE + mma(SECOND) + "mov.b32 %r5, 0f40E00000;" + FINISH + "mov.b32 %c0, %r5;",
         7,
     ),
 }
@@ -156,6 +159,12 @@ def test_a_deadlock_names_the_warps_that_never_commit():
 def test_a_warpgroup_has_one_descriptor(offset):
     body = f"cvt.u64.u32 %d0, {offset}; add.u64 %d0, %d0, %tile;" + FENCE + mma(b="%d0") + FINISH
     assert "its matrix descriptor is" in fault("mma-descriptor", body)
+
+
+@pytest.mark.parametrize("index", ["%warp", "%lane"])
+def test_a_warpgroup_has_one_scale_d(index):
+    body = f"setp.ne.u32 %p1, {index}, 2;" + FENCE + mma().replace("1, 1, 1", "%p1, 1, 1") + FINISH
+    assert "scale-d" in fault("mma-descriptor", body)
 
 
 def test_a_tile_must_lie_in_shared_memory():
