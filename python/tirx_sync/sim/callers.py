@@ -22,7 +22,7 @@ class Callers:
         self._bystanders = set(threading.enumerate())
         self._latest: dict[threading.Thread, dict[int, int]] = {}  # The last launch by stream.
         self._faults: dict[threading.Thread, Finding] = {}
-        self._waiting: dict[threading.Thread, Callable[[], bool]] = {}  # And for what.
+        self._waiting: set[threading.Thread] = set()
         self._preparing: list[None] = []
 
     @contextlib.contextmanager
@@ -42,12 +42,12 @@ class Callers:
         return tuple(self._latest.get(threading.current_thread(), {}).values())
 
     def another_waits(self, me: threading.Thread) -> bool:
-        return bool(self._waiting.keys() - {me})
+        return bool(self._waiting - {me})
 
     def wait(self, ready: Callable[[], bool]) -> bool:
         """Give up the lock until ``ready()``, or until no other thread is likely to launch."""
         me, deadline = threading.current_thread(), time.monotonic() + PATIENCE
-        self._waiting[me] = ready
+        self._waiting.add(me)
         self.lock.notify_all()
         try:
             while not (ready() or me in self._faults):
@@ -58,14 +58,13 @@ class Callers:
                 self.lock.wait(0.05)
             return True
         finally:
-            del self._waiting[me]
+            self._waiting.remove(me)
 
     def _may_launch(self) -> bool:
-        stuck = {thread for thread, ready in self._waiting.items() if not ready()}
-        threads = set(threading.enumerate()) - stuck
-        shared = threading.current_thread() is not self._creator or len(self._latest) > 1
-        strangers = {self._creator} if shared else self._bystanders
-        return bool(threads - (strangers - self._latest.keys()))
+        if threading.current_thread() is not self._creator:
+            return True  # The creator may still be starting the other ranks' threads.
+        others = set(threading.enumerate()) - {self._creator}
+        return any(thread in self._latest or thread not in self._bystanders for thread in others)
 
     def stop(self, fault: Finding, done: Callable[[tuple[int, ...]], bool]) -> None:
         """Keep ``fault`` for each other thread whose launches it drops."""

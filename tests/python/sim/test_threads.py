@@ -1,0 +1,54 @@
+"""One machine, used from a thread for each rank."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.small_kernels import ints, launch, rules
+from tirx_sync import sim
+
+
+def on_each_rank(body, ranks):
+    with ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(body, range(ranks)))
+
+
+@pytest.mark.parametrize("late", [0, 0.02])
+def test_a_rank_waits_for_the_launches_of_its_peers(late):
+    machine, count, data = sim.Machine(4), ints(1), ints(4, 32)
+
+    def rank(gpu):
+        for turn in range(1, 11):
+            time.sleep(late * (turn % 4 == gpu))
+            launch(machine, "bump", data[gpu], block=32, gpu=gpu)
+            launch(machine, "meet", count, 4 * turn, gpu=gpu)
+            assert rules(machine) == []
+            assert data[gpu, 0] == turn
+
+    on_each_rank(rank, 4)
+    assert count[0] == 40
+
+
+def test_every_rank_hears_of_the_fault_that_dropped_its_launch():
+    machine, count, gate = sim.Machine(2), ints(1), threading.Barrier(2)
+
+    def rank(gpu):
+        launch(machine, "meet", count, 3, gpu=gpu)
+        gate.wait()
+        return rules(machine)
+
+    assert on_each_rank(rank, 2) == [["deadlock"]] * 2
+
+
+def test_a_rank_that_never_launches_is_a_deadlock(monkeypatch):
+    monkeypatch.setattr("tirx_sync.sim.callers.PATIENCE", 0.1)
+    machine, count = sim.Machine(2), ints(1)
+
+    def rank(gpu):
+        if gpu == 0:
+            launch(machine, "meet", count, 2)
+            return rules(machine)
+
+    assert on_each_rank(rank, 2)[0] == ["deadlock"]
