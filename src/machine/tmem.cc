@@ -21,7 +21,12 @@ void Tmem::Reserve(const Agent& agent, Cta& cta, const Block& block) {
                                {agent, cta, false, block.column, block.columns});
 }
 
-void Tmem::Release(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns) {
+Tmem::Units Tmem::taken() const {
+  return std::ranges::any_of(blocks, &Block::exclusive) ? UnitsOf(0, kTmemColumns) : held_;
+}
+
+void Tmem::Release(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns,
+                   bool exclusive) {
   auto block = std::ranges::find(blocks, column, &Block::column);
   if (block == blocks.end()) {
     Fail(agent, "tmem-double-free", Str("no live allocation starts at column ", column),
@@ -32,6 +37,12 @@ void Tmem::Release(const Agent& agent, Cta& cta, uint32_t column, uint32_t colum
          Str("frees ", columns, " columns of the ", block->columns, " allocated at ",
              Where(*block->alloc)),
          "free as many columns as were allocated");
+  }
+  if (block->exclusive != exclusive) {
+    Fail(agent, "tmem-free-size",
+         Str("the allocation at ", Where(*block->alloc), exclusive ? " is not" : " is",
+             " exclusive"),
+         "give .exclusive to both tcgen05.alloc and tcgen05.dealloc, or to neither");
   }
   blocks.erase(block);
   held_ &= ~UnitsOf(column, columns);

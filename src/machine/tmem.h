@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -20,7 +21,7 @@ struct TmemAddress {
   explicit TmemAddress(uint64_t bits) : lane(bits >> 16 & 0xFFFF), column(bits & 0xFFFF) {}
 };
 
-// One CTA's tensor memory. CTAs that would share an SM each get their own.
+// The columns of its SM's tensor memory that one CTA holds.
 class Tmem : public Extension {
  public:
   // Columns are held in units of 32. A `Units` has one bit for each.
@@ -31,18 +32,22 @@ class Tmem : public Extension {
   struct Block {
     uint32_t column, columns;
     const Inst* alloc;
+    bool exclusive;  // Nothing else on the SM may be allocated beside it.
   };
 
   // Takes free columns and fills them with poison.
   void Reserve(const Agent& agent, Cta& cta, const Block& block);
   // Their contents stay until they are reserved again.
-  void Release(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns);
-  Units held() const { return held_; }
+  void Release(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns, bool exclusive);
+  // What it keeps others from allocating.
+  Units taken() const;
   void OnCtaExit(Cta& cta) override;
 
   std::vector<Block> blocks;
-  // Blocks that the peer's alloc reserved here, and that no alloc of this CTA has returned yet.
+  // Blocks that the even CTA of a pair reserved here, and that no alloc here has returned yet.
   std::deque<Block> unclaimed;
+  // By instruction, those that the peer has yet to match: the warp that waits for it, or null.
+  std::map<Role, std::deque<Warp*>> unmatched;
   const Inst* relinquished_at = nullptr;
   int cta_group = 0;  // Zero until the first instruction that names one.
 

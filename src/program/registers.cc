@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "program/kernel.h"
+#include "program/liveness.h"
 
 namespace sim {
 namespace {
@@ -27,6 +28,8 @@ void FindLifetimes(Kernel& kernel) {
       if (reg.first == pc && (!op.written || inst.guarded)) read_first[op.reg] = true;
     });
   }
+  // A thread may also branch around the first write.
+  for (uint32_t reg : Liveness(kernel).Before(0)) read_first[reg] = true;
   const std::vector<Position> positions = Positions(kernel);
   for (Register& reg : kernel.registers) {
     if (reg.pinned) reg.first = 0, reg.last = kernel.code.size() - 1;

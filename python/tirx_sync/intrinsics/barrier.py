@@ -6,7 +6,7 @@ from typing import Literal
 
 from ..arch import SM70, SM90
 from ..compiler import stock
-from ..compiler.expansion import BrokenRule, Code, Expr, dotted, ptx, require
+from ..compiler.expansion import BrokenRule, Code, Expr, asm, dotted, ptx, require
 from ..compiler.operands import address, choice, flag, integer
 from ..compiler.registry import intrinsic
 from .group import Group
@@ -36,6 +36,12 @@ def fence(sem: Literal["sc", "acq_rel", "acquire", "release"], scope: Scope) -> 
     if check_scope(scope) != "cta":
         reads_shared_data()
     return ptx(f"fence.{sem}.{scope}")
+
+
+@intrinsic("_fence.release_shared", needs=SM90)
+def release_shared() -> Code:
+    """Release to the cluster the accesses to this CTA's shared memory, and wait for no others."""
+    return asm("fence.release.sync_restrict::shared::cta.cluster", "")
 
 
 @intrinsic("fence.proxy_async", needs=SM90)

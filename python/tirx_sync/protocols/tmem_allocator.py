@@ -14,6 +14,7 @@ from tvm.tirx.layout import S, TCol, TileLayout, TLane, tmem_datapath_layout
 from ..arch import TMEM_COLUMN_COUNTS
 from ..compiler import tracing
 from ..compiler.expansion import BrokenRule, Expr
+from ..intrinsics import barrier as barriers
 from ..intrinsics import kernel
 from ..intrinsics.group import GroupLike
 from . import _args, _memory, _threads
@@ -203,10 +204,10 @@ class TmemAllocator:
         emit(T.ptx.tcgen05.wait.ld(), T.ptx.tcgen05.wait.st())
         with _fenced():
             _threads.Group(group, whole_warps=True).sync()
+            addresses = self._take_addresses(blocks)
             self._meet_peer()
         with when(self._in_allocating_warp()):
-            for block in blocks:
-                addr = self._slots[block._slot]
+            for block, addr in zip(blocks, addresses, strict=True):
                 emit(T.ptx.tcgen05.dealloc(addr, n_cols=block.columns, cta_group=self._cta_group))
         for block in blocks:
             block._freed.append(tracing.place())
@@ -232,12 +233,27 @@ class TmemAllocator:
     def _in_allocating_warp(self) -> Expr:
         return _threads.thread_index() // 32 == self._warp
 
+    def _take_addresses(self, blocks: Sequence[TmemBlock]) -> list[Expr]:
+        """The addresses, for the allocating warp. The slots may be overwritten afterwards.
+
+        The even CTA's alloc writes the odd CTA's slot too, and may do so as soon as the two have
+        met. So the odd CTA first finishes its reads, and releases them.
+        """
+        if self._cta_group == 1:
+            return [self._slots[block._slot] for block in blocks]
+        addresses = [register("uint32") for _ in blocks]
+        with when(self._in_allocating_warp()):
+            for address, block in zip(addresses, blocks, strict=True):
+                T.buffer_store(address, self._slots[block._slot].astype("uint32"), [0])
+            emit(barriers.release_shared())
+        return [address[0] for address in addresses]
+
     def _meet_peer(self) -> None:
         """Meet the peer's allocating warp.
 
         The odd rank calls and the even rank answers. Were both to arrive at once, one could arrive
-        again before the other had seen the phase. No ordinary memory is handed over, so neither
-        pays for a release.
+        again before the other had seen the phase. No global memory is handed over, so neither
+        pays for a releasing arrival.
         """
         if self._cta_group == 1:
             return

@@ -1,8 +1,9 @@
 // What the lanes of a warp compute together: shfl, vote, match, redux, elect and activemask.
 #include <array>
+#include <map>
 
 #include "isa/scalar/float_elements.h"
-#include "machine/report.h"
+#include "machine/machine.h"
 
 namespace sim {
 namespace {
@@ -122,8 +123,21 @@ void Redux(const Meeting& m) {
   m.Broadcast(any_nan && m.form.mode & kKeepNaN ? 0x7FFFFFFF : *total, 0);
 }
 
+// The ISA lets any member be elected, but always the same one of the same members.
+struct Leaders : Extension {
+  std::map<Mask, int> by_members;
+};
+
 void Elect(const Meeting& m) {
-  int leader = FirstLane(m.parties.lanes);
+  Machine& machine = m.warp.machine;
+  Mask members = m.parties.lanes;
+  auto [entry, fresh] = machine.state.Get<Leaders>().by_members.try_emplace(members);
+  int& leader = entry->second;
+  if (fresh) {
+    uint32_t skipped = machine.Choose(Choice::kElectedLane, std::popcount(members));
+    for (; skipped; --skipped) members &= members - 1;
+    leader = FirstLane(members);
+  }
   m.Broadcast(leader, Bit(leader));
 }
 

@@ -1,4 +1,8 @@
 // multimem.ld_reduce, multimem.st and multimem.red, which reach every GPU behind one address.
+#include <algorithm>
+#include <map>
+#include <numeric>
+
 #include "isa/transfer.h"
 
 namespace sim {
@@ -10,14 +14,33 @@ struct Multimem {
   uint32_t count;  // Registers.
   ReduceOp op = ReduceOp::kExch;
   Type accumulator = kB32;  // The type in which ld_reduce combines one element.
+  bool rounds = false;      // It is a sum of floats, whose order shows in the result.
 };
 
-// Calls `visit(ref, size)` for each GPU's bytes behind the multicast address in `operand`, in the
-// order of their ranks.
+// The ISA does not say in which order a sum takes the GPUs. Hardware is reported to repeat its bits
+// within a run, but not always from one run to the next.
+struct SumOrders : Extension {
+  std::map<size_t, std::vector<uint32_t>> by_count;
+};
+
+const std::vector<uint32_t>& SumOrder(Machine& machine, size_t count) {
+  std::vector<uint32_t>& order = machine.state.Get<SumOrders>().by_count[count];
+  if (!order.empty()) return order;
+  order.resize(count);
+  std::iota(order.begin(), order.end(), 0);
+  // The first two commute, so only the later places are chosen.
+  for (size_t left = count; left > 2; --left) {
+    std::swap(order[left - 1], order[left - 1 - machine.Choose(Choice::kSumOrder, left)]);
+  }
+  return order;
+}
+
+// Calls `visit(ref, size)` for each GPU's bytes behind the multicast address in `operand`.
 template <class Visit>
 void ForReplicas(const Agent& agent, const Operand& operand, Visit visit) {
   const Inst& inst = agent.inst;
-  uint32_t size = inst.Attached<Multimem>().count * Bytes(inst.type);
+  const auto& m = inst.Attached<Multimem>();
+  uint32_t size = m.count * Bytes(inst.type);
   uint64_t address = agent.warp.Address(operand, agent.lane);
   const Allocation* object = agent.warp.machine.memory.Find(address);
   if (!object || object->replicas.empty()) {
@@ -25,7 +48,10 @@ void ForReplicas(const Agent& agent, const Operand& operand, Visit visit) {
          Str(object ? object->name + " at " : "", Hex{address}, " is not a multicast address"),
          "pass the multicast address of the buffer, not one GPU's own");
   }
-  for (uint64_t replica : object->replicas) {
+  const size_t count = object->replicas.size();
+  const uint32_t* order = m.rounds ? SumOrder(agent.warp.machine, count).data() : nullptr;
+  for (size_t i = 0; i < count; ++i) {
+    const uint64_t replica = object->replicas[order ? order[i] : i];
     visit(Resolve(agent, Space::kGlobal, replica + (address - object->address), size, size), size);
   }
 }
@@ -119,6 +145,7 @@ ReduceOp TakeOp(Decoder& d, bool narrow_extrema) {
 void DecodeLdReduce(Decoder& d) {
   Multimem m = TakeForm(d, {Sem::kWeak, Sem::kRelaxed, Sem::kAcquire}, Sem::kWeak);
   m.op = TakeOp(d, true);
+  m.rounds = m.op == ReduceOp::kAdd && IsFloat(d.inst.type);
   if (Bits(m.accumulator) == 16 && d.Accept("acc::f32")) m.accumulator = kF32;
   if (Bits(m.accumulator) == 8 && d.Accept("acc::f16")) m.accumulator = kF16;
   d.DstVector(d.inst.type, m.count);

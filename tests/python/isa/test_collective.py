@@ -5,6 +5,7 @@ import pytest
 
 from differential import harness
 from differential.harness import snippets
+from support import snippet
 from tirx_sync import SyncError, sim
 
 LANE = np.arange(harness.THREADS) % 32
@@ -54,6 +55,16 @@ def test_one_member_is_elected_and_all_members_know_which():
     leader, elected = run("setp.ge.u32 %e, %lane, 24; @%e elect.sync %d|%e, 0xFF000000;")
     assert set(leader[24:32]) == set(np.flatnonzero(elected[:32]))
     assert elected[:32].sum() == 1
+
+
+def test_the_seed_picks_the_leader_once_for_the_same_members():
+    twice = "elect.sync %r1|%p1, -1; elect.sync %r2|%p2, -1; mad.lo.u32 %result, %r1, 32, %r2;"
+    leaders = set()
+    for seed in snippet.SEEDS:
+        (both,) = np.unique(snippet.run(twice, grid=2, block=64, seed=seed))
+        assert both // 32 == both % 32
+        leaders.add(both)
+    assert len(leaders) > 4
 
 
 def test_a_thread_must_be_in_its_own_member_mask():

@@ -167,3 +167,11 @@ def test_inlined_code_is_blamed_on_its_outermost_call():
     trap;"""
     files = '.file 1 "caf\\303\\251.py"\n.file 2 "helper.h"'
     assert str(fault("trap", body, before=files).location) == "café.py:12"
+
+
+@pytest.mark.parametrize("rounds", [1, 2])
+def test_a_register_whose_write_was_skipped_holds_poison(rounds):
+    """Its row may not be one that a register which is now dead has used."""
+    dead = "add.u32 %r1, %lane, 1; add.u32 %r2, %r1, %r1; st.global.b32 [%slot], %r2;"
+    body = only("lt %lane, 8", "mov.u32 %r3, 5;") + "mov.u32 %result, %r3;"
+    assert run(dead + repeat(rounds, body)).tolist() == [[5] * 8 + [2**32 - 1] * 24]

@@ -1,6 +1,7 @@
 """Every multimem form that ptxas takes, on simulated GPUs, against NumPy."""
 
 import functools
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -127,3 +128,19 @@ def test_a_wrong_address_is_a_fault(body, rule):
     with pytest.raises(SyncError) as fault:
         launch(kernel(body), replicas, own)
     assert [finding.rule for finding in fault.value.findings] == [rule]
+
+
+def test_the_seed_picks_the_order_of_a_sum_and_every_gpu_repeats_it():
+    ptx = kernel(".reg .f32 %v; multimem.ld_reduce.add.f32 %v, [%all]; st.f32 [%own], %v;")
+    values = np.float32([2**24, 1, 1.5])
+    sums = set()
+    for seed in range(12):
+        machine, totals = sim.Machine(GPUS, seed=seed), np.zeros((GPUS, 1), np.float32)
+        everywhere = machine.multicast([np.float32([value]) for value in values])
+        for gpu in range(GPUS):
+            machine.launch_ptx(ptx, everywhere, totals[gpu], grid=1, block=1, gpu=gpu)
+        machine.synchronize()
+        (total,) = np.unique(totals)
+        sums.add(total)
+    assert sums == {a + b + c for a, b, c in itertools.permutations(values)}
+    assert len(sums) > 1

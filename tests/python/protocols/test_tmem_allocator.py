@@ -9,7 +9,7 @@ from tvm.tirx.layout import S, TileLayout, tid_in_wg
 import tirx_sync
 from support import protocol_workloads as workloads
 from support.protocol_errors import refused, traced
-from tirx_sync import MBarriers, NamedBarrier, SyncError, SyncWarning, TmemAllocator
+from tirx_sync import MBarriers, NamedBarrier, SyncError, SyncWarning, TmemAllocator, sim
 from tirx_sync.testing import assert_ptx
 
 
@@ -30,6 +30,32 @@ def compile_for_sm100(func):
 @pytest.mark.parametrize("cta_group", [1, 2])
 def test_blocks_are_allocated_afresh_in_a_loop(device, cta_group):
     workloads.tmem_rounds(cta_group).run(device, rounds=5)
+
+
+def reallocating_pair(allocator):
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id_in_cluster([2])
+        T.cta_id([2])
+        tid = T.thread_id([128])
+        tmem = allocator(cta_group=2)
+        for _ in range(3):
+            block = tmem.allocate(32)
+            store(block, T.uint32(1), tid // 32)
+            tmem.free()
+
+    return kernel
+
+
+def test_a_pairs_next_alloc_follows_the_odd_ctas_reads_of_the_address():
+    class Unordered(TmemAllocator):
+        def _take_addresses(self, blocks):
+            return [self._slots[block._slot] for block in blocks]
+
+    faulty = sim.explore(reallocating_pair(Unordered), schedules=8)
+    assert "tmem-address-race" in [finding.rule for finding in faulty.findings]
+    assert sim.explore(reallocating_pair(TmemAllocator), schedules=8).findings == []
 
 
 def test_live_blocks_keep_their_own_address_and_size(device):
@@ -161,7 +187,11 @@ def test_a_pairs_round_trip_takes_four_lines_and_emits_the_whole_protocol():
             *("tcgen05.alloc.cta_group::2", *handshake, "bar.sync", "after_thread_sync"),
             "tcgen05.relinquish_alloc_permit.cta_group::2",
             *("tcgen05.wait::ld", "tcgen05.wait::st", "before_thread_sync", "bar.sync"),
-            *(*handshake, "tcgen05.dealloc.cta_group::2"),
+            *(
+                "fence.release.sync_restrict::shared::cta",
+                *handshake,
+                "tcgen05.dealloc.cta_group::2",
+            ),
         ],
     )
 
