@@ -212,8 +212,12 @@ _GROUPS = {
             "A pair can free before both CTAs have allocated.",
             "Put a cluster barrier between them."),
         _error("assertion-failed",
-            "An assertion fails in the function given to `explore`.",
+            "An assertion fails in the function given to `explore` or `verify`.",
             "Replay its seed."),
+        _error("nondeterministic-result",
+            "Two schedules leave different bits in an array that `deterministic=` covers.",
+            "Replay both seeds. Look for a stale read, or for floats added in the order of "
+            "arrival."),
     ),
     "faults of a run": (
         _error("deadlock",

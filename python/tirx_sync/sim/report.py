@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ..diagnostics import Finding
 from .trace import Timeline
@@ -23,6 +24,10 @@ class Report:
         How many instructions ran, counting each once per warp.
     notes
         What the verdict assumes, or could not see. They print with the findings.
+    verdict
+        From :func:`verify`: ``"proved"``, ``"faulty"`` or ``"inconclusive"``. Otherwise ``None``.
+    executions
+        How many :func:`verify` has searched.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -30,6 +35,8 @@ class Report:
     steps: int = 0
     _timeline: Timeline | None = field(default=None, repr=False, compare=False)
     notes: list[str] = field(default_factory=list)
+    verdict: Literal["proved", "faulty", "inconclusive"] | None = None
+    executions: int = 0
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the run's waits, arrivals and asynchronous work as JSON that Perfetto opens.
@@ -48,4 +55,7 @@ class Report:
 
     def __str__(self) -> str:
         findings = "\n".join(map(str, self.findings)) or "no findings"
+        if self.verdict:
+            searched = f"{self.executions} execution{'s' * (self.executions != 1)}"
+            findings = f"{self.verdict}, after a search of {searched}\n{findings}"
         return "\n".join([findings, *(f"note: {note}" for note in self.notes)])

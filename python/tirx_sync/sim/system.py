@@ -16,7 +16,7 @@ import numpy as np
 
 from .. import diagnostics, rules
 from ..diagnostics import Finding, Location, SyncError
-from . import host_access
+from . import host_access, seeds
 from ._native import callback, core, to_finding, unwrap
 from .arrays import HostArray, Region
 from .callers import Callers
@@ -93,10 +93,13 @@ class System:
         progress: Callable[[str], object] | None = None,
     ) -> None:
         self.gpus = check_integer("gpus", gpus, 1, 64)
-        self.seed = check_integer("seed", seed, 0, 2**63 - 1)
+        recording = seeds.decode(seed)
+        drawn = check_integer("seed", seed, 0, 2**63 - 1) if recording is None else 1
+        self.seed = drawn if recording is None else seeds.RecordedSeed(seed)
+        self.ignored: set[str] = set()  # The rules whose findings were dropped.
         self._ignore = rules.validate(ignore)
         self.handle = core().new_machine(
-            self.seed,
+            drawn,
             self.gpus,
             0 if sm_count is None else check_integer("sm_count", sm_count, 1, 1024),
             0 if resident_ctas is None else check_integer("resident_ctas", resident_ctas, 1, 2**16),
@@ -107,6 +110,8 @@ class System:
         self._detect = detect
         if detect:
             core().detect_races(self.handle)
+        if recording is not None:
+            core().replay(self.handle, recording)
         self.callers = Callers()
         self.lock = self.callers.lock
         self.launches = 0
@@ -332,6 +337,7 @@ class System:
         results = [self._result(fields) for fields in flagged]
         notes, self._notes = [*map(_decode, notes), *self._notes], []
         if ignored := sorted({result.finding.rule for result in results if result.ignored}):
+            self.ignored.update(ignored)
             notes.append(f"findings of {', '.join(ignored)} were ignored")
         if not self._detect:
             notes.append("detect=False: races, reads of poison and buffer extents were not checked")
