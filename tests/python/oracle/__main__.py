@@ -35,7 +35,7 @@ def explain(program: Program, seed: int, mismatch: Mismatch) -> tuple[Program, s
     program = shrink(program, still_fails)
     schedule, verdict = verdicts[program]
     kind, _, detail = verdict.mismatch
-    found = sorted({f"{f.rule} at line {f.location and f.location.line}" for f in verdict.findings})
+    found = sorted({f"{f.rule} at line {f.lines[0] + 1} ({f.severity})" for f in verdict.findings})
     heading = f"== {kind}: shrunk from seed {seed}, on schedule {schedule}"
     return program, f"{heading}\n{program}\n{detail}\nfindings: {', '.join(found) or 'none'}\n"
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-from tirx_sync.diagnostics import Finding
 
 from .events import Event
 from .idioms import Idioms
 from .model import Execution, Race, overlap
 from .program import Program
 from .replay import replay, with_forced_fence_order
-from .simulate import simulate
+from .simulate import Run, simulate
 
 RACE_RULES = {"data-race", "narrow-scope", "mixed-size", "proxy-fence", "alias-fence"}
 # Faults of a protocol that the memory model does not speak of, and that these programs may have.
@@ -23,11 +22,11 @@ FINDINGS_PER_RULE = 8
 _GUESSES = 24
 
 KINDS = {
-    "missed": "a race, and no finding, or only warnings where no idiom applies",
+    "missed": "a race, and nothing said, or only warnings and notes where no idiom applies",
     "false": "an error, and no race",
     "missed pair": "other races are reported, but neither line of this one",
     "false pair": "there are races, but not between the lines that this finding names",
-    "false warning": "a warning of a race, and no race",
+    "false warning": "a warning or a note of a race, and no race",
     "fault": "the run stopped, or broke a rule that is not about races",
 }
 
@@ -40,52 +39,78 @@ class Mismatch(NamedTuple):
     detail: str
 
 
+class Claim(NamedTuple):
+    """A finding or a note. ``lines`` index the program's code: its own, then those it cites."""
+
+    rule: str
+    severity: str
+    lines: tuple[int, ...]
+    message: str
+
+    def __str__(self) -> str:
+        return f"line {self.lines[0] + 1}: {self.severity}: {self.message} [{self.rule}]"
+
+
+def _claims(run: Run) -> Iterator[Claim]:
+    said = []
+    for finding in run.findings:
+        where = finding.location
+        line = where.line if where and where.file.endswith("program") else 0
+        said.append((finding.rule, finding.severity, line, finding.message))
+    for note in run.notes:
+        if found := re.fullmatch(r"program:(\d+): (.*) \[([\w-]+)\]", note, re.DOTALL):
+            said.append((found[3], "note", found[1], found[2]))
+    for rule, severity, line, message in said:
+        lines = (line, *re.findall(r"program:(\d+)", message))
+        if rule not in OTHER_RULES or not run.finished:
+            yield Claim(rule, severity, tuple(int(line) - 1 for line in lines), message)
+
+
 @dataclass
 class Verdict:
     races: list[Race] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Claim] = field(default_factory=list)
     mismatch: Mismatch | None = None
 
 
 def compare(program: Program, seed: int) -> Verdict:
     """Run ``program`` on the schedule ``seed``, and judge the execution that ran."""
     run = simulate(program, seed)
-    findings = [f for f in run.findings if f.rule not in OTHER_RULES or not run.finished]
+    findings = list(_claims(run))
     for finding in findings:
         if not run.finished or (finding.severity == "error" and finding.rule not in RACE_RULES):
-            return Verdict([], findings, Mismatch("fault", finding.rule, _show(finding)))
-    verdict = _judge(replay(program, run.launcher.log), findings)
+            return Verdict([], findings, Mismatch("fault", finding.rule, str(finding)))
+    verdict = _judge(program, replay(program, run.launcher.log), findings)
     if verdict.mismatch and sum(len(e.threads) for e in program.code if e.op == "red.add"):
         for guess in range(1, _GUESSES):
-            other = _judge(replay(program, run.launcher.log, guess), findings)
+            other = _judge(program, replay(program, run.launcher.log, guess), findings)
             if not other.mismatch:
                 return other
     return verdict
 
 
-def _judge(execution: Execution, findings: list[Finding]) -> Verdict:
+def _judge(program: Program, execution: Execution, findings: list[Claim]) -> Verdict:
     races = execution.races()
     if races and (forced := with_forced_fence_order(execution)) is not execution:
         execution, races = forced, forced.races()
-    mismatch = _find_false(races, findings) or _find_missed(execution, races, findings)
+    mismatch = _find_false(races, findings) or _find_missed(
+        Idioms(program, execution), races, findings
+    )
     return Verdict(races, findings, mismatch)
 
 
-def _find_false(races: list[Race], findings: list[Finding]) -> Mismatch | None:
+def _find_false(races: list[Race], findings: list[Claim]) -> Mismatch | None:
     pairs = {(race.first.line, race.second.line) for race in races}
     pairs |= {(second, first) for first, second in pairs}
     for finding in sorted(findings, key=lambda finding: finding.severity != "error"):
-        line, *cited = _lines(finding)
+        line, *cited = finding.lines
         if not any(a == line and (b in cited or not cited) for a, b in pairs):
             kind = "false" if finding.severity == "error" else "false warning"
-            return Mismatch("false pair" if races else kind, finding.rule, _show(finding))
+            return Mismatch("false pair" if races else kind, finding.rule, str(finding))
     return None
 
 
-def _find_missed(
-    execution: Execution, races: list[Race], findings: list[Finding]
-) -> Mismatch | None:
-    idioms = Idioms(execution)
+def _find_missed(idioms: Idioms, races: list[Race], findings: list[Claim]) -> Mismatch | None:
     errors = [finding for finding in findings if finding.severity == "error"]
     full = FINDINGS_PER_RULE in Counter((f.rule, f.severity) for f in findings).values()
     without_error = [] if full and errors else _unreported(races, errors)
@@ -99,9 +124,9 @@ def _find_missed(
     return min(missed, default=None)
 
 
-def _unreported(races: list[Race], findings: list[Finding]) -> list[Race]:
+def _unreported(races: list[Race], findings: list[Claim]) -> list[Race]:
     """A line has one finding, and a write that is reported may hide what it raced with."""
-    lines = {line for finding in findings for line in _lines(finding)}
+    lines = {line for finding in findings for line in finding.lines}
     hidden_by = defaultdict(dict)
     for first, second, _ in races:
         for access, write in (first, second), (second, first):
@@ -115,17 +140,6 @@ def _unreported(races: list[Race], findings: list[Finding]) -> list[Race]:
             for access, other in (race[:2], race[1::-1])
         )
     ]
-
-
-def _lines(finding: Finding) -> list[int]:
-    """The index in the program's code of the finding's line, and of those that it cites."""
-    where = finding.location
-    own = where.line if where and where.file.endswith("program") else 0
-    return [int(line) - 1 for line in (own, *re.findall(r"program:(\d+)", finding.message))]
-
-
-def _show(finding: Finding) -> str:
-    return f"line {_lines(finding)[0] + 1}: {finding.severity}: {finding.message} [{finding.rule}]"
 
 
 def _name(event: Event) -> str:

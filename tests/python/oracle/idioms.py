@@ -1,20 +1,53 @@
-"""The races that production kernels rely on, for which a warning may stand in for an error."""
+"""The races that production kernels rely on, for which a warning or a note may replace an error.
+
+These are the idioms of src/base/policy.h that the random programs can contain.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 
 from .events import Event
 from .model import Edge, Execution, Race
+from .program import Program
 
 
-class RelayedFences(Execution):
-    """As if a barrier could lie between a ``fence.sc`` and the thread that touches the flag."""
+class WithExits(Execution):
+    """As if an exit were an arrival on each barrier that waits for it."""
+
+    def synchronizes(self) -> Iterator[Edge]:
+        yield from super().synchronizes()
+        rounds = defaultdict(list)
+        for event in self.events:
+            if event.kind == "bar.arrive" and isinstance(event.barrier[1], int):
+                # A named barrier waits for the warps that join it, and barrier 0 for the CTA.
+                depth = 5 if event.barrier[1] else 4
+                rounds[event.barrier, event.phase].append((event.thread, depth))
+            elif event.kind == "arrive" and len(event.barrier) == 3:
+                rounds[event.barrier, event.phase].append((event.thread, 3))
+        exits = {}
+        for key, arrivals in rounds.items():
+            present = {thread for thread, _ in arrivals}
+            units = {thread[:depth] for thread, depth in arrivals}
+            exits[key] = [
+                next(event for event in reversed(events) if not event.asynchronous)
+                for thread, events in self.program_order.items()
+                if thread not in present and thread[: arrivals[0][1]] in units
+                if any(not event.asynchronous for event in events)
+            ]
+        for event in self.events:
+            if event.kind in ("bar.leave", "wait"):
+                yield from ((last, event) for last in exits.get((event.barrier, event.phase), ()))
+
+
+class WithRelayedFences(WithExits):
+    """And as if a barrier could lie between a ``fence.sc`` and the thread that touches the flag."""
 
     @functools.cached_property
     def _barriers(self) -> Execution:
-        return Execution(self.graph, {})
+        return WithExits(self.graph, {})
 
     @functools.cached_property
     def _fences(self) -> list[Event]:
@@ -29,11 +62,11 @@ class RelayedFences(Execution):
         return super().acquire_patterns(read) + relayed * (read.kind != "red")
 
 
-class ExecutionOrder(Execution):
-    """As if every signal released and every wait acquired."""
+class WithUnscopedArrivals(WithRelayedFences):
+    """And as if every arrival released, and every wait acquired, at any distance."""
 
     def synchronizes(self) -> Iterator[Edge]:
-        yield from ((write, read) for read, write in self.reads_from.items() if write)
+        yield from super().synchronizes()
         for wait in (event for event in self.events if event.kind == "wait"):
             yield from ((arrival, wait) for arrival in self.observed_by(wait))
 
@@ -41,32 +74,44 @@ class ExecutionOrder(Execution):
 class Idioms:
     """Names the idiom that covers a race of ``execution``."""
 
-    def __init__(self, execution: Execution) -> None:
-        self._arguments = execution.graph, execution.reads_from, execution.fence_sc
-
-    @functools.cached_property
-    def _relayed(self) -> dict[frozenset[Event], Race]:
-        return {frozenset(race[:2]): race for race in RelayedFences(*self._arguments).races()}
-
-    @functools.cached_property
-    def _executed(self) -> Execution:
-        return ExecutionOrder(*self._arguments)
+    def __init__(self, program: Program, execution: Execution) -> None:
+        self._program, self._execution = program, execution
+        self._left: dict[type, dict[frozenset[Event], Race]] = {}
 
     def covering(self, race: Race) -> str | None:
         first, second = race.first, race.second
         if race.lacks_proxy_fence:
-            stored_to_shared = first.writes and not first.asynchronous and first.location[0]
+            stored_to_shared = (
+                first.kind in ("st", "atom", "red") and first.writes and first.location[0]
+            )
             return None if stored_to_shared else "proxy fence"
         if first.writes and second.writes and _may_store_one_value(first, second):
             return "one value"
-        for copy, other in (first, second), (second, first):
-            if copy.asynchronous and copy.reads and self._executed.base(copy, other):
-                return "finished asynchronous read"
-        if any(event.sem == "sc" for event in self._arguments[0].events):
-            left = self._relayed.get(frozenset(race[:2]))
-            if not left or (left.lacks_proxy_fence and self.covering(left)):
-                return "relayed fence.sc"
+        if min(first.scope, second.scope) >= first.thread.distance(second.thread):
+            if first.reads and first.writes and second.reads and second.writes:
+                return "mixed-size atomics"
+            if self._bytes(first) == self._bytes(second):
+                return "packed elements"
+        if self._ordered(WithExits, race):
+            return "exit before a barrier"
+        if self._ordered(WithRelayedFences, race):
+            return "relayed fence.sc"
+        if any(e.asynchronous and (e.reads or e.location[0]) for e in (first, second)):
+            if self._ordered(WithUnscopedArrivals, race):
+                return "unscoped arrival"
         return None
+
+    def _bytes(self, event: Event) -> int:
+        instruction = self._program.code[event.line]
+        return instruction.size * instruction.vector
+
+    def _ordered(self, model: type[Execution], race: Race) -> bool:
+        if model not in self._left:
+            given = self._execution
+            races = model(given.graph, given.reads_from, given.fence_sc).races()
+            self._left[model] = {frozenset(race[:2]): race for race in races}
+        left = self._left[model].get(frozenset(race[:2]))
+        return not left or (left.lacks_proxy_fence and bool(self.covering(left)))
 
 
 def _may_store_one_value(a: Event, b: Event) -> bool:

@@ -27,21 +27,21 @@ class Launcher:
         used = sorted({thread.launch for thread in program.lines})
         self.ptx = {index: Kernel(program, index, self._row).text for index in used}
 
-    def __call__(self, machine: sim.Machine) -> list[Finding]:
-        """Queue the launches on fresh arrays. Returns the findings of the host's own waits."""
+    def __call__(self, machine: sim.Machine) -> list[sim.Report]:
+        """Queue the launches on fresh arrays. Returns the reports of the host's own waits."""
         self.memory = np.zeros(MEMORY_BYTES // 4, "uint32")
         for offset, value in self.program.initial:
             self.memory[offset // 4] = value
-        self._logs, findings = {}, []
+        self._logs, reports = {}, []
         for index, launch in enumerate(self.program.launches):
             if launch.after_all:
-                findings += machine.synchronize().findings
+                reports.append(machine.synchronize())
             if index in self.ptx:
                 log = np.zeros((launch.ctas, launch.warps, 32, self._row), "uint64")
                 self._logs[index] = log
                 shape = {"grid": launch.ctas, "block": 32 * launch.warps, "cluster": launch.cluster}
                 machine.launch_ptx(self.ptx[index], self.memory, log, gpu=launch.gpu, **shape)
-        return findings
+        return reports
 
     def _words(self, thread: Thread) -> list[int]:
         return self._logs[thread.launch][thread.cta, thread.warp, thread.lane].tolist()
@@ -63,6 +63,7 @@ class Run:
 
     launcher: Launcher
     findings: list[Finding]
+    notes: list[str]
     finished: bool
 
 
@@ -73,9 +74,11 @@ def simulate(program: Program, seed: int) -> Run:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            return Run(launcher, launcher(machine) + machine.synchronize().findings, True)
+            reports = [*launcher(machine), machine.synchronize()]
         except SyncError as error:
-            return Run(launcher, list(error.findings[:1]), False)
+            return Run(launcher, list(error.findings[:1]), [], False)
+    findings = [finding for report in reports for finding in report.findings]
+    return Run(launcher, findings, [note for report in reports for note in report.notes], True)
 
 
 def _longest_log(program: Program) -> int:
