@@ -7,13 +7,22 @@ import itertools
 import random
 from collections.abc import Sequence
 
-from .mutate import weaken
-from .program import SCOPES, Address, Instruction, Launch, Program, Thread, lanes_by_warp
+from .mutate import lengthen, weaken
+from .program import (
+    FLAGS,
+    MBARRIERS,
+    SCOPES,
+    Address,
+    Instruction,
+    Launch,
+    Program,
+    Thread,
+    lanes_by_warp,
+)
 
 Group = tuple[Thread, ...]
 
-_FLAGS, _MBARRIERS = 640, 896  # Offsets in each memory. The data comes first.
-_UNSTRUCTURED, _WEAKENED = 0.08, 0.9
+_UNSTRUCTURED, _WEAKENED, _LENGTHENED = 0.08, 0.9, 0.05
 
 
 def generate(seed: int) -> Program:
@@ -26,6 +35,8 @@ def generate(seed: int) -> Program:
     if rng.random() < _WEAKENED:
         for _ in range(rng.choice([1, 2, 3, 3, 4, 5])):
             program = weaken(program, rng, keep_waits=chain.reuses)
+    if rng.random() < _LENGTHENED:
+        program = lengthen(program, rng)
     return dataclasses.replace(program, layout=rng.choice(["branches", "predicates", "paths"]))
 
 
@@ -70,9 +81,9 @@ class Chain:
         self.live: list[Thread] = []
         self.reuses = False  # Whether a flag or an mbarrier serves twice, so that waits must stay.
         self._used = False
-        self._mbarriers = itertools.count(_MBARRIERS, 8)
-        self._flags = itertools.count(_FLAGS, 8)
-        self._private_bytes = itertools.count(_FLAGS - 1, -1)
+        self._mbarriers = itertools.count(MBARRIERS, 8)
+        self._flags = itertools.count(FLAGS, 8)
+        self._private_bytes = itertools.count(FLAGS - 1, -1)
         self._tags = itertools.cycle(range(1, 256))
         self._barriers = itertools.count(1)
         self._spent_flags: list[tuple[Address, int, int]] = []

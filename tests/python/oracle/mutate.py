@@ -7,7 +7,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from .program import ARRIVALS, CLUSTER_BARRIERS, CTA_BARRIERS, SCOPES, Instruction, Program
+from .program import ARRIVALS, CLUSTER_BARRIERS, CTA_BARRIERS, FLAGS, SCOPES, Instruction, Program
 
 _WAITS = ("poll", "mbarrier.wait", "bar.warp.sync", *CTA_BARRIERS, *CLUSTER_BARRIERS)
 
@@ -103,6 +103,9 @@ def _weakenings(program: Program, line: int, rng: random.Random, keep_waits: boo
             yield line, [following, each], 2
     if each.op == "st" and each.stride and not each.sem and rng.random() < 0.1:
         yield changed(stride=0)
+    if each.op == "st" and not each.sem and (stores := _other_stores(program, each)):
+        # Stores of one value are an idiom, which must not excuse other races at that place.
+        yield line, [each, rng.choice(stores)._replace(threads=each.threads[:1])]
     if keep_waits:
         return
     if each.op in ("bar.warp.sync", "mbarrier.wait"):
@@ -132,6 +135,17 @@ def _relayed_fences(program: Program, line: int) -> Iterator:
                 yield line, [*relaxed, *program.code[line + 1 : at + 1], fence], at + 1 - line
 
 
+def _other_stores(program: Program, store: Instruction) -> list[Instruction]:
+    """The weak stores of data that the threads of ``store`` could repeat."""
+    return [
+        each
+        for each in program.code
+        if each.op == "st" and not each.sem and not each.stride and each.threads != store.threads
+        if each.address.cta is None or each.threads[0][:4] == store.threads[0][:4]
+        if each.address.offset < FLAGS
+    ]
+
+
 def _only_stored_to(program: Program, poll: Instruction) -> bool:
     return all(e.op in ("st", "ld", "poll") for e in program.code if e.address == poll.address)
 
@@ -139,6 +153,26 @@ def _only_stored_to(program: Program, poll: Instruction) -> bool:
 def _overwritten_later(program: Program, line: int) -> bool:
     address = program.code[line].address
     return any(e.address == address and e.op not in ("ld", "poll") for e in program.code[line:])
+
+
+def lengthen(program: Program, rng: random.Random) -> Program:
+    """Repeat one access until the detector has to compact its history of that place."""
+    lines = [
+        line
+        for line, each in enumerate(program.code)
+        if each.op in ("ld", "poll")
+        or (each.op == "st" and each.sem and each.address.offset < FLAGS)
+    ]
+    if not lines:
+        return program
+    each = program.code[line := rng.choice(lines)]
+    again = each._replace(threads=(rng.choice(each.threads),), other=0)
+    if each.op == "st":
+        repeats = [again._replace(value=each.value ^ count) for count in range(1, 70)]
+    else:
+        count = 1030 if not each.sem and each.address.cta is None and rng.random() < 0.2 else 70
+        repeats = [again._replace(op="ld", value=0)] * count
+    return _edit(program, line, [each, *repeats])
 
 
 def shrink(program: Program, still_fails: Callable[[Program], bool]) -> Program:
@@ -166,7 +200,7 @@ def _without(program: Program, unwanted: Callable) -> Program:
 
 def _reductions(program: Program) -> Iterator[Program]:
     lines = range(len(program.code))
-    for count in (8, 4, 2, 1):
+    for count in (512, 64, 8, 4, 2, 1):
         for line in reversed(lines[:: max(1, count // 2)]):
             yield _edit(program, line, [], count)
     for threads in {each.threads for each in program.code}:

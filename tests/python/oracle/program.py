@@ -12,6 +12,7 @@ SCOPES = ("cta", "cluster", "gpu", "sys")
 CTA_BARRIERS = ("barrier.sync", "barrier.arrive")
 CLUSTER_BARRIERS = ("barrier.cluster.arrive", "barrier.cluster.wait")
 ARRIVALS = ("mbarrier.arrive", "cp.async.mbarrier.arrive")
+FLAGS, MBARRIERS = 640, 896  # Where random programs keep these in each memory, after the data.
 
 
 class Launch(NamedTuple):
