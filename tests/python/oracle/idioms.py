@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from .events import Event
-from .model import Edge, Execution, Race
+from .model import Edge, Execution, Race, overlap
 from .program import Program
 
 
@@ -84,9 +84,16 @@ class Idioms:
             stored_to_shared = (
                 first.kind in ("st", "atom", "red") and first.writes and first.location[0]
             )
-            return None if stored_to_shared else "proxy fence"
+            overwritten = stored_to_shared and any(
+                write.kind == "copy" and self._execution.base(first, write)
+                for write in self._writes_before(second, first)
+            )
+            return "proxy fence" if overwritten or not stored_to_shared else None
         if first.writes and second.writes and _may_store_one_value(first, second):
             return "one value"
+        for write, read in (first, second), (second, first):
+            if write.writes and not read.writes and self._reads_that_value_anyway(read, write):
+                return "one value"
         if min(first.scope, second.scope) >= first.thread.distance(second.thread):
             if first.reads and first.writes and second.reads and second.writes:
                 return "mixed-size atomics"
@@ -100,6 +107,17 @@ class Idioms:
             if self._ordered(WithUnscopedArrivals, race):
                 return "unscoped arrival"
         return None
+
+    def _writes_before(self, access: Event, other: Event) -> list[Event]:
+        """The writes that precede ``access``, to bytes that it and ``other`` both touch."""
+        earlier = self._execution.members(self._execution.before[access.index])
+        return [e for e in earlier if e.writes and overlap(e, access) and overlap(e, other)]
+
+    def _reads_that_value_anyway(self, read: Event, write: Event) -> bool:
+        return any(
+            _may_store_one_value(write, other) and not self._execution.base(other, write)
+            for other in self._writes_before(read, write)
+        )
 
     def _bytes(self, event: Event) -> int:
         instruction = self._program.code[event.line]

@@ -174,17 +174,16 @@ class Execution:
             events ^= 1 << index
 
     def ordered_by_copy(self, x: Event, y: Event) -> bool:
-        """Whether an asynchronous access to their common bytes lies between the two.
+        """Whether an asynchronous write to their common bytes lies between the two.
 
-        Reading: although completion does not hand on the copy's past, what conflicts with a copy
-        and precedes it is over before what conflicts with that copy and follows it.
+        Reading: completion does not hand on the copy's past, but coherence order is transitive
+        (8.9.6), so what the copy overwrites is over before whatever follows the copy.
         """
         start = max(x.location[1], y.location[1])
         end = min(x.location[1] + x.location[2], y.location[1] + y.location[2])
         return any(
             z.location[0] == x.location[0]
             and z.location[1] <= start < end <= z.location[1] + z.location[2]
-            and (z.writes or (x.writes and y.writes))
             and self.base(z, y)
             and (self._precedes(x, z) or self.ordered_by_copy(x, z))
             for z in self._copies
@@ -193,7 +192,7 @@ class Execution:
 
     @functools.cached_property
     def _copies(self) -> list[Event]:
-        return [event for event in self.events if event.kind == "copy"]
+        return [event for event in self.events if event.kind == "copy" and event.writes]
 
     def _precedes(self, x: Event, y: Event) -> bool:
         """Causality order, were there only one proxy."""

@@ -76,7 +76,7 @@ def simulate(program: Program, seed: int) -> Run:
         try:
             reports = [*launcher(machine), machine.synchronize()]
         except SyncError as error:
-            return Run(launcher, list(error.findings[:1]), [], False)
+            return Run(launcher, list(error.findings[-1:]), [], False)
     findings = [finding for report in reports for finding in report.findings]
     return Run(launcher, findings, [note for report in reports for note in report.notes], True)
 
