@@ -22,6 +22,9 @@ target_precompile_headers(
   tirx_sync_sim PRIVATE
   <algorithm> <array> <deque> <functional> <map> <memory> <optional> <set> <span> <string>
   <unordered_map> <utility> <vector>)
+# The bindings are large and never hot.
+file(GLOB ffi_sources src/bindings/ffi/*.cc)
+set_source_files_properties(${ffi_sources} PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 # The simulated arithmetic must round exactly as it is written.
 target_compile_options(tirx_sync_sim PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(TIRX_SYNC_SANITIZE)

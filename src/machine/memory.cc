@@ -219,7 +219,8 @@ uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, Acces
   }
   machine.observers.Notify(&Observer::OnAccess,
                            {agent, ref, size, kind, order, static_cast<const uint8_t*>(value)});
-  return ref.storage();
+  uint8_t* stand_in = order.sem == Sem::kWeak ? nullptr : machine.observers.TakeStandIn();
+  return stand_in ? stand_in : ref.storage();
 }
 
 [[gnu::flatten]] uint8_t* detail::Access(const Agent& agent, Space space, uint64_t address,

@@ -16,7 +16,7 @@ struct AccessEvent {
   uint64_t size;
   AccessKind kind;
   Order order;
-  const uint8_t* value = nullptr;  // What a store writes. Null for an update, and for a tile.
+  const uint8_t* value = nullptr;  // What it leaves. Null for a bulk update, and for a tile.
 };
 
 enum class FenceKind : uint8_t {
@@ -113,6 +113,9 @@ class Observer {
   virtual void OnAsyncComplete(const AsyncOp&) {}
   virtual void OnGroup(const GroupEvent&) {}
   virtual void OnTensorAlloc(const TensorAllocEvent&) {}
+  // Asked after a strong access: other bytes to take the place of memory's, or null. They are an
+  // older value for a load to return, or room for a store that a newer one has overwritten.
+  virtual uint8_t* TakeStandIn() { return nullptr; }
   // The host memory that it holds, which counts toward `MachineConfig::max_memory`.
   virtual uint64_t bytes() const { return 0; }
 };
@@ -136,6 +139,13 @@ class Observers {
     uint64_t total = 0;
     for (const Observer* observer : all_) total += observer->bytes();
     return total;
+  }
+
+  uint8_t* TakeStandIn() const {
+    for (Observer* observer : all_) {
+      if (uint8_t* bytes = observer->TakeStandIn()) return bytes;
+    }
+    return nullptr;
   }
 
   // For example, `observers.Notify(&Observer::OnFence, {warp, lanes, inst, kind, order})`.

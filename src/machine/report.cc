@@ -45,7 +45,7 @@ void Flag(const Agent& agent, const Idiom& idiom, const std::string& message, st
 
 void Downgrade(Finding& finding, const Idiom& idiom) {
   finding.downgraded = true;
-  finding.message += Str(" (outside the ISA, but in use: ", idiom.shipped_by, ")");
+  finding.message += Excuse(idiom);
 }
 
 }  // namespace sim

@@ -19,6 +19,8 @@ enum class Role : uint8_t {
   kCancel,        // clusterlaunchcontrol.try_cancel.
   kCarry,         // Arithmetic that reads or writes the carry flag.
   kLoad,          // ld: the elements, then the address.
+  kAtomic,        // atom and red.
+  kFence,         // fence and membar.
   kBarrier,       // Of a CTA or a cluster.
   kMBarrier,      // Any mbarrier instruction.
   kTensorAlloc,

@@ -1,252 +1,321 @@
 #include "analysis/race/accesses.h"
 
 #include <algorithm>
-
-#include "analysis/race/idioms.h"
+#include <numeric>
+#include <ranges>
 
 namespace sim::race {
 namespace {
 
-constexpr Rule kPoisonRead{"poison-read", Severity::kWarning,
+constexpr Rule kPoisonRead{"poison-read",
                            "Write the memory first, or wait for the work that writes it."};
 
-// How many unordered accesses a location remembers. Each is a warp's, with all of its lanes.
-constexpr size_t kGlobalReads = 8, kOtherReads = 32, kUpdates = 8, kTwins = 64;
+// A store of more bytes is a copy, whose value is no excuse for a race.
+constexpr uint64_t kMaxStoreBytes = 32;
+constexpr uint32_t kLeastReadLog = 1024;
 
-// An atomic instruction that updates this many places at once is taken to scatter data.
-constexpr int kScatter = 24;
-
-Mask LanesOf(const Record& record, int lane) { return record.collective ? kAllLanes : Bit(lane); }
-
-// Whether whatever conflicts with `a` conflicts with `b` in the same way.
-bool Alike(const Record& a, const Record& b) {
-  return a.strand == b.strand && a.order.scope == b.order.scope && a.order.proxy == b.order.proxy &&
-         a.order.non_coherent == b.order.non_coherent && a.element == b.element &&
-         (!a.awaited || b.awaited);
+// Strong accesses take part in synchronization, except for asynchronous relaxed ones.
+bool HasLocation(const Current& now) {
+  return now.record.strong() && (!now.op || Releases(now.record.order.sem));
 }
 
-void Thin(History& history, List& list) {
-  size_t left = history.Entries(list).size();
-  history.EraseIf(list, [&](const Entry&) { return --left % 2 == 1; });
+Mask LanesOf(const Record& record, const AccessEvent& event) {
+  if (record.collective) return kAllLanes;
+  if (record.strand != Strand::kAlone) return Bit(event.agent.lane);
+  return Bit(event.ref.cta ? event.ref.cta->rank : 0);
+}
+
+// Whether whatever does not follow `earlier` does not follow `later` either, in each lane.
+bool Repeats(const Record& earlier, const Record& later) {
+  return later.epoch.actor == earlier.epoch.actor && later.epoch.time >= earlier.epoch.time &&
+         Alike(earlier, later);
 }
 
 }  // namespace
 
-void Accesses::OnAccess(const AccessEvent& event) {
+bool Accesses::OnAccess(const AccessEvent& event) {
   const Ref& ref = event.ref;
-  if (ref.space == Space::kLocal || ref.space == Space::kParam) return;
-  if (doubt_) Resolve();
   Open& open = OpenFor(event);
-  if (ref.cta && ref.cta != &event.agent.warp.cta && ref.cta != open.visited && ref.storage()) {
-    open.visited = ref.cta;
-    world_.Visit(world_.Of(event.agent), open.now.record.stamp, world_.Of(*ref.cta));
-  }
-  if (open.now.record.updates() && std::exchange(open.updated, ref.storage()) != ref.storage() &&
-      ++open.places == kScatter) {
-    scattering_.insert(&event.agent.inst);
-  }
-  Shadow& shadow = world_.ShadowOf(ref);
-  uint64_t start = ref.address - (ref.allocation ? ref.allocation->address : 0);
-  // Neighbours with one history get one future. It is worked out once, unless a list is long.
-  Cell before{.writes = {.spilled = true}, .reads = {}}, after;
-  for (uint64_t at = start, end = start + event.size; at < end;) {
-    auto [cells, bits] = shadow.Cells(world_.history, at, end);
-    for (Cell& cell : cells) {
-      if (cell == before) {
-        cell = after;
-      } else {
-        Cell old = cell;
-        Apply(open, event, cell, at - start, 1u << bits);
-        if (!(old.writes.spilled | old.reads.spilled | cell.writes.spilled | cell.reads.spilled)) {
-          before = old;
-          after = cell;
-        }
-      }
-      at += uint64_t{1} << bits;
-    }
-  }
+  if (open.dropped & Bit(event.agent.lane)) return false;
+  const Record& record = open.now.record;
+
+  if (record.strand == Strand::kAlone && open.now.op && record.writes())
+    open.now.op->unsignalled |= LanesOf(record, event);
+  const uint64_t offset = ref.address - (ref.allocation ? ref.allocation->address : 0);
+  world_.ShadowOf(ref).ForRange(offset, event.size,
+                                [&](Page& page, uint32_t begin, uint32_t end, uint64_t done) {
+                                  Access(open, event, page, begin, end, done);
+                                });
+  return true;
 }
 
 Accesses::Open& Accesses::OpenFor(const AccessEvent& event) {
   const Agent& agent = event.agent;
-  auto same_issue = [&](const std::optional<Open>& open) {
+  const auto same_issue = [&](const std::optional<Open>& open) {
     return open && open->now.record.inst == &agent.inst && open->warp == &agent.warp &&
-           open->op == agent.op && open->lanes & Bit(agent.lane);
+           open->op == agent.op && open->step == world_.machine.steps;
   };
-  bool writes = event.kind != AccessKind::kRead;
+  const bool writes = event.kind != AccessKind::kRead;
   std::optional<Open>&open = open_[writes], &other = open_[!writes];
-  if (same_issue(open) && open->now.space == event.ref.space &&
-      open->now.record.order.proxy == event.order.proxy) {
+  const bool continues = same_issue(open);
+  if (continues && open->lanes & Bit(agent.lane) && open->now.space == event.ref.space &&
+      open->now.record.order.proxy == event.order.proxy && open->owner == event.ref.cta &&
+      !open->now.warp->behind()) {
     return *open;
   }
-  if (!agent.op || !same_issue(other)) {
+  if (!continues && !same_issue(other)) {
     Close();
-    if (world_.history.Due(world_.actors)) world_.Collect();
+    world_.SweepIfDue();
   }
-  open.emplace(Begin(event));
+  const auto op = agent.op ? world_.ops.find(agent.op) : world_.ops.end();
+  WarpState& warp = *world_.Of(agent.warp.cta).warps[agent.warp.index];
+  if (warp.behind()) {
+    if (agent.op || writes || !warp.Repeats(agent.inst, event.ref.storage())) {
+      Close();
+      warp.CatchUp();
+    } else if (open && open->lanes & Bit(agent.lane) && continues) {
+      return *open;
+    }
+  }
+  Begin(open, event, warp, op == world_.ops.end() ? nullptr : &op->second);
   // Verdicts in tensor memory do not depend on the kind of the later access.
-  if (other && other->now.space == Space::kTensor && open->now.space == Space::kTensor) {
+  if (other && other->now.space == Space::kTensor && open->now.space == Space::kTensor)
     open->number = other->number;
-  }
   return *open;
 }
 
-Accesses::Open Accesses::Begin(const AccessEvent& event) {
+void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpState& warp,
+                     OpState* op) {
   const Agent& agent = event.agent;
-  bool polls = event.kind == AccessKind::kRead && event.order.sem != Sem::kWeak;
-  auto [_, warp, op] = world_.Of(agent, polls ? event.ref.storage() : nullptr);
-  Record record;
+  Open& open = slot.emplace();
+  Record& record = open.now.record;
   record.inst = &agent.inst;
-  record.block = warp.cta.block;
+  record.block = warp.block;
   record.issuer = warp.actor();
   record.order = event.order;
   record.kind = event.kind;
   record.warp = static_cast<uint8_t>(agent.warp.index);
-  if (record.strong()) {
+  record.lane = static_cast<uint8_t>(agent.lane);
+  record.collective = agent.inst.traits.collective;
+  record.remote = event.ref.cta && event.ref.cta != &agent.warp.cta;
+  if (record.strong() && event.order.proxy != Proxy::kAsync) {
     record.size = static_cast<uint8_t>(event.size);
-    record.element = static_cast<uint8_t>(Bytes(agent.inst.type));
+    record.element = static_cast<uint8_t>(Bytes(Info(agent.inst.type).element));
   }
-  Space space = event.ref.space;
-  Mask lanes = kAllLanes;
-  const Knowledge* knowledge;
+  const Space space = event.ref.space;
   if (op) {
-    bool reads_source = op->strand == Strand::kBulkWrite && !record.writes();
-    record.strand = reads_source ? Strand::kBulkRead : op->strand;
-    record.stamp = {reads_source ? warp.ActorOf(Strand::kBulkRead) : op->stamp.actor,
-                    op->stamp.time};
-    knowledge = &op->knowledge;
+    record.strand =
+        op->strand == Strand::kBulkWrite && !record.writes() ? Strand::kBulkRead : op->strand;
+    record.epoch = {record.strand == op->strand ? op->epoch.actor : warp.ActorOf(record.strand),
+                    op->epoch.time};
+    record.collective |= op->strand == Strand::kAlone && !record.writes();
+    const uint64_t pipeline = agent.op->pipeline * 0x9E3779B97F4A7C15;
+    record.detail =
+        event.order.proxy == Proxy::kTensorMap ? warp.ActorOf(Strand::kBulkRead) : pipeline >> 32;
+  } else if (record.remote && record.Is(Role::kTensorAlloc)) {
+    // The store of a pair's address to the other CTA completes with that CTA's own alloc.
+    record.strand = Strand::kAlone;
+    record.epoch.actor = world_.actors.Take(warp.time);
+    record.epoch.time = warp.time;
+    world_.Of(*event.ref.cta).peer_stores.push_back(record.epoch);
   } else {
-    record.collective = agent.inst.traits.collective;
-    if (record.collective) warp.Pool();
-    if (space == Space::kTensor && !record.Is(Role::kTensorFree)) {
+    if (space == Space::kTensor && !record.Is(Role::kTensorFree))
       record.strand = record.writes() ? Strand::kTensorStore : Strand::kTensorLoad;
-    }
-    Actor actor = warp.ActorOf(record.strand);
-    record.stamp = {actor, warp.time};
-    const View& view = warp.ViewOf(agent.lane);
-    lanes = view.lanes;
-    knowledge = &view.knowledge;
-    if (record.strong() && record.writes()) {
-      record.signal = Counted<Signal>({view.Release(event.order, warp.Tick().time), warp.flow});
-    } else if (record.strong()) {
-      record.awaited = FindsAwaitedValue(agent, event.ref, event.size);
-    }
+    record.epoch.actor = warp.ActorOf(record.strand);
+    record.epoch.time = warp.time;
   }
-  bool pooled = record.signal && record.signal->offers && record.order.sem == Sem::kRelaxed &&
-                scattering_.contains(record.inst);
-  if (pooled) acquirer_.Pool(record, lanes);
-  uint32_t id = world_.history.Add(record);
-  return {{std::move(record), space, &warp, *knowledge, op ? &op->flow : &warp.flow,
-           op ? &op->after_fence : &warp.after_fence, op != nullptr},
-          &agent.warp,
-          agent.op,
-          lanes,
-          id,
-          ++opened_,
-          pooled};
+  const LaneGroup& group = op ? op->GroupOf(agent.lane) : warp.GroupOf(agent.lane);
+  open.now.space = space;
+  open.now.owner = event.ref.cta ? &*world_.Of(*event.ref.cta).block : nullptr;
+  open.owner = event.ref.cta;
+  open.now.warp = &warp;
+  open.now.op = op;
+  open.now.groups = record.collective ? std::span<const LaneGroup>(op ? op->groups : warp.groups)
+                                      : std::span(&group, 1);
+  if (record.writes() && HasLocation(open.now)) {
+    record.release = Counted<Release>(warp.MakeRelease(
+        group, event.order, op ? Epoch{warp.actor(), op->epoch.time} : warp.Tick()));
+  }
+  // A free of a pair's tensor memory has no bytes, and needs no peer.
+  if (record.remote && event.ref.storage())
+    world_.AddRemoteAccess({agent, warp, op}, record.epoch, world_.Of(*event.ref.cta));
+  open.record = Enter(record);
+  open.number = ++opened_;
+  open.awaits_one_value =
+      record.strong() && !record.writes() && warp.block->grid->facts.AwaitsOneValue(agent.inst);
+  open.warp = &agent.warp;
+  open.op = agent.op;
+  open.step = world_.machine.steps;
+  open.lanes = record.collective ? kAllLanes : group.lanes;
+  open.dropped =
+      record.strong() ? 0 : warp.block->grid->facts.LanesThatDrop(agent.warp, agent.inst);
 }
 
-void Accesses::Close() {
-  if (doubt_) Resolve();
-  acquirer_.Finish();
+uint32_t Accesses::Enter(const Record& record) {
+  if (record.release || record.strand != Strand::kThread) return world_.records.Add(record);
+  const size_t hash = reinterpret_cast<uintptr_t>(record.inst) / sizeof(Inst) + 67 * record.issuer;
+  Recent& recent = recent_[hash % recent_.size()];
+  if (recent.inst == record.inst && recent.epoch.actor == record.epoch.actor &&
+      recent.epoch.time == record.epoch.time && recent.sweeps == world_.sweeps) {
+    const Record& known = world_.records[recent.record];
+    if (known.kind == record.kind && known.remote == record.remote) return recent.record;
+  }
+  recent = {record.inst, record.epoch, world_.sweeps, world_.records.Add(record)};
+  return recent.record;
+}
+
+void Accesses::CloseOpen() {
   open_[0].reset();
   open_[1].reset();
+  strong_.Finish();
 }
 
-void Accesses::Apply(Open& open, const AccessEvent& event, Cell& cell, uint64_t offset,
-                     uint32_t size) {
+template <class Update>
+void Accesses::UpdateCells(Page& page, uint32_t begin, uint32_t end, Update update) {
+  const std::span<Cell> cells = page.Split(world_.lists, begin, end);
+  const int bits = page.cell_bits;
+  for (size_t first = 0, last; first < cells.size(); first = last) {
+    // Adjacent cells with equal state get the same update, so compute it once.
+    Cell& cell = cells[first];
+    for (last = first + 1; last < cells.size() && cells[last] == cell;) ++last;
+    const int others = last - first - 1;
+    if (others) world_.lists.Share(cell, -others);
+    update(cell, begin + (first << bits), begin + (last << bits));
+    if (!others) continue;
+    world_.lists.Share(cell, others);
+    std::fill_n(&cell + 1, others, cell);
+  }
+}
+
+void Accesses::Access(Open& open, const AccessEvent& event, Page& page, uint32_t begin,
+                      uint32_t end, uint64_t done) {
   const Record& record = open.now.record;
-  int lane = event.agent.lane;
-  bool twin = false;
-  if (cell.writes.record) {
-    twin = Check(open, event, cell.writes, offset, size);
-    if (record.strong() && !open.op && (!record.writes() || record.kind == AccessKind::kAtomic)) {
-      acquirer_.Read(open.now, event.agent, event.ref, cell.writes, size == event.size);
-    }
-  } else if (record.kind != AccessKind::kWrite) {
-    CheckPoison(event, offset, size);
-  }
-  if (!record.writes()) return AddRead(open, cell.reads, lane);
-  if (cell.reads.record && !twin) Check(open, event, cell.reads, offset, size);
-  AddWrite(open, cell, lane, twin);
-}
-
-Mask Accesses::Unsafe(const Open& open, const Entry& entry, int lane) {
-  Record& earlier = world_.history[entry.record];
-  if (earlier.judged_for != open.number) {
-    Reach safe = Judge(earlier, open.now).safe;
-    earlier.judged_for = open.number;
-    earlier.clean = safe.all;
-    earlier.own = safe.own;
-  }
-  return entry.lanes & ~Reach{earlier.clean, earlier.own}.For(lane);
-}
-
-bool Accesses::Check(Open& open, const AccessEvent& event, List& list, uint64_t offset,
-                     uint32_t size) {
-  History& history = world_.history;
-  const Record& later = open.now.record;
-  int lane = event.agent.lane;
-  std::span<Entry> entries = history.Entries(list);
-  for (const Entry& entry : entries) {
-    Mask unsafe = Unsafe(open, entry, lane);
-    if (!unsafe) continue;
-    Record& earlier = history[entry.record];
-    bool plain = earlier.kind == AccessKind::kWrite && !earlier.strong();
-    // Plain writes stay in one list only if they store one value, so a read needs just one.
-    if (plain && !later.writes() && std::ranges::any_of(entries, [&](const Entry& twin) {
-          return Unsafe(open, twin, lane) != twin.lanes;
-        })) {
-      return false;
-    }
-    Verdict verdict = Judge(earlier, open.now);
-    Mask unordered = unsafe & ~verdict.ordered.For(lane);
-    Hazard hazard = unordered ? Hazard::kUnordered : verdict.hazard;
-    // A strong write that was seen precedes whatever follows the read that saw it.
-    if (unordered && entry.observed && !later.strong() && open.now.flow->MayFollow(earlier.stamp)) {
-      continue;
-    }
-    int earlier_lane = FirstLane(unordered ? unordered : unsafe);
-    bool twin = unordered && plain && later.kind == AccessKind::kWrite && !later.strong() &&
-                open.now.space != Space::kTensor && event.size <= sizeof(Doubt::before);
-    bool needs_change = hazard == Hazard::kOvertaken ||
-                        (hazard == Hazard::kLostSignal && !earlier.updates() && !later.updates());
-    if (twin || needs_change) {
-      if (!doubt_) {
-        doubt_ = {&open, hazard, entry.record, earlier_lane, lane, event.ref + offset, size, {}};
-        std::copy_n(doubt_->ref.storage(), size, doubt_->before.data());
-      } else if (doubt_->ref.storage() + doubt_->size == event.ref.storage() + offset) {
-        std::copy_n(event.ref.storage() + offset, size, doubt_->before.data() + doubt_->size);
-        doubt_->size += size;
+  const int lane = event.agent.lane;
+  const Ref ref = event.ref + done;
+  const bool has_value = event.size <= kMaxStoreBytes && open.now.space != Space::kTensor;
+  Conflicts conflicts(world_, open, lane, page, begin, ref,
+                      has_value && event.value ? event.value + done : nullptr);
+  const Entry entry{open.record, LanesOf(record, event)};
+  if (record.writes() && !page.reads.empty()) EnterLoggedReads(page);
+  bool written = true;
+  if (HasLocation(open.now)) {
+    written = strong_.Access(open, event, conflicts, page, begin);
+  } else if (!record.writes() && ref.allocation) {
+    written = conflicts.CheckCells(end) | conflicts.CheckLocations(end);
+    LogRead(page, open, entry.lanes, begin, end);
+  } else {
+    const bool written_strongly = !page.locations.empty() && conflicts.CheckLocations(end);
+    UpdateCells(page, begin, end, [&](Cell& cell, uint32_t first, uint32_t last) {
+      if (cell.writes.empty() && !written_strongly && record.kind != AccessKind::kWrite) {
+        CheckPoison(event, ref + (first - begin), last - first);
       }
-      if (twin) return true;
-      continue;
+      const bool same_value = conflicts.CheckCell(cell, first, last);
+      if (!record.writes()) return Append(cell.reads, entry, &open.now, lane);
+      if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, lane);
+      world_.lists.Clear(cell.reads);
+      world_.lists.Clear(cell.writes);
+      cell.writes = {entry};
+    });
+    if (record.writes()) strong_.Overwrite(page, begin, end, record);
+  }
+  if (!written && record.kind != AccessKind::kWrite) CheckPoison(event, ref, end - begin);
+}
+
+void Accesses::Append(List& list, Entry entry, const Current* now, int lane) {
+  Records& records = world_.records;
+  const auto merge = [&](Entry& last) {
+    if (last.record == entry.record) {
+      last.lanes |= entry.lanes;
+      return true;
     }
-    Report(world_, {hazard, earlier, earlier_lane, lane, event.ref + offset}, open.now);
-    earlier.clean = kAllLanes;
+    if (last.lanes & ~entry.lanes || !Repeats(records[last.record], records[entry.record]))
+      return false;
+    last = entry;
+    return true;
+  };
+  if (list.empty()) {
+    list = {entry};
+    return;
   }
-  return false;
+  if (!list.is_long() && merge(list)) return;
+  Vector<Entry>& entries = world_.lists.Mutable(list);
+  if (merge(entries.back())) return;
+  entries.push_back(entry);
+  if (!world_.lists.Grown(list)) return;
+  records.DropRepeats(entries, [](const Entry&) { return false; });
+  // A read also stands for those that precede it. An asynchronous one does not, since its
+  // completion does not hand on its past.
+  if (now && !now->record.async() && now->space != Space::kTensor) {
+    for (Entry& old : std::span(entries).first(entries.size() - 1)) {
+      const Record& earlier = records[old.record];
+      if (old.lanes && Alike(earlier, now->record))
+        old.lanes &= ~Ordered(earlier, *now).Before(lane);
+    }
+  }
+  std::erase_if(entries, [](const Entry& old) { return !old.lanes; });
+  world_.lists.SetLimit(list);
 }
 
-void Accesses::Resolve() {
-  const Doubt& doubt = *doubt_;
-  const Record& earlier = world_.history[doubt.earlier];
-  bool same =
-      std::equal(doubt.ref.storage(), doubt.ref.storage() + doubt.size, doubt.before.data());
-  // Threads that run one instruction to store one value are a common idiom, and harmless.
-  bool suspect =
-      doubt.hazard == Hazard::kUnordered && earlier.inst->exec != doubt.open->now.record.inst->exec;
-  if (!same || suspect) {
-    Report(world_, {doubt.hazard, earlier, doubt.earlier_lane, doubt.lane, doubt.ref, same},
-           doubt.open->now);
+void Accesses::LogRead(Page& page, const Open& open, Mask lanes, uint32_t begin, uint32_t end) {
+  const int lane = FirstLane(lanes);
+  if (!page.reads.empty()) {
+    ReadRun& run = page.reads.back();
+    if (run.record == open.record && run.lane + run.count == lane && run.size == end - begin) {
+      if (run.count == 1) run.stride = begin - run.offset;
+      if (int(begin) == run.offset + run.count * run.stride) {
+        ++run.count;
+        return;
+      }
+    }
   }
-  doubt_.reset();
+  if (page.reads.size() >= std::max(page.compact_at, kLeastReadLog)) CompactReads(page);
+  page.reads.push_back({open.record, uint16_t(begin), uint16_t(end - begin), uint8_t(lane), 1, 0});
 }
 
-void Accesses::CheckPoison(const AccessEvent& event, uint64_t offset, uint32_t size) {
-  const Allocation* buffer = event.ref.allocation;
+// Drops each run that a later one repeats: in the same warp, or in a launch that follows.
+void Accesses::CompactReads(Page& page) {
+  const auto shape = [](const ReadRun& run) { return Load<uint64_t>(&run.offset); };
+  std::ranges::stable_sort(page.reads, {}, shape);
+  Records& records = world_.records;
+  Vector<ReadRun> kept;
+  std::vector<Entry> entries;
+  for (auto first = page.reads.begin(); first != page.reads.end(); entries.clear()) {
+    auto last = first;
+    for (; last != page.reads.end() && shape(*last) == shape(*first); ++last)
+      entries.push_back({last->record, kAllLanes});
+    records.DropRepeats(entries, [](const Entry&) { return false; });
+    const Record& newest = records[entries.back().record];
+    for (const Entry& entry : entries) {
+      const Record& record = records[entry.record];
+      if (entry.lanes && !(Alike(record, newest) && Finished(record, newest)))
+        kept.push_back(*first);
+      ++first;
+    }
+  }
+  page.reads = std::move(kept);
+  page.compact_at = 4 * page.reads.size();
+}
+
+void Accesses::EnterLoggedReads(Page& page) {
+  for (const ReadRun& run : page.reads) {
+    const bool collective = world_.records[run.record].collective;
+    // Lanes that read the same bytes are entered together.
+    const int count = run.stride ? run.count : 1, together = run.count / count;
+    for (int i = 0; i < count; ++i) {
+      const Entry entry{run.record,
+                        collective ? kAllLanes : Mask(LowBits(together) << (run.lane + i))};
+      const uint32_t begin = run.offset + i * run.stride;
+      UpdateCells(page, begin, begin + run.size,
+                  [&](Cell& cell, uint32_t, uint32_t) { Append(cell.reads, entry, nullptr, 0); });
+    }
+  }
+  page.reads.clear();
+  page.compact_at = 0;
+}
+
+void Accesses::CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t size) {
+  const Allocation* buffer = ref.allocation;
   if (buffer && !buffer->poisoned) return;
-  Ref ref = event.ref + offset;
   if (!std::all_of(ref.storage(), ref.storage() + size,
                    [](uint8_t byte) { return byte == kPoison; }))
     return;
@@ -255,9 +324,10 @@ void Accesses::CheckPoison(const AccessEvent& event, uint64_t offset, uint32_t s
     if (bytes != written_.end() && bytes->second[ref.address - buffer->address]) return;
   }
   if (!world_.Fresh(kPoisonRead, event.agent.inst)) return;
-  world_.Report(kPoisonRead, event.agent.inst,
-                Str(world_.Name(world_.Of(event.agent).Now()), " reads ", Describe(ref),
-                    ", which nothing has written"));
+  const Current& now = open_[event.kind != AccessKind::kRead]->now;
+  const Event read = Source{event.agent, *now.warp, now.op}.Now();
+  world_.Report(kPoisonRead, read,
+                Str(world_.Name(read), " reads ", Describe(ref), ", which nothing has written"));
 }
 
 void Accesses::KeepWritten() {
@@ -269,87 +339,8 @@ void Accesses::KeepWritten() {
     if (!buffer->poisoned) continue;
     std::vector<bool>& bytes = written_[buffer->address];
     bytes.resize(buffer->size);
-    shadow.ForEach([&](Cell& cell, uint64_t offset, uint32_t size) {
-      if (cell.writes.record) std::fill_n(bytes.begin() + offset, size, true);
-    });
+    shadow.MarkWritten(bytes);
   }
-}
-
-// Adds the lanes of `entry` to the last one, if that is of the same record.
-bool Accesses::Extend(List& list, const Entry& entry) {
-  if (!list.record) return false;
-  Entry& last = world_.history.Entries(list).back();
-  if (last.record != entry.record) return false;
-  last.lanes |= entry.lanes;
-  return true;
-}
-
-void Accesses::AddRead(const Open& open, List& reads, int lane) {
-  History& history = world_.history;
-  const Record& read = open.now.record;
-  Entry entry{.record = open.id, .lanes = LanesOf(read, lane)};
-  if (!reads.record) {
-    reads = entry;
-    return;
-  }
-  if (Extend(reads, entry)) return;
-  // A read stands for the earlier ones of its own sequence.
-  auto replaces = [](const Record& later, const Record& earlier) {
-    return later.stamp.actor == earlier.stamp.actor && later.stamp.time >= earlier.stamp.time &&
-           Alike(earlier, later);
-  };
-  Entry& last = history.Entries(reads).back();
-  if (!(last.lanes & ~entry.lanes) && replaces(read, history[last.record])) {
-    last = entry;
-    return;
-  }
-  if (history.Full(reads)) {
-    std::span<Entry> entries = history.Entries(reads);
-    size_t full = entries.size();
-    for (size_t i = 0; i + 1 < full; ++i) {
-      if (replaces(history[entries[i + 1].record], history[entries[i].record])) {
-        entries[i].lanes &= ~entries[i + 1].lanes;
-      }
-    }
-    history.EraseIf(reads, [&](const Entry& old) {
-      const Record& earlier = history[old.record];
-      return !old.lanes || Finished(earlier, open.now) ||
-             (open.now.space != Space::kTensor && Alike(earlier, read) &&
-              !(old.lanes & ~Ordered(earlier, open.now).For(lane)));
-    });
-    size_t most = open.now.space == Space::kGlobal && !read.strong() ? kGlobalReads : kOtherReads;
-    if (full >= most && 4 * history.Entries(reads).size() > 3 * full) Thin(history, reads);
-  }
-  history.Push(reads, entry);
-}
-
-void Accesses::AddWrite(const Open& open, Cell& cell, int lane, bool twin) {
-  History& history = world_.history;
-  const Record& write = open.now.record;
-  Entry entry{.record = open.id, .pooled = open.pooled, .lanes = LanesOf(write, lane)};
-  if (twin) {
-    if (Extend(cell.writes, entry)) return;
-    if (history.Entries(cell.writes).size() >= kTwins) Thin(history, cell.writes);
-  } else if (!write.strong()) {
-    history.Clear(cell.reads);
-    history.Clear(cell.writes);
-  } else {
-    history.EraseIf(cell.reads, [&](const Entry& old) {
-      return !history[old.record].strong() || history[old.record].awaited;
-    });
-    if (Extend(cell.writes, entry)) return;
-    bool kept_own = false;
-    history.EraseIf(cell.writes, [&](const Entry& old) {
-      const Record& earlier = history[old.record];
-      if (write.updates()) return !earlier.strong();
-      // A release, then a strong store by the same thread, is a release pattern.
-      return Releases(write.order.sem) || !Releases(earlier.order.sem) ||
-             earlier.issuer != write.issuer || !(old.lanes & entry.lanes) ||
-             std::exchange(kept_own, true);
-    });
-    if (history.Entries(cell.writes).size() >= kUpdates) Summarize(history, cell.writes);
-  }
-  history.Push(cell.writes, entry);
 }
 
 }  // namespace sim::race

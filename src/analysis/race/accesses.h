@@ -1,9 +1,9 @@
-// Checks each memory access against its location's history, and enters it there.
+// Checks each memory access, and enters it in shadow memory.
 #pragma once
 
 #include <optional>
 
-#include "analysis/race/signals.h"
+#include "analysis/race/strong_accesses.h"
 
 namespace sim::race {
 
@@ -12,59 +12,58 @@ using WrittenBytes = std::map<uint64_t, std::vector<bool>>;
 
 class Accesses {
  public:
-  Accesses(World& world, WrittenBytes& written)
-      : world_(world), written_(written), acquirer_(world.history) {}
+  Accesses(World& world, WrittenBytes& written, StaleReads& stale)
+      : world_(world), written_(written), strong_(world, stale) {}
 
-  void OnAccess(const AccessEvent& event);
-  // Must precede every other event. The lanes of an instruction come one by one, and share their
-  // record and their verdicts until this is called.
-  void Close();
+  // Returns false for a load whose value is dropped.
+  bool OnAccess(const AccessEvent& event);
+  // Must precede every other event.
+  void Close() {
+    if (open_[0] || open_[1]) CloseOpen();
+  }
+  uint8_t* TakeStandIn() { return strong_.TakeStandIn(); }
   // Notes what was written, before the shadows are dropped.
   void KeepWritten();
 
  private:
-  struct Open {
-    Current now;
+  struct Open : OpenAccess {
     const Warp* warp;
     const AsyncOp* op;
-    Mask lanes;  // That may use it.
-    uint32_t id;
-    uint64_t number;
-    bool pooled;
-    const Cta* visited = nullptr;
-    const uint8_t* updated = nullptr;  // The last place, and how many it has been.
-    int places = 0;
+    uint64_t step;
+    Mask lanes;    // That may use it.
+    Mask dropped;  // Lanes whose loaded value is.
+    const Cta* owner;
   };
-  // A conflict that stands only if the write changes the bytes, which it has not yet moved.
-  struct Doubt {
-    Open* open;
-    Hazard hazard;
-    uint32_t earlier;
-    int earlier_lane, lane;
-    Ref ref;
-    uint32_t size;
-    std::array<uint8_t, 32> before;
+  // A warp's loops run the same few instructions in one epoch, which can share their records.
+  struct Recent {
+    const Inst* inst = nullptr;
+    Epoch epoch;
+    uint64_t sweeps = 0;
+    uint32_t record = 0;
   };
 
+  void CloseOpen();
   Open& OpenFor(const AccessEvent& event);
-  Open Begin(const AccessEvent& event);
-  void Apply(Open& open, const AccessEvent& event, Cell& cell, uint64_t offset, uint32_t size);
-  Mask Unsafe(const Open& open, const Entry& entry, int lane);
-  // Returns whether the access may be one of several that store the same value.
-  bool Check(Open& open, const AccessEvent& event, List& list, uint64_t offset, uint32_t size);
-  void CheckPoison(const AccessEvent& event, uint64_t offset, uint32_t size);
-  void AddRead(const Open& open, List& reads, int lane);
-  void AddWrite(const Open& open, Cell& cell, int lane, bool twin);
-  bool Extend(List& list, const Entry& entry);
-  void Resolve();
+  void Begin(std::optional<Open>& open, const AccessEvent& event, WarpState& warp, OpState* op);
+  uint32_t Enter(const Record& record);
+  void Access(Open& open, const AccessEvent& event, Page& page, uint32_t begin, uint32_t end,
+              uint64_t done);
+  // Calls `update(cell, begin, end)` once for each run of equal cells in those bytes.
+  template <class Update>
+  void UpdateCells(Page& page, uint32_t begin, uint32_t end, Update update);
+  // `now` is null if the entry is not of the current access.
+  void Append(List& list, Entry entry, const Current* now, int lane);
+  void LogRead(Page& page, const Open& open, Mask lanes, uint32_t begin, uint32_t end);
+  void CompactReads(Page& page);
+  void EnterLoggedReads(Page& page);
+  void CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t size);
 
   World& world_;
   WrittenBytes& written_;
+  StrongAccesses strong_;
   std::array<std::optional<Open>, 2> open_;  // A read and a write, which copies alternate.
   uint64_t opened_ = 0;
-  std::optional<Doubt> doubt_;
-  std::set<const Inst*> scattering_;  // Atomics whose lanes go to many places: data, and not flags.
-  Acquirer acquirer_;
+  std::array<Recent, 1024> recent_;
 };
 
 }  // namespace sim::race

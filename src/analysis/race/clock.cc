@@ -4,68 +4,58 @@
 #include <atomic>
 
 namespace sim::race {
-namespace {
 
-// Makes `part` safe to change in place.
-template <class T>
-T& Unshare(Counted<T>& part) {
-  if (!part) {
-    part = Counted<T>(T{});
-  } else if (!part.unique()) {
-    part = Counted<T>(*part);
-  }
-  return *part;
+Clock::Node& Clock::Mutable(Counted<Node>& node, int level) {
+  if (node && !node.unique()) node.Mutable().id = 0;
+  Node& own = node.Mutable();
+  own.contained_in = {};
+  own.level = level;
+  return own;
 }
 
-}  // namespace
-
-Clock::Node& Clock::Own(Counted<Node>& node) {
-  bool copies = node && !node.unique();
-  Unshare(node);
-  if (copies) node->name = 0;
-  node->held_by = {};
-  return *node;
-}
-
-Mask Clock::Lanes(Stamp stamp) const {
-  if (!root_ || !Spans(stamp.actor)) return 0;
+Mask Clock::Lanes(Epoch epoch) const {
+  if (!root_ || !Spans(epoch.actor)) return 0;
   const Node* node = &*root_;
-  for (int level = top_; level > 0; --level) {
-    const Counted<Node>& child = node->child[Slot(stamp.actor, level)];
+  for (int level = node->level; level > 0; --level) {
+    const Counted<Node>& child = node->child[Slot(epoch.actor, level)];
     if (!child) return 0;
     node = &*child;
   }
-  int slot = Slot(stamp.actor, 0);
-  if (node->floor[slot] >= stamp.time) return kAllLanes;
-  const Counted<Detail>& detail = node->detail[slot];
-  if (!detail || detail->latest < stamp.time) return 0;
+  int slot = Slot(epoch.actor, 0);
+  if (node->floor[slot] >= epoch.time) return kAllLanes;
+  const Counted<LaneTimes>& lanes_ahead = node->lanes_ahead[slot];
+  if (!lanes_ahead || lanes_ahead->latest < epoch.time) return 0;
   Mask lanes = 0;
   for (int lane = 0; lane < kWarpSize; ++lane) {
-    lanes |= Mask{detail->lane[lane] >= stamp.time} << lane;
+    lanes |= Mask{lanes_ahead->lane[lane] >= epoch.time} << lane;
   }
   return lanes;
 }
 
-void Clock::Raise(Stamp stamp, Mask lanes) {
-  while (!Spans(stamp.actor)) Grow();
-  Node* node = &Own(root_);
-  for (int level = top_; level > 0; --level) node = &Own(node->child[Slot(stamp.actor, level)]);
-  int slot = Slot(stamp.actor, 0);
-  if (node->floor[slot] >= stamp.time) return;
+void Clock::Raise(Epoch epoch, Mask lanes) {
+  if (!(lanes & ~Lanes(epoch))) return;
+  if (!root_) Mutable(root_, std::max<int>(std::bit_width(epoch.actor) - 1, 0) / kFanBits);
+  while (!Spans(epoch.actor)) Grow();
+  Node* node = &Mutable(root_, root_->level);
+  for (int level = node->level; level > 0; --level) {
+    node = &Mutable(node->child[Slot(epoch.actor, level)], level - 1);
+  }
+  int slot = Slot(epoch.actor, 0);
   if (lanes == kAllLanes) {
-    node->floor[slot] = stamp.time;
-    if (node->detail[slot] && node->detail[slot]->latest <= stamp.time) node->detail[slot] = {};
+    node->floor[slot] = epoch.time;
+    if (node->lanes_ahead[slot] && node->lanes_ahead[slot]->latest <= epoch.time)
+      node->lanes_ahead[slot] = {};
     return;
   }
-  Detail& detail = Unshare(node->detail[slot]);
-  for (int lane : sim::Lanes(lanes)) detail.lane[lane] = std::max(detail.lane[lane], stamp.time);
-  detail.latest = std::max(detail.latest, stamp.time);
+  LaneTimes& lanes_ahead = node->lanes_ahead[slot].Mutable();
+  for (int lane : sim::Lanes(lanes))
+    lanes_ahead.lane[lane] = std::max(lanes_ahead.lane[lane], epoch.time);
+  lanes_ahead.latest = std::max(lanes_ahead.latest, epoch.time);
 }
 
 void Clock::Grow() {
-  ++top_;
-  if (!root_) return;
   Node parent;
+  parent.level = root_->level + 1;
   parent.child[0] = std::move(root_);
   root_ = Counted<Node>(std::move(parent));
 }
@@ -75,15 +65,16 @@ void Clock::JoinTrees(const Clock& other) {
     *this = other;
     return;
   }
-  while (top_ < other.top_) Grow();
+  const int top = other.root_->level;
+  while (root_->level < top) Grow();
   Counted<Node>* node = &root_;
-  for (int level = top_; level > other.top_; --level) node = &Own(*node).child[0];
-  Absorb(*node, other.root_, other.top_);
+  for (int level = root_->level; level > top; --level) node = &Mutable(*node, level).child[0];
+  Absorb(*node, other.root_, top);
 }
 
 bool Clock::Exceeds(const Node& a, const Node& b, int slot) {
   if (a.floor[slot] > b.floor[slot]) return true;
-  const Counted<Detail>&mine = a.detail[slot], &theirs = b.detail[slot];
+  const Counted<LaneTimes>&mine = a.lanes_ahead[slot], &theirs = b.lanes_ahead[slot];
   if (!mine || mine == theirs || mine->latest <= b.floor[slot]) return false;
   if (!theirs || mine->latest > theirs->latest) return true;
   int later = 0;
@@ -94,16 +85,16 @@ bool Clock::Exceeds(const Node& a, const Node& b, int slot) {
 bool Clock::Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level) {
   if (!a || a == b) return false;
   if (!b) return true;
-  if (b->name && (a->held_by[0] == b->name || a->held_by[1] == b->name)) return false;
+  if (b->id && (a->contained_in[0] == b->id || a->contained_in[1] == b->id)) return false;
   for (int i = 0; i < kFan; ++i) {
     if (level > 0 ? a->child[i] != b->child[i] && Exceeds(a->child[i], b->child[i], level - 1)
                   : Exceeds(*a, *b, i)) {
       return true;
     }
   }
-  static std::atomic<uint64_t> names;
-  if (!b->name) b->name = ++names;
-  a->held_by = {b->name, a->held_by[0]};
+  static std::atomic<uint64_t> ids;
+  if (!b->id) b->id = ++ids;
+  a->contained_in = {b->id, a->contained_in[0]};
   return false;
 }
 
@@ -116,18 +107,18 @@ void Clock::Absorb(Counted<Node>& into, const Counted<Node>& from, int level) {
     return;
   }
   if (!Exceeds(from, into, level)) return;
-  Node& node = Own(into);
+  Node& node = Mutable(into, level);
   for (int i = 0; i < kFan; ++i) {
     if (level > 0) {
       Absorb(node.child[i], from->child[i], level - 1);
     } else if (!Exceeds(node, *from, i)) {
       node.floor[i] = from->floor[i];
-      node.detail[i] = from->detail[i];
+      node.lanes_ahead[i] = from->lanes_ahead[i];
     } else if (Exceeds(*from, node, i)) {
       node.floor[i] = std::max(node.floor[i], from->floor[i]);
-      if (!from->detail[i]) continue;
-      const Detail& theirs = *from->detail[i];
-      Detail& mine = Unshare(node.detail[i]);
+      if (!from->lanes_ahead[i]) continue;
+      const LaneTimes& theirs = *from->lanes_ahead[i];
+      LaneTimes& mine = node.lanes_ahead[i].Mutable();
       for (int j = 0; j < kWarpSize; ++j) mine.lane[j] = std::max(mine.lane[j], theirs.lane[j]);
       mine.latest = std::max(mine.latest, theirs.latest);
     }

@@ -9,12 +9,14 @@
 
 namespace sim::race {
 
-// A sequence of events with 32 lanes: a warp, one of its queues of asynchronous work, or a single
-// asynchronous operation. An actor's events are numbered by a rising `Time`, from 1.
+// A sequence of events with 32 lanes: a warp, one of its queues of asynchronous work, a single
+// asynchronous operation, or the end of a launch. An actor's events are numbered by a rising
+// `Time`, from 1.
 using Actor = uint32_t;
 using Time = uint32_t;
 
-struct Stamp {
+// As in FastTrack: one event, as its actor and that actor's time.
+struct Epoch {
   Actor actor = 0;
   Time time = 0;
 };
@@ -22,13 +24,14 @@ struct Stamp {
 // For each lane of each actor, the latest event known to have happened.
 class Clock {
  public:
-  // The lanes whose events are known up to `stamp`.
-  Mask Lanes(Stamp stamp) const;
-  bool Has(Stamp stamp) const { return Lanes(stamp) != 0; }
-  void Raise(Stamp stamp, Mask lanes = kAllLanes);
+  // The lanes whose events are known up to `epoch`.
+  Mask Lanes(Epoch epoch) const;
+  bool Has(Epoch epoch) const { return Lanes(epoch) != 0; }
+  void Raise(Epoch epoch, Mask lanes = kAllLanes);
   void Join(const Clock& other) {
     if (other.root_ && root_ != other.root_) JoinTrees(other);
   }
+  explicit operator bool() const { return static_cast<bool>(root_); }
   // True only of clocks that share their whole tree.
   bool operator==(const Clock&) const = default;
 
@@ -36,40 +39,43 @@ class Clock {
   static constexpr int kFanBits = 3;
   static constexpr int kFan = 1 << kFanBits;
 
-  struct Detail {
+  struct LaneTimes {
     std::array<Time, kWarpSize> lane{};
     Time latest = 0;
   };
-  // A radix tree over actors. The lowest level uses `floor` and `detail`; the others, `child`.
+  // A radix tree over actors. The lowest level uses `floor` and `lanes_ahead`; the others, `child`.
   struct Node {
     std::array<Counted<Node>, kFan> child;
     std::array<Time, kFan> floor{};  // Holds for every lane.
-    std::array<Counted<Detail>, kFan> detail;
-    // A node only ever gains events, so one that was found to hold this one still does. Without
-    // that memory, each arrival at a grid's barrier would compare the whole grid.
-    uint64_t name = 0;
-    std::array<uint64_t, 2> held_by{};
+    std::array<Counted<LaneTimes>, kFan> lanes_ahead;
+    // A node only ever gains events, so one that was found to contain this one still does. Without
+    // that memo, each arrival at a grid's barrier would compare the whole grid.
+    uint64_t id = 0;
+    std::array<uint64_t, 2> contained_in{};
+    int level = 0;
   };
 
   static int Slot(Actor actor, int level) { return actor >> (level * kFanBits) & (kFan - 1); }
   // Whether `a` may hold an event that `b` lacks.
   static bool Exceeds(const Node& a, const Node& b, int slot);
   static bool Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level);
-  static Node& Own(Counted<Node>& node);
+  static Node& Mutable(Counted<Node>& node, int level);
   static void Absorb(Counted<Node>& into, const Counted<Node>& from, int level);
-  bool Spans(Actor actor) const { return uint64_t{actor} >> ((top_ + 1) * kFanBits) == 0; }
+  bool Spans(Actor actor) const { return uint64_t{actor} >> ((root_->level + 1) * kFanBits) == 0; }
   void Grow();
   void JoinTrees(const Clock& other);
 
   Counted<Node> root_;
-  int top_ = 0;  // The level of `root_`.
 };
+
+// Actor 0 has no events of its own; see `ExecutionOrder`.
+constexpr Actor kFirstActor = 1;
 
 // Hands out actors, and takes back those that nothing names, so that clocks do not grow with the
 // grid. Time never runs backwards for a number, so old entries say nothing of its next holder.
 class Actors {
  public:
-  explicit Actors(Actor reserved) : slots_(reserved) {}
+  Actors() : slots_(kFirstActor) {}
 
   // Raises `time` past every event of the number's earlier holders.
   Actor Take(Time& time);
@@ -85,8 +91,8 @@ class Actors {
     Time last = 0;
     State state = State::kActive;
   };
-  std::vector<Slot> slots_;
-  std::vector<Actor> free_;
+  Vector<Slot> slots_;
+  Vector<Actor> free_;
 };
 
 }  // namespace sim::race

@@ -1,16 +1,46 @@
-// Shared ownership without atomics: a machine runs on one host thread.
+// The detector's containers. They count their bytes, so that `max_memory` can cover them.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <utility>
+#include <vector>
 
 namespace sim::race {
 
+// Bytes allocated, less those freed, since a detector on this host thread last took the count.
+inline thread_local int64_t allocated_bytes = 0;
+constexpr int64_t kHeapOverhead = 16;
+
+template <class T>
+struct CountingAllocator {
+  using value_type = T;
+  CountingAllocator() = default;
+  template <class U>
+  CountingAllocator(CountingAllocator<U>) {}
+
+  T* allocate(size_t count) {
+    allocated_bytes += count * sizeof(T) + kHeapOverhead;
+    return std::allocator<T>().allocate(count);
+  }
+  void deallocate(T* items, size_t count) {
+    allocated_bytes -= count * sizeof(T) + kHeapOverhead;
+    std::allocator<T>().deallocate(items, count);
+  }
+  bool operator==(const CountingAllocator&) const = default;
+};
+
+template <class T>
+using Vector = std::vector<T, CountingAllocator<T>>;
+
+// Shared ownership without atomics: a machine runs on one host thread at a time.
 template <class T>
 class Counted {
  public:
   Counted() = default;
-  explicit Counted(T value) : box_(new Box{std::move(value), 1}) {}
+  explicit Counted(T value) : box_(new Box{std::move(value), 1}) {
+    allocated_bytes += sizeof(Box) + kHeapOverhead;
+  }
   Counted(const Counted& other) : box_(other.box_) {
     if (box_) ++box_->owners;
   }
@@ -29,12 +59,25 @@ class Counted {
   bool unique() const { return box_->owners == 1; }
   bool operator==(const Counted& other) const { return box_ == other.box_; }
 
+  // Copy on write: a value that no other owner sees, made if there is none.
+  T& Mutable() {
+    if (!box_) {
+      *this = Counted(T{});
+    } else if (!unique()) {
+      *this = Counted(box_->value);
+    }
+    return box_->value;
+  }
+
  private:
   struct Box {
     T value;
     uint32_t owners;
   };
-  [[gnu::noinline]] static void Destroy(Box* box) { delete box; }
+  [[gnu::noinline]] static void Destroy(Box* box) {
+    allocated_bytes -= sizeof(Box) + kHeapOverhead;
+    delete box;
+  }
 
   Box* box_ = nullptr;
 };

@@ -1,35 +1,47 @@
 #include "analysis/race/detector.h"
 
-#include <algorithm>
-
-#include "analysis/race/accesses.h"
 #include "analysis/race/barriers.h"
+#include "analysis/race/mbarriers.h"
+#include "analysis/race/tensor_maps.h"
+#include "analysis/race/tensor_memory.h"
 
 namespace sim::race {
 namespace {
 
-constexpr Rule kFreeBeforePeer{"tmem-free-before-peer", Severity::kError,
-                               "Put a cluster barrier between the pair's alloc and its dealloc."};
+Strand StrandOf(AsyncKind kind) {
+  switch (kind) {
+      // clang-format off
+    case AsyncKind::kCopy:      return Strand::kCopy;
+    case AsyncKind::kBulkGroup: return Strand::kBulkWrite;
+    case AsyncKind::kWgmma:     return Strand::kWgmma;
+    case AsyncKind::kTensor:    return Strand::kTensor;
+    default:                    return Strand::kAlone;
+      // clang-format on
+  }
+}
 
-constexpr uint32_t kTensorLanes = 128, kTensorColumns = 512;
-
-class Dispatcher : public Observer {
+// Sends each event to the part that it concerns.
+class Dispatcher : public Detector {
  public:
   explicit Dispatcher(Machine& machine) : machine_(machine) {}
+  ~Dispatcher() override { Forget(); }
+
+  uint64_t bytes() const override { return std::max<int64_t>(bytes_, 0); }
+  uint8_t* TakeStandIn() override { return parts_->accesses.TakeStandIn(); }
+  std::vector<std::string> TakeStaleReads() override { return stale_.Take(); }
 
   void OnLaunchBegin(Launch& launch) override {
-    if (!parts_) parts_.emplace(machine_, written_);
-    Stream& stream = Next().streams[launch.device];
-    stream.known.Raise({DeviceActor(launch.device), stream.launches});
-    stream.grid = Counted<Grid>(
-        {*launch.kernel, launch.device, ++stream.launches, launch.block, stream.known});
+    if (!parts_) parts_.emplace(machine_, written_, stale_);
+    World& world = Next();
+    world.weak_memory = machine_.config.seed != 0 || machine_.strategy->exhaustive();
+    world.Begin(launch);
   }
+  void OnLaunchEnd(Launch& launch) override { Next().End(launch); }
 
   // The host has waited for every GPU, so all that happened precedes all that will.
   void OnIdle() override {
-    if (!parts_) return;
-    parts_->accesses.KeepWritten();
-    parts_.reset();
+    if (parts_) parts_->accesses.KeepWritten();
+    Forget();
   }
 
   void OnCtaStart(Cta& cta) override { Next().Start(cta); }
@@ -43,29 +55,74 @@ class Dispatcher : public Observer {
   void OnCtaRetire(Cta& cta) override {
     World& world = Next();
     world.Retire(cta);
-    if (world.history.Due(world.actors)) world.Collect();
+    world.SweepIfDue();
   }
 
   void OnAccess(const AccessEvent& event) override {
+    const Space space = event.ref.space;
+    if (space == Space::kLocal || space == Space::kParam) return;
     parts_->mbarriers.Close();
-    parts_->accesses.OnAccess(event);
-    const Agent& agent = event.agent;
-    if (agent.inst.traits.role == Role::kTensorAlloc) {
-      Claim(agent);
-    }
+    if (event.agent.inst.traits.role == Role::kTensorAlloc) BeforeAddressStore(Next(), event);
+    if (event.order.proxy == Proxy::kTensorMap) maps_.OnRead(Next(), event);
+    if (parts_->accesses.OnAccess(event) && space == Space::kShared)
+      parts_->mbarriers.OnAccess(event);
+    if (++accesses_ % kAccessesPerCount == 0) CountBytes();
   }
 
   void OnFence(const FenceEvent& event) override {
-    WarpState& warp = Next().Of(event.warp);
-    if (event.order.sem == Sem::kSeqCst)
-      warp.Acquire(event.lanes, event.order.scope, warp.cta.relayed);
-    warp.Fence(event);
-    if (event.kind == FenceKind::kMBarrierInit) parts_->mbarriers.OnInitFence(event);
+    World& world = Next();
+    WarpState& warp = world.Of(event.warp);
+    switch (event.kind) {
+      case FenceKind::kProxy:
+        warp.ProxyFence(event);
+        if (event.order.proxy == Proxy::kTensorMap && Acquires(event.order.sem))
+          maps_.OnAcquire(world, event);
+        // The forms with .sync_restrict also release and acquire.
+        if (event.order.proxy != Proxy::kAsync || event.order.sem == Sem::kWeak) return;
+        [[fallthrough]];
+      case FenceKind::kMemory:
+        if (Acquires(event.order.sem))
+          Log(EdgeEnd::kFence, event.warp, event.lanes, event.inst, event.order.scope, {});
+        return warp.MemoryFence(event, world.weak_memory ? &world.sc_order : nullptr);
+      case FenceKind::kMBarrierInit:
+        return parts_->mbarriers.OnInitFence(event);
+      case FenceKind::kTensorBefore:
+        return warp.execution.fenced.Raise(warp.Tick());
+      case FenceKind::kTensorAfter:
+        warp.after_fence = warp.execution;
+        return;
+      case FenceKind::kTensorWaitLoad:
+      case FenceKind::kTensorWaitStore: {
+        const bool loads = event.kind == FenceKind::kTensorWaitLoad;
+        const Actor actor = warp.ActorOf(loads ? Strand::kTensorLoad : Strand::kTensorStore);
+        return warp.execution.executed.Raise({actor, warp.Tick().time});
+      }
+      case FenceKind::kGridDependency:
+        if (const Past* end = world.EndOf(event.warp.cta.launch.primary)) {
+          warp.Learn(event.lanes, *end);
+          warp.execution.executed.Join(end->clocks[kCausality]);
+        }
+        return;
+    }
   }
+
   void OnBarrier(const BarrierEvent& event) override { race::OnBarrier(Next(), event); }
-  void OnGroup(const GroupEvent& event) override { Next().Of(event.warp).Group(event); }
+
+  void OnGroup(const GroupEvent& event) override {
+    World& world = Next();
+    WarpState& warp = world.Of(event.warp);
+    if (event.kind == GroupEvent::kCommit) return warp.Commit(event);
+    warp.Wait(event, world.Of(event.issuer), [&](Epoch work, Mask lanes) {
+      Log(EdgeEnd::kCompletion, event.warp, lanes, event.inst, Scope::kNone, work);
+    });
+  }
+
   void OnMBarrier(const MBarrierEvent& event) override {
     if (event.barrier == MBarrier{}) return;
+    if (event.kind == MBarrierEvent::kInit || event.kind == MBarrierEvent::kInvalidate) {
+      parts_->mbarriers.Close();
+      parts_->accesses.OnAccess({event.agent, event.ref, sizeof(uint64_t), AccessKind::kWrite, {}});
+    }
     parts_->accesses.Close();
     parts_->mbarriers.OnEvent(event);
   }
@@ -73,19 +130,21 @@ class Dispatcher : public Observer {
   void OnAsyncIssue(const AsyncOp& op) override {
     World& world = Next();
     WarpState& warp = world.Of(op.warp);
-    constexpr Strand kStrands[] = {Strand::kThread, Strand::kCopy,  Strand::kBulkWrite,
-                                   Strand::kCopy,   Strand::kAlone, Strand::kTensor};
-    Strand strand = kStrands[static_cast<int>(op.kind)];
-    if (strand == Strand::kBulkWrite) warp.ActorOf(Strand::kBulkRead);
-    Actor actor = strand == Strand::kAlone ? world.actors.Take(warp.time) : warp.ActorOf(strand);
-    OpState state{&warp, strand, {actor, warp.Tick().time}, {}, warp.flow, warp.after_fence};
-    for (const View& view : warp.views) {
-      if (view.lanes & op.lanes) state.knowledge.Join(view.knowledge);
+    const Strand strand = StrandOf(op.kind);
+    // Taking an actor may advance the warp's time, so it comes first.
+    const bool is_bulk = strand == Strand::kBulkWrite || strand == Strand::kAlone;
+    const Actor bulk_reads = is_bulk ? warp.ActorOf(Strand::kBulkRead) : 0;
+    const Actor actor =
+        strand == Strand::kAlone ? world.actors.Take(warp.time) : warp.ActorOf(strand);
+    const Time time = warp.Tick().time;
+    OpState state{&warp, strand, {actor, time}, {}, warp.execution, warp.after_fence};
+    for (const LaneGroup& group : warp.groups) {
+      if (group.lanes & op.lanes)
+        state.groups.push_back({group.lanes & op.lanes, group.past.Until(time), group.fences, {}});
     }
     if (strand == Strand::kBulkWrite) {
-      Stamp read{warp.ActorOf(Strand::kBulkRead), state.stamp.time};
-      warp.cta.bulk_stores[op.warp.index] = {read, warp.cta.block, &op.inst, op.warp.index,
-                                             FirstLane(op.lanes)};
+      warp.cta.bulk_stores[op.warp.index] = {
+          {bulk_reads, time}, warp.block, &op.inst, op.warp.index, FirstLane(op.lanes)};
     }
     world.ops.insert_or_assign(&op, std::move(state));
   }
@@ -93,25 +152,20 @@ class Dispatcher : public Observer {
   void OnAsyncComplete(const AsyncOp& op) override {
     World& world = Next();
     const OpState& state = world.ops.at(&op);
-    if (state.strand == Strand::kAlone) world.actors.Retire(state.stamp.actor, state.stamp.time);
+    if (state.strand == Strand::kAlone) world.actors.Retire(state.epoch.actor, state.epoch.time);
     world.ops.erase(&op);
   }
 
   void OnTensorAlloc(const TensorAllocEvent& event) override {
-    World& world = Next();
-    CtaState& cta = world.Of(event.cta);
-    if (event.freed) return Free(event, cta);
-    cta.tensor_blocks.push_back({event.column, {}});
-    for (uint32_t lane = 0; lane < kTensorLanes; ++lane) {
-      uint64_t start = 4 * (lane * kTensorColumns + event.column);
-      cta.tensor.Clear(world.history, start, start + 4 * event.columns);
-    }
+    race::OnTensorAlloc(Next(), parts_->accesses, event);
   }
 
  private:
+  static constexpr uint32_t kAccessesPerCount = 1024;
+
   struct Parts {
-    Parts(Machine& machine, WrittenBytes& written)
-        : world(machine), accesses(world, written), mbarriers(world) {}
+    Parts(Machine& machine, WrittenBytes& written, StaleReads& stale)
+        : world(machine), accesses(world, written, stale), mbarriers(world) {}
     World world;
     Accesses accesses;
     MBarriers mbarriers;
@@ -124,51 +178,51 @@ class Dispatcher : public Observer {
     return parts_->world;
   }
 
-  // Either CTA of a pair may reserve the columns. Each one's own alloc writes the address.
-  void Claim(const Agent& agent) {
-    Source source = parts_->world.Of(agent);
-    auto& blocks = source.warp.cta.tensor_blocks;
-    auto block =
-        std::ranges::find_if(blocks, [](const TensorBlock& block) { return !block.alloc; });
-    if (block != blocks.end()) block->alloc = source.Now();
+  void Log(EdgeEnd::Kind kind, const Warp& warp, Mask lanes, const Inst& inst, Scope acquires,
+           Epoch work) {
+    const WarpState& state = parts_->world.Of(warp);
+    parts_->world.edges.Add({kind,
+                             &inst,
+                             state.block,
+                             uint8_t(warp.index),
+                             lanes,
+                             state.time,
+                             0,
+                             0,
+                             0,
+                             acquires,
+                             {},
+                             work});
   }
 
-  // A free acts as a write of the columns, in both CTAs of a pair.
-  void Free(const TensorAllocEvent& event, CtaState& cta) {
-    World& world = parts_->world;
-    const Agent& agent = event.agent;
-    auto block = std::ranges::find_if(cta.tensor_blocks, [&](const TensorBlock& block) {
-      return block.column == event.column && !block.freed;
-    });
-    block->freed = true;
-    Overwrite(event, event.cta);
-    if (agent.inst.traits.cta_group == 1) return;
-    CtaState& peer = world.Of(*event.cta.cluster.ctas[event.cta.rank ^ 1]);
-    const TensorBlock& twin = peer.tensor_blocks[block - cta.tensor_blocks.begin()];
-    if (!twin.freed) Overwrite(event, peer.cta);
-    Source source = world.Of(agent);
-    if (twin.alloc && !source.Follows(twin.alloc) && world.Fresh(kFreeBeforePeer, agent.inst)) {
-      world.Report(kFreeBeforePeer, agent.inst,
-                   Str(world.Name(source.Now()), " frees the pair's columns in no order with ",
-                       world.Cite(twin.alloc)));
-    }
+  void CountBytes() {
+    bytes_ += std::exchange(allocated_bytes, 0);
+    const uint64_t limit = machine_.config.max_memory, buffers = machine_.memory.owned_bytes();
+    if (bytes() + buffers <= limit) return;
+    Reject(
+        "memory-limit",
+        Str("the race detector's history takes ", bytes(), " bytes, beside ", buffers,
+            " in buffers; the simulator may use ", limit),
+        "raise max_memory, shrink the problem, synchronize between launches, or pass detect=False");
   }
 
-  void Overwrite(const TensorAllocEvent& event, Cta& cta) {
-    for (uint32_t lane = 0; lane < kTensorLanes; ++lane) {
-      Ref ref{nullptr, Space::kTensor, 4 * (lane * kTensorColumns + event.column), &cta};
-      parts_->accesses.OnAccess({event.agent, ref, 4 * event.columns, AccessKind::kWrite, {}});
-    }
+  void Forget() {
+    parts_.reset();
+    allocated_bytes = bytes_ = 0;
   }
 
   Machine& machine_;
   WrittenBytes written_;
+  TensorMaps maps_;
+  StaleReads stale_;
   std::optional<Parts> parts_;
+  int64_t bytes_ = 0;
+  uint32_t accesses_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Observer> MakeDetector(Machine& machine) {
+std::unique_ptr<Detector> MakeDetector(Machine& machine) {
   return std::make_unique<Dispatcher>(machine);
 }
 

@@ -1,5 +1,5 @@
 // Finds races by the PTX memory model, and misuse of barriers that this schedule happened to
-// survive.
+// survive. docs/architecture.md explains how.
 #pragma once
 
 #include <memory>
@@ -8,7 +8,14 @@
 
 namespace sim::race {
 
-// It adds what it finds to `machine.findings`, and never stops a run.
-std::unique_ptr<Observer> MakeDetector(Machine& machine);
+// It adds what it finds to `machine.findings` and `machine.notes`. Since it knows what precedes
+// each load, it also decides which older values a load may return.
+class Detector : public Observer {
+ public:
+  // Describes the stale reads since the last call, the likeliest cause of a failure first.
+  virtual std::vector<std::string> TakeStaleReads() = 0;
+};
+
+std::unique_ptr<Detector> MakeDetector(Machine& machine);
 
 }  // namespace sim::race

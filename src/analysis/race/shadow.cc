@@ -3,114 +3,132 @@
 #include <algorithm>
 
 namespace sim::race {
+namespace {
 
-uint32_t History::Add(Record record) {
-  ++added_;
-  if (free_records_.empty()) {
-    records_.push_back(std::move(record));
-    return static_cast<uint32_t>(records_.size() - 1);
+void ClearCells(Lists& lists, std::span<Cell> cells) {
+  for (Cell& cell : cells) {
+    lists.Clear(cell.writes);
+    lists.Clear(cell.reads);
   }
-  uint32_t index = free_records_.back();
-  free_records_.pop_back();
-  records_[index] = std::move(record);
-  return index;
 }
 
-// A copy of `list` in a new block.
-List History::Spill(List& list, uint32_t capacity_bits) {
-  std::vector<uint32_t>& free = free_blocks_[capacity_bits];
-  if (free.empty()) {
-    free.push_back(static_cast<uint32_t>(blocks_.size()));
-    blocks_.resize(blocks_.size() + (size_t{1} << capacity_bits));
+template <class Visit>
+void ForAllLocations(const Page& page, Visit visit) {
+  for (const Counted<Location>& first : page.locations) {
+    for (const Counted<Location>* at = &first; *at; at = &(*at)->next) visit(**at);
   }
-  uint32_t offset = free.back();
-  free.pop_back();
-  std::span<Entry> entries = Entries(list);
-  std::copy(entries.begin(), entries.end(), &blocks_[offset]);
-  uint32_t shape = capacity_bits << kCountBits | static_cast<uint32_t>(entries.size());
-  return {.record = shape, .spilled = true, .lanes = offset};
 }
 
-List History::Copy(List& list) {
-  return list.spilled ? Spill(list, list.record >> kCountBits) : list;
-}
+}  // namespace
 
-void History::Push(List& list, Entry entry) {
-  if (!list.record) {
-    list = entry;
-    return;
+Vector<Entry>& Lists::Mutable(List& list) {
+  if (list.is_long() && lists_[list.lanes].owners == 1) return lists_[list.lanes].entries;
+  if (free_.empty()) {
+    free_.push_back(lists_.size());
+    lists_.emplace_back().entries.reserve(4);
   }
-  if (!list.spilled || Full(list)) {
-    List larger = Spill(list, list.spilled ? (list.record >> kCountBits) + 1 : 2);
-    Clear(list);
-    list = larger;
+  const uint32_t index = free_.back();
+  free_.pop_back();
+  Long& own = lists_[index];
+  const std::span<const Entry> entries = Entries(list);
+  own.entries.assign(entries.begin(), entries.end());
+  own.owners = 1;
+  own.limit = list.is_long() ? lists_[list.lanes].limit : kLeastLimit;
+  Clear(list);
+  list = {{List::kLong, index}};
+  return own.entries;
+}
+
+void Lists::SetLimit(const List& list) {
+  Long& own = lists_[list.lanes];
+  own.limit = std::max<uint32_t>(2 * own.entries.size(), kLeastLimit);
+}
+
+size_t Lists::Mark(std::vector<bool>& live) const {
+  size_t work = lists_.size();
+  for (const Long& list : lists_) {
+    if (!list.owners) continue;
+    for (const Entry& entry : list.entries) live[entry.record] = true;
+    work += list.entries.size();
   }
-  blocks_[list.lanes + (list.record & kCountMask)] = entry;
-  ++list.record;
+  return work;
 }
 
-void History::Truncate(List& list, size_t count) {
-  if (count == 0) return Clear(list);
-  if (list.spilled) list.record = (list.record & ~kCountMask) | static_cast<uint32_t>(count);
+void Page::Refine(Lists& lists, int bits) {
+  Vector<Cell> finer(kSize >> bits);
+  const int parts = 1 << (cell_bits - bits);
+  for (size_t i = 0; i < cells.size(); ++i) {
+    std::fill_n(&finer[i * parts], parts, cells[i]);
+    lists.Share(cells[i], parts - 1);
+  }
+  cells = std::move(finer);
+  cell_bits = bits;
 }
 
-void History::Collect(const std::vector<Shadow*>& shadows, Actors& actors) {
-  std::vector<bool> held(records_.size()), named(actors.size());
-  size_t work = 0;
-  for (Shadow* shadow : shadows) {
-    shadow->ForEach([&](Cell& cell, uint64_t, uint32_t) {
-      ++work;
-      for (List* list : {&cell.writes, &cell.reads}) {
-        for (const Entry& entry : Entries(*list)) held[entry.record] = true;
-      }
+Location& Page::LocationAt(uint32_t offset, uint32_t size, uint64_t& last_id) {
+  locations.resize(kSize / kWord);
+  Counted<Location>* at = &locations[offset / kWord];
+  while (*at && ((*at)->offset != offset || (*at)->size != size)) at = &(*at)->next;
+  if (*at) return **at;
+  Location& location = at->Mutable();
+  location.id = ++last_id;
+  location.offset = offset;
+  location.size = size;
+  widest_location = std::max(widest_location, size);
+  return location;
+}
+
+size_t Shadow::Mark(std::vector<bool>& live) const {
+  size_t work = pages_.size();
+  auto mark = [&](const auto& entries) {
+    for (const auto& entry : entries) live[entry.record] = true;
+    work += entries.size();
+  };
+  for (const Counted<Page>& page : pages_) {
+    if (!page) continue;
+    for (const Cell& cell : page->cells) {
+      if (!cell.writes.is_long()) live[cell.writes.record] = true;
+      if (!cell.reads.is_long()) live[cell.reads.record] = true;
+    }
+    work += page->cells.size() + page->locations.size();
+    mark(page->reads);
+    ForAllLocations(*page, [&](const Location& location) {
+      mark(location.writes);
+      mark(location.reads);
+      mark(location.awaited);
     });
   }
-  free_records_.clear();
-  for (uint32_t index = static_cast<uint32_t>(records_.size()); index-- > 1;) {
-    Record& record = records_[index];
-    if (held[index]) {
-      named[record.stamp.actor] = named[record.issuer] = true;
-    } else {
-      record = {};
-      free_records_.push_back(index);
-    }
-  }
-  actors.Reclaim(named);
-  added_ = 0;
-  actors_collected_ = actors.size();
-  allowance_ = kLeastAllowance + work / 8 + (records_.size() - free_records_.size());
+  return work;
 }
 
-void Shadow::Refine(History& history, Page& page, int bits) {
-  auto cells = std::make_unique<Cell[]>(kPageSize >> bits);
-  uint64_t parts = uint64_t{1} << (page.cell_bits - bits);
-  for (uint64_t i = 0; i < kPageSize >> page.cell_bits; ++i) {
-    Cell& old = page.cells[i];
-    cells[i * parts] = old;
-    for (uint64_t part = 1; part < parts; ++part) {
-      cells[i * parts + part] = {history.Copy(old.writes), history.Copy(old.reads)};
+void Shadow::MarkWritten(std::vector<bool>& bytes) const {
+  for (size_t index = 0; index < pages_.size(); ++index) {
+    if (!pages_[index]) continue;
+    const Page& page = *pages_[index];
+    auto mark = [&](uint32_t offset, uint32_t size) {
+      std::fill_n(bytes.begin() + index * Page::kSize + offset, size, true);
+    };
+    for (size_t i = 0; i < page.cells.size(); ++i) {
+      if (!page.cells[i].writes.empty()) mark(i << page.cell_bits, 1 << page.cell_bits);
     }
+    ForAllLocations(page, [&](const Location& location) {
+      if (!location.writes.empty()) mark(location.offset, location.size);
+    });
   }
-  page = {std::move(cells), bits};
 }
 
-void Shadow::Clear(History& history) {
-  ForEach([&](Cell& cell, uint64_t, uint32_t) {
-    history.Clear(cell.writes);
-    history.Clear(cell.reads);
-  });
+void Shadow::Clear(Lists& lists) {
+  for (Counted<Page>& page : pages_) {
+    if (page) ClearCells(lists, page->cells);
+  }
   pages_.clear();
 }
 
-void Shadow::Clear(History& history, uint64_t offset, uint64_t end) {
-  while (offset < end && offset >> kPageBits < pages_.size()) {
-    auto [cells, bits] = Cells(history, offset, end);
-    for (Cell& cell : cells) {
-      history.Clear(cell.writes);
-      history.Clear(cell.reads);
-    }
-    offset += cells.size() << bits;
-  }
+void Shadow::Clear(Lists& lists, uint64_t offset, uint64_t size) {
+  if (offset >> Page::kBits >= pages_.size()) return;
+  ForRange(offset, size, [&](Page& page, uint32_t begin, uint32_t end, uint64_t) {
+    ClearCells(lists, page.Split(lists, begin, end));
+  });
 }
 
 }  // namespace sim::race

@@ -1,168 +1,135 @@
-// Shadow memory: for each location, the accesses that a later one could race with.
+// Shadow memory: for each byte, the accesses that a later one could race with.
 #pragma once
 
 #include <span>
 
-#include "analysis/race/threads.h"
+#include "analysis/race/location.h"
 
 namespace sim::race {
 
-// What a strong write signals to those who read it.
-struct Signal {
-  Offers offers;
-  Flow flow;
+// A list of entries: none, one, or the number of a longer one in `Lists`.
+struct List : Entry {
+  static constexpr uint32_t kLong = ~uint32_t{0};
+  bool is_long() const { return record == kLong; }
+  bool empty() const { return !record; }
+  bool operator==(const List&) const = default;
 };
 
-// One execution of an instruction by a warp, or one kind of access by an asynchronous operation.
-struct Record {
-  // The verdict on this record for the access numbered `judged_for`. Its `clean` lanes are in order
-  // with every lane of that access; its `own` lanes, only with the same lane.
-  uint64_t judged_for = 0;
-  Mask clean = 0, own = 0;
-
-  const Inst* inst = nullptr;  // Null for a summary, which keeps only the signals of old writes.
-  Counted<Block> block;
-  Counted<Signal> signal;
-  Stamp stamp;       // Of its completion.
-  Actor issuer = 0;  // Its warp.
-  Order order;
-  Strand strand = Strand::kThread;
-  AccessKind kind = AccessKind::kRead;
-  uint8_t warp = 0;
-  uint8_t size = 0, element = 0;  // In bytes, of a strong access.
-  bool collective = false;        // Performed by the warp as a whole.
-  bool awaited = false;           // A poll that found the one value which ends its loop.
-
-  bool Is(Role role) const { return inst->traits.role == role; }
-  bool strong() const { return order.sem != Sem::kWeak; }
-  bool async() const { return strand != Strand::kThread; }
-  bool writes() const { return kind != AccessKind::kRead; }
-  bool updates() const { return kind == AccessKind::kAtomic || kind == AccessKind::kReduce; }
-};
-
-struct Entry {
-  uint32_t record : 28 = 0;
-  uint32_t pooled : 1 = 0;    // It, or a forgotten update before it, released into the pool.
-  uint32_t observed : 1 = 0;  // A strong write that a strong read has seen.
-  uint32_t lossy : 1 = 0;     // Relaxed updates before this one were forgotten.
-  uint32_t spilled : 1 = 0;   // Private to `History`.
-  Mask lanes = 0;
-  bool operator==(const Entry& other) const {
-    return std::bit_cast<uint64_t>(*this) == std::bit_cast<uint64_t>(other);
-  }
-};
-
-// A list of entries, oldest first. It holds one itself, and more in a block of its `History`.
-using List = Entry;
-
+// As in FastTrack, the last write and the reads since. There are several writes only if they store
+// one value, or are asynchronous reductions.
 struct Cell {
   List writes, reads;
   bool operator==(const Cell&) const = default;
 };
 
-class Shadow;
-
-// The records, and the blocks of the longer lists.
-class History {
+// The longer lists. Cells share one until they differ.
+class Lists {
  public:
-  History() : records_(1) {}
-
-  Record& operator[](uint32_t record) { return records_[record]; }
-  // Invalidates references to records.
-  uint32_t Add(Record record);
-
-  // Valid until a list grows.
-  std::span<Entry> Entries(List& list) {
-    if (!list.spilled) return {&list, list.record ? 1u : 0u};
-    return {&blocks_[list.lanes], list.record & kCountMask};
+  std::span<const Entry> Entries(const List& list) const {
+    if (list.is_long()) return lists_[list.lanes].entries;
+    return {static_cast<const Entry*>(&list), list.record ? 1u : 0u};
   }
-  // Whether the next `Push` takes a larger block.
-  bool Full(const List& list) const {
-    return list.spilled && (list.record & kCountMask) == 1u << (list.record >> kCountBits);
+  // Makes `list` a long one that no other cell shares.
+  Vector<Entry>& Mutable(List& list);
+  // Whether it has doubled since this last held. It must be mutable.
+  bool Grown(const List& list) const {
+    return lists_[list.lanes].entries.size() >= lists_[list.lanes].limit;
   }
-  void Push(List& list, Entry entry);
-  void Truncate(List& list, size_t count);
+  void SetLimit(const List& list);
+
+  // `count` more cells hold it.
+  void Share(const Cell& cell, int count) {
+    if (cell.writes.is_long()) lists_[cell.writes.lanes].owners += count;
+    if (cell.reads.is_long()) lists_[cell.reads.lanes].owners += count;
+  }
   void Clear(List& list) {
-    if (list.spilled) free_blocks_[list.record >> kCountBits].push_back(list.lanes);
+    if (list.is_long() && --lists_[list.lanes].owners == 0) free_.push_back(list.lanes);
     list = {};
   }
-  List Copy(List& list);
-  template <class Predicate>
-  void EraseIf(List& list, Predicate erase) {
-    size_t kept = 0;
-    std::span<Entry> entries = Entries(list);
-    for (const Entry& entry : entries) {
-      if (!erase(entry)) entries[kept++] = entry;
-    }
-    Truncate(list, kept);
-  }
-
-  // Whether enough records and actors were made since the last `Collect` to pay for another.
-  bool Due(const Actors& actors) const {
-    return added_ + 16 * (actors.size() - actors_collected_) > allowance_;
-  }
-  // Frees the records that no shadow holds, and the actors that only those named.
-  void Collect(const std::vector<Shadow*>& shadows, Actors& actors);
+  size_t Mark(std::vector<bool>& live) const;
 
  private:
-  // A spilled list keeps its block's offset in `lanes`, and log2(capacity) and count in `record`.
-  static constexpr int kCountBits = 16;
-  static constexpr uint32_t kCountMask = LowBits(kCountBits);
-  static constexpr size_t kLeastAllowance = 1 << 14;
-
-  List Spill(List& list, uint32_t capacity_bits);
-
-  std::vector<Record> records_;
-  std::vector<uint32_t> free_records_;
-  std::vector<Entry> blocks_;
-  std::array<std::vector<uint32_t>, kCountBits> free_blocks_;
-  size_t added_ = 0, actors_collected_ = 0, allowance_ = kLeastAllowance;
+  static constexpr uint32_t kLeastLimit = 16;
+  struct Long {
+    Vector<Entry> entries;
+    uint32_t owners = 0, limit = 0;
+  };
+  Vector<Long> lists_;
+  Vector<uint32_t> free_;
 };
 
-// The cells of one buffer, or of one CTA's shared or tensor memory. A page's cells are as large as
-// the accesses to it allow, so a tile moved by TMA costs a few cells and a byte flag gets its own.
-class Shadow {
- public:
-  static constexpr int kPageBits = 9;
-  static constexpr uint64_t kPageSize = 1 << kPageBits;
+// Reads by `count` consecutive lanes, `stride` bytes apart.
+struct ReadRun {
+  uint32_t record;
+  uint16_t offset, size;
+  uint8_t lane, count;
+  int16_t stride;
+};
 
-  struct Run {
-    std::span<Cell> cells;
-    int cell_bits;
-  };
-  // The cells of the bytes from `offset` to `end` or to the end of the page, whichever is first.
-  Run Cells(History& history, uint64_t offset, uint64_t end) {
-    uint64_t index = offset >> kPageBits, first = offset & (kPageSize - 1);
-    uint64_t last = std::min(end - (index << kPageBits), kPageSize);
-    if (index >= pages_.size()) pages_.resize(index + 1);
-    Page& page = pages_[index];
-    int bits = std::countr_zero(first | last);
-    if (bits < page.cell_bits) Refine(history, page, bits);
-    return {{&page.cells[first >> page.cell_bits], (last - first) >> page.cell_bits},
-            page.cell_bits};
+// A page's cells are as large as the accesses to it allow, so a tile moved by TMA costs a few cells
+// and a byte flag gets its own.
+struct Page {
+  static constexpr int kBits = 9;
+  static constexpr uint32_t kSize = 1 << kBits;
+  static constexpr uint32_t kWord = 4, kMaxElement = 16;
+
+  Vector<Cell> cells;
+  int cell_bits = kBits + 1;  // No cells yet.
+  // Most global memory is only read, so its reads wait here until a write comes to the page.
+  Vector<ReadRun> reads;
+  uint32_t compact_at = 0;
+  Vector<Counted<Location>> locations;  // By word, if there are any.
+
+  // The cells of exactly the bytes from `begin` to `end`.
+  std::span<Cell> Split(Lists& lists, uint32_t begin, uint32_t end) {
+    const int bits = std::countr_zero(begin | end);
+    if (bits < cell_bits) Refine(lists, bits);
+    return {&cells[begin >> cell_bits], (end - begin) >> cell_bits};
   }
+  void Refine(Lists& lists, int bits);
 
-  // Calls `visit(cell, offset, size)` for every cell that exists.
+  // Calls `visit(location)` for each that overlaps those bytes.
   template <class Visit>
-  void ForEach(Visit visit) {
-    for (uint64_t index = 0; index < pages_.size(); ++index) {
-      Page& page = pages_[index];
-      for (uint64_t i = 0; i < kPageSize >> page.cell_bits; ++i) {
-        visit(page.cells[i], (index << kPageBits) + (i << page.cell_bits), 1u << page.cell_bits);
+  void ForEachLocation(uint32_t begin, uint32_t end, Visit visit) {
+    if (locations.empty()) return;
+    for (uint32_t word = (begin & -widest_location) / kWord; word * kWord < end; ++word) {
+      for (Counted<Location>* at = &locations[word]; *at; at = &(*at)->next) {
+        if ((*at)->offset < end && begin < (*at)->offset + uint32_t{(*at)->size}) visit(**at);
       }
     }
   }
-  void Clear(History& history);
-  void Clear(History& history, uint64_t offset, uint64_t end);
+  Location& LocationAt(uint32_t offset, uint32_t size, uint64_t& last_id);
+  uint32_t widest_location = 1;
+};
+
+// The pages of one buffer, or of one CTA's shared or tensor memory.
+class Shadow {
+ public:
+  // Calls `visit(page, begin, end, done)` for each page's part of `size` bytes at `offset`.
+  template <class Visit>
+  void ForRange(uint64_t offset, uint64_t size, Visit visit) {
+    for (uint64_t done = 0; done < size;) {
+      const uint32_t begin = (offset + done) % Page::kSize;
+      const uint32_t end = std::min<uint64_t>(begin + size - done, Page::kSize);
+      visit(PageAt(offset + done), begin, end, done);
+      done += end - begin;
+    }
+  }
+  Page& PageAt(uint64_t offset) {
+    const uint64_t index = offset >> Page::kBits;
+    if (index >= pages_.size()) pages_.resize(index + 1);
+    return pages_[index].Mutable();
+  }
+
+  // Marks the records that it holds outside of `Lists`. Returns how much work that took.
+  size_t Mark(std::vector<bool>& live) const;
+  // Sets the bytes that it has seen written.
+  void MarkWritten(std::vector<bool>& bytes) const;
+  void Clear(Lists& lists);
+  void Clear(Lists& lists, uint64_t offset, uint64_t size);
 
  private:
-  struct Page {
-    std::unique_ptr<Cell[]> cells;
-    int cell_bits = kPageBits + 1;  // No cells yet.
-  };
-  static void Refine(History& history, Page& page, int bits);
-
-  std::vector<Page> pages_;
+  Vector<Counted<Page>> pages_;
 };
 
 }  // namespace sim::race

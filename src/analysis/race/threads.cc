@@ -5,38 +5,43 @@
 namespace sim::race {
 namespace {
 
-// A wait completes a prefix of the groups, so only the latest need to be told apart.
-constexpr size_t kGroupsKept = 256;
+// A wait completes a prefix of the groups, so only each lane's latest need to be told apart.
+constexpr size_t kCommitsKept = 4096;
+
+const LaneGroup& Find(const Vector<LaneGroup>& groups, int lane) {
+  const LaneGroup* group = groups.data();
+  while (!(group->lanes & Bit(lane))) ++group;
+  return *group;
+}
+
+void SetUpTo(Snapshots& snapshots, Scope widest, const Counted<ThreadPast>& past) {
+  for (Scope scope : kScopes) {
+    if (scope <= widest) snapshots[scope] = past;
+  }
+}
+
+// What a proxy fence follows. Whether an access is ordered at all is asked apart from this.
+Clock Everything(const Clocks& clocks) {
+  Clock all = clocks[kCausality];
+  for (int other = kProxyRelations; other < kFenceOrder; ++other) all.Join(clocks[other]);
+  return all;
+}
+
+bool IsRestricted(const FenceEvent& event) { return event.inst.space != Space::kGeneric; }
 
 }  // namespace
 
-Scope Distance(const Block& a, const Block& b) {
-  if (&a == &b) return Scope::kCta;
-  if (a.grid == b.grid && a.cluster == b.cluster) return Scope::kCluster;
-  return a.grid->device == b.grid->device ? Scope::kGpu : Scope::kSys;
-}
+const LaneGroup& WarpState::GroupOf(int lane) const { return Find(groups, lane); }
+const LaneGroup& OpState::GroupOf(int lane) const { return Find(groups, lane); }
 
-Offers View::Release(Order order, Time time) const {
-  Scope released = Releases(order.sem) ? order.scope : Scope::kNone;
-  if (released == Scope::kNone && knowledge.performed[0] == Clock{}) return fenced;
-  Offers offers(fenced ? *fenced : ByScope<Offer>{});
-  for (Scope scope : kScopes) {
-    Offer& offer = (*offers)[scope];
-    const Clock& performed = knowledge.performed[scope == Scope::kSys];
-    if (scope <= released) {
-      offer = {knowledge, time};
-    } else if (performed != offer.knowledge.performed[scope == Scope::kSys]) {
-      offer.knowledge.known.Join(performed);
-      offer.knowledge.JoinProxied(knowledge);
-      offer.inherited = true;
-    }
-  }
-  return offers;
-}
-
-WarpState::WarpState(CtaState& cta, Actors& actors, const Knowledge& start)
-    : cta(cta), views{{kAllLanes, start, {}}}, flow{start.known, {}}, actors_(actors) {
-  ActorOf(Strand::kThread);
+WarpState::WarpState(CtaState& cta, const Counted<Block>& block, Actors& actors, const Past& start)
+    : cta(cta),
+      block(block),
+      groups{{kAllLanes, {start, {}, {}, {}}, {}, {}}},
+      execution{start.clocks[kCausality], {}},
+      actors_(actors) {
+  groups[0].past.actors[0] = ActorOf(Strand::kThread);
+  groups[0].past.own[kCausality][0] = ThreadPast::kNow;
 }
 
 Actor WarpState::ActorOf(Strand strand) {
@@ -51,154 +56,269 @@ void WarpState::Retire() {
   }
 }
 
-const View& WarpState::ViewOf(int lane) const {
-  const View* view = views.data();
-  while (!(view->lanes & Bit(lane))) ++view;
-  return *view;
-}
-
 void WarpState::Split(Mask lanes) {
-  for (size_t i = 0, count = views.size(); i < count; ++i) {
-    Mask inside = views[i].lanes & lanes;
-    if (!inside || inside == views[i].lanes) continue;
-    views.push_back(views[i]);
-    views.back().lanes = inside;
-    views[i].lanes &= ~inside;
+  for (size_t i = 0, count = groups.size(); i < count; ++i) {
+    const Mask inside = groups[i].lanes & lanes;
+    if (!inside || inside == groups[i].lanes) continue;
+    groups.push_back(groups[i]);
+    groups.back().lanes = inside;
+    groups[i].lanes &= ~inside;
   }
 }
 
 void WarpState::Coalesce() {
-  for (size_t i = views.size(); i-- > 1;) {
+  for (size_t i = groups.size(); i-- > 1;) {
     for (size_t j = 0; j < i; ++j) {
-      if (views[i].knowledge != views[j].knowledge || views[i].fenced != views[j].fenced) continue;
-      views[j].lanes |= views[i].lanes;
-      views.erase(views.begin() + i);
+      const LaneGroup &a = groups[i], &b = groups[j];
+      if (a.fences != b.fences || a.unacquired != b.unacquired || a.past != b.past) continue;
+      groups[j].lanes |= a.lanes;
+      groups.erase(groups.begin() + i);
       break;
     }
   }
 }
 
-void WarpState::Learn(Mask lanes, const Knowledge& knowledge) {
-  Update(lanes, [&](View& view) { view.knowledge.Join(knowledge); });
+void WarpState::Learn(Mask lanes, const Past& past) {
+  Update(lanes, [&](LaneGroup& group) { group.past.common.Join(past); });
+  Coalesce();
 }
 
-void WarpState::Publish(Mask lanes, Stamp stamp, Knowledge& into) const {
-  for (const View& view : views) {
-    if (view.lanes & lanes) into.Join(view.knowledge);
-  }
-  into.known.Raise(stamp, lanes);
-}
-
-void WarpState::Publish(Stamp stamp, Flow& into) const {
-  into.Join(flow);
-  into.executed.Raise(stamp);
-}
-
-void WarpState::Pool() {
-  if (views.size() == 1) return;
-  Knowledge all;
-  for (const View& view : views) all.Join(view.knowledge);
-  Update(kAllLanes, [&](View& view) { view.knowledge = all; });
-}
-
-void WarpState::Synchronize(Mask lanes) {
-  Knowledge all;
-  Publish(lanes, Tick(), all);
-  Update(lanes, [&](View& view) { view.knowledge = all; });
-}
-
-void WarpState::Acquire(Mask lanes, Scope scope, const ByScope<Knowledge>& from) {
-  for (Scope distance : kScopes) {
-    if (distance <= scope && from[distance] != Knowledge{}) Learn(lanes, from[distance]);
+void WarpState::Publish(Mask lanes, Epoch epoch, Past& into) const {
+  into.clocks[kCausality].Raise(epoch, lanes);
+  for (const LaneGroup& group : groups) {
+    if (group.lanes & lanes) group.past.Publish(group.lanes & lanes, into, epoch.time);
   }
 }
 
-// Two fence.sc synchronize only where signals force their order. Taking the order of this schedule
-// would hide races by luck.
-void WarpState::MemoryFence(const FenceEvent& event) {
-  Order order = event.order;
-  if (Acquires(order.sem)) Acquire(event.lanes, order.scope, seen);
-  if (!Releases(order.sem)) return;
-  Stamp stamp = Tick();
-  Update(event.lanes, [&](View& view) {
-    if (order.sem == Sem::kSeqCst && order.scope >= Scope::kGpu) {
-      Clock past = view.knowledge.known;
-      past.Raise(stamp, event.lanes);
-      view.knowledge.performed[0] = past;
-      if (order.scope == Scope::kSys) view.knowledge.performed[1] = past;
+void WarpState::Publish(Epoch epoch, ExecutionOrder& into) const {
+  into.Join(execution);
+  into.executed.Raise(epoch);
+}
+
+void WarpState::Leave(Mask lanes, const Past& past) {
+  Update(lanes, [&](LaneGroup& group) {
+    group.past = {past, {actor()}, {}, {}};
+    group.past.own[kCausality][0] = ThreadPast::kNow;
+  });
+  Coalesce();
+}
+
+Release WarpState::MakeRelease(const LaneGroup& group, Order order, Epoch epoch) const {
+  const ThreadPast& past = group.past;
+  Release release{block,
+                  epoch,
+                  group.fences ? *group.fences : ReleaseFences{},
+                  past.common.before_sc,
+                  past.sc_fences,
+                  execution};
+  if (Releases(order.sem)) {
+    SetUpTo(release.patterns.snapshots, order.scope, Counted<ThreadPast>(past.Until(epoch.time)));
+  }
+  return release;
+}
+
+bool WarpState::Take(const Observation& observation, Mask lanes, Order order) {
+  const ReleaseSequence& sequence = *observation.sequence;
+  if (!sequence.released && !sequence.before_sc) return false;
+  const CodeFacts& facts = block->grid->facts;
+  const Scope acquired = Acquires(order.sem) ? order.scope : Scope::kNone;
+  const bool keeps = facts.AcquiresAfter(*observation.inst);
+  const bool for_sc = facts.has_late_sc_fence() || block->grid->overlapped;
+  bool left = false;
+  Update(lanes, [&](LaneGroup& group) {
+    Past& past = group.past.common;
+    if (for_sc) past.for_sc.Join(sequence.before_sc);
+    for (const auto& instance : sequence.released) {
+      if (!observation.returns || !instance.Contains(*block)) continue;
+      const auto& [where, scope, released] = instance;
+      if (scope <= acquired) {
+        past.Join(released);
+      } else {
+        left = true;
+        if (keeps) group.unacquired.Mutable()[scope].Join(released);
+        if (for_sc) past.for_sc.At(where, scope).Join(released.clocks.Through(kViaRelayedFence));
+        if (!observation.location) past.clocks.Join(released.clocks.Through(kViaUnscopedArrival));
+      }
     }
-    view.fenced = view.Release(order, stamp.time);
+  });
+  return left && keeps;
+}
+
+void WarpState::Acquire(const Observation& observation) {
+  if (observation.returns) execution.Join(observation.sequence->execution);
+  const bool left = Take(observation, observation.lanes, observation.order);
+  if (!observation.location) return;
+  if (Acquires(observation.order.sem) && awaiting_acquire_.contains(observation.location)) {
+    Vector<Observation>& earlier = awaiting_acquire_[observation.location];
+    for (Observation& read : earlier) {
+      const Mask lanes = read.lanes & observation.lanes;
+      if (lanes && !Take(read, lanes, observation.order)) read.lanes &= ~lanes;
+    }
+    std::erase_if(earlier, [](const Observation& read) { return !read.lanes; });
+  }
+  if (!left || !block->grid->facts.has_acquire_operation()) return;
+  Vector<Observation>& reads = awaiting_acquire_[observation.location];
+  if (!reads.empty() && reads.back().head == observation.head &&
+      !(reads.back().lanes & ~observation.lanes)) {
+    reads.pop_back();
+  }
+  reads.push_back(observation);
+}
+
+void WarpState::AcquireLater(Observation observation) {
+  const bool supersedes =
+      deferred_.inst == observation.inst && deferred_.location == observation.location &&
+      deferred_.head == observation.head && !(deferred_.lanes & ~observation.lanes);
+  if (!supersedes && behind()) Acquire(deferred_);
+  deferred_ = std::move(observation);
+}
+
+void WarpState::CatchUp() {
+  if (!behind()) return;
+  Acquire(std::exchange(deferred_, {}));
+  Coalesce();
+}
+
+void WarpState::AcquireFence(const FenceEvent& event) {
+  const Scope widest = event.order.scope;
+  const auto reached = [&](const auto& instance) {
+    return instance.scope <= widest && instance.Contains(*block);
+  };
+  Update(event.lanes, [&](LaneGroup& group) {
+    Past& past = group.past.common;
+    bool left = IsRestricted(event);
+    for (Scope scope : kScopes) {
+      if (!group.unacquired) break;
+      const Past& observed = (*group.unacquired)[scope];
+      if (scope > widest) {
+        left |= observed != Past{};
+      } else if (IsRestricted(event)) {
+        past.clocks.Join(observed.clocks.Through(kAnyShared));
+      } else {
+        past.Join(observed);
+      }
+    }
+    if (!left) group.unacquired = {};
+    if (event.order.sem != Sem::kSeqCst) return;
+    for (const auto& instance : past.for_sc) {
+      if (reached(instance)) past.clocks.Join(instance.value);
+    }
+    past.for_sc.EraseIf(reached);
   });
 }
 
-void WarpState::Fence(const FenceEvent& event) {
-  switch (event.kind) {
-    case FenceKind::kMemory:
-      return MemoryFence(event);
-    case FenceKind::kProxy:
-      return ProxyFence(event);
-    case FenceKind::kTensorBefore:
-      return flow.fenced.Raise(Tick());
-    case FenceKind::kTensorAfter:
-      after_fence = flow;
-      return;
-    case FenceKind::kTensorWaitLoad:
-    case FenceKind::kTensorWaitStore: {
-      bool loads = event.kind == FenceKind::kTensorWaitLoad;
-      Actor actor = ActorOf(loads ? Strand::kTensorLoad : Strand::kTensorStore);
-      return flow.executed.Raise({actor, Tick().time});
-    }
-    case FenceKind::kMBarrierInit:
-    case FenceKind::kGridDependency:
-      return;
+void WarpState::OrderScFence(const FenceEvent& event, Epoch epoch, ByInstance<Clock>& sc_order) {
+  Past mine;
+  Publish(event.lanes, epoch, mine);
+  Clock visible;
+  for (Relation relation : {kCausality, kViaExit, kViaRelayedFence, kFenceOrder}) {
+    visible.Join(mine.clocks[relation]);
   }
+  for (const auto& instance : sc_order) {
+    if (instance.scope <= event.order.scope && instance.Contains(*block))
+      visible.Join(instance.value);
+  }
+  for (Scope scope : kScopes) {
+    if (scope > event.order.scope) break;
+    if (scope >= Scope::kGpu || block->grid->facts.AcquiresAt(scope))
+      sc_order.At(block, scope) = visible;
+  }
+  Update(event.lanes, [&](LaneGroup& group) { group.past.common.clocks[kFenceOrder] = visible; });
+}
+
+void WarpState::MemoryFence(const FenceEvent& event, ByInstance<Clock>* sc_order) {
+  const Order order = event.order;
+  if (Acquires(order.sem)) AcquireFence(event);
+  if (Releases(order.sem)) {
+    const Epoch epoch = Tick();
+    if (order.sem == Sem::kSeqCst && sc_order) OrderScFence(event, epoch, *sc_order);
+    Update(event.lanes, [&](LaneGroup& group) {
+      ThreadPast& past = group.past;
+      if (order.sem == Sem::kSeqCst) {
+        ThreadPast bare{{past.common.clocks, {}, {}}, past.actors, past.own, {}};
+        ScFences& fences = past.sc_fences.Mutable();
+        fences.block = block;
+        SetUpTo(fences.snapshots, order.scope, Counted<ThreadPast>(bare.Until(epoch.time)));
+      }
+      Counted<ThreadPast> snapshot(past.Until(epoch.time));
+      ReleaseFences& fences = group.fences.Mutable();
+      if (IsRestricted(event)) {
+        fences.restricted = snapshot;
+      } else {
+        SetUpTo(fences.snapshots, order.scope, snapshot);
+      }
+    });
+  }
+  Coalesce();
 }
 
 void WarpState::ProxyFence(const FenceEvent& event) {
-  Stamp stamp = Tick();
-  bool async = event.order.proxy == Proxy::kAsync;
-  Space space = event.inst.space;
-  bool applies[Knowledge::kFences] = {
-      async && space != Space::kGlobal,
-      async && (space == Space::kGlobal || space == Space::kGeneric),
-      event.order.proxy == Proxy::kAlias};
-  Update(event.lanes, [&](View& view) {
-    Clock past = view.knowledge.known;
-    past.Raise(stamp, event.lanes);
-    for (int fence = 0; fence < Knowledge::kFences; ++fence) {
-      if (applies[fence]) view.knowledge.proxied[fence].Join(past);
+  const Proxy proxy = event.order.proxy;
+  const Space space = event.inst.space;
+  const bool own_cta_only =
+      proxy == Proxy::kAsync && space == Space::kShared && block->grid->has_clusters;
+  const std::pair<Relation, bool> effects[] = {
+      {kAsyncShared, proxy == Proxy::kAsync && space != Space::kGlobal && !own_cta_only},
+      {kAsyncGlobal,
+       proxy == Proxy::kAsync && (space == Space::kGlobal || space == Space::kGeneric)},
+      {kAlias, proxy == Proxy::kAlias},
+      {kTensorMap, proxy == Proxy::kTensorMap && Releases(event.order.sem)}};
+  const Time now = Tick().time;
+  Update(event.lanes, [&](LaneGroup& group) {
+    Clocks& clocks = group.past.common.clocks;
+    if (own_cta_only) {
+      Clocks past;
+      group.past.Publish(group.lanes, past, now);
+      clocks.async_in_cta.At(block, Scope::kCta).Join(Everything(past));
+    }
+    for (auto [fenced, applies] : effects) {
+      if (!applies) continue;
+      clocks[fenced].Join(Everything(clocks));
+      group.past.own[fenced] = group.past.own[kCausality];
+      group.past.own[fenced][0] = now;
     }
   });
 }
 
-void WarpState::Group(const GroupEvent& event) {
-  bool bulk = event.work == AsyncKind::kBulkGroup;
-  std::vector<Committed>& groups = bulk ? bulk_groups_ : copy_groups_;
-  if (event.kind == GroupEvent::kCommit) {
-    if (groups.size() == 2 * kGroupsKept) groups.erase(groups.begin(), groups.end() - kGroupsKept);
-    groups.push_back({event.lanes, Tick().time});
-    return;
-  }
-  for (Mask rest = event.lanes; rest;) {
-    // The lanes that committed the same groups as the first are served together.
-    Mask lane = Bit(FirstLane(rest)), alike = rest;
-    uint32_t skip = event.keep;
-    auto group = std::find_if(groups.rbegin(), groups.rend(), [&](const Committed& group) {
-      alike &= group.lanes & lane ? group.lanes : ~group.lanes;
-      return group.lanes & lane && skip-- == 0;
-    });
-    rest &= ~alike;
-    if (group == groups.rend()) continue;
-    Complete(bulk ? Strand::kBulkRead : Strand::kCopy, group->time, alike);
-    if (bulk && event.kind == GroupEvent::kWait) Complete(Strand::kBulkWrite, group->time, alike);
-  }
+std::span<const Strand> WarpState::StrandsOf(const GroupEvent& event) {
+  static constexpr Strand kStrands[] = {Strand::kCopy, Strand::kWgmma, Strand::kBulkRead,
+                                        Strand::kBulkWrite};
+  if (event.work != AsyncKind::kBulkGroup) return {kStrands + (event.work == AsyncKind::kWgmma), 1};
+  return {kStrands + 2, event.kind == GroupEvent::kWaitRead ? 1u : 2u};
 }
 
-void WarpState::Complete(Strand strand, Time until, Mask lanes) {
-  Stamp stamp{strands_[static_cast<int>(strand)], until};
-  if (!stamp.actor) return;
-  Update(lanes, [&](View& view) { view.knowledge.known.Raise(stamp, lanes); });
-  flow.executed.Raise(stamp, lanes);
+Vector<WarpState::Committed>& WarpState::CommitsOf(AsyncKind kind) {
+  return commits_[static_cast<int>(kind) - static_cast<int>(AsyncKind::kCopy)];
+}
+
+void WarpState::Commit(const GroupEvent& event) {
+  Vector<Committed>& commits = CommitsOf(event.work);
+  if (commits.size() == 2 * kCommitsKept)
+    commits.erase(commits.begin(), commits.end() - kCommitsKept);
+  commits.push_back({event.lanes, Tick().time});
+}
+
+WarpState::Committed WarpState::FindGroup(const GroupEvent& event, Mask lanes) {
+  // The lanes that committed the same groups as the first are served together.
+  const Vector<Committed>& commits = CommitsOf(event.work);
+  const Mask first = Bit(FirstLane(lanes));
+  uint32_t skip = event.keep;
+  const auto group = std::find_if(commits.rbegin(), commits.rend(), [&](const Committed& commit) {
+    lanes &= commit.lanes & first ? commit.lanes : ~commit.lanes;
+    return commit.lanes & first && skip-- == 0;
+  });
+  return {lanes, group == commits.rend() ? 0 : group->time};
+}
+
+void WarpState::Complete(Strand strand, Epoch epoch, Mask lanes) {
+  const int index = static_cast<int>(strand);
+  Update(lanes, [&](LaneGroup& group) {
+    if (index >= kLaneStrands) return group.past.common.clocks[kCausality].Raise(epoch);
+    group.past.actors[index] = epoch.actor;
+    Time& own = group.past.own[kCausality][index];
+    own = std::max(own, epoch.time);
+  });
+  execution.executed.Raise(epoch, lanes);
 }
 
 }  // namespace sim::race

@@ -1,181 +1,112 @@
-// What each thread knows to have happened before it.
+// The past of each running thread, and what fences, waits and acquires add to it.
 #pragma once
 
-#include <functional>
-#include <map>
+#include <optional>
+#include <unordered_map>
 
-#include "analysis/race/clock.h"
-#include "machine/machine.h"
+#include "analysis/race/release.h"
+#include "machine/observer.h"
 
 namespace sim::race {
 
-// An entry for this actor says that a clock lacks some edges, which were too many to follow.
-constexpr Stamp kIncomplete{0, 1};
-// A GPU is an actor whose events are the ends of its launches.
-constexpr Actor DeviceActor(int device) { return 1 + device; }
-
-// Causality order. It travels only through release and acquire patterns and barriers.
-struct Knowledge {
-  enum Fence { kAsyncShared, kAsyncGlobal, kAlias, kFences };
-  Clock known;
-  std::array<Clock, kFences> proxied;  // The part of `known` that each proxy fence has followed.
-
-  // The part that a fence.sc has performed for the GPU, and for the system. Any strong write that
-  // follows releases it, in whichever thread: `__threadfence(); __syncthreads();` relies on that.
-  std::array<Clock, 2> performed;
-
-  void Join(const Knowledge& other) {
-    known.Join(other.known);
-    for (int i = 0; i < 2; ++i) performed[i].Join(other.performed[i]);
-    JoinProxied(other);
-  }
-  void JoinProxied(const Knowledge& other) {
-    for (int i = 0; i < kFences; ++i) proxied[i].Join(other.proxied[i]);
-  }
-  bool operator==(const Knowledge&) const = default;
-};
-
-// Execution order, kept by warp. It travels through relaxed signals too. It makes no ordinary write
-// visible, but it orders tensor memory, finished asynchronous reads and the phases of barriers.
-struct Flow {
-  Clock executed;
-  Clock fenced;  // What a tcgen05.fence::before_thread_sync has followed.
-
-  void Join(const Flow& other) {
-    executed.Join(other.executed);
-    fenced.Join(other.fenced);
-  }
-  // Whether `stamp` is not known to be concurrent.
-  bool MayFollow(Stamp stamp) const { return executed.Has(stamp) || executed.Has(kIncomplete); }
-};
-
-template <class T>
-struct ByScope {
-  std::array<T, 4> items;
-  T& operator[](Scope scope) { return items[static_cast<int>(scope) - 1]; }
-  const T& operator[](Scope scope) const { return items[static_cast<int>(scope) - 1]; }
-};
-constexpr Scope kScopes[] = {Scope::kCta, Scope::kCluster, Scope::kGpu, Scope::kSys};
-
-// What a release hands over: `knowledge`, and the releasing lane's own events up to `time`.
-struct Offer {
-  Knowledge knowledge;
-  Time time = 0;
-  bool inherited = false;  // It holds what another thread's fence.sc performed.
-  explicit operator bool() const { return time || inherited; }
-};
-// The latest release that reaches a thread at each distance.
-using Offers = Counted<ByScope<Offer>>;
-
-// Lanes of one warp that know the same. Each also knows its own past.
-struct View {
+// Lanes of one warp whose state is the same.
+struct LaneGroup {
   Mask lanes;
-  Knowledge knowledge;
-  Offers fenced;  // By release fences, for the strong writes that follow them.
-
-  // What a strong write by these lanes at `time` releases.
-  Offers Release(Order order, Time time) const;
+  ThreadPast past;
+  Counted<ReleaseFences> fences;
+  Counted<ByScope<Past>> unacquired;  // What strong reads have observed, for an acquire fence.
 };
 
-// A launch and a CTA, as far as the record of an access needs them. They outlive the real ones.
-struct Grid {
-  const Kernel& kernel;
-  int device;
-  Time serial;  // Among the launches of its GPU.
-  Dim3 block;
-  Clock start;
-  std::map<const Inst*, bool> uses_result_first{};  // Of each tcgen05.ld that was asked about.
-};
-struct Block {
-  Counted<Grid> grid;
-  Dim3 id;
-  uint64_t cluster;
-  bool retired = false;
+// A strong read or a wait by some lanes, and the writes that it has observed.
+struct Observation {
+  const Inst* inst = nullptr;
+  Mask lanes = 0;
+  Order order;
+  Counted<ReleaseSequence> sequence;
+  // The rest is for a location in memory.
+  const uint8_t* storage = nullptr;
+  uint64_t location = 0;
+  uint32_t head = 0;    // Where the sequence starts, among the location's writes.
+  bool returns = true;  // A red observes, but forms no acquire pattern (ISA 8.11.1).
 };
 
-// The narrowest scope that holds both.
-Scope Distance(const Block& a, const Block& b);
-
-constexpr bool Releases(Sem sem) { return sem >= Sem::kRelease; }
-constexpr bool Acquires(Sem sem) { return sem == Sem::kAcquire || sem >= Sem::kAcqRel; }
-
-// The sequences in which a warp's accesses complete. All are numbered by the warp's time.
-enum class Strand : uint8_t {
-  kThread,
-  kCopy,
-  kBulkRead,
-  kBulkWrite,
-  kTensor,
-  kTensorLoad,
-  kTensorStore,
-  kAlone,  // An operation that signals an mbarrier, in no order with others. It has its own actor.
+// A lane's last strong read.
+struct LastPoll {
+  uint32_t record = 0, version = 0;
+  uint64_t location = 0, sweeps = 0;
 };
 
 struct CtaState;
 
-struct WarpState {
-  WarpState(CtaState& cta, Actors& actors, const Knowledge& start);
+class WarpState {
+ public:
+  WarpState(CtaState& cta, const Counted<Block>& block, Actors& actors, const Past& start);
 
   CtaState& cta;
+  const Counted<Block> block;
   Time time = 1;
-  std::vector<View> views;
-  Flow flow;
-  Flow after_fence;  // `flow` at the last tcgen05.fence::after_thread_sync.
-
-  // What strong reads have seen released, by distance, for an acquire fence to take.
-  ByScope<Knowledge> seen;
-  const Inst* seen_by = nullptr;
-  bool seen_is_news = false;         // Since the warp last came to a CTA barrier.
-  const uint8_t* seen_at = nullptr;  // The flag of the last strong read.
-
-  // A poll whose edges have not been followed yet. `CatchUp` must precede the warp's other events.
-  struct Poll {
-    const Inst* inst = nullptr;
-    const uint8_t* flag = nullptr;
-    Mask lanes = 0;
-    std::function<Knowledge()> follow;
-
-    // Whether a strong read of `at` by `agent` sees all that this poll saw, and takes as much.
-    bool SupersededBy(const Agent& agent, const uint8_t* at) const {
-      if (at != flag) return false;
-      if (inst == &agent.inst) return true;
-      return !Acquires(inst->order.sem) && lanes == Bit(agent.lane);
-    }
-  } poll;
-  void CatchUp() {
-    if (!poll.flag) return;
-    Learn(poll.lanes, poll.follow());
-    poll = {};
-  }
-
+  Vector<LaneGroup> groups;
+  ExecutionOrder execution;
+  ExecutionOrder after_fence;  // `execution` at the last tcgen05.fence::after_thread_sync.
   Mask exited = 0;
+  Counted<std::array<LastPoll, kWarpSize>> last_polls;
 
   Actor actor() const { return strands_[0]; }
   Actor ActorOf(Strand strand);
-  // Ends the current event: what follows is not covered by the stamp returned.
-  Stamp Tick() { return {actor(), time++}; }
-  const View& ViewOf(int lane) const;
+  // Ends the current epoch: what follows is not covered by the one returned.
+  Epoch Tick() { return {actor(), time++}; }
+  const LaneGroup& GroupOf(int lane) const;
 
-  // Applies `change` to what `lanes` know.
+  // Applies `change` to the state of `lanes`.
   template <class Change>
   void Update(Mask lanes, Change change) {
     Split(lanes);
-    for (View& view : views) {
-      if (view.lanes & lanes) change(view);
+    for (LaneGroup& group : groups) {
+      if (group.lanes & lanes) change(group);
+    }
+  }
+  // Merges the groups that updates have made equal.
+  void Coalesce();
+  void Learn(Mask lanes, const Past& past);
+  // Adds the past of `lanes`, up to `epoch`, to `into`.
+  void Publish(Mask lanes, Epoch epoch, Past& into) const;
+  void Publish(Epoch epoch, ExecutionOrder& into) const;
+  // `lanes` leave a barrier at which they arrived themselves, and so `past` contains their own.
+  void Leave(Mask lanes, const Past& past);
+
+  // The patterns that a strong write by `group` at `epoch` ends.
+  Release MakeRelease(const LaneGroup& group, Order order, Epoch epoch) const;
+  // Forms the acquire patterns that `observation` ends, and keeps the rest for later ones.
+  void Acquire(const Observation& observation);
+  // Each poll of a counter observes all that the last one did. Acquiring only for the poll that
+  // ends the loop keeps the cost of a grid's barrier linear in the grid.
+  void AcquireLater(Observation observation);
+  // Must precede the warp's other events, unless they repeat the poll.
+  void CatchUp();
+  bool Repeats(const Inst& inst, const uint8_t* storage) const {
+    return deferred_.inst == &inst && deferred_.storage == storage;
+  }
+  bool behind() const { return deferred_.inst != nullptr; }
+
+  // `sc_order` is what the fence.sc before this one have ordered, if loads can be stale.
+  void MemoryFence(const FenceEvent& event, ByInstance<Clock>* sc_order);
+  void ProxyFence(const FenceEvent& event);
+  void Commit(const GroupEvent& event);
+  // Calls `completed(epoch, lanes)` for each part of a strand that the wait completes.
+  template <class Completed>
+  void Wait(const GroupEvent& event, WarpState& issuer, Completed completed) {
+    for (Mask rest = event.lanes; rest;) {
+      const auto [lanes, until] = issuer.FindGroup(event, rest);
+      rest &= ~lanes;
+      for (Strand strand : StrandsOf(event)) {
+        const Epoch epoch{issuer.strands_[static_cast<int>(strand)], until};
+        if (!epoch.actor || !until) continue;
+        Complete(strand, epoch, lanes);
+        completed(epoch, lanes);
+      }
     }
     Coalesce();
   }
-  void Learn(Mask lanes, const Knowledge& knowledge);
-  // Adds to `into` all that `lanes` know, and their own events up to `stamp`.
-  void Publish(Mask lanes, Stamp stamp, Knowledge& into) const;
-  void Publish(Stamp stamp, Flow& into) const;
-  // Every lane learns what the others know, apart from their own pasts.
-  void Pool();
-  void Synchronize(Mask lanes);
-
-  void Fence(const FenceEvent& event);
-  void Acquire(Mask lanes, Scope scope, const ByScope<Knowledge>& from);
-  void Group(const GroupEvent& event);
   void Retire();
 
  private:
@@ -184,24 +115,37 @@ struct WarpState {
     Time time;
   };
 
+  static std::span<const Strand> StrandsOf(const GroupEvent& event);
+  Vector<Committed>& CommitsOf(AsyncKind kind);
+  // Some of `lanes`, and the time of the newest group that the wait completes for them, or zero.
+  Committed FindGroup(const GroupEvent& event, Mask lanes);
+  void Complete(Strand strand, Epoch epoch, Mask lanes);
   void Split(Mask lanes);
-  void Coalesce();
-  void MemoryFence(const FenceEvent& event);
-  void ProxyFence(const FenceEvent& event);
-  void Complete(Strand strand, Time until, Mask lanes);
+  // Returns whether something was released that the observation's own order does not acquire.
+  bool Take(const Observation& observation, Mask lanes, Order order);
+  void AcquireFence(const FenceEvent& event);
+  void OrderScFence(const FenceEvent& event, Epoch epoch, ByInstance<Clock>& sc_order);
 
   Actors& actors_;
   std::array<Actor, static_cast<int>(Strand::kAlone)> strands_{};
-  std::vector<Committed> copy_groups_, bulk_groups_;
+  std::array<Vector<Committed>, 3> commits_;
+  Observation deferred_;
+  // By location. A strong read and a later acquire of one location are a pattern too.
+  std::unordered_map<uint64_t, Vector<Observation>> awaiting_acquire_;
 };
 
-// An asynchronous operation knows what its thread knew when it issued it.
+// An asynchronous operation follows what its thread followed when it issued it (ISA 8.9.1.1).
 struct OpState {
   WarpState* warp;
   Strand strand;
-  Stamp stamp;
-  Knowledge knowledge;
-  Flow flow, after_fence;
+  Epoch epoch;
+  Vector<LaneGroup> groups;
+  ExecutionOrder execution, after_fence;
+  // An operation of `Strand::kAlone` has a lane for each CTA that it writes: that of its rank.
+  // These have been written and not yet signalled.
+  Mask unsignalled = 0;
+
+  const LaneGroup& GroupOf(int lane) const;
 };
 
 }  // namespace sim::race

@@ -9,42 +9,17 @@ namespace {
 constexpr size_t kMostFindingsPerRule = 8;
 
 constexpr Rule kExitedCta{
-    "exited-cta", Severity::kError,
-    "End the kernel with a cluster barrier, or wait for every remote arrival."};
-
+    "exited-cta", "End the kernel with a cluster barrier, or wait for every remote arrival."};
 constexpr Rule kStoreInFlight{
-    "exited-cta", Severity::kWarning,
+    idiom::kExitUnderBulkStore,
     "Put cp.async.bulk.commit_group and wait_group.read before the exit."};
-
-bool AnyFollows(const CtaState& cta, Stamp stamp) {
-  return std::ranges::any_of(cta.warps, [&](auto& warp) { return warp->flow.MayFollow(stamp); });
-}
-
-void ForgetOrderedVisitors(CtaState& cta) {
-  std::erase_if(cta.visitors, [&](const Mark& visit) { return AnyFollows(cta, visit.stamp); });
-}
 
 }  // namespace
 
-std::string_view ScopeName(Scope scope) {
-  constexpr std::string_view kNames[] = {"weak", ".cta", ".cluster", ".gpu", ".sys"};
-  return kNames[static_cast<int>(scope)];
-}
-
-bool Source::Follows(const Mark& mark) const {
-  Actor actor = mark.stamp.actor;
-  if (actor == warp.actor()) return !op || mark.stamp.time <= op->stamp.time;
-  return (op && actor == op->stamp.actor) || flow().MayFollow(mark.stamp);
-}
-
-World::World(Machine& machine)
-    : machine(machine),
-      actors(DeviceActor(machine.config.devices)),
-      streams(machine.config.devices) {}
-
-CtaState& World::Of(const Cta& cta) {
-  if (!last_cta_ || &last_cta_->cta != &cta) last_cta_ = ctas.at(&cta).get();
-  return *last_cta_;
+Event EventOf(const Record& record, Mask lanes) {
+  const bool by_lane = !record.collective && record.strand <= Strand::kCopy;
+  return {record.epoch, record.block, record.inst, record.warp,
+          by_lane ? FirstLane(lanes) : record.lane};
 }
 
 WarpState& World::Of(const Warp& warp) {
@@ -53,12 +28,10 @@ WarpState& World::Of(const Warp& warp) {
   return state;
 }
 
-Source World::Of(const Agent& agent, const uint8_t* polled) {
-  auto op = agent.op ? ops.find(agent.op) : ops.end();
+Source World::Of(const Agent& agent) {
+  const auto op = agent.op ? ops.find(agent.op) : ops.end();
   if (op != ops.end()) return {agent, *op->second.warp, &op->second};
-  WarpState& warp = *Of(agent.warp.cta).warps[agent.warp.index];
-  if (!polled || !warp.poll.SupersededBy(agent, polled)) warp.CatchUp();
-  return {agent, warp, nullptr};
+  return {agent, Of(agent.warp), nullptr};
 }
 
 Shadow& World::ShadowOf(const Ref& ref) {
@@ -69,88 +42,173 @@ Shadow& World::ShadowOf(const Ref& ref) {
   return *last_buffer_.second;
 }
 
+// ISA 8.9.4, API synchronization.
+void World::Begin(const Launch& launch) {
+  Past start;
+  for (uint64_t predecessor : launch.predecessors) {
+    if (const Past* end = EndOf(predecessor)) start.Join(*end);
+  }
+  const auto primary = launches_.find(launch.primary);
+  if (primary != launches_.end()) start.Join(primary->second.start);
+  Epoch end{0, 1};
+  end.actor = actors.Take(end.time);
+  CodeFacts& facts = facts_.try_emplace(launch.kernel.get(), *launch.kernel).first->second;
+  const Counted<Grid> grid(Grid{facts, launch.device, launch.block, launches_.size() + 1, end,
+                                start.clocks[kCausality], launch.primary != 0,
+                                launch.cluster.Count() > 1});
+  std::erase_if(latest_launches_,
+                [&](uint64_t other) { return grid->start.Has(launches_[other].grid->end); });
+  for (uint64_t other : latest_launches_)
+    grid->overlapped = launches_[other].grid->overlapped = true;
+  latest_launches_.insert(launch.id);
+  launches_[launch.id] = {grid, start, start};
+}
+
+void World::End(const Launch& launch) {
+  LaunchState& state = launches_.at(launch.id);
+  if (const Past* primary = EndOf(launch.primary)) state.end.Join(*primary);
+  Clocks& clocks = state.end.clocks;
+  clocks[kCausality].Raise(state.grid->end);
+  // Whole launches are found in `kCausality` alone. The others matter only for single events.
+  if (!state.grid->overlapped) return;
+  for (int relation = kCausality + 1; relation < kProxyRelations; ++relation)
+    clocks[relation] = clocks[kCausality];
+}
+
+const Past* World::EndOf(uint64_t launch) const {
+  const auto state = launches_.find(launch);
+  return state == launches_.end() ? nullptr : &state->second.end;
+}
+
 void World::Start(Cta& cta) {
-  const Counted<Grid>& grid = streams[cta.launch.device].grid;
-  auto state = std::make_unique<CtaState>(cta, Counted<Block>({grid, cta.id, cta.cluster.index}));
-  // The boundary between launches orders every proxy.
-  Knowledge start{grid->start, {}, {}};
-  if (streams.size() > 1) start.proxied.fill(grid->start);
+  const LaunchState& launch = launches_.at(cta.launch.id);
+  auto state =
+      std::make_unique<CtaState>(cta, Counted<Block>({launch.grid, cta.id, cta.cluster.index}));
   for (size_t i = 0; i < cta.warps.size(); ++i) {
-    state->warps.push_back(std::make_unique<WarpState>(*state, actors, start));
+    const WarpState& warp = *state->warps.emplace_back(
+        std::make_unique<WarpState>(*state, state->block, actors, launch.start));
+    state->starts.push_back({warp.actor(), warp.time});
   }
   ctas[&cta] = std::move(state);
 }
 
 void World::Retire(Cta& cta) {
   CtaState& state = Of(cta);
+  LaunchState& launch = launches_.at(cta.launch.id);
   for (auto& warp : state.warps) {
+    // A launch's end follows all of its own events, so only what it acquired from others is new.
+    if (launch.grid->overlapped) {
+      warp->CatchUp();
+      for (const LaneGroup& group : warp->groups) launch.end.Join(group.past.common);
+    }
     warp->Retire();
-    if (streams.size() == 1) continue;
-    for (const View& view : warp->views)
-      streams[cta.launch.device].known.Join(view.knowledge.known);
   }
-  state.shared.Clear(history);
-  state.tensor.Clear(history);
+  state.shared.Clear(lists);
+  state.tensor.Clear(lists);
   state.block->retired = true;
   last_cta_ = nullptr;
   ctas.erase(&cta);
 }
 
-void World::Collect() {
-  std::vector<Shadow*> shadows;
-  for (auto& [allocation, shadow] : buffers) shadows.push_back(&shadow);
-  for (auto& [cta, state] : ctas) shadows.insert(shadows.end(), {&state->shared, &state->tensor});
-  history.Collect(shadows, actors);
+void World::SweepIfDue() {
+  if (!records.Due(actors)) return;
+  std::vector<bool> live(records.size());
+  size_t work = lists.Mark(live);
+  for (auto& [allocation, shadow] : buffers) work += shadow.Mark(live);
+  for (auto& [cta, state] : ctas) work += state->shared.Mark(live) + state->tensor.Mark(live);
+  records.Sweep(live, work, actors);
+  ++sweeps;
 }
 
-void World::Visit(const Source& source, Stamp stamp, CtaState& owner) {
+bool World::MayFollow(const ExecutionOrder& order, Epoch epoch) {
+  if (order.executed.Has(epoch)) return true;
+  if (!order.executed.Has(ExecutionOrder::kIncomplete)) return false;
+  machine.notes.insert(
+      "some warps use the results of relaxed atomics whose lanes go to many places; those warps "
+      "were "
+      "not checked for lapped phases, surplus arrivals, lost signals or early exits");
+  return true;
+}
+
+bool World::Follows(const Source& source, const Event& event) {
+  const Actor actor = event.epoch.actor;
+  if (actor == source.warp.actor()) return !source.op || event.epoch.time <= source.op->epoch.time;
+  return (source.op && actor == source.op->epoch.actor) ||
+         MayFollow(source.execution(), event.epoch);
+}
+
+bool World::AnyWarpMayFollow(const CtaState& cta, Epoch epoch) {
+  const auto follows = [&](auto& warp) { return warp->execution.executed.Has(epoch); };
+  const auto may_follow = [&](auto& warp) { return MayFollow(warp->execution, epoch); };
+  return std::ranges::any_of(cta.warps, follows) || std::ranges::any_of(cta.warps, may_follow);
+}
+
+void World::PruneRemoteAccesses(CtaState& cta) {
+  std::erase_if(cta.remote_accesses,
+                [&](const Event& access) { return AnyWarpMayFollow(cta, access.epoch); });
+}
+
+void World::AddRemoteAccess(const Source& source, Epoch epoch, CtaState& owner) {
   if (&owner == &source.warp.cta) return;
-  Mark visit = source.Now();
-  visit.stamp = stamp;
-  if (!owner.visitors.empty() && owner.visitors.back().stamp.actor == stamp.actor) {
-    if (owner.visitors.back().stamp.time < stamp.time) owner.visitors.back() = visit;
+  Event access = source.Now();
+  access.epoch = epoch;
+  std::vector<Event>& accesses = owner.remote_accesses;
+  if (!accesses.empty() && accesses.back().epoch.actor == epoch.actor) {
+    if (accesses.back().epoch.time < epoch.time) accesses.back() = access;
     return;
   }
-  if (owner.visitors.size() >= owner.visitors_allowed) {
-    ForgetOrderedVisitors(owner);
-    owner.visitors_allowed = 2 * owner.visitors.size() + kWarpSize;
+  if (accesses.size() >= owner.prune_remote_at) {
+    PruneRemoteAccesses(owner);
+    owner.prune_remote_at = 2 * accesses.size() + kWarpSize;
   }
-  owner.visitors.push_back(visit);
+  accesses.push_back(access);
 }
 
 void World::CheckExit(CtaState& cta) {
   for (const auto& [warp, store] : cta.bulk_stores) {
-    if (AnyFollows(cta, store.stamp) || !Fresh(kStoreInFlight, *store.inst)) continue;
-    Report(kStoreInFlight, *store.inst,
+    if (AnyWarpMayFollow(cta, store.epoch) || !Fresh(kStoreInFlight, *store.inst)) continue;
+    Report(kStoreInFlight, store,
            Str(Name(store), " reads shared memory, and nothing keeps its CTA from exiting first"));
   }
-  ForgetOrderedVisitors(cta);
-  for (const Mark& visit : cta.visitors) {
-    if (!Fresh(kExitedCta, *visit.inst)) continue;
-    Report(kExitedCta, *visit.inst,
-           Str(Name(visit), " targets the memory of ", Describe(cta.cta),
+  PruneRemoteAccesses(cta);
+  for (const Event& access : cta.remote_accesses) {
+    if (!Fresh(kExitedCta, *access.inst)) continue;
+    Report(kExitedCta, access,
+           Str(Name(access), " targets the memory of ", Describe(cta.cta),
                ", and nothing keeps that CTA from exiting first"));
   }
 }
 
 bool World::Fresh(const Rule& rule, const Inst& inst) {
   if (!asked_.emplace(&inst, &rule).second) return false;
-  std::set<std::string>& places = reported_[&rule];
-  return places.size() < kMostFindingsPerRule && places.insert(Where(inst)).second;
+  const Origin& origin = *inst.origin;
+  const std::pair<const void*, int> place{
+      origin.file.empty() ? static_cast<const void*>(&inst) : origin.file.data(), origin.line};
+  auto& places = reported_[&rule];
+  if (places.size() < kMostFindingsPerRule) return places.insert(place).second;
+  if (!places.contains(place) && !rule.is_note()) {
+    machine.notes.insert(Str("more lines break the rule ", rule.name, " than the ",
+                             kMostFindingsPerRule, " that are listed"));
+  }
+  return false;
 }
 
-void World::Report(const Rule& rule, const Inst& inst, std::string message) {
-  // The core may have reported the same, where the schedule showed it.
-  if (rule.severity == Severity::kError && !machine.FirstReport(rule.name, inst)) return;
-  machine.findings.push_back(MakeFinding(inst, rule.name, message, rule.fix));
-  machine.findings.back().downgraded = rule.severity == Severity::kWarning;
+void World::Report(const Rule& rule, const Event& at, std::string message) {
+  // The machine may have reported the same, where the schedule showed it.
+  if (!rule.idiom && !machine.FirstReport(rule.name, *at.inst)) return;
+  Finding finding = MakeFinding(*at.inst, rule.name, std::move(message), rule.fix);
+  finding.site = {at.block->grid->device, at.block->id, at.warp, machine.steps};
+  if (rule.idiom) Downgrade(finding, *rule.idiom);
+  machine.findings.push_back(std::move(finding));
 }
 
-std::string World::Name(const Mark& mark) const {
-  const Grid& grid = *mark.block->grid;
-  return Str(mark.inst->origin->opcode, " by thread ",
-             grid.block.At(mark.warp * kWarpSize + mark.lane), " of block ", mark.block->id,
-             streams.size() > 1 ? Str(" on GPU ", grid.device) : "");
+std::string World::NameThread(const Block& block, int warp, int lane) const {
+  return Str("thread ", block.grid->block.At(warp * kWarpSize + lane), " of block ", block.id,
+             machine.config.devices > 1 ? Str(" on GPU ", block.grid->device) : "");
+}
+
+std::string World::Name(const Event& event) const {
+  return Str(event.inst->origin->opcode, " by ", NameThread(*event.block, event.warp, event.lane));
 }
 
 }  // namespace sim::race

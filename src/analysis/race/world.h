@@ -1,152 +1,187 @@
-// What the detector keeps from one synchronization of the host to the next.
+// What the detector keeps until the host has waited for every launch.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <set>
 #include <unordered_map>
 
+#include "analysis/race/edges.h"
 #include "analysis/race/shadow.h"
+#include "machine/machine.h"
 
 namespace sim::race {
 
-enum class Severity { kError, kWarning };
-
-// One kind of fault. Several may share a name, and differ in severity or in their fix.
+// One kind of fault. Several may share a rule of the catalogue, and differ in their fix or idiom.
 struct Rule {
   const char* name;
-  Severity severity;
   const char* fix;
+  const Idiom* idiom = nullptr;
+
+  constexpr Rule(const char* name, const char* fix) : name(name), fix(fix) {}
+  constexpr Rule(const Idiom& idiom, const char* fix = "")
+      : name(idiom.rule), fix(fix), idiom(&idiom) {}
+  bool is_note() const { return idiom && idiom->grade == Idiom::kNote; }
 };
 
 // A past event, for a check of order and for its message.
-struct Mark {
-  Stamp stamp;
+struct Event {
+  Epoch epoch;
   Counted<Block> block;
   const Inst* inst = nullptr;
   int warp = 0, lane = 0;
   explicit operator bool() const { return inst != nullptr; }
 };
+// `lanes` are those of an entry of `record`.
+Event EventOf(const Record& record, Mask lanes);
 
-// What the arrivals at a barrier hand to those who wait.
-struct Gate {
-  Knowledge near;
-  Knowledge far;  // From other CTAs: only a wait with cluster scope takes it.
-  Flow flow;
-};
-
-// A CTA's named barrier, or a cluster's barrier.
+// A CTA's named barrier.
 struct BarrierState {
-  Gate open, passed;
-  uint32_t threads = 0;                    // That have arrived in this round.
-  std::vector<Mark> arrivals, previously;  // Of this round and the last.
-  uint32_t unwaited = 0;                   // Warps that arrived and did not wait, a bit each.
+  uint64_t id = 0;
+  Past arrived, completed;  // Of this round and the last.
+  ExecutionOrder executed, completed_execution;
+  std::vector<Event> arrivals, previous_arrivals;
+  std::array<Mask, 32> lanes{};  // Of each warp, that have arrived in this round.
+  uint32_t unwaited = 0;         // Warps that have not waited since they last arrived.
+  bool repeated = false, previous_repeated = false;  // A warp was counted twice.
 };
 
-struct MBarrierState {
-  Mark init;
+// What the arrivals at an mbarrier or a cluster barrier hand to those who wait.
+struct Phase {
+  Counted<ReleaseSequence> sequence;
+  Clocks unreleased;  // What policy lets a waiter count on, whatever the semantics.
+};
+struct SplitBarrier {
+  uint64_t id = 0;
+  Phase open, completed;
+};
+
+struct MBarrierState : SplitBarrier {
+  Event init;
   bool init_fenced = false;
-  Gate open, passed;
-  Mark latest;                   // The last arrival or complete_tx.
-  std::array<Mark, 2> closers;   // What completed the last phase, and the one before.
-  std::vector<Mark> waiters;     // The warps that have seen the last phase complete.
-  uint64_t awaited = 0;          // One more than the last phase that a wait saw.
-  bool used = false;             // Whether anyone has waited.
-  std::pair<Mark, Mark> strays;  // A signal and a closer in no order, kept until someone waits.
+  Event latest;                       // The last arrival or complete_tx.
+  std::array<Event, 2> completers;    // What completed the last phase, and the one before.
+  std::vector<Event> waiters;         // The warps that have seen the last phase complete.
+  std::vector<Event> users;           // The last use by each warp.
+  uint64_t awaited = 0;               // One more than the last phase that a wait saw.
+  bool used = false;                  // Whether anyone has waited.
+  std::pair<Event, Event> ambiguous;  // A signal and a completer in no order, until someone waits.
 };
 
 struct TensorBlock {
   uint32_t column;
-  Mark alloc;  // Empty while only the peer has allocated it.
+  Event alloc;  // Empty while only the peer has allocated it.
   bool freed = false;
 };
 
-// A signal that ordered execution and released nothing, to name in a message.
-struct WeakLink {
-  const Inst* signal = nullptr;
-  Scope needed = Scope::kNone;
-  bool too_narrow = false;
+// A tensor map as it was last acquired, and the first fence of each warp that acquired that.
+struct MapAcquires {
+  std::string bytes;
+  std::map<int, Event> fences;
 };
 
 struct CtaState {
   Cta& cta;
   Counted<Block> block;
   std::vector<std::unique_ptr<WarpState>> warps{};
+  std::vector<Epoch> starts{};  // Each warp's first.
   Shadow shared{}, tensor{};
   std::map<uint32_t, BarrierState> barriers{};
-  std::unordered_map<uint64_t, MBarrierState> mbarriers{};
+  SplitBarrier cluster_barrier{};  // In the CTA of rank 0.
+  std::map<uint64_t, MBarrierState> mbarriers{};
+  uint64_t mbarriers_begin = UINT64_MAX, mbarriers_end = 0;  // Around them all.
   std::vector<TensorBlock> tensor_blocks{};
-  std::vector<Mark> visitors{};  // Accesses by other CTAs, which must precede this one's exit.
-  size_t visitors_allowed = 0;
-  std::map<int, Mark> bulk_stores{};  // The last of each warp, whose read must precede it too.
-  WeakLink weak_link{};
-  // What warps had `seen` before a barrier. A fence.sc after it acquires that in any thread.
-  ByScope<Knowledge> relayed{};
+  std::deque<Epoch>
+      peer_stores{};  // Of a pair's address to this CTA, which its alloc has yet to await.
+  std::map<uint64_t, MapAcquires> acquired_maps{};
+  std::vector<Event> remote_accesses{};  // By other CTAs. They must precede this one's exit.
+  size_t prune_remote_at = 0;
+  std::map<int, Event> bulk_stores{};  // The last of each warp, whose read must precede it too.
 };
 
-struct Stream {
-  Counted<Grid> grid;  // The running launch.
-  Time launches = 0;
-  Clock known;  // What finished threads had learned of other GPUs.
+struct LaunchState {
+  Counted<Grid> grid;
+  Past start, end;
 };
 
 // Whoever sent an event: a thread, or its asynchronous operation.
 struct Source {
   const Agent& agent;
   WarpState& warp;
-  const OpState* op;
+  OpState* op;
 
-  const Knowledge& knowledge() const {
-    return op ? op->knowledge : warp.ViewOf(agent.lane).knowledge;
-  }
-  const Flow& flow() const { return op ? op->flow : warp.flow; }
-  Mark Now() const {
-    return {op ? op->stamp : Stamp{warp.actor(), warp.time}, warp.cta.block, &agent.inst,
+  const ExecutionOrder& execution() const { return op ? op->execution : warp.execution; }
+  Event Now() const {
+    return {op ? op->epoch : Epoch{warp.actor(), warp.time}, warp.block, &agent.inst,
             agent.warp.index, agent.lane};
   }
-  // Whether `mark` comes before this event in execution order, or in its warp's own order.
-  bool Follows(const Mark& mark) const;
 };
 
 class World {
  public:
-  explicit World(Machine& machine);
+  explicit World(Machine& machine) : machine(machine) {}
 
   Machine& machine;
   Actors actors;
-  History history;
-  std::vector<Stream> streams;
+  Records records;
+  Lists lists;
+  EdgeLog edges;
   std::unordered_map<const Cta*, std::unique_ptr<CtaState>> ctas;
   std::unordered_map<const AsyncOp*, OpState> ops;
   std::unordered_map<const Allocation*, Shadow> buffers;
+  bool weak_memory = false;
+  ByInstance<Clock> sc_order;  // What the fence.sc so far have ordered, if memory is weak.
+  uint64_t last_id = 0;        // Of a barrier or a location.
+  uint64_t sweeps = 0;         // Each may reuse the numbers of records.
 
-  CtaState& Of(const Cta& cta);
+  CtaState& Of(const Cta& cta) {
+    if (!last_cta_ || &last_cta_->cta != &cta) last_cta_ = ctas.at(&cta).get();
+    return *last_cta_;
+  }
   WarpState& Of(const Warp& warp);
-  // `polled` is the flag, if the agent's event is a strong read.
-  Source Of(const Agent& agent, const uint8_t* polled = nullptr);
+  Source Of(const Agent& agent);
   Shadow& ShadowOf(const Ref& ref);
+
+  void Begin(const Launch& launch);
+  void End(const Launch& launch);
+  // What follows the end of that launch. Null if the host has since waited for everything.
+  const Past* EndOf(uint64_t launch) const;
   void Start(Cta& cta);
   void Retire(Cta& cta);
-  void Collect();
+  void SweepIfDue();
+
+  // Whether `epoch` is in `order`, or may be. The second case leaves a note.
+  bool MayFollow(const ExecutionOrder& order, Epoch epoch);
+  // Whether `event` comes before `source`'s in execution order, or in its warp's own order.
+  bool Follows(const Source& source, const Event& event);
 
   // Notes that `source` has used memory or an mbarrier of `owner`.
-  void Visit(const Source& source, Stamp stamp, CtaState& owner);
+  void AddRemoteAccess(const Source& source, Epoch epoch, CtaState& owner);
   void CheckExit(CtaState& cta);
 
   // Whether to report `rule` at `inst`. Copies of a line that unrolling made count as one.
   bool Fresh(const Rule& rule, const Inst& inst);
-  void Report(const Rule& rule, const Inst& inst, std::string message);
+  void Report(const Rule& rule, const Event& at, std::string message);
   // "st.global.u32 by thread (3, 0, 0) of block (1, 0, 0)".
-  std::string Name(const Mark& mark) const;
-  // The same, with "at kernel.py:12".
-  std::string Cite(const Mark& mark) const { return Str(Name(mark), " at ", Where(*mark.inst)); }
+  std::string Name(const Event& event) const;
+  // "thread (3, 0, 0) of block (1, 0, 0)".
+  std::string NameThread(const Block& block, int warp, int lane) const;
+  // `Name`, with "at kernel.py:12".
+  std::string Cite(const Event& event) const {
+    return Str(Name(event), " at ", Where(*event.inst));
+  }
 
  private:
+  void PruneRemoteAccesses(CtaState& cta);
+  bool AnyWarpMayFollow(const CtaState& cta, Epoch epoch);
+
+  std::map<const Kernel*, CodeFacts> facts_;
+  std::unordered_map<uint64_t, LaunchState> launches_;
+  std::set<uint64_t> latest_launches_;  // Those that no other follows.
   CtaState* last_cta_ = nullptr;
   std::pair<const Allocation*, Shadow*> last_buffer_{};
   std::set<std::pair<const Inst*, const Rule*>> asked_;
-  std::map<const Rule*, std::set<std::string>> reported_;
+  std::map<const Rule*, std::set<std::pair<const void*, int>>> reported_;  // By source line.
 };
-
-std::string_view ScopeName(Scope scope);
 
 }  // namespace sim::race

@@ -10,10 +10,6 @@
 #include "program/kernel.h"
 
 namespace sim {
-namespace idiom {
-// The result of an fp8 wgmma is added at once, and ptxas inserts the wait.
-inline constexpr Idiom kUnawaitedPartialSum{"wgmma-wait", "Triton's max_num_imprecise_acc"};
-}  // namespace idiom
 namespace {
 
 // An access, and how many fences its warp had executed by then.

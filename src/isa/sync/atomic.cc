@@ -1,4 +1,6 @@
 // atom and red.
+#include "machine/atomic.h"
+
 #include "isa/transfer.h"
 
 namespace sim {
@@ -33,14 +35,15 @@ void RunAtomic(Warp& warp, const Inst& inst, Mask lanes) {
       Fail(agent, "address-space",
            Str(Describe(ref), " is not in global", a.count > 1 ? "" : " or shared", " memory"));
     }
-    const AccessKind kind = a.results ? AccessKind::kAtomic : AccessKind::kReduce;
     UInt128 old[8];
-    Update(agent, ref, size, kind, inst.order, [&](uint8_t* element) {
-      for (uint32_t i = 0; i < a.count; ++i, element += bytes) {
-        old[i] = LoadElement(element, bytes);
-        StoreElement(element, Updated(warp, inst, lane, i, old[i], global), bytes);
-      }
-    });
+    Atomically(agent, ref, size, a.results ? AccessKind::kAtomic : AccessKind::kReduce, inst.order,
+               [&](uint8_t* element) {
+                 for (uint32_t i = 0; i < a.count; ++i, element += bytes) {
+                   old[i] = LoadElement(element, bytes);
+                   StoreElement(element, Updated(warp, inst, lane, i, old[i], global), bytes);
+                 }
+                 return !a.compares || old[0] == GetWide(warp, inst.ops[a.results + 1], lane);
+               });
     for (uint32_t i = 0; i < a.results; ++i) SetWide(warp, inst.ops[i], lane, old[i]);
   }
 }
@@ -83,6 +86,7 @@ void DecodeAtomic(Decoder& d) {
   d.SrcVector(type, a.count);
   a.compares ? d.Src(type) : TakeCacheHint(d);
   d.Attach(a);
+  d.inst.traits.role = Role::kAtomic;
   d.inst.traits.polls = kReturns;
   d.inst.traits.counts = a.op == ReduceOp::kAdd || a.op == ReduceOp::kInc;
   d.inst.traits.update = a.compares                                 ? UpdateOp::kCompareAndSwap

@@ -18,9 +18,9 @@ Form FormOf(const Inst& inst) { return static_cast<Form>(inst.mode & ~kAligned);
 enum Meeting : uint64_t { kWarpSync = 0xBA220000, kClusterArrive, kClusterWait, kCtaBarrier };
 
 void Notify(Warp& warp, const Party& party, BarrierEvent::Kind kind, BarrierEvent::Step step,
-            uint32_t id, uint64_t round, Order order) {
-  warp.machine.observers.Notify(&Observer::OnBarrier,
-                                {warp, party.lanes, *party.inst, kind, step, id, round, order});
+            uint32_t id, uint64_t round, Order order, bool counts_exits = false) {
+  warp.machine.observers.Notify(&Observer::OnBarrier, {warp, party.lanes, *party.inst, kind, step,
+                                                       id, round, order, counts_exits});
 }
 
 // Holds `lanes` until the whole warp has come to a barrier of the kind that `key` names.
@@ -74,7 +74,8 @@ struct NamedBarriers : Extension {
   void CompleteIfFull(Warp& last, const Party& cause, uint32_t id) {
     NamedBarrier& barrier = barriers[id];
     if (!barrier.arrived || barrier.arrived < barrier.Needed(last.cta)) return;
-    Notify(last, cause, BarrierEvent::kCta, BarrierEvent::kComplete, id, barrier.round, kCtaOrder);
+    Notify(last, cause, BarrierEvent::kCta, BarrierEvent::kComplete, id, barrier.round, kCtaOrder,
+           !barrier.expected);
     for (auto& [warp, party] : barrier.waiting) {
       const Form form = FormOf(*party.inst);
       const Operand& result = party.inst->ops[0];
@@ -118,11 +119,6 @@ void CheckArrival(const Agent& agent, const NamedBarrier& barrier, uint32_t id, 
              barrier.Needed(cta), " by warps ", LaneList(barrier.warps),
              ", which are already there"),
          "give barriers that are in use at the same time different ids");
-  }
-  if (barrier.warps & Bit(agent.warp.index)) {
-    Flag(agent, "named-barrier-double-arrival",
-         Str("warp ", agent.warp.index, " arrives twice in one round of barrier ", id),
-         "have the warp wait, on another barrier, until the round has completed");
   }
 }
 
@@ -207,7 +203,7 @@ struct ClusterBarrier : Extension {
     const auto& ctas = last.cta.cluster.ctas;
     if (!in_use || std::ranges::any_of(ctas, [&](auto& cta) { return Missing(*cta); })) return;
     Notify(last, cause, BarrierEvent::kCluster, BarrierEvent::kComplete, 0, round++,
-           {Sem::kAcqRel, Scope::kCluster});
+           {Sem::kAcqRel, Scope::kCluster}, true);
     for (WarpState& warp : warps) warp = {0, warp.arrived};
     in_use = false;
     for (auto& cta : ctas) cta->Wake(this);

@@ -1,4 +1,4 @@
-// fence and membar. Accesses take effect in one total order here, so only an observer sees these.
+// fence and membar. Only the observers act on these.
 #include "machine/machine.h"
 #include "program/decoder.h"
 
@@ -12,6 +12,7 @@ void Fence(Warp& warp, const Inst& inst, Mask lanes) {
 
 void SetFence(Decoder& d, FenceKind kind) {
   d.inst.mode = static_cast<uint32_t>(kind);
+  d.inst.traits.role = Role::kFence;
   d.inst.exec = Fence;
 }
 

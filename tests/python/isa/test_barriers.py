@@ -87,7 +87,7 @@ def test_a_cluster_barrier_does_not_wait_for_threads_that_have_exited(run_sound)
         ("named-barrier-id", "mov.u32 %r0, 16; bar.sync %r0;", "got 16"),
         ("named-barrier-count", "bar.sync 1, 48;", "got 48"),
         ("named-barrier-count", "mad.lo.u32 %r0, %warp, 32, 64; bar.sync 1, %r0;", "already there"),
-        ("named-barrier-double-arrival", "bar.arrive 1, 128; bar.arrive 1, 128;", "twice"),
+        ("named-barrier-double-arrival", "bar.arrive 1, 64; bar.arrive 1, 64;", "twice"),
         ("divergent-barrier", "and.b32 %r0, %lane, 1; bar.sync %r0;", "both barrier 0 and"),
         ("member-mask", "bar.warp.sync 0xFFFF;", "0xffff"),
         ("cluster-barrier-order", "barrier.cluster.arrive; barrier.cluster.arrive;", "again"),

@@ -1,0 +1,62 @@
+// Checks one access against the history of the bytes that it touches.
+#pragma once
+
+#include "analysis/race/world.h"
+
+namespace sim::race {
+
+// The lanes of an instruction come one by one. Those with one past share a record and its verdicts.
+struct OpenAccess {
+  Current now;
+  uint32_t record;
+  uint64_t number;  // For `Record::judged_for`.
+  bool awaits_one_value;
+};
+
+// One lane's access to a part of a page.
+class Conflicts {
+ public:
+  // `ref` is the byte at `begin`, and `value` what a store puts there, if that is known.
+  Conflicts(World& world, OpenAccess& open, int lane, Page& page, uint32_t begin, const Ref& ref,
+            const uint8_t* value)
+      : world_(world),
+        open_(open),
+        lane_(lane),
+        page_(page),
+        begin_(begin),
+        ref_(ref),
+        value_(value) {}
+
+  // An acquire follows what it acquires (ISA 8.9.4).
+  const ReleaseSequence* acquired = nullptr;
+
+  // `cell` stands for the bytes from `begin` to `end`. Returns whether the access is one of several
+  // stores in no order that leave the same value.
+  bool CheckCell(const Cell& cell, uint32_t begin, uint32_t end);
+  // These leave the page as it is, and return whether anything has written all of those bytes.
+  bool CheckCells(uint32_t end);
+  bool CheckLocations(uint32_t end);
+
+ private:
+  Mask Unsafe(const Entry& entry) {
+    Record& earlier = world_.records[entry.record];
+    if (earlier.judged_for != open_.number) Judge(earlier);
+    return entry.lanes & ~LaneOrder{earlier.before_all, earlier.before_same}.Before(lane_);
+  }
+  void Judge(Record& earlier);
+  bool StoresSameValue(const Record& earlier, uint32_t begin, uint32_t end) const;
+  void CheckLocation(Location& location);
+  // Returns the gravest hazard. `location` is that of a strong write.
+  Hazard Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint32_t end,
+                 const Location* location = nullptr);
+
+  World& world_;
+  OpenAccess& open_;
+  const int lane_;
+  Page& page_;
+  const uint32_t begin_;
+  const Ref& ref_;
+  const uint8_t* const value_;
+};
+
+}  // namespace sim::race

@@ -1,0 +1,13 @@
+// Morally strong accesses never race, but some pairs of them still make a protocol depend on luck.
+#pragma once
+
+#include "analysis/race/world.h"
+
+namespace sim::race {
+
+// Checks the strong write `now`, before it is added, for a signal that it could erase or lose, and
+// for a wait that it could overtake. `changes` is whether it may change the value.
+void CheckFlagWrite(World& world, Location& location, const Current& now, const Agent& agent,
+                    const Ref& ref, bool changes);
+
+}  // namespace sim::race

@@ -1,0 +1,56 @@
+// The edges that mbarriers make, and the faults of their phases that this schedule survived.
+#pragma once
+
+#include "analysis/race/world.h"
+
+namespace sim::race {
+
+class MBarriers {
+ public:
+  explicit MBarriers(World& world) : world_(world) {}
+
+  void OnEvent(const MBarrierEvent& event);
+  void OnInitFence(const FenceEvent& event);
+  // An ordinary access to shared memory, which may hit a live mbarrier.
+  void OnAccess(const AccessEvent& event) {
+    CtaState& owner = world_.Of(*event.ref.cta);
+    if (event.ref.address < owner.mbarriers_end &&
+        event.ref.address + event.size > owner.mbarriers_begin)
+      CheckAccess(event, owner);
+  }
+  // Must precede every other event.
+  void Close() {
+    if (arrival_.warp) CloseArrival();
+  }
+
+ private:
+  // The lanes of one instruction that arrive on one barrier.
+  struct Arrival {
+    Warp* warp = nullptr;
+    const Inst* inst = nullptr;
+    MBarrierState* barrier = nullptr;
+    Scope distance = Scope::kNone;
+    Order order = {};
+    uint64_t phase = 0;
+    Mask lanes = 0, released = 0;
+  };
+
+  void CheckAccess(const AccessEvent& event, CtaState& owner);
+  void CheckUsers(const Source& source, const Ref& ref, const MBarrierState& state);
+  void Use(const MBarrierEvent& event, const Source& source, MBarrierState& state);
+  void CheckInit(const MBarrierEvent& event, const Source& source, const MBarrierState& state);
+  void Signal(const MBarrierEvent& event, const Source& source, MBarrierState& state);
+  void SignalFromWork(const MBarrierEvent& event, const Source& source, MBarrierState& state);
+  bool Continues(const MBarrierEvent& event, const MBarrierState& state) const;
+  void ContinueArrival(const MBarrierEvent& event, MBarrierState& state);
+  void ReleaseArrival();
+  void CloseArrival();
+  void CompletePhase(const MBarrierEvent& event, MBarrierState& state);
+  void PassPhase(const MBarrierEvent& event, const Source& source, MBarrierState& state);
+  void ReportAmbiguous(const MBarrierEvent& event, MBarrierState& state);
+
+  World& world_;
+  Arrival arrival_;
+};
+
+}  // namespace sim::race

@@ -1,0 +1,33 @@
+// Weak memory: which writes a strong load may return, and where in coherence order a store may go.
+//
+// A load cannot read from a write that is coherence-before one that precedes the load, or that a
+// read which precedes it has seen (ISA 8.10.5, 8.10.6). A store cannot go before either (8.10.1).
+#pragma once
+
+#include "analysis/race/world.h"
+
+namespace sim::race {
+
+// How many of the newest writes to `location` are unknown to `lane` of `now`. Takes from
+// `alike` the lanes for which the answer may differ.
+uint32_t UnknownWrites(Records& records, const Location& location, const Current& now, int lane,
+                       Mask& alike);
+
+// Puts the store `now`, of `bytes`, before the `depth` newest writes. The oldest of them is a
+// store.
+void InsertStore(Records& records, Location& location, uint32_t depth, Entry entry,
+                 const uint8_t* bytes, Space space);
+
+// Describes the loads that missed a write and the stores that came late, in case the run fails.
+class StaleReads {
+ public:
+  void Add(World& world, const Current& now, int lane, const Ref& ref, const StrongAccess& missed);
+  // The likeliest causes first.
+  std::vector<std::string> Take();
+
+ private:
+  std::set<std::pair<const Inst*, const Inst*>> known_;
+  std::multimap<int, std::string> texts_;
+};
+
+}  // namespace sim::race
