@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from differential import harness
+from differential import harness, mma_cases, wgmma_cases, wmma_cases
 from differential.cases import FAMILIES
 from tirx_sync import SyncError, sim
 from tirx_sync.toolchain import nvidia
@@ -62,10 +62,10 @@ def mutate(ptx, rng):
     return "".join(token for line in lines for token in line)
 
 
-def outcome(ptx, args, block, seed):
+def outcome(ptx, args, block, seed, smem=0):
     try:
         options = {"seed": seed, "max_steps": 20_000, "max_memory": 64 << 20}
-        sim.run_ptx(ptx, *args, grid=2, block=block, **options)
+        sim.run_ptx(ptx, *args, grid=2, block=block, smem=smem, **options)
     except SyncError as error:
         assert all(finding.message for finding in error.findings)
         return error.findings[-1].rule
@@ -75,17 +75,17 @@ def outcome(ptx, args, block, seed):
     return "ran"
 
 
-def try_mutants(program, tmp_path):
+def try_mutants(program, tmp_path, smem=0):
     """``program(rng)`` gives valid PTX, its arguments and its block size."""
     outcomes = collections.Counter()
     for seed in range(MUTANTS):
         rng = random.Random(seed)
         ptx, args, block = program(rng)
         if seed == 0:
-            assert outcome(ptx, args, block, seed) == "ran"
+            assert outcome(ptx, args, block, seed, smem) == "ran"
         mutant = mutate(ptx, rng)
         (tmp_path / "mutant.ptx").write_text(mutant, encoding="utf-8")
-        outcomes[outcome(mutant, args, block, seed)] += 1
+        outcomes[outcome(mutant, args, block, seed, smem)] += 1
     assert outcomes["ran"] > MUTANTS / 20 and outcomes["out-of-bounds"], outcomes
     print(outcomes)
 
@@ -115,3 +115,16 @@ def test_a_mutant_of_ordinary_instructions_is_refused_or_runs(tmp_path):
         return harness.kernel(cases, "sm_100a"), args, 32
 
     try_mutants(program, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::tirx_sync.SyncWarning")
+def test_a_mutant_of_a_matrix_multiply_is_refused_or_runs(tmp_path):
+    programs = []
+
+    def keep(ptx, *args, grid, block, smem=0):
+        if grid > 1:
+            programs.append((ptx, args, block))
+
+    for case in list((mma_cases.CASES | wgmma_cases.CASES | wmma_cases.CASES).values())[::5]:
+        case(keep, None)
+    try_mutants(lambda rng: rng.choice(programs), tmp_path, smem=16384)

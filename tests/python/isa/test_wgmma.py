@@ -182,7 +182,7 @@ def test_ordinary_writes_need_a_proxy_fence():
     fault("proxy-fence", "st.shared.b32 [%r0], 0; bar.sync 0;" + WHOLE)
 
 
-@pytest.mark.parametrize("waits", [False])
+@pytest.mark.parametrize("waits", [True, False])
 def test_one_thread_releases_a_stage_for_its_warpgroup(waits):
     prepare = "@%first mbarrier.init.shared.b64 [bars], 1; bar.sync 0;"
     release = "@%first mbarrier.arrive.shared.b64 _, [bars];"
