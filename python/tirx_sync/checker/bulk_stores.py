@@ -57,7 +57,8 @@ class _Stores:
         written, read = write.place("address"), store.place("source")
         if not (written and read and written.buffer.root == read.buffer.root) or written.rank:
             return False
-        if not (written.buffer is read.buffer or written.buffer.row_major):
+        plain = written.buffer.row_major and read.buffer.row_major
+        if not (plain or written.buffer is read.buffer):
             return False
         own = written.offset.leaves - read.offset.leaves
         if any(guard.test.leaves & own for guard in write.guards) or not write.exact:

@@ -152,7 +152,8 @@ def test_an_atomic_within_an_expression_runs_once_or_where_skipped_not_at_all(de
         T.device_entry()
         T.cta_id([1])
         tid = T.thread_id([32])
-        out[tid] = ticket(counters, 0) // n
+        share: T.let = ticket(counters, 0) // n
+        out[tid] = share
         if tid < 5 and ticket(counters, 1) >= 0:
             P.red_scalar(counters.ptr_to([2]), tid, op="max", ptx_type="s32")
         unused: T.int32 = ticket(counters, 3)  # noqa: F841

@@ -18,12 +18,22 @@ from .expressions import Expressions
 from .instructions import Effect, Instruction
 from .launch import AXES, MAX_THREADS, TAGS, Launch
 from .model import JUMPS, WATCHED, Guard, Kernel, Kind, Loop, Op
-from .syntax import Expr, Stmt, identity, item, items, locate, may_be_address, pointee, space_of
-from .threads import Draft, If, Repeat, settle
+from .syntax import (
+    Expr,
+    Stmt,
+    few_trips,
+    identity,
+    item,
+    items,
+    locate,
+    may_be_address,
+    pointee,
+    space_of,
+    takes_references,
+)
+from .threads import Draft, If, Repeat, ops_in, settle
 from .values import Symbol, Value, apply, unknown
 
-# Loops of at most this many trips are unrolled if they allocate or free TMEM.
-_UNROLL = 32
 # Expressions that are quicker to look at than to walk, for the calls that they do not have.
 _LEAVES = {"IntImm", "FloatImm", "Var", "TensorLoad"}
 _PAIRS = {"Add", "Sub", "Mul", "EQ", "NE", "LT", "BitwiseXor"}
@@ -46,16 +56,6 @@ def kernels(func: tirx.PrimFunc) -> Iterator[Kernel]:
         guards = (*(Guard.of(test()) for test in given), *launch.given)
         body = settle(drafts, threads)
         yield Kernel(body, threads, launch.block, launch.cluster, launch.rank, guards)
-
-
-def _ops(drafts: list[Draft]) -> Iterator[Op]:
-    for draft in drafts:
-        if isinstance(draft, Op):
-            yield draft
-        else:
-            yield from _ops(
-                draft.body if isinstance(draft, Repeat) else draft.then + draft.otherwise
-            )
 
 
 class _Reader:
@@ -186,7 +186,7 @@ class _Reader:
         self._accesses(stmt, lambda watch: watch.reads([stmt.min, stmt.extent]))
         first, extent = self._later(stmt.min), self._later(stmt.extent)
         step = self._later(1 if stmt.step is None else stmt.step)
-        lanes = _few_trips(stmt) if stmt.kind == tirx.ForKind.VECTORIZED else None
+        lanes = few_trips(stmt) if stmt.kind == tirx.ForKind.VECTORIZED else None
         scope = Scope(self._scope, self._position, lanes=lanes)
 
         @functools.cache
@@ -203,7 +203,7 @@ class _Reader:
             return Value() if limit == 1 else Value.of(symbol)
 
         drafts = self._inside(scope, lambda: body(counter))
-        if _allocates(drafts) and (count := _few_trips(stmt)) is not None:
+        if _allocates(drafts) and (count := few_trips(stmt)) is not None:
             self.expressions.definitions.forget_after(scope.start)
             for trip in range(count):
                 self._position += 1
@@ -232,7 +232,7 @@ class _Reader:
                 return entering()
             if again().constant:
                 return Value(1)
-            if not runs(0).decidable or any(op.kind is Kind.CONTINUE for op in _ops(drafts)):
+            if not runs(0).decidable or any(op.kind is Kind.CONTINUE for op in ops_in(drafts)):
                 return unknown(scope.start)
             later = self.expressions.definitions.after_trips(again(), scope, done)
             return later if later.decidable else unknown(scope.start)
@@ -457,7 +457,7 @@ class _Reader:
         for effect in instructions.helper(name, args):
             self._emit(effect, stmt)
         by_reference = args[:1] if name == "tirx.cuda.wait_until" else []
-        if name == "tirx.cuda.func_call" and _takes_references(str(args[-1].value)):
+        if name == "tirx.cuda.func_call" and takes_references(str(args[-1].value)):
             by_reference = args
         for arg in by_reference:
             if type(arg).__name__ == "TensorLoad":
@@ -488,15 +488,6 @@ class _Reader:
         self._global.anywhere()
 
 
-def _takes_references(source: str) -> bool:
-    return "&" in source or "#define" in source
-
-
-def _few_trips(loop: Stmt) -> int | None:
-    plain = loop.step is None and isinstance(loop.extent, tirx.IntImm)
-    return loop.extent.value if plain and loop.extent.value <= _UNROLL else None
-
-
 def _allocates(drafts: list[Draft]) -> bool:
-    kinds = {op.kind for op in _ops(drafts)}
+    kinds = {op.kind for op in ops_in(drafts)}
     return bool(kinds & {Kind.ALLOC, Kind.DEALLOC}) and not kinds & {Kind.BREAK, Kind.CONTINUE}

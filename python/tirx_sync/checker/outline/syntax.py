@@ -15,6 +15,8 @@ from ...diagnostics import Location
 Expr = Any
 Stmt = Any
 
+# Loops of at most this many trips are unrolled if they allocate or free TMEM.
+_UNROLL = 32
 _ADDRESS_CALLS = ("tirx.address_of", "tirx.buffer_data", "tirx.tvm_access_ptr", "tirx.reinterpret")
 
 # Indexing an array checks its length each time, which is most of the cost of reading a call.
@@ -55,6 +57,15 @@ def pointee(pointer: Expr) -> Expr | None:
         if name in _ADDRESS_CALLS[:2]:
             return getattr(pointer, "source", pointer)
     return None
+
+
+def takes_references(source: str) -> bool:
+    return "&" in source or "#define" in source
+
+
+def few_trips(loop: Stmt) -> int | None:
+    plain = loop.step is None and isinstance(loop.extent, tirx.IntImm)
+    return loop.extent.value if plain and loop.extent.value <= _UNROLL else None
 
 
 def locate(stmt: Stmt) -> Location | None:

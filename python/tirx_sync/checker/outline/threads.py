@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +29,16 @@ class Repeat:
 
 
 Draft = Op | If | Repeat
+
+
+def ops_in(drafts: list[Draft]) -> Iterator[Op]:
+    for draft in drafts:
+        if isinstance(draft, Op):
+            yield draft
+        else:
+            yield from ops_in(
+                draft.body if isinstance(draft, Repeat) else draft.then + draft.otherwise
+            )
 
 
 class _Reach(NamedTuple):
