@@ -5,7 +5,7 @@
     tirx-sync run --arch sm_100a -m pytest benchmarks/other_programs.py
 
 Each program makes its own comparison with torch, at sizes that are chosen here. The tutorials'
-timing sweeps are left out, and their autotuners keep every sixth configuration, from the first,
+timing sweeps are left out, and their autotuners keep every sixth configuration and the last,
 unless TIRX_SYNC_EXHAUSTIVE is set.
 """
 
@@ -43,6 +43,10 @@ def test_tirx_kernels(name: str, config: dict[str, object]) -> None:
     pytest.importorskip("tirx_kernels.registry").load_kernel(name).run_test(**config)
 
 
+def thin(configs: list[triton.Config]) -> list[triton.Config]:
+    return configs if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else configs[:-1:6] + configs[-1:]
+
+
 @functools.cache
 def tutorial(number: str) -> ModuleType:
     """Import it, which runs what it has outside a ``__main__`` block."""
@@ -51,10 +55,10 @@ def tutorial(number: str) -> ModuleType:
     (path,) = Path(os.environ["TRITON_TUTORIALS"]).glob(f"{number}-*.py")
     spec = importlib.util.spec_from_file_location(f"tutorial_{number}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    autotune, step = triton.autotune, 1 if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else 6
+    autotune = triton.autotune
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.testing.Mark, "run", lambda *_args, **_kwargs: None)
-        patch.setattr(triton, "autotune", lambda configs, **rest: autotune(configs[::step], **rest))
+        patch.setattr(triton, "autotune", lambda configs, **rest: autotune(thin(configs), **rest))
         spec.loader.exec_module(module)
     return module
 

@@ -240,3 +240,5 @@ def test_what_is_not_emulated_is_refused_by_name(simulated):
         x @ x
     with pytest.raises(NotImplementedError, match="sparse_coo"):
         x.to_sparse()
+    with pytest.raises(NotImplementedError, match="tracing a CUDA tensor"):
+        torch._subclasses.FakeTensorMode().from_tensor(x)

@@ -14,6 +14,7 @@ import threading
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorConverter
 
 from ..device import Device
 from . import api, calls, dlpack, ops, state, storage
@@ -36,11 +37,22 @@ def install(device: Device) -> None:
             start_thread(thread)
 
     threading.Thread._bootstrap_inner = start_under_modes  # type: ignore[attr-defined]
-    # Compiled code would take these tensors for what they are underneath.
+    _keep_compilers_out()
+
+
+def _keep_compilers_out() -> None:
+    """Compiled or traced code would take CUDA tensors for what they are underneath."""
+    make_fake = FakeTensorConverter.from_real_tensor
+
+    def refuse_cuda(converter: Any, mode: Any, t: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if storage.allocation_of(t) is not None:
+            raise state.refusal("tracing a CUDA tensor, as opcheck and torch.export do,")
+        return make_fake(converter, mode, t, *args, **kwargs)
+
+    def run_eagerly(model: Any = None, **_options: Any) -> Any:
+        state.note("torch.compile is not emulated; the function runs eagerly")
+        return (lambda function: function) if model is None else model
+
+    FakeTensorConverter.from_real_tensor = refuse_cuda
+    torch.compile = run_eagerly
     torch.jit._state.disable()
-    torch.compile = _compile
-
-
-def _compile(model: Any = None, **_options: Any) -> Any:
-    state.note("torch.compile is not emulated; the function runs eagerly")
-    return (lambda function: function) if model is None else model

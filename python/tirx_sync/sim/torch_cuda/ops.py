@@ -85,6 +85,9 @@ class Mode(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if state.is_tracing():
+            with torch._C.DisableTorchFunction():
+                return op(*args, **(kwargs or {}))
         if any(kind.__torch_dispatch__ is not _NO_DISPATCH for kind in types):
             return NotImplemented  # A tensor subclass goes first, and its own ops come back here.
         kwargs, traits = kwargs or {}, _traits(op)

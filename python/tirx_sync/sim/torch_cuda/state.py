@@ -55,6 +55,11 @@ def underneath() -> Iterator[None]:
         yield
 
 
+def is_tracing() -> bool:
+    """Whether ops go to fake tensors, which have no memory on any device."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def names_gpu(name: Any) -> bool:
     """Whether a ``device`` argument is the GPU."""
     if isinstance(name, int):
