@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tirx_sync
+from support.command import tirx_sync_run
 from tirx_sync import sim
 from tirx_sync.testing.device import Device
 
@@ -79,6 +80,16 @@ def test_a_pages_code_blocks_run_in_order(page, on_gpu, tmp_path, monkeypatch):
     script.write_text("\n\n".join(blocks))
     monkeypatch.chdir(tmp_path)
     run(script)
+
+
+def test_the_code_blocks_for_a_gpu_run_on_a_simulated_one():
+    pages = [
+        page.name for page in PAGES if any(mark for mark, _ in BLOCK.findall(page.read_text()))
+    ]
+    tests = [f"{__file__}::test_a_pages_code_blocks_run_in_order[{page}-True]" for page in pages]
+    result = tirx_sync_run("-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, cwd=ROOT)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"\n{len(pages)} passed" in result.stdout and "skipped" not in result.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

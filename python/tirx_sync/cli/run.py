@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     status = _execute(argv[0], as_module, device.log)
     threading._shutdown()  # type: ignore[attr-defined]  # The program's threads end first.
     with contextlib.suppress(SyncError):  # The log has it.
-        device.run(None, order=True)
+        device.finish()
     device.log.write(_summary(device, device.log))
     return status or int(device.log.failed)
 
@@ -130,4 +130,6 @@ def _summary(device: Device, log: Log) -> str:
         if (number := sum(finding.severity == severity for finding in log.findings))
     ]
     launches = count(device.launches, "launch", "launches")
-    return f"tirx-sync: {launches} on a {device.name}, {' and '.join(found) or 'no findings'}"
+    verdict = " and ".join(found) or "no findings"
+    ignored = f" ({log.ignored} ignored)" if log.ignored else ""
+    return f"tirx-sync: {launches} on a {device.name}, {verdict}{ignored}"

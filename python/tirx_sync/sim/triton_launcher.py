@@ -18,6 +18,7 @@ from triton.runtime import _allocation, driver
 from triton.runtime.cache import get_cache_manager
 
 from . import program, tensor_map
+from .arrays import HostArray, Region
 from .system import LaunchShape
 
 _FLOATS = {
@@ -42,7 +43,7 @@ class Launcher:
             raise NotImplementedError(f"Triton's instrumentation mode {mode!r} is not emulated")
         self._metadata = metadata
         self._signature = source.signature
-        self._program = _load(metadata.hash, source.name, _file_of(source))
+        self._source = source
 
     def __call__(
         self,
@@ -62,12 +63,14 @@ class Launcher:
         if before is not None:
             before(description)
         if x * y * z > 0:
-            self._launch([x * self._metadata.num_ctas, y, z], stream, args)
+            with driver.active.device.logging_refusals():
+                self._launch([x * self._metadata.num_ctas, y, z], stream, args)
         if after is not None:
             after(description)
 
     def _launch(self, grid: list[int], stream: int, args: tuple[Any, ...]) -> None:
         metadata = self._metadata
+        code = _load(metadata.hash, self._source.name, _file_of(self._source))
         layouts = iter(getattr(metadata, "tensordesc_meta", None) or ())
         values = [
             leaf
@@ -78,7 +81,7 @@ class Launcher:
         if size := metadata.global_scratch_size * grid[0] * grid[1] * grid[2]:
             scratch = _allocation._allocator.get()(size, metadata.global_scratch_align, stream)
         values += [("the scratch buffer", "*i8", scratch), ("the profiler's buffer", "*i8", None)]
-        parameters = self._program.parameters(metadata.name)
+        parameters = code.parameters(metadata.name)
         packed = [
             _pack(*value, parameter) for value, parameter in zip(values, parameters, strict=True)
         ]
@@ -90,7 +93,12 @@ class Launcher:
             cooperative=bool(metadata.launch_cooperative_grid),
             dependent=bool(metadata.launch_pdl),
         )
-        driver.active.device.stream(stream).launch(self._program, metadata.name, shape, packed)
+        arrays = [
+            _region(name, value)
+            for name, kind, value in values
+            if kind.startswith("*") and hasattr(value, "stride")
+        ]
+        driver.active.device.stream(stream).launch(code, metadata.name, shape, packed, arrays)
 
 
 @functools.lru_cache(maxsize=256)
@@ -182,6 +190,12 @@ def _address(name: str, value: Any) -> int:
             raise NotImplementedError(f"{name} is pinned, which is not emulated for kernels")
         raise ValueError(f"Pointer argument cannot be accessed from Triton (cpu tensor?): {name}")
     return address
+
+
+def _region(name: str, tensor: Any) -> Region:
+    """So that findings say ``out[3, 16]``."""
+    bits, shape, strides = 8 * tensor.dtype.itemsize, (*tensor.shape,), (*tensor.stride(),)
+    return Region.of(HostArray(None, 0, "", bits, shape, strides), name, tensor.data_ptr())
 
 
 def _pack(name: str, kind: str, value: Any, parameter: program.Parameter) -> bytes:

@@ -130,17 +130,15 @@ def install(device: Device) -> None:
             return stock_build(module, target)
         with cuda_source.source_only():
             stock = stock_build(module, target)
-        wanted = Arch.parse(str(target.attrs["arch"]))
-        serialized = bytes(shim().serialize(stock))
-        return cuda_module.simulate(serialized, str(wanted), functools.partial(launch, wanted))
+        return load(shim().serialize(stock), Arch.parse(str(target.attrs["arch"])))
 
-    def load(serialized: bytes) -> tvm_ffi.Module:
-        return cuda_module.simulate(bytes(serialized), str(arch), functools.partial(launch, arch))
+    def load(serialized: bytes, wanted: Arch = arch) -> tvm_ffi.Module:
+        def launch(*launch: Any) -> None:
+            if not arch.includes(wanted):
+                raise RuntimeError(f"a kernel for {wanted} cannot run on the simulated {arch}")
+            device.stream(tvm_ffi.get_raw_stream(tvm.cuda(0))).launch(*launch)
 
-    def launch(wanted: Arch, *launch: Any) -> None:
-        if not arch.includes(wanted):
-            raise RuntimeError(f"a kernel for {wanted} cannot run on the simulated {arch}")
-        device.stream(tvm_ffi.get_raw_stream(tvm.cuda(0))).launch(*launch)
+        return cuda_module.simulate(bytes(serialized), str(wanted), launch)
 
     tvm_ffi.register_global_func("target.build.cuda", callback(build), override=True)
     tvm_ffi.register_global_func("ffi.Module.load_from_bytes.cuda", callback(load), override=True)

@@ -79,7 +79,7 @@ def _answer_for_findings() -> Generator[None, Any, Any]:
         except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
             failure = error
         with contextlib.suppress(SyncError):  # The log has it.
-            device.run(None, order=True)
+            device.finish()
     for finding in findings:
         if device.log.count(finding) and finding.severity != "error":
             warnings.warn_explicit(SyncWarning(finding), SyncWarning, "tirx-sync", 0)

@@ -1,13 +1,11 @@
-"""``tirx-sync run`` changes its whole process, so its tests start another."""
+"""``tirx-sync run``: its output, its exit status, and pytest under it."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from support.command import tirx_sync_run
 from tirx_sync.cli import main
 
 ROOT = Path(__file__).parents[3]
@@ -27,21 +25,10 @@ def zeros():
 """
 
 
-def run(*args, cwd):
-    command = "import sys; from tirx_sync.cli import main; sys.exit(main())"
-    environment = os.environ | {"TRITON_DEFAULT_FP_FUSION": "1"}
-    environment.pop("PYTEST_XDIST_WORKER", None)
-    return subprocess.run(
-        [sys.executable, "-c", command, "run", *map(str, args)],
-        cwd=cwd,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-
-
 def test_the_tests_written_for_a_gpu_pass():
-    result = run("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/python/run", cwd=ROOT)
+    result = tirx_sync_run(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/python/run", cwd=ROOT
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"^\d+ passed(, \d+ warnings?)? in", result.stdout, re.MULTILINE)
 
@@ -54,7 +41,9 @@ def test_a_race_is_printed_once_the_program_ends_and_the_status_is_1(tmp_path):
         "    everyone_writes[(blocks,)](zeros())\n"
         "print(__name__, sys.argv[1:], torch.cuda.get_device_capability())\n"
     )
-    result = run("--arch=sm_90", "--seed", 5, tmp_path / "program.py", "-m", "--seed", cwd=ROOT)
+    result = tirx_sync_run(
+        "--arch=sm_90", "--seed", 5, tmp_path / "program.py", "-m", "--seed", cwd=ROOT
+    )
     assert (result.returncode, result.stdout) == (1, "__main__ ['-m', '--seed'] (9, 0)\n")
     assert result.stderr.count("kernels.py:6: error:") == result.stderr.count("seed=5") == 1
     assert result.stderr.endswith("tirx-sync: 3 launches on a simulated sm_90a, 1 error\n")
@@ -64,7 +53,7 @@ def test_a_fault_stops_the_program_and_an_ignored_rule_is_silent(tmp_path):
     (tmp_path / "program.py").write_text(
         f"{KERNELS}\neveryone_writes[(2,)](zeros())\noverrun[(1,)](out := zeros())\nprint(out)\n"
     )
-    result = run("--ignore", "data-race", "program.py", cwd=tmp_path)
+    result = tirx_sync_run("--ignore", "data-race", "program.py", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (1, "")
     assert re.findall(r"\[([a-z-]+)\]$", result.stderr, re.MULTILINE) == ["out-of-bounds"]
     assert re.search(r"The program stopped at:\n.*program.py.*\n    print\(out\)", result.stderr)
@@ -80,7 +69,7 @@ def test_under_pytest_an_error_fails_each_test_that_causes_it(tmp_path):
     }
     source = "".join(f"\ndef test_{name}():\n    {body}\n" for name, body in tests.items())
     (tmp_path / "test_it.py").write_text(KERNELS + source)
-    result = run("-m", "pytest", "-q", cwd=tmp_path)
+    result = tirx_sync_run("-m", "pytest", "-q", cwd=tmp_path)
     failed = re.findall(r"^FAILED test_it.py::test_(\w+)", result.stdout, re.MULTILINE)
     assert (result.returncode, failed) == (1, ["racy", "racy_again", "faulty"]), result.stdout
     assert "2 passed" in result.stdout and "test_it.py:6: error:" in result.stdout

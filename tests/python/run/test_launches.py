@@ -47,11 +47,13 @@ def compiled():
     return tvm.compile(tvm_double, target="cuda", tir_pipeline="tirx")
 
 
+def with_triton(source, target):
+    triton_double[(1,)](source, target, N)
+
+
 @pytest.fixture(params=["tvm", "triton"])
 def double(request):
-    if request.param == "tvm":
-        return compiled()
-    return lambda source, target: triton_double[(1,)](source, target, N)
+    return compiled() if request.param == "tvm" else with_triton
 
 
 def ones(*shape):
@@ -95,7 +97,13 @@ def test_an_overrun_names_the_tensor_and_the_line(reports):
     short = torch.ones(N - 4, device="cuda")
     with reports("out-of-bounds") as found:
         triton_double[(1,)](short, ones(), N)
-    assert "short (line" in found[0].message and "tl.load(source" in str(found[0])
+    assert "source[124]" in found[0].message and "tl.load(source" in str(found[0])
+
+
+def test_a_triton_kernel_may_reach_past_its_view_within_the_storage():
+    x, y = ones(), ones()
+    triton_double[(1,)](x[:1], y[:1], N)
+    assert y[-1] == 2
 
 
 def test_reading_an_empty_tensor_is_reported_until_it_is_written(double, reports):
@@ -113,6 +121,83 @@ def test_tvm_and_torch_share_tensors_both_ways():
     ours = torch.from_dlpack(theirs)
     ours += 1
     assert ours.is_cuda and theirs.numpy().tolist() == [3] * N
+
+
+def on_side_stream(work, *, after=True):
+    side = torch.cuda.Stream()
+    if after:
+        side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        work()
+    return side
+
+
+JOINS = {
+    "wait_stream": lambda side: torch.cuda.current_stream().wait_stream(side),
+    "wait_event": lambda side: side.record_event().wait(),
+    "stream": lambda side: side.synchronize(),
+    "event": lambda side: side.record_event().synchronize(),
+    "device": lambda side: torch.cuda.synchronize(),
+}
+
+
+@pytest.mark.parametrize("join", JOINS.values(), ids=JOINS)
+def test_streams_that_wait_for_each_other_do_not_race(join, double):
+    x, y, z = ones(3, N)
+    join(on_side_stream(lambda: double(x + 1, y)))
+    double(y.add_(1), z)
+    assert_close(z, 10 * ones())
+
+
+@pytest.mark.parametrize("writer", ["kernel", "torch"])
+@pytest.mark.parametrize("reader", ["kernel", "torch", "copy"])
+def test_work_on_two_streams_races_without_a_wait(writer, reader, reports):
+    x, y, z = ones(3, N)
+    with reports("data-race") as found:
+        on_side_stream(lambda: with_triton(x, y) if writer == "kernel" else y.mul_(2))
+        {"kernel": lambda: with_triton(y, z), "torch": y.sum, "copy": y.cpu}[reader]()
+    assert found[0].location.file == __file__
+
+
+def test_a_side_stream_races_with_the_op_that_made_its_input(reports):
+    with reports("data-race"):
+        x, y = ones(), ones()
+        on_side_stream(lambda: with_triton(x, y), after=False)
+    with reports():
+        x, y = torch.ones(2, N).cuda()  # The host waits for a blocking copy.
+        on_side_stream(lambda: with_triton(x, y), after=False)
+
+
+def test_ops_on_separate_columns_do_not_race(reports):
+    x = ones(8, 8)
+    with reports():
+        on_side_stream(lambda: x[:, ::2].mul_(2))
+        x[:, 1::2] += 2
+    assert x[7].tolist() == [2, 3] * 4
+
+
+def test_a_kernel_may_wait_for_a_later_one_on_another_stream(reports):
+    @triton.jit
+    def meet(flag, WAIT: tl.constexpr):
+        if WAIT:
+            while tl.atomic_add(flag, 0) == 0:
+                pass
+        tl.atomic_add(flag, 1)
+
+    flag = torch.zeros(1, dtype=torch.int32, device="cuda")
+    with reports():
+        on_side_stream(lambda: meet[(1,)](flag, True))
+        meet[(1,)](flag, False)
+    assert flag == 2
+
+
+def test_a_kernel_that_is_not_modelled_is_an_error_even_if_it_is_caught(reports):
+    @triton.jit
+    def profiled(out):
+        tl.store(out, tl.inline_asm_elementwise("mov.u32 $0, %pm0;", "=r", [], tl.int32, False, 1))
+
+    with reports("invalid-ptx"), pytest.raises(SyncError, match="pm0"):
+        profiled[(1,)](ones())
 
 
 def test_a_graph_does_nothing_until_it_is_replayed(double):

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ...arch import Arch
 from ...diagnostics import SyncError
-from ..program import Program
-from ..system import LaunchShape, System
+from ..system import Launches, LaunchShape, System
 from .log import Log
 from .memory import Memory
 from .model import Model
 from .stream import Stream
 
 _FIRST_HANDLE = 0x1000
+_REFUSED_BY_A_GPU = ("invalid-launch", "tensor-map")  # So a program may expect the error.
 _DEFAULT_HANDLES = (0, 1)  # The null stream and CU_STREAM_LEGACY.
 
 
@@ -44,20 +45,19 @@ class Device:
     ) -> None:
         self.arch = Arch.parse(arch)
         self.name = f"simulated {self.arch}"
-        self.system = System(**options)
+        self.system = System(progress=log.tell if log else None, **options)
         self.model = Model.of(self.arch, options.get("sm_count"))
         self.memory = Memory(self.system)
         self.log = log
         self.lock = threading.RLock()
-        self.default_stream = Stream(self, 0)
+        self.default_stream = Stream(self, 0, handle=0)
         self.launches = 0
         self.position = 0  # Launches and ops so far.
         self.steps = 0  # Warp instructions so far.
         self._strict = strict
-        self._blocking = blocking
+        self.blocking = blocking
         self._streams: dict[int, Stream] = {}
         self._thread = threading.local()
-        self._queued = False
         self._busy: set[Stream] = set()  # With work that the host has not waited for.
 
     @property
@@ -71,7 +71,7 @@ class Device:
 
     def new_stream(self) -> Stream:
         with self.lock:
-            stream = Stream(self, _FIRST_HANDLE + len(self._streams))
+            stream = Stream(self, self.system.new_stream(), _FIRST_HANDLE + len(self._streams))
             self._streams[stream.handle] = stream
         return stream
 
@@ -85,24 +85,13 @@ class Device:
     def synchronize(self) -> None:
         for stream in self._streams.values():
             stream.refuse_in_capture()
-        self.run(None, order=True)
+        self.finish()
 
-    def enqueue(
-        self, stream: Stream, code: Program, name: str, shape: LaunchShape, args: Sequence[bytes]
-    ) -> None:
+    def finish(self) -> None:
+        """Wait for every stream, even during a capture."""
         with self.lock:
-            # Memory that the program has dropped is still there for earlier launches, and must be
-            # gone for this one. Running those now is safe unless they wait for a later launch.
-            if unused := self.memory.unused():
-                if not (self._streams or shape.dependent) or self.memory.points_into(args, unused):
-                    self.run(None, order=False)
-                self.reclaim()
-            self.begin_work(stream)
-            self.system.enqueue(code, name, 0, shape, args)
-            self.launches += 1
-            self._queued = True
-            if self._blocking:
-                self.synchronize()
+            self.end_work(list(self._busy))
+            self.run(None, order=True)
 
     def begin_work(self, stream: Stream) -> None:
         self.position += 1
@@ -111,36 +100,59 @@ class Device:
             for busy in self._busy:
                 busy.tell_accesses()
 
+    def end_work(self, streams: Iterable[Stream]) -> None:
+        for stream in streams:
+            stream.forget_accesses()
+            self._busy.discard(stream)
+
+    def free_before(self, shape: LaunchShape, args: Sequence[bytes]) -> None:
+        """Memory that the program has dropped is there for earlier launches, but not for this one.
+
+        So they run first, if it names that memory or if they cannot be meant to overlap with it.
+        """
+        if unused := self.memory.unused():
+            if not (self._streams or shape.dependent) or self.memory.points_into(args, unused):
+                self.run(None, order=False)
+            self.reclaim()
+
     def reclaim(self) -> None:
         """Free the memory that the program has dropped, unless a queued launch may use it."""
         with self.lock:
-            if not self._queued:
+            if self.system.done():
                 self.memory.free(self.memory.unused())
 
-    def run(self, stream: Stream | None, *, order: bool) -> None:
-        """Run the launches of a stream, or of all. With ``order``, the host waits for them."""
+    @contextlib.contextmanager
+    def logging_refusals(self) -> Iterator[None]:
+        """A kernel that the simulator cannot run is an error, even if the program catches that."""
+        try:
+            yield
+        except SyncError as error:
+            for finding in error.findings:
+                if self.log is not None and finding.rule not in _REFUSED_BY_A_GPU:
+                    self.log.add(finding, fatal=True)
+            raise
+
+    def run(self, until: Launches | None, *, order: bool) -> None:
+        """Run some launches, or all. With ``order`` the host waits, so later work follows them."""
         with self.lock:
-            if order:
-                for waited in self._busy & {stream} if stream else set(self._busy):
-                    waited.forget_accesses()
-                    self._busy.remove(waited)
-            if not self._queued:
+            if not order and self.system.done(until):
                 return
             self.memory.free(self.memory.moved())
-            self._queued = False
             try:
-                self._simulate()
+                self._simulate(until, order)
             finally:
                 self.reclaim()
 
-    def _simulate(self) -> None:
+    def _simulate(self, until: Launches | None, order: bool) -> None:
         if self.log is None:
-            self.steps += self.system.synchronize(strict=self._strict).steps
+            self.steps += self.system.synchronize(until, strict=self._strict).steps
             return
-        report, fault = self.system.run()
+        report, fault = self.system.run(until, order=order)
         self.steps += report.steps
         sys.stdout.write(report.output)
         for finding in report.findings:
             self.log.add(finding, fatal=finding is fault)
+        for note in report.notes:
+            self.log.note(note)
         if fault is not None:
             raise SyncError(fault, report=report)

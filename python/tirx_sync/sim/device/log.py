@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,8 @@ class Log:
     def __init__(self, ignore: Iterable[str] = ()) -> None:
         self.failed = False  # Whether there was an error that nobody collected.
         self.findings: list[Finding] = []
+        self.ignored = 0
+        self._terminal = os.dup(2)  # pytest would hold back what goes to sys.stderr.
         self._ignore = frozenset(ignore)
         self._seen: set[object] = set()
         self._collected: list[Finding] | None = None
@@ -25,6 +28,7 @@ class Log:
     def add(self, finding: Finding, *, fatal: bool = False) -> None:
         """A ``fatal`` finding stopped a kernel, and cannot be ignored."""
         if finding.rule in self._ignore and not fatal:
+            self.ignored += self._first(("ignored", _identity(finding)))
             return
         if self._collected is not None:
             if _identity(finding) not in map(_identity, self._collected):
@@ -43,7 +47,11 @@ class Log:
     def note(self, text: str) -> None:
         """Say, once, how the run differs from one on a GPU."""
         if self._first(text):
-            self.write(f"note: {text}")
+            self.tell(f"note: {text}")
+
+    def tell(self, text: str) -> None:
+        """Show a line at once, even while the output is captured."""
+        os.write(self._terminal, f"tirx-sync: {text}\n".encode(errors="backslashreplace"))
 
     def write(self, text: str) -> None:
         sys.stdout.flush()

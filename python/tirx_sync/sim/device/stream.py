@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ..arrays import Region
+from ..host_access import Range
 from ..program import Program
-from ..system import LaunchShape
+from ..system import Launches, LaunchShape
 from .memory import Access, Buffer, Origin
 
 if TYPE_CHECKING:
@@ -20,21 +23,23 @@ if TYPE_CHECKING:
 class Event:
     """A point in a stream. ``position`` counts the launches and ops of the GPU before it."""
 
-    stream: Stream
+    device: Device
     position: int
+    launches: Launches = ()
     captured: Callable[[Stream], None] | None = None
 
     def synchronize(self) -> None:
         if self.captured is not None:
             raise RuntimeError("CUDA error: operation not permitted on a captured event")
-        self.stream.device.run(self.stream, order=True)
+        self.device.run(self.launches, order=True)
 
 
 class Stream:
     """A queue of launches, and of ops that the host computes. ``capture`` diverts it to a graph."""
 
-    def __init__(self, device: Device, handle: int) -> None:
+    def __init__(self, device: Device, id: int, handle: int) -> None:
         self.device = device
+        self.id = id
         self.handle = handle
         self.capture: Graph | None = None
         # Accesses that no other stream could race with when they were made. Telling the race
@@ -42,15 +47,29 @@ class Stream:
         self._untold: weakref.WeakKeyDictionary[Buffer, dict[Access, Origin]]
         self._untold = weakref.WeakKeyDictionary()
 
-    def launch(self, code: Program, name: str, shape: LaunchShape, args: Sequence[bytes]) -> None:
+    def launch(
+        self,
+        code: Program,
+        name: str,
+        shape: LaunchShape,
+        args: Sequence[bytes],
+        arrays: Sequence[Region] = (),
+    ) -> None:
         if self.capture is not None:
-            self.capture.add(self, lambda on: on.launch(code, name, shape, args))
-        else:
-            self.device.enqueue(self, code, name, shape, args)
+            self.capture.add(self, lambda on: on.launch(code, name, shape, args, arrays))
+            return
+        device = self.device
+        with device.lock:
+            device.free_before(shape, args)
+            device.begin_work(self)
+            device.system.enqueue(code, name, 0, shape, args, self.id, arrays)
+            device.launches += 1
+            if device.blocking:
+                device.synchronize()
 
     def advance(self) -> None:
         """Run what is queued, so that an op can compute on the result. The host does not wait."""
-        self.device.run(self, order=False)
+        self.device.run(self.device.system.record(self.id), order=False)
 
     def computed(self, origin: Origin, accesses: Sequence[tuple[Buffer, Access]]) -> None:
         """Put an op that the host has just computed at the end of the stream."""
@@ -60,27 +79,40 @@ class Stream:
             self.device.begin_work(self)
 
     def record(self) -> Event:
+        device = self.device
         if self.capture is not None:
-            return Event(self, self.device.position, self.capture.record(self))
-        self.tell_accesses()
-        return Event(self, self.device.position)
+            return Event(device, device.position, captured=self.capture.record(self))
+        with device.lock:
+            self.tell_accesses()
+            return Event(device, device.position, device.system.record(self.id))
 
     def wait(self, event: Event) -> None:
         if event.captured is not None:
             event.captured(self)
         elif self.capture is not None:
             raise RuntimeError("CUDA error: dependency created on uncaptured work")
+        else:
+            self.device.system.wait(self.id, event.launches)
 
     def synchronize(self) -> None:
         self.refuse_in_capture()
-        self.device.run(self, order=True)
+        with self.device.lock:
+            self.device.end_work([self])
+            self.device.run(self.device.system.record(self.id), order=True)
 
     def refuse_in_capture(self) -> None:
         if self.capture is not None:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
     def tell_accesses(self) -> None:
+        """Show the race detector what the ops so far have read and written."""
+        ops: dict[Origin, tuple[list[Range], list[Range]]] = defaultdict(lambda: ([], []))
+        for buffer, accesses in list(self._untold.items()):
+            for access, origin in accesses.items() if (address := buffer.address()) else ():
+                ops[origin][access.write].extend(access.ranges(address))
         self._untold.clear()
+        for origin, (reads, writes) in ops.items():
+            self.device.system.touch(self.id, origin.name, origin.location, reads, writes)
 
     def forget_accesses(self) -> None:
         """The host has waited for the stream, so nothing later can race with them."""
