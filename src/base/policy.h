@@ -28,7 +28,7 @@ using enum Idiom::Grade;
 
 // Threads in no order store one value with one kind of instruction.
 inline constexpr Idiom kOneValueOneStore{"data-race", kNote,
-                                         "kernels in which every thread sets a flag"};
+                                         "flags that every thread sets, and CUTLASS's TMA stores"};
 // The same, with stores of different kinds.
 inline constexpr Idiom kOneValue{"data-race", kWarning, "kernels that clear a buffer twice"};
 // A thread writes and exits, and the others read after a barrier that waited for that exit.
@@ -48,6 +48,9 @@ inline constexpr Idiom kPackedElements{"mixed-size", kNote,
 // Atomics of different sizes update the same bytes.
 inline constexpr Idiom kMixedSizeAtomics{"mixed-size", kNote,
                                          "narrow atomics made of a 32-bit compare-and-swap"};
+// A bulk reduction is in no order with an ordinary atomic or a strong load.
+inline constexpr Idiom kBulkReductionBesideAtomics{"data-race", kNote,
+                                                   "split-K epilogues that mix the two"};
 // Two stores to a flag, one of them a release, are in no order.
 inline constexpr Idiom kUnorderedFlagStores{"lost-signal", kWarning,
                                             "flags that their reader clears"};

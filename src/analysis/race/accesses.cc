@@ -10,8 +10,6 @@ namespace {
 constexpr Rule kPoisonRead{"poison-read",
                            "Write the memory first, or wait for the work that writes it."};
 
-// A store of more bytes is a copy, whose value is no excuse for a race.
-constexpr uint64_t kMaxStoreBytes = 32;
 constexpr uint32_t kLeastReadLog = 1024;
 
 // Strong accesses take part in synchronization, except for asynchronous relaxed ones.
@@ -192,9 +190,13 @@ void Accesses::Access(Open& open, const AccessEvent& event, Page& page, uint32_t
   const Record& record = open.now.record;
   const int lane = event.agent.lane;
   const Ref ref = event.ref + done;
-  const bool has_value = event.size <= kMaxStoreBytes && open.now.space != Space::kTensor;
-  Conflicts conflicts(world_, open, lane, page, begin, ref,
-                      has_value && event.value ? event.value + done : nullptr);
+  const uint8_t* value =
+      event.value && open.now.space != Space::kTensor ? event.value + done : nullptr;
+  const auto changes = [&](uint32_t first, uint32_t last) {
+    return !value ||
+           std::memcmp(value + (first - begin), ref.storage() + (first - begin), last - first);
+  };
+  Conflicts conflicts(world_, open, lane, page, begin, ref, value);
   const Entry entry{open.record, LanesOf(record, event)};
   if (record.writes() && !page.reads.empty()) EnterLoggedReads(page);
   bool written = true;
@@ -212,11 +214,20 @@ void Accesses::Access(Open& open, const AccessEvent& event, Page& page, uint32_t
       const bool same_value = conflicts.CheckCell(cell, first, last);
       if (!record.writes()) return Append(cell.reads, entry, &open.now, lane);
       if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, lane);
+      if (changes(first, last)) {
+        std::swap(cell.old_writes, cell.writes);
+        std::swap(cell.old_reads, cell.reads);
+      }
       world_.lists.Clear(cell.reads);
       world_.lists.Clear(cell.writes);
+      if (!value) {
+        world_.lists.Clear(cell.old_reads);
+        world_.lists.Clear(cell.old_writes);
+      }
       cell.writes = {entry};
     });
-    if (record.writes()) strong_.Overwrite(page, begin, end, record);
+    if (record.writes() && !page.locations.empty())
+      strong_.Overwrite(page, begin, end, record, changes(begin, end));
   }
   if (!written && record.kind != AccessKind::kWrite) CheckPoison(event, ref, end - begin);
 }

@@ -5,6 +5,13 @@ namespace sim::race {
 Clocks Clocks::Through(Relation weaker) const {
   Clocks result = *this;
   result[weaker].Join(std::exchange(result[kCausality], {}));
+  if (weaker >= kViaExit) {
+    result[kViaAnyAsyncShared].Join(std::exchange(result[kAsyncShared], {}));
+    for (const auto& instance : async_in_cta) result[kViaAnyAsyncShared].Join(instance.value);
+    result.async_in_cta = {};
+    for (Relation fenced : {kAsyncGlobal, kAlias, kTensorMap})
+      result[kViaAnyOtherProxy].Join(std::exchange(result[fenced], {}));
+  }
   if (weaker == kViaExit || weaker == kViaRelayedFence) return result;
   // The other edges order only some accesses, so nothing that orders them all may cross.
   for (Relation wider : {kViaExit, kViaRelayedFence, kFenceOrder}) {

@@ -20,6 +20,9 @@ enum Relation : uint8_t {
   kViaExit,
   kViaRelayedFence,
   kViaUnscopedArrival,
+  // The part of those three that a proxy fence has followed, before or after such an edge.
+  kViaAnyAsyncShared,
+  kViaAnyOtherProxy,
   // What this run's Fence-SC order (8.9.3) adds. It limits stale reads. It excuses no race, since
   // another run could order the fences the other way.
   kFenceOrder,

@@ -41,7 +41,12 @@ bool Conflicts::StoresSameValue(const Record& earlier, uint32_t begin, uint32_t 
   // The machine reports an init that changes a live mbarrier.
   if (earlier.Is(Role::kMBarrier) || later.Is(Role::kMBarrier))
     return earlier.inst->exec == later.inst->exec;
-  return value_ &&
+  // Copies are excused only where lanes repeat one another's, as whole warps that issue them do.
+  const bool lanes_repeat =
+      earlier.inst == later.inst && earlier.issuer == later.issuer && earlier.lane != later.lane;
+  if (earlier.strand != later.strand || (later.strand > Strand::kCopy && !lanes_repeat))
+    return false;
+  return value_ && begin != end &&
          !std::memcmp(value_ + (begin - begin_), ref_.storage() + (begin - begin_), end - begin);
 }
 
@@ -99,13 +104,20 @@ bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
         })) {
       break;
     }
-    if (unsafe && Resolve(entry, unsafe, begin, end) == Hazard::kSameValue) return true;
+    if (unsafe && Resolve(entry, unsafe, begin, end) == Hazard::kSameValue) {
+      CheckList(cell.old_writes, begin);
+      CheckList(cell.old_reads, begin);
+      return true;
+    }
   }
-  if (!later.writes()) return false;
-  for (const Entry& entry : world_.lists.Entries(cell.reads)) {
-    if (const Mask unsafe = Unsafe(entry)) Resolve(entry, unsafe, begin, end);
-  }
+  if (later.writes() && !cell.reads.empty()) CheckList(cell.reads, begin);
   return false;
+}
+
+void Conflicts::CheckList(const List& list, uint32_t at) {
+  for (const Entry& entry : world_.lists.Entries(list)) {
+    if (const Mask unsafe = Unsafe(entry)) Resolve(entry, unsafe, at, at);
+  }
 }
 
 bool Conflicts::CheckCells(uint32_t end) {
@@ -125,7 +137,7 @@ bool Conflicts::CheckCells(uint32_t end) {
 
 void Conflicts::CheckLocation(Location& location) {
   const Record& later = open_.now.record;
-  const bool same_size = later.strong() && (later.element == location.size || !later.element);
+  const bool same_size = later.strong() && later.element == location.size;
   if (same_size && location.all.Covers(later)) return;
   SkipEnded(world_.records, location, later);
   if (same_size && location.rest.Covers(later)) return;

@@ -45,8 +45,10 @@ class Conflicts {
   }
   void Judge(Record& earlier);
   bool StoresSameValue(const Record& earlier, uint32_t begin, uint32_t end) const;
+  void CheckList(const List& list, uint32_t at);
   void CheckLocation(Location& location);
-  // Returns the gravest hazard. `location` is that of a strong write.
+  // Returns the gravest hazard. From `begin` to `end`, memory holds what `entry` stored. `location`
+  // is that of a strong write.
   Hazard Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint32_t end,
                  const Location* location = nullptr);
 

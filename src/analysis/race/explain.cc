@@ -29,6 +29,7 @@ constexpr Rule kUnscopedArrival{idiom::kUnscopedArrival};
 constexpr Rule kSameStore{idiom::kOneValueOneStore};
 constexpr Rule kPackedElements{idiom::kPackedElements};
 constexpr Rule kMixedSizeAtomics{idiom::kMixedSizeAtomics};
+constexpr Rule kBulkReduction{idiom::kBulkReductionBesideAtomics};
 constexpr Rule kConvergedWarp{idiom::kConvergedWarp};
 constexpr Rule kSameValue{idiom::kOneValue, "Let one thread write, or order the two writes."};
 
@@ -126,6 +127,8 @@ class Diagnosis {
       case Hazard::kMixedSizeAtomics:
         return {&kMixedSizeAtomics,
                 "they are atomic with each other, but differ in size and so do not synchronize"};
+      case Hazard::kBulkReduction:
+        return {&kBulkReduction, "both are atomic, but they are in different proxies"};
       case Hazard::kConvergedWarp:
         return {&kConvergedWarp,
                 "only the convergence of a warp, with no bar.warp.sync, orders them"};
@@ -184,7 +187,7 @@ class Diagnosis {
     if (earlier_.Is(Role::kTensorAlloc) || later_.Is(Role::kTensorAlloc))
       return {&kAddressRace, "no barrier lies between them"};
     if (now_.space == Space::kTensor) return TensorRace(same_warp, issued);
-    if (earlier_.strong() && later_.strong())
+    if (earlier_.element && later_.element)
       return {ScopesMeet(earlier_, later_) ? &kMixedSize : &kNarrowScope, nullptr};
     return {&kChain, nullptr};
   }

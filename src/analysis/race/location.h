@@ -46,6 +46,7 @@ struct Location {
   bool orders_memory = false;           // Some write in the newest sequence does.
   Scope widest_release = Scope::kNone;  // Among the writes that are release operations.
   Version version = 0, head = 0;
+  Version overwritten = 0;  // By the last weak write that changed it.
 
   Vector<StrongAccess> writes, reads;  // Writes in coherence order.
   uint32_t compact_at = 0;

@@ -149,7 +149,8 @@ Hazard ClassifyOrder(const Record& earlier, Mask& lanes, const Current& now, int
   auto base = [&](const ThreadPast& past) { return Base(past, earlier, now); };
   auto fenced = [&](const ThreadPast& past) { return Fenced(past, earlier, now); };
   Hazard hazard = Hazard::kNone;
-  Mask rest = lanes & ~ForAllLanes(now, base).Before(lane), concerned = lanes;
+  const Mask unordered = lanes & ~ForAllLanes(now, base).Before(lane);
+  Mask rest = unordered, concerned = lanes;
   auto excuse = [&](Hazard weaker, Mask covered) {
     if (!(rest & covered)) return;
     hazard = weaker;
@@ -177,9 +178,11 @@ Hazard ClassifyOrder(const Record& earlier, Mask& lanes, const Current& now, int
     lanes = rest;
     return Hazard::kUnordered;
   }
-  if (const Mask unfenced = lanes & ~ForAnyLane(earlier, now, lane, fenced)) {
+  const Relation fence = FenceNeeded(earlier, now);
+  const Mask fenced_outside_isa =
+      unordered & via(fence == kAsyncShared ? kViaAnyAsyncShared : kViaAnyOtherProxy);
+  if (const Mask unfenced = lanes & ~ForAnyLane(earlier, now, lane, fenced) & ~fenced_outside_isa) {
     lanes = unfenced;
-    const Relation fence = FenceNeeded(earlier, now);
     return fence == kAlias       ? Hazard::kAliasFence
            : fence == kTensorMap ? Hazard::kTensorMapFence
                                  : Hazard::kProxyFence;
@@ -225,6 +228,8 @@ Hazard Classify(const Record& earlier, Mask& lanes, const Current& now, int lane
   if (later.order.non_coherent && earlier.block->grid == later.block->grid)
     return Hazard::kNonCoherent;
   if (earlier.strong() && later.strong() && ScopesMeet(earlier, later)) {
+    const bool stores = earlier.kind == AccessKind::kWrite || later.kind == AccessKind::kWrite;
+    if (!earlier.element || !later.element) return stores ? hazard : Hazard::kBulkReduction;
     if (earlier.updates() && later.updates()) return Hazard::kMixedSizeAtomics;  // 8.7.2
     if (earlier.size == later.size) return Hazard::kPackedElements;
   }

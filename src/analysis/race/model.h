@@ -41,6 +41,7 @@ enum class Hazard : uint8_t {
   kSameValue,
   kPackedElements,
   kMixedSizeAtomics,
+  kBulkReduction,
   kConvergedWarp,
   kMapReadWaited,
   // They are ordered, and something else is wrong.
@@ -64,11 +65,10 @@ inline bool ScopesMeet(const Record& a, const Record& b) {
   return std::min(a.order.scope, b.order.scope) >= Distance(*a.block, *b.block);
 }
 
-// ISA 8.7, for different threads. A multicast address and a bulk reduction count as the same proxy
-// as the ordinary address, since signalling through them is what they are for.
+// ISA 8.7, for different threads. A bulk reduction, which is in another proxy, has no element size.
+// A multicast address counts as the ordinary one, since signalling through it is what it is for.
 inline bool MorallyStrong(const Record& a, const Record& b) {
-  return a.strong() && b.strong() && ScopesMeet(a, b) &&
-         (a.element == b.element || !a.element || !b.element);
+  return a.strong() && b.strong() && ScopesMeet(a, b) && a.element == b.element;
 }
 
 // The lanes of `earlier` that precede `now` in proxy-preserved base causality order (8.9.5).

@@ -7,8 +7,7 @@ namespace {
 
 void ClearCells(Lists& lists, std::span<Cell> cells) {
   for (Cell& cell : cells) {
-    lists.Clear(cell.writes);
-    lists.Clear(cell.reads);
+    for (List* list : cell.lists()) lists.Clear(*list);
   }
 }
 
@@ -86,9 +85,10 @@ size_t Shadow::Mark(std::vector<bool>& live) const {
   };
   for (const Counted<Page>& page : pages_) {
     if (!page) continue;
-    for (const Cell& cell : page->cells) {
-      if (!cell.writes.is_long()) live[cell.writes.record] = true;
-      if (!cell.reads.is_long()) live[cell.reads.record] = true;
+    for (Cell& cell : page->cells) {
+      for (const List* list : cell.lists()) {
+        if (!list->is_long()) live[list->record] = true;
+      }
     }
     work += page->cells.size() + page->locations.size();
     mark(page->reads);

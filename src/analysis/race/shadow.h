@@ -19,6 +19,10 @@ struct List : Entry {
 // one value, or are asynchronous reductions.
 struct Cell {
   List writes, reads;
+  // Those of the value before. A second store of this one is harmless only if it follows them.
+  List old_writes, old_reads;
+
+  std::array<List*, 4> lists() { return {&writes, &reads, &old_writes, &old_reads}; }
   bool operator==(const Cell&) const = default;
 };
 
@@ -38,9 +42,10 @@ class Lists {
   void SetLimit(const List& list);
 
   // `count` more cells hold it.
-  void Share(const Cell& cell, int count) {
-    if (cell.writes.is_long()) lists_[cell.writes.lanes].owners += count;
-    if (cell.reads.is_long()) lists_[cell.reads.lanes].owners += count;
+  void Share(Cell& cell, int count) {
+    for (const List* list : cell.lists()) {
+      if (list->is_long()) lists_[list->lanes].owners += count;
+    }
   }
   void Clear(List& list) {
     if (list.is_long() && --lists_[list.lanes].owners == 0) free_.push_back(list.lanes);

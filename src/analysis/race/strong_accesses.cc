@@ -245,22 +245,26 @@ void StrongAccesses::Log(const OpenAccess& open, int lane, EdgeEnd::Kind kind,
   world_.edges.Add(std::move(end));
 }
 
-void StrongAccesses::Overwrite(Page& page, uint32_t begin, uint32_t end, const Record& write) {
+void StrongAccesses::Overwrite(Page& page, uint32_t begin, uint32_t end, const Record& write,
+                               bool changes) {
   page.ForEachLocation(begin, end, [&](Location& location) {
     // An asynchronous reduction continues the sequence, but its value is not kept.
     if (write.strong() && write.updates()) return location.old_values.clear();
     Interrupt(location);
-    if (write.strong() || location.offset < begin ||
-        location.offset + uint32_t{location.size} > end)
-      return;
-    // A thread's release stays, in case its next strong write ends a pattern with it.
+    const bool whole = begin <= location.offset && location.offset + uint32_t{location.size} <= end;
+    if (write.strong() || !whole || (!changes && !write.async())) return;
+    // As in a cell, the accesses to the value before this one stay. So does the thread's own
+    // release, in case its next strong write ends a pattern with it.
+    Version oldest = std::exchange(location.overwritten, location.version);
+    if (write.async()) oldest = location.version;
     std::erase_if(location.writes, [&](const StrongAccess& earlier) {
       const Record& record = world_.records[earlier.record];
-      return !Releases(record.order.sem) || record.issuer != write.issuer;
+      return earlier.newest < oldest &&
+             (!Releases(record.order.sem) || record.issuer != write.issuer);
     });
-    location.reads.clear();
+    std::erase_if(location.reads, [&](const StrongAccess& read) { return read.newest < oldest; });
     location.ended_for = location.compact_at = 0;
-    if (!location.writes.empty()) return;
+    if (!location.writes.empty() || !location.reads.empty()) return;
     location.all = {};
     location.widest_release = Scope::kNone;
   });

@@ -14,7 +14,7 @@ class StrongAccesses {
   bool Access(OpenAccess& open, const AccessEvent& event, Conflicts& conflicts, Page& page,
               uint32_t begin);
   // A write that has no location of its own has come to those bytes.
-  void Overwrite(Page& page, uint32_t begin, uint32_t end, const Record& write);
+  void Overwrite(Page& page, uint32_t begin, uint32_t end, const Record& write, bool changes);
   // Must follow the last lane of an instruction. Only now do its lanes acquire.
   void Finish();
   uint8_t* TakeStandIn() { return std::exchange(stand_in_, nullptr); }

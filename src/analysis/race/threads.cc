@@ -20,10 +20,9 @@ void SetUpTo(Snapshots& snapshots, Scope widest, const Counted<ThreadPast>& past
   }
 }
 
-// What a proxy fence follows. Whether an access is ordered at all is asked apart from this.
-Clock Everything(const Clocks& clocks) {
-  Clock all = clocks[kCausality];
-  for (int other = kProxyRelations; other < kFenceOrder; ++other) all.Join(clocks[other]);
+Clock Union(const Clocks& clocks, std::initializer_list<Relation> relations) {
+  Clock all;
+  for (Relation relation : relations) all.Join(clocks[relation]);
   return all;
 }
 
@@ -210,10 +209,7 @@ void WarpState::AcquireFence(const FenceEvent& event) {
 void WarpState::OrderScFence(const FenceEvent& event, Epoch epoch, ByInstance<Clock>& sc_order) {
   Past mine;
   Publish(event.lanes, epoch, mine);
-  Clock visible;
-  for (Relation relation : {kCausality, kViaExit, kViaRelayedFence, kFenceOrder}) {
-    visible.Join(mine.clocks[relation]);
-  }
+  Clock visible = Union(mine.clocks, {kCausality, kViaExit, kViaRelayedFence, kFenceOrder});
   for (const auto& instance : sc_order) {
     if (instance.scope <= event.order.scope && instance.Contains(*block))
       visible.Join(instance.value);
@@ -266,14 +262,20 @@ void WarpState::ProxyFence(const FenceEvent& event) {
   const Time now = Tick().time;
   Update(event.lanes, [&](LaneGroup& group) {
     Clocks& clocks = group.past.common.clocks;
+    const Clock outside_isa = Union(clocks, {kViaExit, kViaRelayedFence, kViaUnscopedArrival});
     if (own_cta_only) {
       Clocks past;
       group.past.Publish(group.lanes, past, now);
-      clocks.async_in_cta.At(block, Scope::kCta).Join(Everything(past));
+      clocks.async_in_cta.At(block, Scope::kCta)
+          .Join(Union(past, {kCausality, kOwnShared, kAnyShared}));
+      clocks[kViaAnyAsyncShared].Join(outside_isa);
     }
     for (auto [fenced, applies] : effects) {
       if (!applies) continue;
-      clocks[fenced].Join(Everything(clocks));
+      clocks[fenced].Join(fenced == kAsyncShared
+                              ? Union(clocks, {kCausality, kOwnShared, kAnyShared})
+                              : clocks[kCausality]);
+      clocks[fenced == kAsyncShared ? kViaAnyAsyncShared : kViaAnyOtherProxy].Join(outside_isa);
       group.past.own[fenced] = group.past.own[kCausality];
       group.past.own[fenced][0] = now;
     }
