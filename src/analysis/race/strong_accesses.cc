@@ -208,7 +208,9 @@ void StrongAccesses::AddWrite(const OpenAccess& open, const AccessEvent& event, 
   }
   const StrongAccess* previous =
       record.updates() ? ObservedWrite(world_.records, location, 0, record) : nullptr;
-  if (previous && previous->record == entry.record && location.folded != location.version) {
+  // The lanes of one atomic make one version, unless a search runs them apart.
+  if (previous && previous->record == entry.record && location.folded != location.version &&
+      !world_.machine.strategy->exhaustive()) {
     location.writes.back().lanes |= entry.lanes;
     return Log(open, lane, EdgeEnd::kSignal, location, 0, location.version);
   }
