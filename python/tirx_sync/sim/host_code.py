@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,8 @@ from . import cuda_module, tvm_device
 from ._native import shim
 from .arrays import HostArray
 from .cuda_module import Stream, current_stream
+
+_compiling = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ def compile_for(func: tvm.tirx.PrimFunc | tvm.IRModule, arch: str) -> Compiled:
         raise ValueError(f"a module must have one function or a 'main', got {sorted(functions)}")
     entry = functions["main"] if "main" in functions else next(iter(functions.values()))
     settings = (options.current(), tvm.transform.PassContext.current())
-    return _compile(_Source(func, entry, (*functions.values(), *settings)), arch)
+    with _compiling:  # So that the threads of several ranks compile a kernel once.
+        return _compile(_Source(func, entry, (*functions.values(), *settings)), arch)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 MAX_STEPS = 500_000_000
 MAX_MEMORY = 8 << 30
+_STALE_READS = 2  # How many a failure names.
 _TRAP_OUTPUT = 2000  # Characters of printed text that a trap's finding quotes.
 
 
@@ -123,6 +124,7 @@ class System:
         self._stream_gpus = list(range(self.gpus))
         self._freed: list[int] = []
         self._notes: list[str] = []
+        self._stale_reads: list[str] = []
         self._has_history = False  # Whether launches have run that the host has not waited for.
         self._steps = 0
 
@@ -283,6 +285,17 @@ class System:
             raise SyncError(*errors, report=report)
         return report
 
+    def blame_stale_reads(self, failure: Finding) -> Finding:
+        """``failure``, with the latest loads of old values that may have caused it."""
+        if not self._stale_reads:
+            return failure
+        lines = [
+            failure.message,
+            *self._stale_reads,
+            "The PTX memory model allows such a read, though hardware may show it rarely.",
+        ]
+        return dataclasses.replace(failure, message="\n  ".join(lines))
+
     def _advance(self, until: Launches, order: bool) -> _Result | None:
         while True:
             if fault := self.callers.take_fault():
@@ -339,11 +352,19 @@ class System:
         if ignored := sorted({result.finding.rule for result in results if result.ignored}):
             self.ignored.update(ignored)
             notes.append(f"findings of {', '.join(ignored)} were ignored")
-        if not self._detect:
-            notes.append("detect=False: races, reads of poison and buffer extents were not checked")
+        if self._detect:
+            stale = [*map(_decode, core().take_stale_reads(self.handle)), *self._stale_reads]
+            self._stale_reads = list(dict.fromkeys(stale))[:_STALE_READS]
+        else:
+            notes.append(
+                "detect=False: races, reads of poison and buffer extents were not checked, "
+                "and every load saw the newest value"
+            )
         shown = [(result.finding, result.site) for result in results if not result.ignored]
-        fault = stopped_by.explain(output) if stopped_by else None
-        if stopped_by and fault:
+        fault = None
+        if stopped_by:
+            fault = self.blame_stale_reads(stopped_by.explain(output))
+            self._stale_reads = []
             shown.append((fault, stopped_by.site))
         timeline = None
         if self._detect:

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "analysis/extents.h"
-#include "analysis/race/detector.h"
 #include "bindings/ffi/system.h"
 
 namespace sim {
@@ -168,6 +167,14 @@ List TakeResults(void* handle) {
   return {findings, notes, ffi::Bytes(std::exchange(machine.output, {})), machine.steps};
 }
 
+List TakeStaleReads(void* machine) {
+  List texts;
+  for (const std::string& text : AsSystem(machine).detector->TakeStaleReads()) {
+    texts.push_back(ffi::Bytes(text));
+  }
+  return texts;
+}
+
 // The packed spans since the last call, the names that they index, and how many were dropped.
 List TakeTimeline(void* machine) {
   auto [spans, names, dropped] = AsSystem(machine).timeline.Take();
@@ -192,4 +199,5 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(busy_gpus, sim::BusyGpus)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, sim::Run)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(abort, sim::Abort)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(take_results, sim::TakeResults)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(take_stale_reads, sim::TakeStaleReads)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(take_timeline, sim::TakeTimeline)

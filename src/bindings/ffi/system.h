@@ -7,6 +7,7 @@
 
 #include <mutex>
 
+#include "analysis/race/detector.h"
 #include "analysis/timeline/timeline.h"
 #include "program/kernel.h"
 #include "runtime/runtime.h"
@@ -36,7 +37,8 @@ struct Program {
 // A machine with its observers.
 struct System : Runtime {
   using Runtime::Runtime;
-  std::unique_ptr<Observer> detector, extents;
+  std::unique_ptr<race::Detector> detector;
+  std::unique_ptr<Observer> extents;
   Timeline timeline;
 };
 

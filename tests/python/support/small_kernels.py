@@ -32,6 +32,15 @@ KERNEL bump_early(int* data, int waits) {
   if (waits) asm volatile("griddepcontrol.wait;" ::: "memory");
   data[INDEX] += 1;
 }
+KERNEL hand_over(volatile int* data, volatile int* flag) {
+  if (blockIdx.x == 0) {
+    *data = 1;
+    *flag = 1;
+  } else {
+    while (*flag == 0) {}
+    if (*data == 0) __trap();
+  }
+}
 KERNEL collide(int* data, int index) { data[index] = blockIdx.x; }
 """
 
