@@ -27,7 +27,7 @@ KINDS = {
     "missed pair": "other races are reported, but neither line of this one",
     "false pair": "there are races, but not between the lines that this finding names",
     "false warning": "a warning or a note of a race, and no race",
-    "fault": "the run stopped, or broke a rule that is not about races",
+    "fault": "the run stopped or is inconsistent, or a sound program broke some other rule",
 }
 
 
@@ -77,9 +77,8 @@ def compare(program: Program, seed: int) -> Verdict:
     """Run ``program`` on the schedule ``seed``, and judge the execution that ran."""
     run = simulate(program, seed)
     findings = list(_claims(run))
-    for finding in findings:
-        if not run.finished or (finding.severity == "error" and finding.rule not in RACE_RULES):
-            return Verdict([], findings, Mismatch("fault", finding.rule, str(finding)))
+    if not run.finished:
+        return Verdict([], findings, Mismatch("fault", findings[0].rule, str(findings[0])))
     verdict = _judge(program, replay(program, run.launcher.log), findings)
     if verdict.mismatch and sum(len(e.threads) for e in program.code if e.op == "red.add"):
         for guess in range(1, _GUESSES):
@@ -93,6 +92,13 @@ def _judge(program: Program, execution: Execution, findings: list[Claim]) -> Ver
     races = execution.races()
     if races and (forced := with_forced_fence_order(execution)) is not execution:
         execution, races = forced, forced.races()
+    if any(execution.base(event, event) for event in execution.events):
+        return Verdict(races, findings, Mismatch("fault", "cycle", "causality order has a cycle"))
+    # A race may bring other faults with it, such as an mbarrier's phases in no order.
+    others = [f for f in findings if f.severity == "error" and f.rule not in RACE_RULES]
+    if others and not races:
+        return Verdict(races, findings, Mismatch("fault", others[0].rule, str(others[0])))
+    findings = [finding for finding in findings if finding not in others]
     mismatch = _find_false(races, findings) or _find_missed(
         Idioms(program, execution), races, findings
     )

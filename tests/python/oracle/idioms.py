@@ -43,22 +43,22 @@ class WithExits(Execution):
 
 
 class WithRelayedFences(WithExits):
-    """And as if a barrier could lie between a ``fence.sc`` and the thread that touches the flag."""
+    """And as if a ``fence.sc`` served any thread that causality order joins to it."""
 
     @functools.cached_property
-    def _barriers(self) -> Execution:
-        return WithExits(self.graph, {})
+    def _unrelayed(self) -> Execution:
+        return WithExits(self.graph, self.reads_from)
 
     @functools.cached_property
     def _fences(self) -> list[Event]:
         return [event for event in self.events if event.sem == "sc"]
 
     def release_patterns(self, write: Event) -> list[Event]:
-        relayed = [f for f in self._fences if write.scope >= 0 and self._barriers.base(f, write)]
+        relayed = [f for f in self._fences if write.scope >= 0 and self._unrelayed.base(f, write)]
         return super().release_patterns(write) + relayed
 
     def acquire_patterns(self, read: Event) -> list[Event]:
-        relayed = [f for f in self._fences if read.scope >= 0 and self._barriers.base(read, f)]
+        relayed = [f for f in self._fences if read.scope >= 0 and self._unrelayed.base(read, f)]
         return super().acquire_patterns(read) + relayed * (read.kind != "red")
 
 

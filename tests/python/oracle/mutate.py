@@ -137,6 +137,9 @@ def _relayed_fences(program: Program, line: int) -> Iterator:
 
 def _other_stores(program: Program, store: Instruction) -> list[Instruction]:
     """The weak stores of data that the threads of ``store`` could repeat."""
+    strong_reads = (e for e in program.code if e.sem and e.op in ("ld", "atom.exch"))
+    if any(each.address.offset < FLAGS for each in strong_reads):
+        return []  # The value that one returns must tell which store it read.
     return [
         each
         for each in program.code
