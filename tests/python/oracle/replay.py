@@ -100,6 +100,9 @@ def with_forced_fence_order(execution: Execution) -> Execution:
                     or execution.causes(source, write)
                 ):
                     visible[write] |= earlier
+    for read, writes in execution.observed.items():  # Through atomics and barriers too.
+        for write in writes:
+            visible[read] |= before[write.index] & everyone
     forced = []
     for last in fences:
         firsts = 0
