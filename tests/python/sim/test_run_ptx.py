@@ -285,3 +285,17 @@ def test_only_an_arch_that_cannot_run_the_ptx_is_refused(fills):
     for arch in "sm_80", "sm_100a":
         with pytest.raises(ValueError, match=f"PTX for sm_90a cannot run on arch='{arch}'"):
             filled(fills, arch=arch)
+
+
+def test_cooperative_groups_have_zeroed_scratch_in_reserved_shared_memory():
+    def read(address):
+        out = np.ones(1, "uint32")
+        ptx = f"""{SM90} .entry k(.param .u64 out) {{ .reg .b32 a; .reg .b64 p;
+        {address} ld.shared.u32 a, [a]; ld.param.u64 p, [out]; st.global.u32 [p], a; }}"""
+        sim.run_ptx(ptx, out, grid=1, block=1)
+        return out[0]
+
+    assert read("mov.u32 a, %reserved_smem_offset_1;") == 0
+    for address in "mov.u32 a, %reserved_smem_offset_1; add.u32 a, a, 288;", "mov.u32 a, 256;":
+        with pytest.raises(SyncError, match="out-of-bounds"):
+            read(address)
