@@ -47,13 +47,11 @@ def compiled():
     return tvm.compile(tvm_double, target="cuda", tir_pipeline="tirx")
 
 
-def with_triton(source, target):
-    triton_double[(1,)](source, target, N)
-
-
 @pytest.fixture(params=["tvm", "triton"])
 def double(request):
-    return compiled() if request.param == "tvm" else with_triton
+    if request.param == "tvm":
+        return compiled()
+    return lambda source, target: triton_double[(1,)](source, target, N)
 
 
 def ones(*shape):
@@ -151,21 +149,28 @@ def test_streams_that_wait_for_each_other_do_not_race(join, double):
 
 @pytest.mark.parametrize("writer", ["kernel", "torch"])
 @pytest.mark.parametrize("reader", ["kernel", "torch", "copy"])
-def test_work_on_two_streams_races_without_a_wait(writer, reader, reports):
+def test_work_on_two_streams_races_without_a_wait(writer, reader, double, reports):
     x, y, z = ones(3, N)
     with reports("data-race") as found:
-        on_side_stream(lambda: with_triton(x, y) if writer == "kernel" else y.mul_(2))
-        {"kernel": lambda: with_triton(y, z), "torch": y.sum, "copy": y.cpu}[reader]()
+        on_side_stream(lambda: double(x, y) if writer == "kernel" else y.mul_(2))
+        {"kernel": lambda: double(y, z), "torch": y.sum, "copy": y.cpu}[reader]()
     assert found[0].location.file == __file__
 
 
-def test_a_side_stream_races_with_the_op_that_made_its_input(reports):
+def test_a_side_stream_races_with_the_op_that_made_its_input(double, reports):
     with reports("data-race"):
         x, y = ones(), ones()
-        on_side_stream(lambda: with_triton(x, y), after=False)
+        on_side_stream(lambda: double(x, y), after=False)
     with reports():
         x, y = torch.ones(2, N).cuda()  # The host waits for a blocking copy.
-        on_side_stream(lambda: with_triton(x, y), after=False)
+        on_side_stream(lambda: double(x, y), after=False)
+
+
+def test_computing_on_a_stream_does_not_order_it_before_another(double, reports):
+    x, y, z = ones(3, N)
+    with reports("data-race"):
+        on_side_stream(lambda: (double(x, y), y.sum()))
+        double(y, z)
 
 
 def test_ops_on_separate_columns_do_not_race(reports):
