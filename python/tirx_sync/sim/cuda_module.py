@@ -133,8 +133,13 @@ def _launch(
     launch(code, name, signature.shape(args[len(packed) :]), packed)
 
 
-def simulate(serialized: bytes, arch: str, launch: Launch) -> tvm_ffi.Module:
-    """A module like the saved one, whose kernels are compiled for ``arch`` and go to ``launch``."""
+def simulate(
+    serialized: bytes, arch: str, launch: Launch, wrap: Callable[[Any], Any] = lambda call: call
+) -> tvm_ffi.Module:
+    """A module like the saved one, whose kernels are compiled for ``arch`` and go to ``launch``.
+
+    ``wrap`` decorates the function that decodes and launches each kernel.
+    """
     form, signatures, source = _deserialize(serialized)
     if form not in ("cuda", "ptx"):
         raise ValueError(f"the simulator runs CUDA source or PTX, but this module holds a {form}")
@@ -146,7 +151,7 @@ def simulate(serialized: bytes, arch: str, launch: Launch) -> tvm_ffi.Module:
     def find(name: str) -> Callable[..., Any] | None:
         if name in signatures:
             code, signature = programs[name], signatures[name]
-            return callback(functools.partial(_launch, code, str(name), signature, launch))
+            return callback(wrap(functools.partial(_launch, code, str(name), signature, launch)))
         return callback(_RUNTIME[name]) if name in _RUNTIME else None
 
     return shim().make_module(serialized, source, find)

@@ -138,7 +138,8 @@ def install(device: Device) -> None:
                 raise RuntimeError(f"a kernel for {wanted} cannot run on the simulated {arch}")
             device.stream(tvm_ffi.get_raw_stream(tvm.cuda(0))).launch(*launch)
 
-        return cuda_module.simulate(bytes(serialized), str(wanted), launch)
+        logged = device.logging_refusals()
+        return cuda_module.simulate(bytes(serialized), str(wanted), launch, logged)
 
     tvm_ffi.register_global_func("target.build.cuda", callback(build), override=True)
     tvm_ffi.register_global_func("ffi.Module.load_from_bytes.cuda", callback(load), override=True)
