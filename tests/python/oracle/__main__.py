@@ -59,7 +59,7 @@ def main() -> int:
     for seed in range(options.start, options.start + options.count):
         program = generate(seed)
         verdict = compare(program, seed)
-        counts["racy" if verdict.races else "sound"] += 1
+        counts["racy" if verdict.races else "sound" if verdict.judged else "not judged"] += 1
         if options.show:
             pairs = sorted({(race.first.line + 1, race.second.line + 1) for race in verdict.races})
             lines = [f"== seed {seed}", program, f"racing lines: {pairs}", *verdict.findings]
@@ -74,7 +74,8 @@ def main() -> int:
                     show(program, text)
     for (kind, signature), count in sorted(alike.items()):
         print(f"{count:7}  {kind}: {signature}")
-    summary = ", ".join(f"{counts[name]} {name}" for name in ("racy", "sound", *KINDS))
+    names = ("racy", "sound", "not judged", *KINDS)
+    summary = ", ".join(f"{counts[name]} {name}" for name in names)
     print(f"{options.count} programs in {time.process_time() - started:.1f} CPU s: {summary}")
     return int(bool(alike))
 

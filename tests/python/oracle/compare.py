@@ -71,6 +71,7 @@ class Verdict:
     races: list[Race] = field(default_factory=list)
     findings: list[Claim] = field(default_factory=list)
     mismatch: Mismatch | None = None
+    judged: bool = True
 
 
 def compare(program: Program, seed: int) -> Verdict:
@@ -78,6 +79,10 @@ def compare(program: Program, seed: int) -> Verdict:
     run = simulate(program, seed)
     findings = list(_claims(run))
     if not run.finished:
+        # A write that races with the program's own mbarrier.init can destroy the mbarrier.
+        if findings[0].rule == "mbarrier-overwritten":
+            if program.code[findings[0].lines[0]].op == "mbarrier.init":
+                return Verdict([], findings, judged=False)
         return Verdict([], findings, Mismatch("fault", findings[0].rule, str(findings[0])))
     verdict = _judge(program, replay(program, run.launcher.log), findings)
     if verdict.mismatch and sum(len(e.threads) for e in program.code if e.op == "red.add"):

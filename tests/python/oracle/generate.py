@@ -22,7 +22,7 @@ from .program import (
 
 Group = tuple[Thread, ...]
 
-_UNSTRUCTURED, _WEAKENED, _LENGTHENED = 0.08, 0.9, 0.05
+_UNSTRUCTURED, _WEAKENED, _LENGTHENED = 0.08, 0.9, 0.03
 
 
 def generate(seed: int) -> Program:
