@@ -31,36 +31,48 @@ uint64_t Descriptor(Warp& warp, const Inst& inst, Trailing operand) {
   return row[0];
 }
 
-class Wgmma : public AsyncOp {
+// One wgmma, with the operands that it took at its issue.
+class Product {
  public:
-  Wgmma(Warp& warp, const Inst& inst, const WarpgroupStep& step)
-      : AsyncOp(warp, kAllLanes, inst), form_(inst.Attached<WgmmaForm>()), keep_d_(step.keep_d) {
+  // Appends the chunks of shared memory that it reads to `tile`: A's, if any, then B's.
+  Product(const Agent& agent, const WarpgroupStep& step, SharedTile& tile)
+      : inst_(agent.inst), form_(inst_.Attached<WgmmaForm>()), keep_d_(step.keep_d) {
+    // `count` rows of A or columns of B from `first` on, each of `bytes`.
+    auto locate = [&](uint64_t bits, bool transposed, int first, int count, int bytes) {
+      constexpr int kPerChunk = kChunk / 2;  // Only 16-bit types can be transposed.
+      const auto descriptor = MatrixDescriptor::OfWgmma(agent, bits);
+      const SharedTile part =
+          transposed ? descriptor.MNMajor(bytes / 2, count / kPerChunk, first / kPerChunk)
+                     : descriptor.KMajor(agent, first, count, bytes / kChunk);
+      tile.chunks.insert(tile.chunks.end(), part.chunks.begin(), part.chunks.end());
+    };
     const Arithmetic& types = form_.arithmetic;
     if (form_.a_registers) {
-      GatherFactor(warp, form_.A(inst).data(), kRows, kRowBytes, a_bytes_);
+      GatherFactor(agent.warp, form_.A(inst_).data(), kRows, kRowBytes, a_registers_);
     } else {
-      a_ = Locate(step.a_descriptor, form_.transpose_a, warp.index % 4 * kRows, kRows, kRowBytes);
+      locate(step.a_descriptor, form_.transpose_a, agent.warp.index % 4 * kRows, kRows, kRowBytes);
     }
-    b_ = Locate(step.b_descriptor, form_.transpose_b, 0, form_.n, form_.k * types.b.bits / 8);
+    locate(step.b_descriptor, form_.transpose_b, 0, form_.n, form_.k * types.b.bits / 8);
     if (form_.sparse) {
-      sparsity_ = std::make_unique<Sparsity>(agent(), At(inst, kMetadata), form_.selector, types.a,
+      sparsity_ = std::make_unique<Sparsity>(agent, At(inst_, kMetadata), form_.selector, types.a,
                                              form_.k, /*ordered=*/false);
     }
   }
 
-  void Complete() override {
+  // `shared` has the bytes of its chunks. Returns their end.
+  const uint8_t* Compute(const Warp& warp, const uint8_t* shared) const {
     static thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
     Scratch& s = *scratch;
     const Arithmetic& arithmetic = form_.arithmetic;
     const int n = form_.n, stored_k = 8 * kRowBytes / arithmetic.a.bits;
-    LoadA(stored_k, s);
-    b_.Read(agent(), warp.cta, s.bytes);
-    WidenElements(arithmetic.b, s.bytes, form_.k * n, s.values);
+    LoadA(form_.a_registers ? a_registers_ : shared, stored_k, s);
+    if (!form_.a_registers) shared += kRows * kRowBytes;
+    WidenElements(arithmetic.b, shared, form_.k * n, s.values);
     Panel& b = Panel::Scratch();
     b.Fill(arithmetic.b, s.values, form_.k, n, form_.transpose_b);
 
     if (keep_d_) {
-      GatherAccumulators(warp, inst.ops.data(), arithmetic.d, kRows, n, s.d);
+      GatherAccumulators(warp, inst_.ops.data(), arithmetic.d, kRows, n, s.d);
     } else {
       std::fill_n(s.d, kRows * n, 0);
     }
@@ -68,7 +80,8 @@ class Wgmma : public AsyncOp {
       const uint8_t* rows_of_b = sparsity_ ? sparsity_->RowsOfB(row) : nullptr;
       b.MultiplyAdd(arithmetic, s.a + row * stored_k, rows_of_b, stored_k, s.d + row * n);
     }
-    ScatterAccumulators(warp, inst.ops.data(), arithmetic.d, kRows, n, s.d);
+    ScatterAccumulators(warp, inst_.ops.data(), arithmetic.d, kRows, n, s.d);
+    return shared + form_.k * n * arithmetic.b.bits / 8;
   }
 
  private:
@@ -76,30 +89,66 @@ class Wgmma : public AsyncOp {
     float values[Panel::kMaxK * Panel::kMaxN];  // In the order of shared memory.
     float a[kRows * Panel::kMaxK];
     uint32_t d[kRows * Panel::kMaxN];
-    uint8_t bytes[2 * kRowBytes * Panel::kMaxN];
   };
 
-  // The chunks that hold `count` rows of A or columns of B from `first` on, each of `bytes`.
-  SharedTile Locate(uint64_t bits, bool transposed, int first, int count, int bytes) const {
-    const auto descriptor = MatrixDescriptor::OfWgmma(agent(), bits);
-    if (!transposed) return descriptor.KMajor(agent(), first, count, bytes / kChunk);
-    constexpr int kPerChunk = kChunk / 2;  // Only 16-bit types can be transposed.
-    return descriptor.MNMajor(bytes / 2, count / kPerChunk, first / kPerChunk);
-  }
-
-  void LoadA(int k, Scratch& s) {
-    if (!form_.a_registers) a_.Read(agent(), warp.cta, a_bytes_);
-    WidenElements(form_.arithmetic.a, a_bytes_, kRows * k, form_.transpose_a ? s.values : s.a);
+  void LoadA(const uint8_t* bytes, int k, Scratch& s) const {
+    WidenElements(form_.arithmetic.a, bytes, kRows * k, form_.transpose_a ? s.values : s.a);
     if (form_.transpose_a) Transpose(s.values, k, kRows, s.a, k);
     if (form_.negate) std::transform(s.a, s.a + kRows * k, s.a, std::negate());
   }
 
+  const Inst& inst_;
   const WgmmaForm& form_;
-  const bool keep_d_;
-  SharedTile a_, b_;
-  uint8_t a_bytes_[kRows * kRowBytes];
+  bool keep_d_;
+  uint8_t a_registers_[kRows * kRowBytes];
   std::unique_ptr<Sparsity> sparsity_;
 };
+
+// Consecutive wgmmas that no synchronization separates. One step along K reads a short piece of
+// every row, and a chain whole rows, which the race detector checks much faster.
+class Chain : public AsyncOp {
+ public:
+  struct Latest : Extension {
+    Chain* unfinished = nullptr;
+  };
+
+  Chain(Warp& warp, const Inst& inst) : AsyncOp(warp, kAllLanes, inst) {}
+
+  void Add(const WarpgroupStep& step) {
+    products_.emplace_back(Agent{warp, 0, *step.inst}, step, tile_);
+  }
+
+  void Complete() override {
+    if (Chain*& latest = warp.state.Get<Latest>().unfinished; latest == this) latest = nullptr;
+    const auto bytes = std::make_unique_for_overwrite<uint8_t[]>(tile_.bytes());
+    tile_.Read(agent(), warp.cta, bytes.get());
+    const uint8_t* next = bytes.get();
+    for (const Product& product : products_) next = product.Compute(warp, next);
+  }
+
+ private:
+  std::vector<Product> products_;
+  SharedTile tile_;
+};
+
+// Sets `Inst::mode` in each wgmma that may join the chain of the one before it. Findings name a
+// chain's first wgmma, so all must come from one line of the user's source.
+void FindChains(Kernel& kernel) {
+  const std::vector<Position> positions = Positions(kernel);
+  const Origin* previous = nullptr;
+  for (size_t pc = 0; pc < kernel.code.size(); ++pc) {
+    Inst& inst = kernel.code[pc];
+    if (pc && positions[pc].block != positions[pc - 1].block) previous = nullptr;
+    if (inst.traits.async == AsyncKind::kWgmma) {
+      const Origin& origin = *inst.origin;
+      inst.mode = previous && previous->line == origin.line && previous->file == origin.file;
+      previous = inst.guarded || !origin.line ? nullptr : &origin;
+    } else if (inst.traits.role == Role::kBarrier || inst.ops.empty() || !inst.ops[0].written ||
+               std::ranges::any_of(inst.ops, &Operand::is_address)) {
+      previous = nullptr;  // It does more than compute in registers.
+    }
+  }
+}
 
 void Issue(Warp& warp, const Inst& inst, Mask lanes) {
   if (!WholeWarp(warp, inst, lanes)) return;
@@ -116,7 +165,12 @@ void Issue(Warp& warp, const Inst& inst, Mask lanes) {
   step.keep_d = keep_d;
   JoinWarpgroup(warp, step);
   ClaimRegisters(warp, inst);
-  Defer(std::make_unique<Wgmma>(warp, inst, step), /*after_earlier=*/true);
+  Chain*& latest = warp.state.Get<Chain::Latest>().unfinished;
+  if (inst.mode && latest) return latest->Add(step);
+  auto chain = std::make_unique<Chain>(warp, inst);
+  chain->Add(step);
+  latest = chain.get();
+  Defer(std::move(chain), /*after_earlier=*/true);
 }
 
 bool AreValidTypes(const Arithmetic& f) {
@@ -191,6 +245,7 @@ void DecodeMultiply(Decoder& d) {
     if (reg.bank == Operand::kRegisters) d.linker().Pin(reg);
   }
   d.linker().RequirePass(WatchWgmmaRegisters);
+  d.linker().RequirePass(FindChains);
   d.Attach(form);
   d.inst.traits.async = AsyncKind::kWgmma;
   d.inst.traits.collective = true;

@@ -23,6 +23,7 @@ struct State {
   Access read, write;
   const Inst* wgmma = nullptr;  // The last that used it, until it is written.
   uint32_t group = 0;           // Of that wgmma, counted from one.
+  uint32_t fences = 0;          // Before that wgmma.
   bool accumulates = false;     // Whether it is that wgmma's D, or its A.
   bool copied = false;          // Whether it is a copy of that D, or has been copied.
 };
@@ -73,7 +74,7 @@ class Checker {
       State& state = StateOf(op);
       if (InFlight(state) && state.accumulates) FlagInFlight(state, "reads");
       RequireFence(state.write, "wrote a register of its A");
-      state = {op.reg, state.read, state.write, &inst, progress_.commits + 1};
+      state = {op.reg, state.read, state.write, &inst, progress_.commits + 1, now_.fences};
     }
     for (const Operand& op : form.D(inst)) {
       State& state = StateOf(op);
@@ -82,7 +83,7 @@ class Checker {
         RequireFence(state.write, "wrote one of its accumulators");
       }
       RequireFence(state.read, "read one of its accumulators");
-      state = {op.reg, {}, now_, &inst, progress_.commits + 1, /*accumulates=*/true};
+      state = {op.reg, {}, now_, &inst, progress_.commits + 1, now_.fences, /*accumulates=*/true};
     }
   }
 
@@ -125,17 +126,17 @@ class Checker {
     state.read = now_;
   }
 
-  // A compiler may load a constant A again on each trip of a loop.
+  // A compiler may copy a constant or loop-invariant A into place again on each trip of a loop.
   bool RestoresA(const Operand& to, const Operand& from) {
-    if (!IsWatchable(to) || from.bank != Operand::kConstants) return false;
+    if (!IsWatchable(to) || to.bits != 32) return false;
     const State& state = StateOf(to);
+    if (IsWatchable(from) && StateOf(from).write.fences >= state.fences) return false;
     return state.wgmma && !state.accumulates &&
            !std::memcmp(agent_.warp.U32(to), agent_.warp.U32(from), kRowBytes);
   }
 
   void Copy(std::span<const Operand> results, std::span<const Operand> sources) {
-    // A compiler may place a constant or a copy just after the fence that it precedes in the
-    // source.
+    // A compiler may sink a constant or a copy below the fence that follows it in the source.
     State copy{0, {}, progress_.waited_since_fence ? now_ : Access{}};
     for (const Operand& op : sources) {
       if (!IsWatchable(op)) continue;

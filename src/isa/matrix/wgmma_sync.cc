@@ -60,8 +60,9 @@ Warpgroup& GroupOf(const Warp& warp) {
 
 // A compiler may duplicate code, so two copies of one instruction count as the same.
 bool AreAlike(const Inst& a, const Inst& b) {
-  if (a.exec != b.exec || a.mode != b.mode) return false;
-  return a.traits.async != AsyncKind::kWgmma || a.Attached<WgmmaForm>() == b.Attached<WgmmaForm>();
+  if (a.exec != b.exec) return false;
+  if (a.traits.async != AsyncKind::kWgmma) return a.mode == b.mode;
+  return a.Attached<WgmmaForm>() == b.Attached<WgmmaForm>();
 }
 
 void Fence(Warp& warp, const Inst& inst, Mask lanes) {

@@ -79,6 +79,10 @@ SOUND = {
         repeat(3, "mov.b32 %a0, 0x3C003C00;" + FENCE + mma() + COMMIT + wait(1)) + wait(),
         48,
     ),
+    "an unchanged A is copied again": (
+        move(COPY, A) + repeat(3, move(A, COPY) + FENCE + mma() + COMMIT + wait(1)) + wait(),
+        48,
+    ),
     "dead accumulators spoil no other register": (
         FENCE + mma(SECOND) + "mov.b32 %r5, 0f40E00000;" + FINISH + "mov.b32 %c0, %r5;",
         7,
@@ -106,6 +110,7 @@ def test_sound_code_is_silent_and_right(name):
         (mma(SECOND) + move(FIRST, SECOND) + USE, "reads an accumulator"),
         (mma() + COMMIT + "mov.b32 %a1, 0;", "writes a register of A"),
         (mma() + COMMIT + "ld.shared.b32 %a1, [tile];", "writes a register of A"),
+        (mma() + "ld.shared.b32 %r1, [tile]; mov.b32 %a1, %r1;", "writes a register of A"),
         (mma() + COMMIT + "xor.b32 %result, %a1, 1;", "reads a register of A"),
         (mma() + FENCE + mma(SECOND, a=FIRST), "reads an accumulator"),
         (mma() + FENCE + mma(A, a=SECOND), "writes a register of A"),
@@ -176,6 +181,21 @@ def test_shared_memory_is_read_until_the_wait():
     assert (run(WHOLE + overwrite + USE) == 16).all()
     for seed in range(6):
         fault("data-race", FENCE + mma() + COMMIT + overwrite + wait(), seed=seed)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_each_wgmma_of_one_source_line_has_its_own_place_in_the_order(ordered):
+    write = only("eq %thread, 128", "st.shared.b32 [tile+256], 0x3C003C00; fence.proxy.async;")
+    between, after = ("bar.sync 0;", "") if ordered else ("", "bar.sync 0;")
+    chain = "\n.loc 1 7 0\n" + mma() + between + "add.u64 %d0, %tile, 16;" + mma(b="%d0")
+    body = write + only("lt %warp, 4", FENCE + chain + after + FINISH)
+    body += only("eq %warp, 4", "bar.sync 0;") + USE
+    options = {"block": 160, "before": '.file 1 "kernel.py"'}
+    for seed in range(6):
+        if ordered:
+            assert (run(body, seed=seed, **options)[0, :128] == 32).all()
+        else:
+            assert "tile" in fault("data-race", body, seed=seed, **options)
 
 
 def test_ordinary_writes_need_a_proxy_fence():
