@@ -60,7 +60,13 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
   if (!record.writes() || record.updates()) {
     for (Location* location : elements) {
       const ReleaseSequence* sequence = Observe(open, event, *location, depth);
-      if (Acquires(record.order.sem) && elements.size() == 1) conflicts.acquired = sequence;
+      if (!Acquires(record.order.sem)) continue;
+      if (elements.size() == 1) conflicts.acquired = sequence;
+      // An acquire that observes nothing itself still ends the patterns of earlier reads.
+      if (!sequence && warp_->has_open_patterns()) {
+        observations_.push_back(
+            {record.inst, Bit(event.agent.lane), record.order, {}, nullptr, location->id});
+      }
     }
   }
   const bool written = conflicts.CheckCells(end) | conflicts.CheckLocations(end);
@@ -273,7 +279,7 @@ void StrongAccesses::Overwrite(Page& page, uint32_t begin, uint32_t end, const R
 }
 
 void StrongAccesses::Finish() {
-  if (observations_.size() == 1) {
+  if (observations_.size() == 1 && observations_[0].sequence) {
     warp_->AcquireLater(std::move(observations_[0]));
   } else if (!observations_.empty()) {
     warp_->CatchUp();

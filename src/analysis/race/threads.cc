@@ -144,8 +144,8 @@ bool WarpState::Take(const Observation& observation, Mask lanes, Order order) {
 }
 
 void WarpState::Acquire(const Observation& observation) {
-  if (observation.returns) execution.Join(observation.sequence->execution);
-  const bool left = Take(observation, observation.lanes, observation.order);
+  if (observation.sequence && observation.returns) execution.Join(observation.sequence->execution);
+  const bool left = observation.sequence && Take(observation, observation.lanes, observation.order);
   if (!observation.location) return;
   if (Acquires(observation.order.sem) && awaiting_acquire_.contains(observation.location)) {
     Vector<Observation>& earlier = awaiting_acquire_[observation.location];

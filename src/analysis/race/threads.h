@@ -86,6 +86,7 @@ class WarpState {
   bool Repeats(const Inst& inst, const uint8_t* storage) const {
     return deferred_.inst == &inst && deferred_.storage == storage;
   }
+  bool has_open_patterns() const { return behind() || !awaiting_acquire_.empty(); }
   bool behind() const { return deferred_.inst != nullptr; }
 
   // `sc_order` is what the fence.sc before this one have ordered, if loads can be stale.
