@@ -50,6 +50,25 @@ bool Conflicts::StoresSameValue(const Record& earlier, uint32_t begin, uint32_t 
          !std::memcmp(value_ + (begin - begin_), ref_.storage() + (begin - begin_), end - begin);
 }
 
+// A plain store is morally strong with its own thread's atomic (ISA 8.7), and so whoever observes
+// that atomic observes the store.
+Hazard Conflicts::ClassifyThroughAtomic(const Record& store, Mask lanes, const Current& now,
+                                        uint32_t at) {
+  Hazard hazard = Hazard::kUnordered;
+  if (!IsPlainStore(store) || store.async() || !std::has_single_bit(lanes)) return hazard;
+  page_.ForEachLocation(at, at + 1, [&](const Location& location) {
+    const auto first =
+        std::ranges::upper_bound(location.writes, location.overwritten, {}, &StrongAccess::version);
+    if (first == location.writes.end() || location.size != Bytes(store.inst->type)) return;
+    const Record& atomic = world_.records[first->record];
+    if (!atomic.updates() || atomic.issuer != store.issuer ||
+        Bit(FirstLane(first->lanes)) != lanes || atomic.epoch.time < store.epoch.time)
+      return;
+    hazard = ClassifyObservers(world_.records, location, *first, lanes, now, lane_);
+  });
+  return hazard;
+}
+
 Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint32_t end,
                           const Location* location) {
   Record& earlier = world_.records[entry.record];
@@ -69,10 +88,15 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
   Hazard gravest = Hazard::kNone;
   while (unsafe) {
     Mask lanes = unsafe;
-    Hazard hazard = location ? Classify(world_.records, *location,
-                                        static_cast<const StrongAccess&>(entry), lanes, *now, lane_)
-                             : Classify(earlier, lanes, *now, lane_);
+    Hazard hazard = Classify(earlier, lanes, *now, lane_);
+    if (hazard != Hazard::kNone && location) {
+      const auto& write = static_cast<const StrongAccess&>(entry);
+      hazard =
+          std::min(hazard, ClassifyObservers(world_.records, *location, write, lanes, *now, lane_));
+    }
     unsafe &= ~lanes;
+    if (hazard == Hazard::kUnordered && !location)
+      hazard = ClassifyThroughAtomic(earlier, lanes, *now, begin);
     if (hazard == Hazard::kUnordered && StoresSameValue(earlier, begin, end))
       hazard = Hazard::kSameValue;
     if (hazard == Hazard::kNone) continue;

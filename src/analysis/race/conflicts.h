@@ -47,6 +47,7 @@ class Conflicts {
   bool StoresSameValue(const Record& earlier, uint32_t begin, uint32_t end) const;
   void CheckList(const List& list, uint32_t at);
   void CheckLocation(Location& location);
+  Hazard ClassifyThroughAtomic(const Record& store, Mask lanes, const Current& now, uint32_t at);
   // Returns the gravest hazard. From `begin` to `end`, memory holds what `entry` stored. `location`
   // is that of a strong write.
   Hazard Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint32_t end,

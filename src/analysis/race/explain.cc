@@ -232,7 +232,7 @@ Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const 
     Explanation explanation = ExplainDefect(chain);
     if (chain.last)
       explanation.why = Str("edges lead from the earlier one to ", NameEnd(world, *chain.last),
-                            ", but ", explanation.why);
+                            "; then ", explanation.why);
     return explanation;
   }
   const Grid& grid = *later.block->grid;

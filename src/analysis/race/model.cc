@@ -236,10 +236,10 @@ Hazard Classify(const Record& earlier, Mask& lanes, const Current& now, int lane
   return hazard;
 }
 
-Hazard Classify(Records& records, const Location& location, const StrongAccess& write, Mask& lanes,
-                const Current& now, int lane) {
-  Hazard hazard = Classify(records[write.record], lanes, now, lane);
-  if (hazard == Hazard::kNone || now.record.order.non_coherent) return hazard;
+Hazard ClassifyObservers(Records& records, const Location& location, const StrongAccess& write,
+                         Mask lanes, const Current& now, int lane) {
+  Hazard hazard = Hazard::kUnordered;
+  if (now.record.order.non_coherent) return hazard;
   auto consider = [&](const StrongAccess& observer) {
     if (observer.head > write.version || observer.version < write.version) return;
     for (int observing : Lanes(observer.lanes)) {

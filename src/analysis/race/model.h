@@ -81,8 +81,9 @@ LaneOrder Visible(const Record& earlier, const Current& now);
 // The gravest hazard between `lanes` of `earlier` and `lane` of `now`. Narrows `lanes` to those
 // that have it.
 Hazard Classify(const Record& earlier, Mask& lanes, const Current& now, int lane);
-// The same for a strong write, which also precedes whatever follows a read that observed it.
-Hazard Classify(Records& records, const Location& location, const StrongAccess& write, Mask& lanes,
-                const Current& now, int lane);
+// A strong write also precedes whatever follows a read that observed it (8.9.5). The least hazard
+// between any such read and `now`.
+Hazard ClassifyObservers(Records& records, const Location& location, const StrongAccess& write,
+                         Mask lanes, const Current& now, int lane);
 
 }  // namespace sim::race

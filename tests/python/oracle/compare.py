@@ -94,7 +94,7 @@ def compare(program: Program, seed: int) -> Verdict:
 
 
 def _judge(program: Program, execution: Execution, findings: list[Claim]) -> Verdict:
-    races = execution.races()
+    races = unforced = execution.races()
     if races and (forced := with_forced_fence_order(execution)) is not execution:
         execution, races = forced, forced.races()
     if any(execution.base(event, event) for event in execution.events):
@@ -104,7 +104,9 @@ def _judge(program: Program, execution: Execution, findings: list[Claim]) -> Ver
     if others and not races:
         return Verdict(races, findings, Mismatch("fault", others[0].rule, str(others[0])))
     findings = [finding for finding in findings if finding not in others]
-    mismatch = _find_false(races, findings) or _find_missed(
+    # The detector does not follow the Fence-SC order that only a racing read forces. Where the
+    # program races anyway, it may therefore name a pair that this order alone excuses.
+    mismatch = _find_false(unforced if races else races, findings) or _find_missed(
         Idioms(program, execution), races, findings
     )
     return Verdict(races, findings, mismatch)

@@ -62,9 +62,9 @@ RACES = {
         if (CTA == 200) { AWAIT("ld.acquire.gpu", flag, 200 - broken); data[0] = 1; return; }
         out[CTA] = GET("ld.relaxed.gpu", data);
         if (!(broken && CTA == 99)) PUT("red.release.gpu.add", flag, 1);"""),
-    "one of 200 atomic updates": ({"grid": 201, "block": 32}, r"""
+    "one of 200 strong writers": ({"grid": 201, "block": 32}, r"""
         if (CTA == 200) { AWAIT("ld.acquire.gpu", flag, 200 - broken); out[TID] = GET("ld", data); return; }
-        atomicAdd(data, 1);
+        PUT("st.relaxed.gpu", data, TID);
         __syncwarp();
         if (TID == 0 && !(broken && CTA == 150)) PUT("red.release.gpu.add", flag, 1);"""),
     "one of 64 warps that read shared memory": ({"grid": 4, "block": 512, "cluster": 4}, r"""
@@ -116,7 +116,7 @@ RACES = {
     "a load counts in the lanes that select it": ({}, r"""
         if (TID == 0) PUT("st", data, 1);
         int value;
-        asm volatile("{ .reg .pred p; .reg .s32 v; ld.s32 v, [%1]; add.s32 v, v, 1; setp.eq.s32 p, %2, %3; selp.s32 %0, v, 0, p; }"
+        asm volatile("{ .reg .pred p; .reg .s32 u, v; ld.s32 u, [%1]; add.s32 v, u, 1; setp.eq.s32 p, %2, %3; selp.s32 %0, v, 0, p; }"
                      : "=r"(value) : "l"(data), "r"(TID), "r"(broken) : "memory");
         out[TID] = value;"""),
 }  # fmt: skip
@@ -181,12 +181,12 @@ def test_max_memory_covers_the_detectors_history():
 
 def test_a_check_that_was_given_up_leaves_a_note():
     body = r"""
-    if (TID == 32) PUT("red.relaxed.gpu.add", flag, 1);
+    if (TID == 64) PUT("red.relaxed.gpu.add", flag, 1);
     if (TID < 32) { __nanosleep(900); out[TID] = atomicAdd(data + TID, 1); }
-    if (TID >= 32) atomicAdd(data + TID - 32, 1);
+    if (TID / 32 == 1) atomicAdd(data + TID - 32, 1);
     if (TID == 0) PUT("st.relaxed.gpu", flag, 0);"""
     machine = sim.Machine()
-    launch(machine, body)
+    launch(machine, body, block=96)
     (note,) = machine.synchronize().notes
     assert "not checked for" in note and "lost signals" in note
 

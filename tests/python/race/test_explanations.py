@@ -11,7 +11,7 @@ from support.cuda_switch import compiled, errors, reports
 from tirx_sync import sim
 
 RELAY = r"""if (CTA == 0 && TID == 5) data[0] = 1;
-    if (CTA == 0 && !(broken == 1)) __syncthreads();
+    if (CTA == 0 && broken != 1) __syncthreads();
     if (CTA == 0 && TID == 40) PUT("st.release.gpu", flag, 1);
     if (CTA == 1 && TID == 0) AWAIT("ld.acquire.gpu", flag, 1);
     if (CTA == 1 && TID == 0 && broken == 2) PUT("st.relaxed.gpu", flag + 1, 1);
@@ -20,9 +20,7 @@ RELAY = r"""if (CTA == 0 && TID == 5) data[0] = 1;
     if (CTA == 2 && TID == 0 && broken != 3) AWAIT("ld.acquire.gpu", flag + 1, 1);
     if (CTA == 1 && TID == 1) PUT("st.relaxed.gpu", flag + 2, 1);
     if (CTA == 2 && TID == 0) AWAIT("ld.relaxed.gpu", flag + 2, 1);
-    if (CTA == 2 && TID == 0) PUT("st.relaxed.cta", flag + 3, 1);
-    if (CTA == 2 && broken != 4) __syncthreads();
-    if (CTA == 2 && TID == 33) { AWAIT("ld.relaxed.cta", flag + 3, broken != 4); if (broken == 4) AWAIT("ld.relaxed.gpu", flag + 4, 1); }
+    if (CTA == 2) __syncthreads();
     if (CTA == 2 && TID == 33) out[0] = GET("ld", data);"""
 
 
@@ -57,7 +55,9 @@ def test_a_chain_that_stops_short_says_where():
     if (CTA == 1 && TID == 33) { for (int i = 0; i < 99; ++i) __nanosleep(9999); out[0] = GET("ld", data); }"""
     (report,) = reports(body, grid=2, seeds=1)
     (finding,) = report.findings
-    assert "as far as the wait at case.cu:2, in thread (0, 0, 0) of block (1, 0, 0)" in finding.message
+    assert (
+        "as far as the wait at case.cu:2, in thread (0, 0, 0) of block (1, 0, 0)" in finding.message
+    )
 
 
 def test_a_fence_before_the_write_is_too_early():
@@ -81,7 +81,9 @@ def test_accesses_of_different_launches_are_said_to_be():
 
     def scenario(machine):
         for value in 1, 2:
-            machine.launch_ptx(ptx, data, None, None, value, grid=1, block=1, stream=machine.stream())
+            machine.launch_ptx(
+                ptx, data, None, None, value, grid=1, block=1, stream=machine.stream()
+            )
 
     (finding,) = sim.explore(scenario, schedules=4, progress=False).findings
     assert "different launches" in finding.message and "stream" in finding.fix
@@ -89,9 +91,12 @@ def test_accesses_of_different_launches_are_said_to_be():
 
 def test_an_mbarrier_over_a_value_is_reported_before_what_comes_of_it():
     body = r"""__shared__ long slot;
-    PUT("st", &slot, 0);
+    PUT("st", (int*)&slot, 0);
     ON("mbarrier.init.shared.b64 [%0], 1", &slot);
-    out[GET("ld", (int*)&slot + 1)] = 1;"""
+    int index = GET("ld", (int*)&slot + 1); out[index] = 1;"""
     (report,) = reports(body, block=1, seeds=1)
-    assert [finding.rule for finding in report.findings] == ["mbarrier-overwritten", "out-of-bounds"]
+    assert [finding.rule for finding in report.findings] == [
+        "mbarrier-overwritten",
+        "out-of-bounds",
+    ]
     assert "case.cu:3" in report.findings[0].message

@@ -5,7 +5,9 @@ import functools
 import numpy as np
 
 from tirx_sync import sim
+from tirx_sync.diagnostics import Location
 from tirx_sync.toolchain import nvidia
+from tirx_sync.toolchain.line_info import mark_for
 
 HEADER = r"""
 #define TID int(threadIdx.x)
@@ -25,14 +27,15 @@ template <class T> __device__ T* in_rank(T* p, int rank) {
   return p;
 }
 extern "C" __global__ void kernel(int* data, int* flag, int* out, int broken) {
-#line 1 "case.cu"
 """
 
 
 @functools.cache
 def compiled(body):
     """The PTX of a kernel whose line ``n`` is that of ``body``."""
-    return nvidia.compile_ptx(f"{HEADER}{body}\n}}", "sm_90a", line_info=True)
+    lines = enumerate(body.splitlines(), 1)
+    marked = "".join(f"{mark_for(Location('case.cu', n))}\n{line}\n" for n, line in lines)
+    return nvidia.compile_ptx(f"{HEADER}{marked}}}", "sm_90a", line_info=True)
 
 
 def launch(machine, body, broken=False, *, grid=1, block=64, cluster=None):

@@ -1,0 +1,22 @@
+"""The race detector agrees with the reference on random programs."""
+
+import os
+
+import pytest
+
+from oracle.compare import compare
+from oracle.generate import generate
+
+BATCHES = 8
+PROGRAMS = 100_000 if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else 4000
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_every_race_has_a_finding_and_no_sound_program_has_one(batch):
+    seeds = range(batch, PROGRAMS, BATCHES)
+    racy = 0
+    for seed in seeds:
+        verdict = compare(generate(seed), seed)
+        assert not verdict.mismatch, f"`python -m oracle {seed} 1` shrinks it"
+        racy += bool(verdict.races)
+    assert 0.35 < racy / len(seeds) < 0.65
