@@ -90,8 +90,8 @@ def _run(A: Any, B: Any, memory: SymmetricMemory, out: Any = None) -> torch.Tens
 def _resident_ctas(memory: SymmetricMemory) -> int:
     if not memory.simulated:
         return gemm.sm_count_of(memory.local.device)
-    limits = (getattr(memory._owner, name, None) for name in ("sm_count", "resident_ctas"))
-    return min([gemm.B200_SMS, *filter(None, limits)])
+    sms = memory._owner.sm_count or gemm.B200_SMS
+    return min(sms, memory._owner.resident_ctas or sms)
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

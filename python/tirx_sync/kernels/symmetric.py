@@ -77,12 +77,16 @@ class SymmetricMemory:
         name = "symmetric memory"
         addresses = [machine.address(copy, rank, name=name) for rank, copy in enumerate(copies)]
         everywhere = machine.multicast(copies, name=name).address if multicast else 0
-        return [
+        ranks = [
             SymmetricMemory(
                 copy, np.array(addresses, "int64"), rank, everywhere, machine.arch, machine, copies
             )
             for rank, copy in enumerate(copies)
         ]
+        if isinstance(nbytes, SymmetricLayout):  # Findings then call each region by its name.
+            for memory, region in itertools.product(ranks, nbytes.regions):
+                machine.address(memory.view(region), memory.rank, name=region.name)
+        return ranks
 
     @property
     def world(self) -> int:

@@ -118,6 +118,11 @@ def test_a_cta_pair_sums_many_ragged_tiles_in_a_small_staging_area():
     run(sim.Machine(2), sequence, chunk=128 << 10, multicast=False)
 
 
+@pytest.mark.parametrize("limit", ["sm_count", "resident_ctas"])
+def test_the_gemm_launches_no_more_ctas_than_can_be_resident(limit):
+    run(sim.Machine(2, **{limit: 1}), [calls.gemm_all_reduce(2, F32, (300, 64, 16))], chunk=1 << 20)
+
+
 def test_a_product_that_tma_cannot_reach_waits_for_the_call_before_it():
     ranks = memories(machine := sim.Machine(3))
     As = [np.full((5, 3), rank, ml_dtypes.bfloat16) for rank in range(3)]
