@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm.script import tirx as T
 
+from ..compiler import operands
 from ..compiler.expansion import Expr
 from ..intrinsics import kernel
 from . import _args, _memory, _threads
@@ -17,6 +18,7 @@ from ._build import emit, register, when
 # A slot has three counters for each peer: its signals that have come, those that were waited for,
 # and those sent to it. Peers write only the first kind.
 _RECEIVED, _AWAITED, _SENT = range(3)
+_MOST_NAMED = 4096
 
 
 def slot_bytes(world: Expr) -> Expr:
@@ -55,9 +57,18 @@ class Team:
 class PeerFlag:
     """Counted signals between each pair of ranks. See ``PeerGroup.flag``."""
 
-    def __init__(self, team: Team, name: str, start: Expr, guard: Callable[[], None]) -> None:
+    def __init__(
+        self, team: Team, name: str, first: Expr, index: Expr, count: int, guard: Callable[[], None]
+    ) -> None:
+        """Number ``index`` of the ``count`` that start at byte ``first``."""
         self._team, self._name, self._guard = team, name, guard
-        self._start = register("uint64", start)
+        size = slot_bytes(team.peers.world)
+        if count > _MOST_NAMED:  # The grid is unbounded, so declare this one alone.
+            first, index, count = first + T.uint64(index * size), 0, 1
+        # Findings name a buffer whose place is constant, and say what else lies there.
+        self._first = T.Bind(first) if operands.constant(first) is None else first
+        self._shape = count, size // 4
+        self._index = register("int32", index)
 
     @_args.checked
     def signal(self, peer: Expr = None) -> None:
@@ -89,23 +100,25 @@ class PeerFlag:
         self._guard()
         with team.each(peer) as each:
             awaited = self._count(_AWAITED, each)
-            word = self._counters(team.peers[team.rank]).ptr_to([_RECEIVED, each])
+            word = self._counters(team.peers[team.rank]).ptr_to(self._at(_RECEIVED, each))
             emit(T.ptx.semaphore.wait(word, awaited, cmp="ge", scope="sys", group="thread"))
         team.group.sync()
 
     def _counters(self, base: Expr) -> Any:
-        world = self._team.peers.world
-        return _memory.view(base + self._start[0], "uint32", 3, world, name=self._name)
+        return _memory.view(base + self._first, "uint32", *self._shape, name=self._name)
+
+    def _at(self, kind: int, peer: Expr) -> list[Expr]:
+        return [self._index[0], kind * self._team.peers.world + peer]
 
     def _word(self, base: Expr) -> Expr:
         """Where the allocation at ``base`` counts this rank's signals."""
-        return self._counters(base).ptr_to([_RECEIVED, self._team.rank])
+        return self._counters(base).ptr_to(self._at(_RECEIVED, self._team.rank))
 
     def _count(self, kind: int, peer: Expr) -> Expr:
         """Add one to a counter of this rank's own, and return it."""
         counters = self._counters(self._team.peers[self._team.rank])
-        count = register("uint32", counters[kind, peer] + T.uint32(1))
-        T.buffer_store(counters, count[0], [kind, peer])
+        count = register("uint32", counters[tuple(self._at(kind, peer))] + T.uint32(1))
+        T.buffer_store(counters, count[0], self._at(kind, peer))
         return count[0]
 
     def _store(self, peer: Expr, sent: Expr) -> None:

@@ -83,19 +83,19 @@ class PeerGroup:
             slot = _args.index("slot", slot, range(layout.slots if layout else 2**31))
             slots = _peer_views.bounds(slot)
         size, first = _peer_signals.slot_bytes(table.world), _memory.offset(offset, 4)
-        start = first + T.uint64(slot * size)
         if layout is not None:
             guard = self._bounds_guard("PeerGroup state", "slots", slot, slots, layout.slots)
         else:
             offsets = _peer_views.bounds(operands.plain(offset))
             reach = slots[-1] * _peer_views.bounds(size)[-1]
             starts = range(offsets[0], offsets.stop + reach)
-            extent = _peer_views.Extent("a slot", start, size, starts)
+            extent = _peer_views.Extent("a slot", first + T.uint64(slot * size), size, starts)
             state = _peer_views.State(first, extent, team.group.leader())
             self._used = state.used  # TVM's parser wants a constructor's buffers in attributes.
             self._allocation.add_state(state)
             guard = functools.partial(self._allocation.use, state)
-        self._slot = PeerFlag(team, "peer_group_state", start, guard)
+        count = layout.slots if layout else slots.stop
+        self._slot = PeerFlag(team, "peer_group_state", first, slot, count, guard)
         emit(kernel.no_restrict())
 
     @staticmethod
@@ -138,11 +138,10 @@ class PeerGroup:
         >>> team.flag(layout.ready, tile).signal(owner)  # In the CTA that made the tile.
         >>> team.flag(layout.ready, tile).wait()  # In the owner's CTA that needs every rank's.
         """
-        count, size = self._region(region, PeerFlags, "PeerFlags").shape
+        count, _ = self._region(region, PeerFlags, "PeerFlags").shape
         index = _args.index("index", index, range(count))
         guard = self._bounds_guard(region.name, "flags", index, _peer_views.bounds(index), count)
-        start = T.uint64(region.offset) + T.uint64(index) * T.uint64(size)
-        return PeerFlag(self._team, region.name, start, guard)
+        return PeerFlag(self._team, region.name, T.uint64(region.offset), index, count, guard)
 
     @_args.checked
     def exchange(self, region: Region, lane: Expr, *, peer: Expr = None) -> Exchange:

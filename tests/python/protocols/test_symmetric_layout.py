@@ -229,6 +229,24 @@ def test_a_buffer_over_the_whole_allocation_gets_a_warning():
         traced(lambda k: PeerGroup(k.peers, 0).buffer(1, (256,), "int32", offset=0))
 
 
+def test_a_race_with_the_state_names_it():
+    with pytest.warns(SyncWarning, match="covers the PeerGroup state"):
+
+        @T.prim_func
+        def kernel(peers: T.Buffer((WORLD,), "int64"), rank: T.int32, multicast: T.int64):
+            T.device_entry()
+            cta = T.cta_id([2])
+            tid = T.thread_id([32])
+            team = PeerGroup(peers, rank)
+            inbox = team.buffer((rank + 1) % WORLD, (2, 32), "int32", offset=0)
+            inbox[cta, tid] = 7
+            team.barrier()
+
+    race = findings(kernel, 256, schedules=1)[0]
+    assert race.rule == "data-race"
+    assert "inbox[" in race.message and "peer_group_state[" in race.message
+
+
 def test_a_channels_state_is_kept_apart_too():
     def body(k):
         team = PeerGroup(k.peers, 0)
