@@ -75,6 +75,16 @@ def test_under_pytest_an_error_fails_each_test_that_causes_it(tmp_path):
     assert "2 passed" in result.stdout and "test_it.py:6: error:" in result.stdout
 
 
+def test_a_pytest_xdist_worker_gets_a_gpu_of_its_own(pytester, monkeypatch):
+    monkeypatch.setenv("TIRX_SYNC_RUN", '["sm_90", 0, []]')
+    monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw0")
+    pytester.makepyfile(
+        "import torch\nGPU = torch.cuda.get_device_name()\n"
+        "def test_it(): assert GPU == 'simulated sm_90a'"
+    )
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
 @pytest.mark.parametrize(
     ("args", "text"),
     [

@@ -111,8 +111,12 @@ def _set_rng_state(new_state: torch.Tensor, device: Any = "cuda") -> None:
     compute.generator.set_state(new_state)
 
 
-def _refuse(name: str, *_args: Any, **_kwargs: Any) -> None:
-    raise state.refusal(name)
+def _refusing(name: str, original: Any) -> Callable[..., None]:
+    @functools.wraps(original, updated=())  # torch's compiler looks inside some as it is imported.
+    def refuse(*_args: Any, **_kwargs: Any) -> None:
+        raise state.refusal(name)
+
+    return refuse
 
 
 def _emulated() -> dict[str, Any]:
@@ -150,7 +154,7 @@ def _emulated() -> dict[str, Any]:
         "set_rng_state": _set_rng_state,
         **dict.fromkeys(("init", "empty_cache", "ipc_collect", "_sleep"), _nothing),
         # torch calls this before it really uses CUDA, by whatever way the emulation has missed.
-        "_lazy_init": functools.partial(_refuse, "this use of CUDA"),
+        "_lazy_init": _refusing("this use of CUDA", torch.cuda._lazy_init),
     }
 
 
@@ -161,7 +165,7 @@ def install() -> None:
         if name in _REFUSED_CLASSES or (
             inspect.isfunction(vars(cuda).get(name)) and name not in _KEPT
         ):
-            replacements.setdefault(name, functools.partial(_refuse, f"torch.cuda.{name}"))
+            replacements.setdefault(name, _refusing(f"torch.cuda.{name}", vars(cuda).get(name)))
     modules = [module for name, module in sys.modules.items() if name.startswith("torch.cuda.")]
     for name, replacement in replacements.items():
         original = vars(cuda).get(name, replacement)

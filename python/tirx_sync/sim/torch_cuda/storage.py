@@ -55,7 +55,7 @@ class Allocation:
 
     def address(self) -> int:
         storage: Any = self._storage()
-        if not storage.nbytes():
+        if storage is None or not storage.nbytes():
             return 0
         with state.device.lock:
             if self._address is None or self._lent not in (None, _extent(storage)):
