@@ -8,8 +8,8 @@ namespace {
 
 // An instruction whose lanes go to more places than this moves data, and is no signal.
 constexpr uint32_t kMaxFlags = 4;
-// How many overwritten values a location keeps, except in an exhaustive search.
-constexpr size_t kOldValues = 8;
+// How far back a load may go, in writes and in other reads, except in an exhaustive search.
+constexpr size_t kOldValues = 8, kRecentReads = 32;
 // A shorter history is kept whole.
 constexpr uint32_t kLeastCompacted = 32;
 constexpr size_t kMaxElements = 16;
@@ -98,28 +98,29 @@ uint32_t StrongAccesses::ChooseDepth(const OpenAccess& open, const AccessEvent& 
   const Record& record = open.now.record;
   Machine& machine = world_.machine;
   const Location& first = *elements[0];
-  // A failed compare-and-swap reads the newest value, like any atomic.
-  if (first.old_values.empty() || record.updates() || record.Is(Role::kAtomic) || open.now.op ||
-      machine.probe)
-    return depth_ = 0;
-  if (repeated && !machine.strategy->exhaustive()) return depth_ = 0;
+  if (first.old_values.empty() || open.now.op || machine.probe) return depth_ = 0;
+  // An atomic reads the newest value, even a compare-and-swap that fails. A search is still told of
+  // the older ones, so that it knows what it has left out.
+  const bool is_atomic = record.updates() || record.Is(Role::kAtomic);
+  if ((repeated || is_atomic) && !machine.strategy->exhaustive()) return depth_ = 0;
   // Lanes that read one place together get one value.
-  const bool together = !record.writes() && place_ == event.ref.storage();
+  const bool together = !record.writes() && !is_atomic && place_ == event.ref.storage();
   if (together && (!depth_ || alike_ & Bit(event.agent.lane))) return depth_;
   // A vector is read and written whole, as kernels that pack a flag with their data assume.
   uint32_t most = UINT32_MAX;
   Mask alike = open.now.groups[0].lanes;
   for (const Location* location : elements) {
     most =
-        std::min(most, UnknownWrites(world_.records, *location, open.now, event.agent.lane, alike));
+        std::min(most, UnknownWrites(world_.records, *location, open.now, event.agent.lane, alike,
+                                     machine.strategy->exhaustive() ? SIZE_MAX : kRecentReads));
     for (uint32_t i = 0; i < most; ++i) {
       if (WriteAt(*location, i)->record != WriteAt(first, i)->record) most = i;
     }
   }
   alike_ = alike;
   if (!most) return depth_ = 0;
-  if (record.writes()) {
-    // Nothing comes between an atomic and the write that it read (8.10.3).
+  if (record.writes() &&
+      !is_atomic) {  // Nothing comes between an atomic and the write that it read (8.10.3).
     std::vector<uint32_t> depths{0};
     for (uint32_t i = 0; i < most; ++i) {
       const Record& write = world_.records[WriteAt(first, i)->record];
@@ -138,7 +139,8 @@ uint32_t StrongAccesses::ChooseDepth(const OpenAccess& open, const AccessEvent& 
     }
     values.push_back(older[i].data());
   }
-  return depth_ = machine.strategy->ChooseWrite(event.ref, event.size, values);
+  const uint32_t depth = machine.strategy->ChooseWrite(event.ref, event.size, values);
+  return depth_ = is_atomic ? 0 : depth;
 }
 
 const ReleaseSequence* StrongAccesses::Observe(const OpenAccess& open, const AccessEvent& event,

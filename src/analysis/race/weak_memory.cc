@@ -13,7 +13,7 @@ constexpr size_t kMostDescribed = 32;
 }  // namespace
 
 uint32_t UnknownWrites(Records& records, const Location& location, const Current& now, int lane,
-                       Mask& alike) {
+                       Mask& alike, size_t reads_left) {
   auto visible = [&](const StrongAccess& access) {
     const LaneOrder order = Visible(records[access.record], now);
     const Mask only_to_itself = access.lanes & order.all ? 0 : access.lanes & order.same;
@@ -27,6 +27,7 @@ uint32_t UnknownWrites(Records& records, const Location& location, const Current
   }
   for (const StrongAccess& read : std::views::reverse(location.reads)) {
     if (!depth || read.newest <= location.version - depth) break;
+    if (reads_left-- == 0) return location.version - read.newest;
     if (read.version > location.version - depth && visible(read))
       depth = location.version - read.version;
   }

@@ -9,9 +9,10 @@
 namespace sim::race {
 
 // How many of the newest writes to `location` are unknown to `lane` of `now`. Takes from
-// `alike` the lanes for which the answer may differ.
+// `alike` the lanes for which the answer may differ. It looks back no further than `reads_left`
+// reads.
 uint32_t UnknownWrites(Records& records, const Location& location, const Current& now, int lane,
-                       Mask& alike);
+                       Mask& alike, size_t reads_left);
 
 // Puts the store `now`, of `bytes`, before the `depth` newest writes. The oldest of them is a
 // store.
