@@ -1,7 +1,7 @@
 """What race detection costs: each kernel's time with it over its time without, and its memory.
 
-The target is at most 10 times the time, each the best CPU time of three. Memory must follow what
-is touched and resident, so it should not grow when the same buffers see ten times the work.
+A time is the best CPU time of three. Memory is how far the peak resident size of a new process
+rises during the launch.
 """
 
 import multiprocessing
@@ -149,13 +149,16 @@ KERNELS = {
     "flag_words": (16, 200),
     "only_proxy_fences": (32, 1000),
 }
-# The same memory touched and the same threads resident, with ten times the work.
-GROWTH = {
-    "grid_barrier": [(16, 400), (16, 4000)],
-    "mbarrier_ring": [(16, 200), (16, 2000)],
-    "spin_lock": [(2000, 0), (20000, 0)],
-    "histogram": [(2048, 0), (20480, 0)],
-}
+# A case, and the same with ten times the CTAs or ten times the rounds.
+GROWTH = [
+    ("add", (400, 0), (4000, 0)),
+    ("histogram", (2048, 0), (20480, 0)),
+    ("spin_lock", (2000, 0), (20000, 0)),
+    ("grid_barrier", (13, 40), (130, 40)),
+    ("grid_barrier", (100, 10), (1000, 10)),
+    ("grid_barrier", (16, 400), (16, 4000)),
+    ("mbarrier_ring", (16, 200), (16, 2000)),
+]
 
 
 def launch(ptx: str, name: str, grid: int, n: int, **options: object) -> None:
@@ -172,17 +175,26 @@ def compare(name: str, run: Callable[..., object]) -> None:
     print(f"{name:24} {1e3 * off:7.0f} ms off {1e3 * on:7.0f} ms on {on / off:5.1f} x", flush=True)
 
 
-def peak_mib(*case: object) -> float:
-    launch(*case, resident_ctas=16)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def seconds_and_mib(ptx: str, name: str, grid: int, n: int) -> tuple[float, float]:
+    resident = grid if name == "grid_barrier" else 16
+    run = partial(launch, ptx, name, grid, n, resident_ctas=resident)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = min(timeit.repeat(run, timer=time.process_time, repeat=3, number=1))
+    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
 def main() -> None:
     ptx = nvidia.compile_ptx(SOURCE, "sm_100a")
-    for name, cases in GROWTH.items():
+    for name, *cases in GROWTH:
         with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-            small, large = (pool.apply(peak_mib, (ptx, name, *case)) for case in cases)
-        print(f"{name:24} {small:5.0f} MiB at peak, and {large:.0f} MiB for ten times the work")
+            (time0, mib0), (time1, mib1) = (
+                pool.apply(seconds_and_mib, (ptx, name, *case)) for case in cases
+            )
+        print(
+            f"{name:14} {cases[0]} to {cases[1]}: {time1 / time0:4.1f} x the time, "
+            f"{mib0:.0f} to {mib1:.0f} MiB",
+            flush=True,
+        )
     for name, case in KERNELS.items():
         compare(name, partial(launch, ptx, name, *case))
     a, b, c = (np.ones((1024, 1024), np.float16) for _ in "abc")
