@@ -1,6 +1,5 @@
 """The simulator against NVRTC on one MMA, and against itself on ten times the CTAs.
 
-The targets are less time than NVRTC takes to compile the MMA, and at most twelve times the time.
 Each figure is the best CPU time of several runs, with and without race detection. It needs no GPU.
 """
 

@@ -1,6 +1,6 @@
 """Triton's 1024^3 fp16 matmul in the simulator, against NumPy's float32 matmul.
 
-The target is at most 100 times NumPy's time, in under 1 GB. Both sides report their best CPU time.
+Both sides report their best CPU time.
 Set OPENBLAS_NUM_THREADS=1, so that idle threads of NumPy's BLAS do not count toward its time.
 """
 
