@@ -110,7 +110,7 @@ void Warp::Jump(Mask lanes, uint32_t pc) {
   if (pc < pc_) {
     if (machine.probe) {
       machine.probe->OnLoop(*this, lanes, pc_ - 1);
-    } else if (code_[pc_ - 1].repeats_poll && !polls_.empty() && ShouldPark()) {
+    } else if (code_[pc_ - 1].repeats_poll && !machine.stepper && !polls_.empty() && ShouldPark()) {
       return Move({pc, lanes, {&kParked}, &code_[pc_ - 1]});
     }
   }
@@ -282,7 +282,7 @@ void Warp::Diverge(const Inst& inst) {
 }
 
 void Warp::Run(uint32_t budget) {
-  StepObserver* const probe = machine.probe;
+  StepObserver* const probe = machine.stepper ? machine.stepper : machine.probe;
   uint64_t& steps = machine.steps;
   if (wake_time_ && !probe) {
     machine.idle_ns += wake_time_ - std::min(wake_time_, machine.Now());

@@ -10,6 +10,7 @@ namespace {
 
 // How far the branch may lie from the poll, and a loop from the test that was peeled off it.
 constexpr uint32_t kMaxDistance = 8;
+constexpr uint32_t kMaxTrials = 16;
 constexpr uint8_t kAnyOutcome = kLess | kEqual | kGreater;
 
 bool SameRegister(const Operand& a, const Operand& b) {
@@ -137,6 +138,7 @@ class AwaitFinder {
       conditions.insert(term);
       CollectEntries(term, seen, await.entries);
     }
+    await.exact = successes.begin()->first.size() == conditions.size();
     uint64_t used = 0;
     for (const auto& [tests, end] : successes) {
       used |= Polls(end.second);
@@ -161,6 +163,49 @@ class AwaitFinder {
   std::map<uint32_t, std::vector<uint32_t>> live_;
 };
 
+bool SharesRow(const Inst& a, const Inst& b) {
+  auto rows = [](const Inst& inst) {
+    std::vector<Operand> all = inst.ops;
+    if (inst.guarded) all.push_back(inst.guard);
+    return all;
+  };
+  for (const Operand& x : rows(a)) {
+    for (const Operand& y : rows(b)) {
+      const bool registers = x.bank == Operand::kRegisters && y.bank == Operand::kRegisters;
+      if (registers && x.offset == y.offset && (x.written || y.written)) return true;
+    }
+  }
+  return false;
+}
+
+// A relaxed load is not ordered against a shuffle or a vote that does not use it. Where one of
+// those hides that the load is the first attempt of a polling loop, the load moves below it.
+void SinkFirstAttempts(Kernel& kernel, const std::vector<Position>& positions) {
+  std::vector<Inst>& code = kernel.code;
+  for (uint32_t pc = 0, trials = 0; pc < code.size() && trials < kMaxTrials; ++pc) {
+    const Inst& load = code[pc];
+    if (load.traits.role != Role::kLoad || load.order.sem != Sem::kRelaxed) continue;
+    uint32_t last = pc;
+    for (uint32_t at = pc + 1; at < code.size() && at <= pc + kMaxDistance; ++at) {
+      const Inst& inst = code[at];
+      const bool exchanges = inst.traits.collective && inst.traits.role == Role::kOther &&
+                             inst.traits.async == AsyncKind::kNone && inst.ops.size() > 1 &&
+                             inst.ops[0].written &&
+                             std::ranges::none_of(inst.ops, &Operand::is_address);
+      if (positions[at].block != positions[pc].block || SharesRow(load, inst)) break;
+      if (!exchanges && !OnlyComputes(kernel, inst)) break;
+      if (exchanges) last = at;
+    }
+    if (last == pc) continue;
+    ++trials;
+    std::rotate(&code[pc], &code[pc + 1], &code[last] + 1);
+    Polling trial(kernel);
+    if (!AwaitFinder(kernel, trial, positions).Find(last)) {
+      std::rotate(&code[pc], &code[last], &code[last] + 1);
+    }
+  }
+}
+
 bool Synchronizes(const Inst& inst) {
   const Role role = inst.traits.role;
   if (role == Role::kBarrier || role == Role::kMBarrier || role == Role::kTensorAlloc ||
@@ -174,6 +219,8 @@ bool Synchronizes(const Inst& inst) {
 }  // namespace
 
 void FindPollingLoops(Kernel& kernel) {
+  const std::vector<Position> positions = Positions(kernel);
+  SinkFirstAttempts(kernel, positions);
   std::vector<uint32_t> polls;
   for (uint32_t pc = 0; pc < kernel.code.size(); ++pc) {
     kernel.code[pc].synchronizes = Synchronizes(kernel.code[pc]);
@@ -182,7 +229,6 @@ void FindPollingLoops(Kernel& kernel) {
     if (auto test = FindExitTest(kernel, pc)) kernel.exit_tests.emplace(&kernel.code[pc], *test);
   }
   if (polls.empty()) return;
-  const std::vector<Position> positions = Positions(kernel);
   // A compiler may lay a loop out in pieces, so backward branches that overlap count as one loop.
   for (uint32_t branch : kernel.branches) {
     const Position& loop = positions[branch];

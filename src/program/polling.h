@@ -23,6 +23,7 @@ struct Await {
 
   std::vector<Poll> polls;        // In the order in which an attempt runs them.
   std::vector<uint32_t> entries;  // The `Term::kEntry` terms that the conditions depend on.
+  bool exact = false;             // An attempt that meets every condition succeeds.
 };
 
 struct Polling {

@@ -49,7 +49,7 @@ class Priorities : public Policy {
     uint64_t lead = 0;  // Instructions since it last dropped.
   };
 
-  // Where launches compete for room, any may get it.
+  // Where launches compete for room, any may get it: for one cluster, or for all that fit.
   void Dispatch() {
     const std::vector<Launch*>& running = dispatcher_.running();
     auto ended = [](const Launch* launch) { return Dispatcher::MayEnd(*launch); };
@@ -61,8 +61,11 @@ class Priorities : public Policy {
       std::ranges::copy_if(running, std::back_inserter(ready),
                            [&](Launch* launch) { return dispatcher_.MayStart(*launch); });
       if (ready.empty()) return;
-      Launch& launch = *ready[machine_.Choose(Choice::kFirstTurn, ready.size())];
-      Admit(dispatcher_.Start(launch, launch.TakeUnstarted()));
+      const uint32_t turn = machine_.Choose(Choice::kFirstTurn, 2 * ready.size());
+      Launch& launch = *ready[turn / 2];
+      do {
+        Admit(dispatcher_.Start(launch, launch.TakeUnstarted()));
+      } while (turn % 2 && dispatcher_.MayStart(launch));
     }
   }
 

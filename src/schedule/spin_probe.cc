@@ -74,7 +74,7 @@ SpinProbe::Verdict SpinProbe::Run() {
 // False as soon as something happens that a spin cannot do.
 bool SpinProbe::RunWindow() {
   for (auto& [kernel, slice] : slices_) Close(*kernel, slice);
-  for (auto& [warp, watch] : watches_) watch = {watch.slice, 0, 0, {}, nullptr, {}};
+  for (auto& [warp, watch] : watches_) watch = {watch.slice, 0, 0, {}, nullptr, {}, {}};
   bytes_.clear();
   met_new_code_ = reads_clock_ = false;
   for (uint64_t done = 0; done < window_; done += kQuantum) {
@@ -147,8 +147,12 @@ void SpinProbe::OnStep(const Warp& warp, Mask lanes, uint32_t pc) {
   watch.moved |= lanes;
   met_new_code_ |= !watch.slice->visited[pc];
   watch.slice->visited[pc] = true;
-  reads_clock_ |=
-      watch.slice->steers[pc] && warp.cta.launch.kernel->code[pc].traits.role == Role::kReadClock;
+  const Inst& inst = warp.cta.launch.kernel->code[pc];
+  reads_clock_ |= watch.slice->steers[pc] && inst.traits.role == Role::kReadClock;
+  if (!watch_memory_ || !inst.traits.polls) return;
+  for (int lane : Lanes(lanes)) {
+    watch.tests[lane] = PollTest::Next(watch.tests[lane].get(), warp, lane, inst);
+  }
 }
 
 void SpinProbe::OnLoop(const Warp& warp, Mask lanes, uint32_t pc) {
@@ -183,12 +187,37 @@ void SpinProbe::OnAccess(const AccessEvent& event) {
     }
   }
   if (!steers || (ref.space != Space::kGlobal && ref.space != Space::kShared)) return;
-  NoteSpin(agent, Bit(agent.lane), [&] {
+  NoteSpin(agent, Bit(agent.lane), [&] { return DescribeSpin(event); });
+}
+
+std::string SpinProbe::DescribeSpin(const AccessEvent& event) {
+  const auto& [warp, lane, inst, op] = event.agent;
+  const uint8_t* bytes = event.ref.storage();
+  const uint64_t size = std::min<uint64_t>({Bytes(inst.type), event.size, 8});
+  auto describe = [&](uint32_t element, const std::string& awaited) {
     uint64_t seen = 0;
-    std::memcpy(&seen, event.ref.storage(), std::min<uint64_t>(event.size, 8));
-    return Str("spinning on ", Describe(event.ref), ", which stays at ",
-               seen >> 20 ? Str(Hex{seen}) : Str(seen));
-  });
+    std::memcpy(&seen, bytes + element * size, size);
+    return Str("spinning on ", Describe(event.ref + element * size), ", which stays at ",
+               DescribeValue(seen), awaited.empty() ? "" : "; the loop waits for ", awaited);
+  };
+  const PollTest* test = watches_[&warp].tests[lane].get();
+  if (test && &test->inst() == &inst) {
+    for (uint32_t element = 0; element < event.size / size; ++element) {
+      const std::string awaited = test->DescribeAwaited(warp, bytes, element);
+      if (!awaited.empty()) return describe(element, awaited);
+    }
+  }
+  // A loop that also counts or stores is no `Await`, but may end on one comparison all the same.
+  const auto& exit_tests = warp.cta.launch.kernel->exit_tests;
+  const auto found = exit_tests.find(&inst);
+  if (found == exit_tests.end()) return describe(0, "");
+  const ExitTest& exit = found->second;
+  const uint64_t bound = warp.Get(exit.awaited, lane);
+  uint64_t seen = 0;
+  std::memcpy(&seen, bytes, size);
+  return describe(0, DescribePassing(seen, 8 * size, {bound}, [&](uint64_t value) {
+                    return Compares(exit.type, exit.outcomes, value, bound);
+                  }));
 }
 
 void SpinProbe::OnMBarrier(const MBarrierEvent& event) {

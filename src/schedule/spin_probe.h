@@ -11,6 +11,7 @@
 #include <unordered_map>
 
 #include "machine/observer.h"
+#include "schedule/poll_test.h"
 #include "schedule/stuck.h"
 
 namespace sim {
@@ -55,6 +56,7 @@ class SpinProbe : public StepObserver {
     Cycle cycles[kWarpSize];
     const Inst* loop = nullptr;
     std::vector<Waiter> spins;
+    std::shared_ptr<const PollTest> tests[kWarpSize];  // Of each lane's latest poll.
   };
 
   struct Byte {
@@ -67,6 +69,7 @@ class SpinProbe : public StepObserver {
   static void Close(const Kernel& kernel, Slice& slice);
   bool AllCycled() const;
   bool AddSteeringWrites();
+  std::string DescribeSpin(const AccessEvent& event);
   void NoteSpin(const Agent& agent, Mask lanes, const std::function<std::string()>& what);
 
   Machine& machine_;

@@ -6,6 +6,7 @@ from .report import Report
 from .schedules import explore
 from .streams import Event, Stream
 from .tensor_map import TensorMap
+from .verification import verify
 
 __all__ = [
     "Event",
@@ -17,4 +18,5 @@ __all__ = [
     "explore",
     "run",
     "run_ptx",
+    "verify",
 ]

@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-import copy
-import ctypes
+import contextlib
 import dataclasses
-import sys
-import time
-import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import tvm_ffi
-
-from .. import rules
-from ..diagnostics import Finding, Location, SyncError
-from . import arrays
-from .machine import Machine
+from . import seeds, workers
 from .report import Report
-from .system import Launches, check_integer
+from .results import Deterministic, Difference
+from .scenario import LIMITS, Meter, Progress, Run, Scenario, Summary, gravity
+from .system import check_integer
 
 if TYPE_CHECKING:
     import tvm
-
-_LIMITS = ("step-limit", "memory-limit")  # Every other schedule would be as slow to reach them.
-_ALIGNMENT = 256
 
 
 def explore(
@@ -35,10 +24,12 @@ def explore(
     schedules: int = 100,
     seed: int = 0,
     gpus: int = 1,
-    progress: bool | Callable[[int, int], object] = True,
+    jobs: int = 1,
+    deterministic: Deterministic = False,
+    progress: Progress = True,
     **options: Any,
 ) -> Report:
-    """Run a kernel under many schedules, which stall warps, CTAs and GPUs on purpose.
+    """Run a kernel under many schedules, which hold back lanes, warps and launches on purpose.
 
     Nothing that a run finds is raised or warned of: a deadlock or any other fault becomes a
     finding. Each finding appears once, errors first, with the first seed that showed it.
@@ -60,17 +51,24 @@ def explore(
         The first schedule's seed. The others follow it.
     gpus
         How many GPUs the machine has, if ``func`` is a function.
+    jobs
+        How many processes run schedules. The report is the same for any number. They are forked, so
+        what a function changes outside its arguments is lost, for all schedules but the first.
+    deterministic
+        If two schedules leave different bits in an array, ``Report.notes`` says where. ``True``
+        makes that an error. So does a list, for the arrays in it: each is one of ``args``, its
+        position, or the name of a buffer.
     progress
         Whether to show progress on standard error, or a function to call with the number of
         schedules done and their total.
     **options
-        Those of :class:`Machine`, such as ``resident_ctas``.
+        Those of :class:`Machine`, such as ``resident_ctas`` and ``ignore``.
 
     Returns
     -------
     Report
-        ``steps`` covers all schedules. ``output`` and the trace are those of the first schedule
-        that has the gravest findings.
+        ``steps`` and ``notes`` cover all schedules. ``output`` and the trace are those of
+        the first schedule that has the gravest findings.
 
     Examples
     --------
@@ -78,125 +76,46 @@ def explore(
     >>> assert not report.findings, report
     """
     schedules = check_integer("schedules", schedules, 1, 2**31)
-    seed = check_integer("seed", seed, 0, 2**63 - schedules)
-    is_kernel = isinstance(func, tvm_ffi.Object) or not callable(func)
-    if is_kernel and gpus != 1:
-        raise ValueError("to explore several GPUs, pass a function that launches on a Machine")
-    if "strict" in options:
-        raise TypeError("explore takes no strict: it returns every finding, and raises none")
-
-    def launch(machine: Machine) -> None:
-        if is_kernel:
-            machine.launch(func, *_copy_arrays(args))
-        else:
-            func(machine, *copy.deepcopy(args))
-
-    found: dict[Hashable, Finding] = {}
-    notes: dict[str, None] = {}
-    shown, steps = Report(), 0
-    meter = _Meter(schedules, progress)
-    for done in range(1, schedules + 1):
-        machine = _QuietMachine(gpus, arch=arch, seed=seed + done - 1, **options)
-        reports = machine.attempt(launch)
-        for report in reports:
-            steps += report.steps
-            notes |= dict.fromkeys(report.notes)
-            if report._timeline and (not shown._timeline or _gravity(report) > _gravity(shown)):
-                shown = report
-            for finding in report.findings:
-                found.setdefault(_identity(finding), finding)
-        hopeless = any(f.rule in _LIMITS or f.seed is None for f in found.values())
-        meter.update(done, len(found), last=hopeless or done == schedules)
-        if hopeless:
-            break
-    findings = sorted(found.values(), key=lambda finding: finding.severity != "error")
-    return dataclasses.replace(shown, findings=findings, steps=steps, notes=list(notes))
+    if seeds.decode(seed) is None:
+        seed = check_integer("seed", seed, 0, 2**63 - schedules)
+    elif schedules > 1:
+        raise ValueError("a seed from verify is one whole schedule: pass schedules=1 with it")
+    jobs = check_integer("jobs", jobs, 1, 1024)
+    scenario = Scenario("explore", func, args, gpus, deterministic, {"arch": arch, **options})
+    summary, meter = Summary(scenario.ignore), Meter(schedules, progress)
+    with contextlib.closing(sample(scenario, summary, range(seed, seed + schedules), jobs)) as runs:
+        for done, run in enumerate(runs, 1):
+            hopeless = any(f.rule in LIMITS or f.seed is None for f in run.findings)
+            line = f"explored {done}/{schedules} schedules, findings: {len(summary.findings)}"
+            meter.update(done, line, last=hopeless or done == schedules)
+            if hopeless:
+                break
+    return summary.report()
 
 
-def _gravity(report: Report) -> int:
-    return max((2 if f.severity == "error" else 1 for f in report.findings), default=0)
+def sample(
+    scenario: Scenario, summary: Summary, drawn: range, jobs: int
+) -> Generator[Run, None, None]:
+    """Run each seed, and yield the run once it is in ``summary``."""
+    sent: set[int] = set()
 
+    def work(seed: int) -> tuple[Run, list[Difference]]:
+        run = scenario.run(seed)
+        differences = summary.compare(run)
+        # Only a worker's first report of each gravity can be the one whose trace is kept.
+        for report in run.reports:
+            if report._timeline and gravity(report) in sent:
+                report._timeline = None
+            elif report._timeline:
+                sent.add(gravity(report))
+        return dataclasses.replace(run, results=[]), differences
 
-def _identity(finding: Finding) -> Hashable:
-    # Without a location, a message starts with its line of PTX.
-    return finding.rule, finding.severity, finding.location or finding.message.partition(":")[0]
-
-
-class _Stopped(Exception):
-    """A fault has ended the schedule."""
-
-
-class _QuietMachine(Machine):
-    """Keeps its reports, in place of printing, warning and raising."""
-
-    def attempt(self, launch: Callable[[Machine], None]) -> list[Report]:
-        self._reports: list[Report] = []
-        try:
-            launch(self)
-            self.synchronize()
-        except _Stopped:
-            pass
-        except SyncError as refusal:
-            self._reports.append(Report(refusal.findings))
-        except AssertionError as failure:
-            self._reports.append(Report([self._describe(failure)]))
-        return self._reports
-
-    def _finish(self, until: Launches | None) -> Report:
-        report, fault = self._system.run(until)
-        self._reports.append(report)
-        if fault is not None:
-            raise _Stopped
-        return report
-
-    def _describe(self, failure: AssertionError) -> Finding:
-        frames = traceback.extract_tb(failure.__traceback__)
-        user = next((frame for frame in frames if frame.filename != __file__), frames[-1])
-        message = str(failure).strip() or "an assertion failed"
-        location = Location(user.filename, user.lineno or 0)
-        return rules.finding("assertion-failed", message, location, seed=self._system.seed)
-
-
-def _copy_arrays(args: Sequence[Any]) -> list[Any]:
-    """Copies that overlap and are aligned as the originals, so that a seed replays on those."""
-    views = {
-        i: arrays.view(arg, f"argument {i}") for i, arg in enumerate(args) if arrays.is_array(arg)
-    }
-    groups: list[tuple[int, int, list[int]]] = []
-    for i in sorted(views, key=lambda i: views[i].address):
-        start, end, members = views[i].address, views[i].address + views[i].nbytes, [i]
-        if groups and start < groups[-1][1]:
-            start, known_end, others = groups.pop()
-            end, members = max(end, known_end), others + members
-        groups.append((start, end, members))
-    copies = list(args)
-    for start, end, members in groups:
-        storage = np.empty(end - start + _ALIGNMENT, np.uint8)
-        base = storage.ctypes.data + (start - storage.ctypes.data) % _ALIGNMENT
-        ctypes.memmove(base, start, end - start)
-        for i in members:
-            address = base + views[i].address - start
-            copies[i] = dataclasses.replace(views[i], owner=storage, address=address)
-    return copies
-
-
-class _Meter:
-    """One line, rewritten on a terminal. A log gets a line every few seconds, and the last."""
-
-    def __init__(self, total: int, progress: bool | Callable[[int, int], object]) -> None:
-        self._total = total
-        self._progress = progress
-        self._last_shown = time.monotonic()
-
-    def update(self, done: int, findings: int, *, last: bool) -> None:
-        if callable(self._progress):
-            self._progress(done, self._total)
-            return
-        terminal = sys.stderr.isatty()
-        due = time.monotonic() - self._last_shown > (0.1 if terminal else 5)
-        if not self._progress or not (due or last):
-            return
-        self._last_shown = time.monotonic()
-        line = f"explored {done}/{self._total} schedules, findings: {findings}"
-        end = "\n" if last or not terminal else "\r"
-        print(line, end=end, file=sys.stderr, flush=True)
+    # Workers inherit the compiled kernels, and the arrays to compare with.
+    while drawn and summary.baseline is None:
+        summary.add(*(result := work(drawn[0])))
+        drawn = drawn[1:]
+        yield result[0]
+    with contextlib.closing(workers.in_order(work, drawn, jobs)) as results:
+        for run, differences in results:
+            summary.add(run, differences)
+            yield run

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import linecache
+import os
 import re
 
 import pytest
@@ -14,6 +15,7 @@ from tvm import tirx
 import tirx_sync
 from support import protocol_workloads as workloads
 from tirx_sync.compiler import source_lines
+from tirx_sync.sim import verification
 
 SCHEDULES = 200
 
@@ -111,12 +113,16 @@ def mutants(func):
             yield name, lowered.with_body(body)
 
 
-def objections(sound, func):
-    """The rules that ``func`` breaks in place of ``sound.func``, with multicast or without."""
-    variants = [dataclasses.replace(sound, func=func)]
+def variants(sound, func):
+    """``sound`` with ``func`` as its kernel, with multicast or without."""
+    yield dataclasses.replace(sound, func=func)
     if getattr(sound, "multicast", False):
-        variants.append(dataclasses.replace(variants[0], multicast=False))
-    runs = (variant.explore(schedules) for schedules in (2, 30) for variant in variants)
+        yield dataclasses.replace(sound, func=func, multicast=False)
+
+
+def objections(sound, func):
+    """The rules that ``func`` breaks in place of ``sound.func``."""
+    runs = (each.explore(schedules) for schedules in (2, 30) for each in variants(sound, func))
     return {finding.rule for finding in next(filter(None, runs), [])}
 
 
@@ -127,6 +133,40 @@ def test_the_simulator_objects_to_the_loss_of_any_barrier_fence_or_ordering(name
     verdicts = [(removed, objections(sound, func)) for removed, func in mutants(sound.func)]
     assert verdicts
     assert [removed for removed, rules in verdicts if not rules] == []
+
+
+# Each on two or three parties, with enough rounds to reuse its state.
+PROVED = {
+    "named-barriers": (lambda: workload("named-barriers"), 3),
+    "mbarriers-cta": (lambda: workload("mbarriers-cta"), 5),
+    "mbarriers-cluster": (lambda: workloads.mbarrier_ring(2, "cluster", 2), 5),
+    "tmem": (lambda: workload("tmem"), 2),
+    "grid": (lambda: workloads.grid_barrier(2, 64), 3),
+    "all-gather-wide": (lambda: workload("all-gather-wide"), 3),
+    "peer-signals-multicast": (lambda: workload("peer-signals-multicast"), 3),
+}
+
+
+@pytest.mark.parametrize("name", PROVED)
+def test_the_search_proves_a_protocol(name):
+    make, rounds = PROVED[name]
+    report = make().verify(rounds)
+    assert report.verdict == "proved", report
+
+
+@pytest.mark.parametrize("name", MUTATED)
+def test_the_search_alone_proves_no_protocol_that_has_lost_what_it_needs(name, monkeypatch):
+    if name not in ("named-barriers", "grid") and not os.environ.get("TIRX_SYNC_EXHAUSTIVE"):
+        pytest.skip("set TIRX_SYNC_EXHAUSTIVE")
+    monkeypatch.setattr(verification, "_SAMPLES", 0)
+    sound = workload(name)
+    for removed, func in mutants(sound.func):
+        for mutant in variants(sound, func):
+            if (report := mutant.verify(workloads.ROUNDS)).findings:
+                break
+        # The loss of a fence that production kernels also omit is a warning.
+        errors = [finding for finding in report.findings if finding.severity == "error"]
+        assert report.findings and (report.verdict == "faulty") == bool(errors), removed
 
 
 def test_a_pair_that_skips_its_handshake_frees_before_the_peer_has_allocated(monkeypatch):

@@ -45,6 +45,23 @@ def test_a_spin_on_a_plain_load_is_found():
     assert ON_THE_FLAG in fault("deadlock", f"spin: ld.u32 %r0, [%memory+8]; {UNTIL_SET}").message
 
 
+@pytest.mark.parametrize(
+    ("test", "awaited"),
+    [
+        ("setp.ne.u32 %p0, %r0, 5;", "5"),
+        ("setp.ne.u32 %p0, %r0, 5; red.add.u32 [%memory+64], 1;", "5"),
+        ("setp.eq.u32 %p0, %r0, 0;", "any other value"),
+        ("sub.u32 %r0, %r0, %r1; setp.lt.s32 %p0, %r0, 0;", "7 or more"),
+        ("sub.u32 %r0, %r1, %r0; setp.ge.u32 %p0, %r0, 2;", "6 or more"),
+        ("xor.b32 %r0, %r0, %r1; setp.gt.s32 %p0, %r0, -1;", "0x80000000 or more"),
+        ("shr.u32 %r0, %r0, 16; setp.ne.u32 %p0, %r0, %r1;", "7 in its upper 16 bits"),
+    ],
+)
+def test_a_stuck_wait_gives_the_value_that_would_end_it(test, awaited):
+    finding = fault("deadlock", f"mov.u32 %r1, 7; spin: {POLL} {test} @%p0 bra spin;")
+    assert finding.message.endswith(f"which stays at 0; the loop waits for {awaited}")
+
+
 def test_a_loop_with_no_way_out_is_found():
     finding = fault("deadlock", only("eq %lane, 3", "forever: add.u32 %r0, %r0, 1; bra forever;"))
     assert "thread 3 of block (0, 0, 0), at PTX line" in finding.message

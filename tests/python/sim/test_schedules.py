@@ -1,3 +1,6 @@
+import os
+import re
+
 import numpy as np
 import pytest
 from tvm.script import tirx as T
@@ -93,6 +96,96 @@ def test_a_failed_assertion_is_a_finding_with_its_seed():
     assert order[0] == 2
 
 
+def test_a_function_gets_copies_that_overlap_as_its_arguments_do():
+    memory = np.arange(512, dtype="float16")
+    tiles = sim.TensorMap(memory.reshape(8, 64), box=(8, 64))
+
+    def program(machine, nested, tiles):
+        whole, odd = nested["views"]
+        machine.launch(first_come, *arguments())
+        assert whole[1] == 1 and whole.ctypes.data % 256 == memory.ctypes.data % 256
+        whole[1] = -1
+        assert odd[0] == tiles.array[0, 1] == -1
+
+    assert not sim.explore(program, {"views": [memory, memory[1::2]]}, tiles, schedules=2).findings
+    assert memory[1] == 1
+
+
+def test_a_function_that_launches_nothing_is_refused():
+    with pytest.raises(ValueError, match="nothing was launched"):
+        sim.explore(lambda machine: None)
+
+
+def test_arrays_that_differ_between_schedules_are_noted_with_both_values_and_seeds():
+    (note,) = sim.explore(first_come, *arguments(), schedules=10).notes
+    index, *pairs = map(
+        int,
+        re.search(
+            r"order\[(.)] ends as (.) under seed (.) and as (.) under seed (.)", note
+        ).groups(),
+    )
+    for value, seed in pairs[:2], pairs[2:]:
+        ticket, order, loser = arguments()
+        sim.run(first_come, ticket, order, loser, seed=seed)
+        assert order[index] == value
+    assert pairs[0] != pairs[2]
+
+
+def test_deterministic_makes_a_difference_an_error_for_the_arrays_that_it_lists():
+    args = arguments()
+
+    def rules(deterministic, **options):
+        report = sim.explore(
+            first_come, *args, schedules=10, deterministic=deterministic, **options
+        )
+        return [finding.rule for finding in report.findings]
+
+    for covering in True, ["order"], [1], [args[1]]:
+        assert rules(covering) == ["nondeterministic-result"]
+    assert rules(["ticket"]) == rules([0]) == rules([args[0]]) == []
+    assert rules(True, ignore=["nondeterministic-result"]) == []
+
+
+def test_the_trace_and_the_output_are_of_one_schedule_with_its_own_findings(tmp_path):
+    def program(machine, ticket, order, loser):
+        machine.launch(first_come, ticket, order, loser)
+        machine.synchronize()
+        assert order[0] != 2, "warp 2 came first"
+
+    report = sim.explore(program, *arguments(3))
+    assert {finding.rule for finding in report.findings} == {"deadlock", "assertion-failed"}
+    report.save_trace(path := tmp_path / "trace.json")
+    assert "deadlock" in path.read_text() and "warp 2 came first" not in path.read_text()
+
+
+def test_jobs_change_nothing_in_the_report(tmp_path):
+    def program(machine, ticket, order, loser):
+        (tmp_path / str(os.getpid())).touch()
+        machine.launch(first_come, ticket, order, loser)
+
+    one, three = (sim.explore(program, *arguments(3), schedules=40, jobs=n) for n in (1, 3))
+    assert one == three and one.findings and one.notes
+    assert len(list(tmp_path.iterdir())) > 1
+    for name, report in ("one", one), ("three", three):
+        report.save_trace(tmp_path / name)
+    assert (tmp_path / "one").read_text() == (tmp_path / "three").read_text()
+
+
+@pytest.mark.parametrize(
+    ("end", "error"), [(lambda: 1 / 0, ZeroDivisionError), (lambda: os._exit(1), RuntimeError)]
+)
+def test_a_worker_that_raises_or_dies_is_not_a_clean_result(end, error):
+    parent = os.getpid()
+
+    def program(machine):
+        machine.launch(first_come, *arguments())
+        if os.getpid() != parent:
+            end()
+
+    with pytest.raises(error):
+        sim.explore(program, schedules=10, jobs=2)
+
+
 def test_progress_goes_to_standard_error_or_to_a_function(capsys):
     sim.explore(first_come, *arguments(), schedules=3)
     assert capsys.readouterr().err.endswith("explored 3/3 schedules, findings: 0\n")
@@ -120,6 +213,10 @@ def test_a_refusal_or_a_limit_ends_the_search():
     [
         ({"schedules": 0}, ValueError, "schedules must be in 1"),
         ({"schedules": 1.5}, TypeError, "schedules must be an integer"),
+        ({"jobs": 0}, ValueError, "jobs must be in 1"),
+        ({"deterministic": "order"}, TypeError, "True, False or a list"),
+        ({"deterministic": [2]}, ValueError, "must list array arguments"),
+        ({"deterministic": ["odrer"]}, ValueError, "the buffers are: ticket, order"),
         ({"gpus": 2}, ValueError, "pass a function"),
         ({"strict": True}, TypeError, "takes no strict"),
     ],

@@ -61,14 +61,17 @@ class Workload:
 
     def explore(self, schedules, rounds=ROUNDS):
         """The findings of many schedules. A result that differs from NumPy's is one."""
+        options = {"gpus": self.world, "schedules": schedules, "progress": False}
+        return sim.explore(self._scenario, rounds, **options).findings
 
-        def scenario(machine):
-            seen = np.zeros(self.writers.shape, np.uint32)
-            self._queue(machine, seen, rounds)
-            machine.synchronize()
-            np.testing.assert_array_equal(seen, folded(self.writers, rounds))
+    def verify(self, rounds):
+        return sim.verify(self._scenario, rounds, gpus=self.world, progress=False)
 
-        return sim.explore(scenario, gpus=self.world, schedules=schedules, progress=False).findings
+    def _scenario(self, machine, rounds):
+        seen = np.zeros(self.writers.shape, np.uint32)
+        self._queue(machine, seen, rounds)
+        machine.synchronize()
+        np.testing.assert_array_equal(seen, folded(self.writers, rounds))
 
     def run(self, device, rounds):
         """Run on the ``device`` fixture twice, with no reset between, and compare with NumPy."""

@@ -1,0 +1,151 @@
+#include "schedule/poll_test.h"
+
+#include <algorithm>
+
+#include "machine/machine.h"
+
+namespace sim {
+namespace {
+
+constexpr size_t kMaxOperands = 16, kLargestLoad = 32;
+
+uint64_t Element(const Inst& inst, const uint8_t* bytes, uint32_t index) {
+  uint64_t value = 0;
+  std::memcpy(&value, bytes + index * Bytes(inst.type), Bytes(inst.type));
+  return value;
+}
+
+// The others combine several locations, or have results that are not what memory held.
+bool ReturnsWhatItReads(const Inst& inst) {
+  const Role role = inst.traits.role;
+  return role == Role::kLoad || role == Role::kMBarrier || inst.traits.update != UpdateOp::kOther;
+}
+
+}  // namespace
+
+bool Compares(Type type, uint8_t outcomes, uint64_t a, uint64_t b) {
+  const unsigned bits = Bits(type);
+  const uint64_t bias = IsSigned(type) ? uint64_t{1} << (bits - 1) : 0;
+  a = (a & LowBits(bits)) ^ bias;
+  b = (b & LowBits(bits)) ^ bias;
+  return outcomes & (a < b ? kLess : a == b ? kEqual : kGreater);
+}
+
+std::shared_ptr<const PollTest> PollTest::Next(const PollTest* last, const Warp& warp, int lane,
+                                               const Inst& inst) {
+  if (last && last->index_ + 1 < last->await_->polls.size() &&
+      last->await_->polls[last->index_ + 1].inst == &inst) {
+    auto test = std::make_shared<PollTest>(*last);
+    ++test->index_;
+    return test;
+  }
+  const Kernel& kernel = *warp.cta.launch.kernel;
+  const auto await = kernel.polling->awaits.find(&inst);
+  if (await == kernel.polling->awaits.end() || !ReturnsWhatItReads(inst)) return nullptr;
+  auto test = std::make_shared<PollTest>();
+  test->kernel_ = &kernel;
+  test->await_ = &await->second;
+  for (uint32_t entry : await->second.entries) {
+    const Operand& op = kernel.registers[kernel.polling->terms[entry].op.reg].operand;
+    test->entries_.push_back(op.bits == 1 ? warp.Pred(op) >> lane & 1 : warp.Get(op, lane));
+  }
+  if (inst.traits.role == Role::kAtomic) test->operand_ = warp.Get(inst.ops[2], lane);
+  return test;
+}
+
+uint64_t PollTest::Evaluate(Warp& host, uint32_t id, const uint8_t* bytes) const {
+  const Term& term = kernel_->polling->terms[id];
+  uint64_t args[kMaxOperands];
+  for (size_t i = 0; i < term.args.size(); ++i) {
+    const bool repeats = i && term.args[i] == term.args[i - 1];
+    args[i] = repeats ? args[i - 1] : Evaluate(host, term.args[i], bytes);
+  }
+  switch (term.kind) {
+    case Term::kEntry:
+      return entries_[std::ranges::find(await_->entries, id) - await_->entries.begin()];
+    case Term::kConstant:
+      return term.value;
+    case Term::kLoaded: {
+      const Inst& poll = inst();
+      if (poll.traits.role == Role::kMBarrier) return *bytes;
+      const uint64_t value = Element(poll, bytes, term.index);
+      return (IsSigned(poll.type) ? SignExtend(value, Bits(poll.type)) : value) &
+             LowBits(poll.ops[term.index].bits);
+    }
+    case Term::kResult:
+      host.Compute(*kernel_, *term.inst, args);
+      return args[term.index];
+    case Term::kCompare:
+      return Compares(term.type, term.value, args[0], args[1]);
+    case Term::kLogic:
+      break;
+  }
+  return term.value >> (2 * args[0] + args[1]) & 1;
+}
+
+bool PollTest::Passes(Warp& host, const uint8_t* bytes, uint32_t results) const {
+  return std::ranges::all_of(await_->polls[index_].conditions, [&](Await::Condition condition) {
+    return kernel_->polling->terms[condition.term].results & ~results ||
+           bool(Evaluate(host, condition.term, bytes)) == condition.holds;
+  });
+}
+
+bool PollTest::Matters(Warp& host, const uint8_t* bytes) const {
+  if (Passes(host, bytes)) return true;
+  const Inst& poll = inst();
+  if (poll.traits.role != Role::kAtomic) return false;
+  if (poll.traits.update == UpdateOp::kIntegerAdd) return operand_ != 0;
+  return (Element(poll, bytes, 0) == operand_) == (poll.traits.update == UpdateOp::kCompareAndSwap);
+}
+
+void PollTest::CollectFixed(Warp& host, uint32_t id, std::vector<uint64_t>& values) const {
+  const Term& term = kernel_->polling->terms[id];
+  if (!term.polls) return values.push_back(Evaluate(host, id, nullptr));
+  for (uint32_t arg : term.args) CollectFixed(host, arg, values);
+}
+
+std::string PollTest::DescribeAwaited(Warp& host, const uint8_t* bytes, uint32_t result) const {
+  std::vector<uint64_t> fixed;
+  for (const Await::Condition& condition : await_->polls[index_].conditions) {
+    CollectFixed(host, condition.term, fixed);
+  }
+  const unsigned size = Bytes(inst().type);
+  return DescribePassing(Element(inst(), bytes, result), 8 * size, fixed, [&](uint64_t value) {
+    uint8_t tried[kLargestLoad] = {};
+    std::memcpy(tried + result * size, &value, size);
+    return Passes(host, tried, 1 << result);
+  });
+}
+
+std::string DescribePassing(uint64_t seen, unsigned bits, std::vector<uint64_t> candidates,
+                            const std::function<bool(uint64_t)>& passes) {
+  const uint64_t all = LowBits(bits);
+  auto passes_at = [&](uint64_t distance) { return passes((seen + distance) & all); };
+  if (passes_at(0)) return "";
+  if (passes_at(1) && passes_at(all) && passes_at(2)) return "any other value";
+  for (size_t i = 0, given = candidates.size(); i < given; ++i) {
+    const uint64_t value = candidates[i];
+    candidates.insert(candidates.end(), {-value, value << bits / 2, value + 1, value - 1});
+  }
+  for (unsigned bit = 0; bit < bits; ++bit) candidates.push_back(seen + (uint64_t{1} << bit));
+  uint64_t low = 0, high = 0;  // Distances from `seen` that fail and that pass.
+  for (uint64_t candidate : candidates) {
+    const uint64_t distance = (candidate - seen) & all;
+    if ((!high || distance < high) && passes_at(distance)) high = distance;
+  }
+  if (!high) return "";
+  while (high - low > 1) {
+    const uint64_t middle = low + (high - low) / 2;
+    (passes_at(middle) ? high : low) = middle;
+  }
+  const uint64_t first = (seen + high) & all, half = uint64_t{1} << bits / 2;
+  if (!passes_at(high + 1)) return DescribeValue(first);
+  if (first % half == 0 && passes_at(high + half - 1) && !passes_at(high + half)) {
+    return Str(DescribeValue(first / half), " in its upper ", bits / 2, " bits");
+  }
+  return Str(DescribeValue(first), " or more");
+}
+
+std::string DescribeValue(uint64_t value) { return value >> 20 ? Str(Hex{value}) : Str(value); }
+
+}  // namespace sim

@@ -1,0 +1,51 @@
+// What a polling loop waits for, as a test that can be put to any value at any later time.
+#pragma once
+
+#include <functional>
+
+#include "machine/warp.h"
+#include "program/polling.h"
+
+namespace sim {
+
+// One thread's poll, within an `Await`. `host` is any warp, and only lends its arithmetic.
+class PollTest {
+ public:
+  const Inst& inst() const { return *await_->polls[index_].inst; }
+  bool value_unused() const { return await_->polls[index_].value_unused; }
+  // Whether an attempt succeeds once each of its polls passes.
+  bool exact() const { return await_->exact; }
+  // Whether the attempt may succeed if the poll reads `bytes`. An mbarrier test reads a bool.
+  bool Passes(Warp& host, const uint8_t* bytes, uint32_t results = ~0u) const;
+  // Also true where the attempt would fail, but its atomic would change the value.
+  bool Matters(Warp& host, const uint8_t* bytes) const;
+  // Such as "3 or more", for a poll that fails on `bytes`. Empty if no passing value is found.
+  std::string DescribeAwaited(Warp& host, const uint8_t* bytes, uint32_t result) const;
+
+  // Given the thread's test for its last poll, or null, the one for `inst`, which it runs next.
+  static std::shared_ptr<const PollTest> Next(const PollTest* last, const Warp& warp, int lane,
+                                              const Inst& inst);
+  bool operator==(const PollTest&) const = default;
+
+ private:
+  uint64_t Evaluate(Warp& host, uint32_t term, const uint8_t* bytes) const;
+  void CollectFixed(Warp& host, uint32_t term, std::vector<uint64_t>& values) const;
+
+  const Kernel* kernel_ = nullptr;
+  const Await* await_ = nullptr;
+  size_t index_ = 0;
+  std::vector<uint64_t> entries_;
+  uint64_t operand_ = 0;  // Of an atomic.
+};
+
+// "3", "3 or more" or "any other value": the values above `seen`, cyclically, that pass.
+std::string DescribePassing(uint64_t seen, unsigned bits, std::vector<uint64_t> candidates,
+                            const std::function<bool(uint64_t)>& passes);
+
+// Whether `a` stands to `b`, both of the integer `type`, in one of `outcomes`.
+bool Compares(Type type, uint8_t outcomes, uint64_t a, uint64_t b);
+
+// Small numbers in decimal, and others in hexadecimal.
+std::string DescribeValue(uint64_t value);
+
+}  // namespace sim
