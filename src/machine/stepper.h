@@ -13,6 +13,8 @@ class Stepper : public StepObserver {
   virtual void OnRendezvous(const Warp& warp, Mask members) = 0;
   // `lanes` were blocked, and will now try their instruction again or go on past it.
   virtual void OnWake(const Warp& warp, Mask lanes) = 0;
+  // The running acquire would conflict with an earlier access but for what it has just acquired.
+  virtual void OnAcquireOrdersItself() = 0;
   // Whether `op` completes only when the search says so. A wait for its group blocks until then.
   virtual bool Schedules(const AsyncOp& op) const = 0;
 };

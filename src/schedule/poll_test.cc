@@ -53,6 +53,11 @@ std::shared_ptr<const PollTest> PollTest::Next(const PollTest* last, const Warp&
   return test;
 }
 
+bool PollTest::AcquiresMidway() const {
+  return std::any_of(await_->polls.begin(), await_->polls.end() - 1,
+                     [](const Await::Poll& poll) { return poll.inst->order.sem == Sem::kAcquire; });
+}
+
 uint64_t PollTest::Evaluate(Warp& host, uint32_t id, const uint8_t* bytes) const {
   const Term& term = kernel_->polling->terms[id];
   uint64_t args[kMaxOperands];

@@ -15,6 +15,8 @@ class PollTest {
   bool value_unused() const { return await_->polls[index_].value_unused; }
   // Whether an attempt succeeds once each of its polls passes.
   bool exact() const { return await_->exact; }
+  // Whether one poll of an attempt can be ordered by another, as it is not when the attempt fails.
+  bool AcquiresMidway() const;
   // Whether the attempt may succeed if the poll reads `bytes`. An mbarrier test reads a bool.
   bool Passes(Warp& host, const uint8_t* bytes, uint32_t results = ~0u) const;
   // Also true where the attempt would fail, but its atomic would change the value.

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "analysis/race/explain.h"
+#include "machine/stepper.h"
 
 namespace sim::race {
 namespace {
@@ -89,6 +90,10 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
   while (unsafe) {
     Mask lanes = unsafe;
     Hazard hazard = Classify(earlier, lanes, *now, lane_);
+    if (Stepper* search = acquired ? world_.machine.stepper : nullptr) {
+      Mask same = lanes;
+      if (Classify(earlier, same, open_.now, lane_) != hazard) search->OnAcquireOrdersItself();
+    }
     if (hazard != Hazard::kNone && location) {
       const auto& write = static_cast<const StrongAccess&>(entry);
       hazard =

@@ -99,6 +99,12 @@ void Threads::OnWake(const Warp& warp, Mask lanes) {
   if (stepping_ && wakes_in_order_) Follow(warp, lanes, {});
 }
 
+// An attempt that fails acquires less, so it may race where the one that passes does not.
+void Threads::OnAcquireOrdersItself() {
+  if (stepping_ && stepping_->warp && stepping_->warp->threads[stepping_->lane].test)
+    tree_.Withdraw(kPollsBlock);
+}
+
 void Threads::OnAccess(const AccessEvent& event) {
   const Agent& agent = event.agent;
   const Ref& ref = event.ref;

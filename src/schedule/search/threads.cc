@@ -158,6 +158,8 @@ void Threads::Meet(WarpState& state, Mask lanes) {
 void Threads::PreparePoll(WarpState& state, int lane, const Inst& inst) {
   Thread& thread = state.threads[lane];
   thread.test = PollTest::Next(thread.test.get(), state.warp, lane, inst);
+  const bool blocks = inst.traits.role == Role::kMBarrier || tree_.Assumes(kPollsBlock);
+  if (thread.test && (!blocks || thread.test->AcquiresMidway())) thread.test.reset();
   if (!(state.polling & Bit(lane)) || thread.visits.size() == kMaxVisits) {
     thread.visits.clear();
     thread.readings.clear();

@@ -109,6 +109,7 @@ class Threads : public Stepper {
   bool Schedules(const AsyncOp& op) const override;
   void OnRendezvous(const Warp& warp, Mask members) override;
   void OnWake(const Warp& warp, Mask lanes) override;
+  void OnAcquireOrdersItself() override;
   void OnStep(const Warp& warp, Mask lanes, uint32_t pc) override;
   void OnLoop(const Warp&, Mask, uint32_t) override {}
   uint64_t first_step() const override { return machine_.steps; }

@@ -35,7 +35,8 @@ enum Reduction : uint32_t {
   // A pair's allocs and deallocs always wait for each other, but that counts as no order. So it
   // shows any hang, and hides nothing unless there is a race to reverse.
   kPairsBlock = 16,
-  kPartialOrder = 32,  // Without it, every order of steps and every readable write is tried.
+  kPollsBlock = 32,    // A wait on memory makes no attempt that would fail.
+  kPartialOrder = 64,  // Without it, every order of steps and every readable write is tried.
 };
 
 class Tree {

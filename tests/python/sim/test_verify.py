@@ -80,6 +80,28 @@ def test_a_race_behind_one_winner_of_a_ticket_is_found():
     assert rules(verify(body, grid=2)) == ("faulty", ["data-race"])
 
 
+RELEASE = "st.release.gpu.u32 [%memory+8], 1;"
+ALSO_LOADS = await_flag().replace("setp", "ld.relaxed.gpu.u32 %r1, [%memory]; setp")
+FAILED_ATTEMPTS = {
+    "a plain reset": ("st.u32 [%memory+8], 0;" + RELEASE, await_flag(), "data-race"),
+    "a narrow reset": (
+        "st.relaxed.cta.u32 [%memory+8], 0;" + RELEASE,
+        await_flag(),
+        "narrow-scope",
+    ),
+    "a second load": ("st.u32 [%memory], 0;" + RELEASE, ALSO_LOADS, "data-race"),
+}
+
+
+@pytest.mark.parametrize("producer", [0, 1])
+@pytest.mark.parametrize(("signal", "poll", "rule"), FAILED_ATTEMPTS.values(), ids=FAILED_ATTEMPTS)
+def test_an_attempt_that_fails_can_race_where_the_one_that_passes_does_not(
+    signal, poll, rule, producer
+):
+    body = only(f"eq %block, {producer}", signal) + only(f"ne %block, {producer}", poll)
+    assert rules(verify(body, grid=2)) == ("faulty", [rule])
+
+
 INIT = "@%first mbarrier.init.shared.b64 [bars], {}; bar.sync 0;".format
 ARRIVE = "mbarrier.arrive.shared.b64 _, [bars];"
 ONE_EXECUTION = {
