@@ -43,8 +43,16 @@ def test_tirx_kernels(name: str, config: dict[str, object]) -> None:
     pytest.importorskip("tirx_kernels.registry").load_kernel(name).run_test(**config)
 
 
-def thin(configs: list[triton.Config]) -> list[triton.Config]:
-    return configs if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else configs[:-1:6] + configs[-1:]
+@pytest.fixture(autouse=True)
+def fewer_configurations(monkeypatch: pytest.MonkeyPatch) -> None:
+    prune = triton.runtime.Autotuner.prune_configs
+
+    def thin(*args: object) -> list[triton.Config]:
+        configs = prune(*args)
+        return configs[:-1:6] + configs[-1:]
+
+    if not os.environ.get("TIRX_SYNC_EXHAUSTIVE"):
+        monkeypatch.setattr(triton.runtime.Autotuner, "prune_configs", thin)
 
 
 @functools.cache
@@ -55,10 +63,8 @@ def tutorial(number: str) -> ModuleType:
     (path,) = Path(os.environ["TRITON_TUTORIALS"]).glob(f"{number}-*.py")
     spec = importlib.util.spec_from_file_location(f"tutorial_{number}", path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    autotune = triton.autotune
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.testing.Mark, "run", lambda *_args, **_kwargs: None)
-        patch.setattr(triton, "autotune", lambda configs, **rest: autotune(thin(configs), **rest))
         spec.loader.exec_module(module)
     return module
 
