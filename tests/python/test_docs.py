@@ -15,6 +15,7 @@ from tirx_sync.testing.device import Device
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^(<!-- on a GPU -->\n)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+OUTPUT = re.compile(r"^<!-- output -->\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 # What each example prints once its own comparisons have passed.
 EXAMPLES = {
@@ -40,6 +41,21 @@ def run(path):
         plain = inspect.isfunction(value) and not hasattr(value, "pytestmark")
         if name.startswith("test_") and plain and not inspect.signature(value).parameters:
             value()
+
+
+def shows(quoted, printed):
+    """Whether output is quoted truly, but for its wrapping and what `...` stands for."""
+    parts = " ".join(quoted.split()).split("...")
+    return re.search(".*".join(map(re.escape, parts)), " ".join(printed.split()))
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @anywhere
@@ -74,12 +90,15 @@ def test_an_examples_kernel_is_clean_under_check_and_200_schedules(name, monkeyp
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-def test_a_pages_code_blocks_run_in_order(page, on_gpu, tmp_path, monkeypatch):
+def test_a_pages_code_blocks_run_in_order(page, on_gpu, tmp_path, monkeypatch, capsys):
     blocks = [code for marked, code in BLOCK.findall(page.read_text()) if on_gpu or not marked]
-    script = tmp_path / "page.py"  # TVMScript reads a kernel's source from its file.
+    script = tmp_path / f"{page.stem}.py"  # TVMScript reads a kernel's source from its file.
     script.write_text("\n\n".join(blocks))
     monkeypatch.chdir(tmp_path)
     run(script)
+    printed = capsys.readouterr().out
+    for quoted in OUTPUT.findall(page.read_text()):
+        assert shows(quoted, printed), f"{page.name} quotes\n{quoted}\nbut prints\n{printed}"
 
 
 def test_the_code_blocks_for_a_gpu_run_on_a_simulated_one():
@@ -93,7 +112,15 @@ def test_the_code_blocks_for_a_gpu_run_on_a_simulated_one():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_a_pages_links_lead_to_files_and_their_headings(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme, *manual = PAGES
+    table = readme.read_text().partition("## Manual")[2]
+    assert [page.name for page in manual if f"(docs/{page.name})" not in table] == []
