@@ -9,14 +9,17 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from tirx_sync import sim
 
 from .outcomes import Outcome, outcomes
 from .program import Address, Instruction, Launch, Program, Thread
 from .simulate import simulate
 
 _PROXIES = {"tld": "texture", "suld": "surface", "sust": "surface", "cold": "constant"}
+_LEAST_SCHEDULES = 50
 _KNOWN_DIFFERENCES = {
     "Manual/LB+RMW-a.litmus": "Dat3M splits an atomic in two. In 8.4 it is one operation, so once"
     " it precedes a write in causality order it cannot read from that write (8.10.6)",
@@ -188,24 +191,60 @@ def _check(name: str, test: Litmus, expected: bool, schedules: int) -> Iterator[
         yield "wrong", f"its '{test.quantifier}' should be {expected}"
     if not schedules:
         return
+    for form, program in _forms(test.program).items():
+        result, why = _sample(program, schedules)
+        yield result if result == "wrong" else f"{result} ({form})", why and f"{form}: {why}"
+
+
+def _forms(program: Program) -> dict[str, Program]:
+    def with_accesses(change: Callable[[Instruction], Instruction]) -> Program:
+        return replace(program, code=tuple(change(e) if e.address else e for e in program.code))
+
+    return {
+        "as written": program,
+        "none weak": with_accesses(lambda e: e._replace(sem=e.sem or "relaxed", scope="sys")),
+        "all relaxed": with_accesses(lambda e: e._replace(sem="relaxed", scope="sys")),
+    }
+
+
+def _sample(program: Program, schedules: int) -> tuple[str, str]:
+    """Simulate until each outcome that needs no load buffering has shown, or there is an error."""
     try:
-        runs = [simulate(test.program, seed) for seed in range(schedules)]
+        first = simulate(program, 0)
     except NotImplementedError:
-        yield "cannot be simulated", ""
-        return
-    seen = {run.launcher.outcome() for run in runs if run.finished}
-    if seen - allowed:
-        yield "wrong", f"the simulator gave the forbidden {min(seen - allowed)}"
-    elif allowed and not seen:
-        yield "never finish in the simulator", runs[0].findings[0].rule
-    else:
-        yield "simulated", ""
+        return "cannot be simulated", ""
+    allowed, missing = outcomes(program), outcomes(program, load_buffering=False)
+    flagged = False
+    for seed in range(schedules):
+        run = simulate(program, seed) if seed else first
+        flagged |= any(finding.severity == "error" for finding in run.findings)
+        if run.finished and (outcome := run.launcher.outcome()) not in allowed:
+            return "wrong", f"the simulator gave the forbidden {outcome}"
+        if run.finished:
+            missing.discard(outcome)
+        if seed >= _LEAST_SCHEDULES and (flagged or not missing):
+            break
+    if flagged:
+        return "flagged", ""
+    if not missing:
+        return "show every outcome", ""
+    launcher = first.launcher
+
+    def scenario(machine: sim.Machine) -> None:
+        launcher(machine)
+        machine.synchronize()
+        missing.discard(launcher.outcome())
+
+    sim.verify(scenario, gpus=launcher.gpus, arch="sm_90a", progress=False)
+    if missing:
+        return "wrong", f"neither a seed nor the search gave the allowed {min(missing)}"
+    return "show every outcome only in a search", ""
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m oracle.litmus", description=__doc__)
     parser.add_argument("folder", type=Path, help="litmus/PTX, with PTXv7_5-expected.csv in it")
-    parser.add_argument("--schedules", type=int, default=0, help="also simulate each test so often")
+    parser.add_argument("--schedules", type=int, default=0, help="also simulate, at most so often")
     options = parser.parse_args()
     with open(options.folder / "PTXv7_5-expected.csv", newline="") as table:
         verdicts = {path.removeprefix("litmus/PTX/"): v == "1" for path, v in csv.reader(table)}
@@ -220,7 +259,11 @@ def main() -> int:
             counts[result] += 1
             if why:
                 print(f"{name}: {result}: {why}", flush=True)
-    print(f"{len(verdicts)} tests: " + ", ".join(f"{n} {result}" for result, n in counts.items()))
+    print(
+        f"Of {len(verdicts)} tests:",
+        *(f"{n:5} {result}" for result, n in sorted(counts.items())),
+        sep="\n",
+    )
     print("Verdicts on termination are not checked: the memory model says nothing of progress.")
     return int(bool(counts["wrong"]))
 

@@ -33,10 +33,12 @@ class Outcome(NamedTuple):
         return dict(self.memory).get(offset, 0)
 
 
-def outcomes(program: Program, repeats: int = 1) -> set[Outcome]:
+def outcomes(program: Program, repeats: int = 1, load_buffering: bool = True) -> set[Outcome]:
     """The outcomes of the executions in which no thread loops back more than ``repeats`` times."""
     found = set()
     for execution, final in executions(program, repeats):
+        if not load_buffering and has_load_buffering(execution):
+            continue
         registers = {trace.thread: trace.registers for trace in execution.graph.traces}
         for values in itertools.product(*final.values()):
             memory = dict(program.initial) | dict(zip(final, values, strict=True))
@@ -65,6 +67,15 @@ def executions(program: Program, repeats: int = 1) -> Iterator[tuple[Execution, 
                 continue
             for execution in _fence_sc_orders(Execution(graph, reads_from), pairs):
                 yield execution, _final_values(execution)
+
+
+def has_load_buffering(execution: Execution) -> bool:
+    """Whether program order and reads-from form a cycle."""
+    pending = [list(trace.events) for trace in execution.graph.traces]
+    done = {None}
+    while ready := [e for e in pending if e and execution.reads_from.get(e[0]) in done]:
+        done.add(ready[0].pop(0))
+    return any(pending)
 
 
 def _initial(program: Program, location: tuple) -> int:

@@ -9,7 +9,7 @@ import random
 import numpy as np
 
 from oracle.generate import generate_small
-from oracle.outcomes import Outcome, executions
+from oracle.outcomes import Outcome, executions, has_load_buffering
 from oracle.simulate import Launcher
 from support.snippet import only, source, wait
 from tirx_sync import sim
@@ -24,15 +24,6 @@ def search(scenario, **options):
     options |= {"progress": False, "ignore": ["lost-signal"]}  # It is no part of the model.
     report = sim.verify(lambda machine: found.add(scenario(machine)), **options)
     return report.verdict, found
-
-
-def has_load_buffering(execution):
-    """Whether program order and reads-from form a cycle."""
-    pending = [list(trace.events) for trace in execution.graph.traces]
-    done = {None}
-    while ready := [e for e in pending if e and execution.reads_from.get(e[0]) in done]:
-        done.add(ready[0].pop(0))
-    return any(pending)
 
 
 def reference(program):
