@@ -16,7 +16,6 @@ from tvm.script import tirx as T
 
 import tirx_sync
 
-TARGET = 0.20
 TYPES = {"d_dtype": "float32", "a_dtype": "float16", "b_dtype": "float16"}
 
 
@@ -112,7 +111,7 @@ def compile_seconds(kernel, arch, check):
 
 
 def small_kernels(pairs):
-    print(f"{'':8}{'off, ms':>9}{'on, ms':>9}{'added':>8}  target {TARGET:.0%}")
+    print(f"{'':8}{'off, ms':>9}{'on, ms':>9}{'added':>8}")
     for name, kernel in (("turns", turns), ("ring", ring), ("mma", mma)):
         times = [
             [compile_seconds(kernel, "sm_100a", check) for check in ("off", "error")]
@@ -120,7 +119,7 @@ def small_kernels(pairs):
         ][1:]
         off, on = (1e3 * statistics.median(column) for column in zip(*times, strict=True))
         added = statistics.median(on / off - 1 for off, on in times)
-        print(f"{name:8}{off:9.1f}{on:9.1f}{added:8.1%}  {'met' if added <= TARGET else 'missed'}")
+        print(f"{name:8}{off:9.1f}{on:9.1f}{added:8.1%}")
 
 
 def functions_in(result):

@@ -14,7 +14,6 @@ import subprocess
 import sys
 import time
 
-TARGET = 1.05
 COMPILES = 20
 
 
@@ -99,13 +98,12 @@ def main():
         return
     sample_in_new_process()  # Writes the bytecode caches.
     samples = [sample_in_new_process() for _ in range(args.processes)]
-    print(f"{'':20}{'off, ms':>9}{'on, ms':>9}{'ratio':>7}  quartiles    target {TARGET}")
+    print(f"{'':20}{'off, ms':>9}{'on, ms':>9}{'ratio':>7}  quartiles")
     for step in samples[0]:
         pairs = [pair for result in samples for pair in result[step]]
         off, on = (1e3 * statistics.median(side) for side in zip(*pairs, strict=True))
         low, ratio, high = statistics.quantiles(on / off for off, on in pairs)
-        verdict = "met" if ratio <= TARGET else "missed"
-        print(f"{step:20}{off:9.1f}{on:9.1f}{ratio:7.3f}  {low:.3f}-{high:.3f}  {verdict}")
+        print(f"{step:20}{off:9.1f}{on:9.1f}{ratio:7.3f}  {low:.3f}-{high:.3f}")
 
 
 if __name__ == "__main__":

@@ -175,7 +175,7 @@ _GROUPS = {
             "Use one size."),
         _warning("alias-fence",
             "Memory written through a multicast address is used through its own, or the reverse.",
-            "Put `fence.proxy.alias` between them."),
+            "Put `T.ptx.fence.proxy_alias()` between them."),
         _error("non-coherent-load",
             "`ld.global.nc` of memory that the launch has written. A warning if the write comes "
             "later.",

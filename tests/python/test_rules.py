@@ -42,7 +42,7 @@ def test_the_manual_has_each_rule_once_and_as_the_catalogue_has_it():
 
 def test_a_finding_has_the_severity_and_the_fix_of_its_rule_unless_told_otherwise():
     plain = rules.finding("alias-fence", "message")
-    assert (plain.severity, plain.fix) == ("warning", "Put fence.proxy.alias between them.")
+    assert (plain.severity, plain.fix) == ("warning", "Put T.ptx.fence.proxy_alias() between them.")
     assert rules.finding("data-race", "message").severity == "error"
     special = rules.finding("data-race", "message", fix="wait", downgraded=True, seed=3)
     assert (special.severity, special.fix, special.seed) == ("warning", "wait", 3)
