@@ -47,14 +47,15 @@ class _Whole:
     longest: int = 0
 
     def find(self, array: HostArray) -> Window | None:
-        """The shortest window that has all of ``array``."""
+        """The shortest window that has all of ``array``. A kept one serves read-only parts too."""
         end = array.address + array.nbytes
         first = bisect.bisect_left(self.windows, end - self.longest, key=_start)
         last = bisect.bisect_right(self.windows, array.address, key=_start)
         fitting = (
             window
             for window in self.windows[first:last]
-            if end <= window.end and array.read_only >= window.read_only and not window.has_moved()
+            if end <= window.end and not window.has_moved()
+            if array.read_only == window.read_only or (array.read_only and window.kept)
         )
         return min(fitting, key=lambda window: window.end - window.start, default=None)
 

@@ -152,3 +152,13 @@ def test_options_may_be_numpy_integers():
     machine = sim.Machine(one, seed=one, sm_count=one, resident_ctas=one, max_steps=1000 * one)
     launch(machine, "bump", data, grid=np.array([2, 1]), block=np.uint8(2), gpu=one - one)
     assert errors(machine) == [] and data.all()
+
+
+def test_an_array_that_becomes_read_only_between_launches_is_not_written():
+    machine, data = sim.Machine(), ints(4)
+    launch(machine, "bump", data)
+    machine.synchronize()
+    before, data.flags.writeable = data.copy(), False
+    launch(machine, "bump", data)
+    assert "read-only" in errors(machine)[0].message
+    np.testing.assert_array_equal(data, before)
