@@ -85,6 +85,10 @@ struct Instance {
     return memory == ref.allocation && ref.address < region.start + region.size &&
            region.start < ref.address + size;
   }
+  bool Contains(const Ref& ref, uint64_t size) const {
+    return memory == ref.allocation && region.start <= ref.address &&
+           ref.address + size <= region.start + region.size;
+  }
   uint64_t DistanceTo(uint64_t address) const {
     // An index is more often too large than negative.
     return address < region.start ? 4 * (region.start - address)
@@ -146,7 +150,14 @@ class ExtentCheck : public Observer {
   }
 
   void OnLaunchEnd(Launch& launch) override {
-    launches_.erase(&launch);
+    if (auto state = launches_.extract(&launch)) {
+      for (const auto& [inst, visits] : state.mapped().visits) {
+        if (!visits.overrun || visits.reported) continue;
+        launch.machine.notes.insert(Str(
+            Where(*inst), ": the extent of ", visits.overrun->buffer, " was not enforced, since ",
+            visits.excuse ? visits.excuse : "NVRTC may have moved an access out of a loop"));
+      }
+    }
     last_ = {};
   }
 
@@ -160,18 +171,26 @@ class ExtentCheck : public Observer {
   }
 
   void OnMBarrier(const MBarrierEvent& event) override {
-    Check(event.agent, event.ref, sizeof(uint64_t), /*reads=*/false);
+    if (!event.agent.op) Check(event.agent, event.ref, sizeof(uint64_t), /*reads=*/false);
   }
 
  private:
   static constexpr uint64_t kAll = ~uint64_t{0};
 
+  struct Overrun {
+    std::string buffer, message;
+  };
+
   // Where an instruction has been.
   struct Visits {
-    bool certain = false;     // That it belongs to its line, and was not moved there.
-    std::string overrun;      // Its first access outside, to report once that is certain.
-    uint64_t buffers = kAll;  // Those of its line that hold all of its accesses so far.
-    uint64_t address = 0;     // Of the last of these.
+    bool certain = false;             // That it belongs to its line, and was not moved there.
+    bool reported = false;            // As an error. Otherwise an overrun gets a note.
+    bool was_inside = false;          // With all the bytes of some access.
+    std::optional<Overrun> straddle;  // Its first access that ran off a buffer's end.
+    std::optional<Overrun> overrun;   // Its first access outside.
+    const char* excuse = nullptr;     // Why that may be no fault of its line.
+    uint64_t buffers = kAll;          // Those of its line that hold all of its accesses so far.
+    uint64_t address = 0;             // Of the last of these.
   };
 
   struct LaunchState {
@@ -188,6 +207,11 @@ class ExtentCheck : public Observer {
     Visits* visits = nullptr;
   };
 
+  // By register.
+  struct Dataflow {
+    std::vector<bool> only_selected, chosen;
+  };
+
   Current Find(const Inst& inst, const Launch& launch) {
     const auto reach = launch.annotations->reach.find(&inst);
     if (reach == launch.annotations->reach.end()) return {&inst, &launch};
@@ -196,32 +220,110 @@ class ExtentCheck : public Observer {
   }
 
   void Check(const Agent& agent, const Ref& ref, uint64_t size, bool reads) {
-    const Launch& launch = agent.warp.cta.launch;
-    if (!launch.annotations || agent.op) return;
+    Launch& launch = agent.warp.cta.launch;
+    if (!launch.annotations) return;
     if (last_.inst != &agent.inst || last_.launch != &launch) last_ = Find(agent.inst, launch);
     if (!last_.reach || (ref.space != Space::kShared && ref.space != Space::kGlobal)) return;
-    const std::vector<uint32_t>& buffers = reads ? last_.reach->reads : last_.reach->writes;
-    uint64_t hits = 0;
-    for (size_t i = 0; i < buffers.size(); ++i) {
-      if (Overlaps(buffers[i], ref, size)) hits |= uint64_t{1} << i % 64;
-    }
     Visits& visits = *last_.visits;
+    if (visits.reported || visits.excuse) return;
+    const std::vector<uint32_t>& buffers = reads ? last_.reach->reads : last_.reach->writes;
+    uint64_t hits = Hits(buffers, ref, size);
+    if (!hits && Nearest(buffers, kAll, ref, size)) {
+      RereadTables(buffers, launch);
+      hits = Hits(buffers, ref, size);
+    }
     if (!hits) {
-      if (visits.overrun.empty()) visits.overrun = DescribeOverrun(buffers, kAll, ref, size);
-      visits.certain |= !visits.overrun.empty() && !MayHaveMoved(ref, size);
-    } else if (visits.buffers & hits || last_.reach->selects) {
-      visits = {true, std::move(visits.overrun), visits.buffers & hits, ref.address};
-    } else if (visits.overrun.empty()) {
+      if (!visits.overrun) visits.overrun = DescribeOverrun(buffers, kAll, ref, size);
+      visits.certain |= visits.overrun && !MayHaveMoved(ref, size);
+    } else if (visits.buffers & hits || last_.reach->selects || agent.op) {
+      visits.certain = true;
+      visits.buffers &= hits;
+      visits.address = ref.address;
+      CheckEnd(agent, buffers, ref, size, reads);
+    } else if (!visits.overrun) {
       // It has crossed from one of its line's buffers into another, and the lower is to blame.
       const bool rose = ref.address > visits.address;
       visits.overrun =
           rose ? DescribeOverrun(buffers, visits.buffers, ref, size)
                : DescribeOverrun(buffers, hits, ref + (visits.address - ref.address), size);
     }
-    if (visits.certain && !visits.overrun.empty()) {
-      Flag(agent, "out-of-bounds", visits.overrun,
-           "check the index, or declare the buffer with its full size");
+    if (!visits.overrun) return;
+    if (!visits.excuse) visits.excuse = Excuse(agent);
+    if (visits.excuse || !visits.certain) return;
+    visits.reported = true;
+    Flag(agent, "out-of-bounds", visits.overrun->message,
+         "check the index, or declare the buffer with its full size");
+  }
+
+  // A vector that NVRTC has made of two buffers' neighbouring elements has a fixed address. So one
+  // that runs off a buffer's end is an overrun if its instruction also accesses the inside.
+  void CheckEnd(const Agent& agent, const std::vector<uint32_t>& buffers, const Ref& ref,
+                uint64_t size, bool reads) {
+    Visits& visits = *last_.visits;
+    if (visits.overrun) return;
+    auto holds_all = [&](const std::vector<Instance>& instances) {
+      return std::ranges::any_of(instances, [&](auto& each) { return each.Contains(ref, size); });
+    };
+    const auto& instances = last_.state->instances;
+    if (std::ranges::any_of(buffers, [&](uint32_t index) { return holds_all(instances[index]); })) {
+      visits.was_inside = true;
+    } else if (!visits.straddle && !Hits(buffers, ref + (size - 1), 1)) {
+      for (size_t i = 0; i < instances.size(); ++i) {
+        if (last_.launch->annotations->buffers[i].is_view && holds_all(instances[i])) return;
+      }
+      uint64_t inside = 0;
+      for (uint32_t index : buffers) {
+        for (const Instance& instance : instances[index]) {
+          if (!instance.Overlaps(ref, size)) continue;
+          inside = std::max(inside, instance.region.start + instance.region.size - ref.address);
+        }
+      }
+      visits.straddle = DescribeOverrun(buffers, kAll, ref + inside, size - inside);
     }
+    if (!visits.straddle || !(visits.was_inside || agent.op)) return;
+    visits.overrun = visits.straddle;
+    if (reads && !agent.op) visits.excuse = "NVRTC may have widened a load";
+  }
+
+  // Why an access outside the buffers of its line may be no fault, or null.
+  const char* Excuse(const Agent& agent) {
+    if (agent.op) return "an asynchronous copy may span several buffers";
+    const Kernel& kernel = *agent.warp.cta.launch.kernel;
+    const auto [it, is_new] = dataflow_.try_emplace(&kernel);
+    Dataflow& flow = it->second;
+    if (is_new) flow = {OnlySelected(kernel), Chosen(kernel)};
+    for (const Operand& op : agent.inst.ops) {
+      if (op.bank != Operand::kRegisters) continue;
+      if (op.is_address && flow.chosen[op.reg]) {
+        return "NVRTC may have merged the accesses of two branches";
+      }
+      if (op.written && agent.inst.traits.role == Role::kLoad && flow.only_selected[op.reg]) {
+        return "a selp may drop the value";
+      }
+    }
+    return nullptr;
+  }
+
+  // The kernel, or one that overlaps it, may have written a table of addresses since it began.
+  void RereadTables(const std::vector<uint32_t>& buffers, Launch& launch) {
+    for (uint32_t index : buffers) {
+      const Buffer& buffer = launch.annotations->buffers[index];
+      if (buffer.base != Buffer::kTable) continue;
+      std::vector<Instance>& known = last_.state->instances[index];
+      std::set<uint64_t> starts;
+      for (const Instance& instance : known) starts.insert(instance.region.start);
+      for (Instance& instance : Instances(buffer, launch)) {
+        if (starts.insert(instance.region.start).second) known.push_back(std::move(instance));
+      }
+    }
+  }
+
+  uint64_t Hits(const std::vector<uint32_t>& buffers, const Ref& ref, uint64_t size) const {
+    uint64_t hits = 0;
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      if (Overlaps(buffers[i], ref, size)) hits |= uint64_t{1} << i % 64;
+    }
+    return hits;
   }
 
   bool Overlaps(uint32_t buffer, const Ref& ref, uint64_t size) const {
@@ -237,9 +339,9 @@ class ExtentCheck : public Observer {
     return annotations.any_may_move;
   }
 
-  // Blames the nearest view among the `suspects` of `buffers`. Empty if none is in that memory.
-  std::string DescribeOverrun(const std::vector<uint32_t>& buffers, uint64_t suspects,
-                              const Ref& ref, uint64_t size) const {
+  // The nearest view among the `suspects` of `buffers`. Null if none is in that memory.
+  const Instance* Nearest(const std::vector<uint32_t>& buffers, uint64_t suspects, const Ref& ref,
+                          uint64_t size) const {
     const Instance* nearest = nullptr;
     for (size_t i = 0; i < buffers.size(); ++i) {
       if (!(suspects >> i % 64 & 1) || !last_.launch->annotations->buffers[buffers[i]].is_view)
@@ -251,15 +353,23 @@ class ExtentCheck : public Observer {
         }
       }
     }
-    if (!nearest) return "";
+    return nearest;
+  }
+
+  std::optional<Overrun> DescribeOverrun(const std::vector<uint32_t>& buffers, uint64_t suspects,
+                                         const Ref& ref, uint64_t size) const {
+    const Instance* nearest = Nearest(buffers, suspects, ref, size);
+    if (!nearest) return {};
     Region region = nearest->region;
     if (region.name.empty()) region.name = "a view";
     const std::string element = region.Element(ref.address), landing = Describe(ref);
-    return Str("the ", size, " bytes at ", element, " are outside ", region.name, ", which has ",
-               region.Extent(),
-               landing.find(" " + element) == landing.npos ? "; they are " + landing : "");
+    return Overrun{region.name,
+                   Str("the ", size, " bytes at ", element, " are outside ", region.name,
+                       ", which has ", region.Extent(),
+                       landing.find(" " + element) == landing.npos ? "; they are " + landing : "")};
   }
 
+  std::unordered_map<const Kernel*, Dataflow> dataflow_;  // The runtime keeps kernels alive.
   std::unordered_map<const Launch*, LaunchState> launches_;
   Current last_;
 };
@@ -284,17 +394,10 @@ Annotations Place(const SourceBuffers& source, const Kernel& kernel) {
     }
     for (uint32_t& index : indices) index = *placed[index];
   };
-  const std::vector<bool> only_selected = OnlySelected(kernel), chosen = Chosen(kernel);
   for (const Inst& inst : kernel.code) {
     if (std::ranges::none_of(inst.ops, &Operand::is_address)) continue;
     const auto line = source.lines.find({std::string(inst.origin->file), inst.origin->line});
     if (line == source.lines.end()) continue;
-    auto dropped = [&](const Operand& op) { return op.written && only_selected[op.reg]; };
-    if (inst.traits.role == Role::kLoad && std::ranges::any_of(inst.ops, dropped)) continue;
-    auto merged = [&](const Operand& op) {
-      return op.is_address && op.bank == Operand::kRegisters && chosen[op.reg];
-    };
-    if (std::ranges::any_of(inst.ops, merged)) continue;
     Annotations::Reach reach = line->second;
     renumber(reach.reads);
     renumber(reach.writes);

@@ -3,7 +3,8 @@
 // PTX keeps no trace of a pooled buffer or of a view of a peer's memory, but it keeps each
 // instruction's line. The check allows for the ways in which the compiler blurs that: it makes a
 // vector of neighbouring accesses, merges those of two branches, loads early for a `selp`, and
-// moves an access out of a loop, where it seems to belong to the line before.
+// moves an access out of a loop, where it seems to belong to the line before. An access that
+// one of these may explain gets a note in place of an error.
 #pragma once
 
 #include "machine/observer.h"

@@ -8,6 +8,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import json
+import linecache
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +39,7 @@ class _Line:
     writes: set[int] = field(default_factory=set)
     opaque: bool = False
     selects: bool = False  # Which buffer an access goes to may depend on a condition.
+    unbounded: set[str] = field(default_factory=set)  # Its buffers whose extent is not known.
 
 
 @dataclass
@@ -134,6 +137,8 @@ class _Reader:
         if not buffer.scope().startswith(("shared", "global")):
             return set()
         extent = self._extents.of(buffer)
+        if extent is None:
+            self._line.unbounded.add(buffer.name)
         return {self.buffers.setdefault(extent, len(self.buffers)) if extent else _UNKNOWN}
 
 
@@ -168,12 +173,27 @@ def _shown_names(extents: list[Extent]) -> list[str]:
     ]
 
 
+def _unchecked(lines: dict[Location, _Line]) -> list[str]:
+    """The buffers of unknown extent that the source indexes. A protocol's own state is not one."""
+    return sorted(
+        {
+            name
+            for where, line in lines.items()
+            for name in line.unbounded
+            if re.search(
+                rf"\b{re.escape(name)}(\[|\.ptr_to\b)", linecache.getline(where.file, where.line)
+            )
+        }
+    )
+
+
 def _notes(kernel: tirx.Stmt, extents: Extents, ignore: frozenset[str]) -> str:
     reader = _Reader(extents)
     reader.read(kernel)
     buffers = list(reader.buffers)
     notes = {
         "ignore": sorted(ignore),
+        "unchecked": _unchecked(reader.lines),
         "any_may_move": _UNKNOWN in reader.movable,
         "buffers": [
             dataclasses.asdict(extent) | {"name": name, "may_move": index in reader.movable}

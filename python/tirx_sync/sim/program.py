@@ -71,6 +71,7 @@ class Program:
         self._declarations = {str(a): str(b) for a, b in core().kernel_names(self.handle)}
         self._parameters: dict[str, list[Parameter]] = {}
         self.kernels = list(self._declarations)
+        self.notes: dict[str, str] = {}  # What a run of each kernel cannot check.
 
     def choose(self, kernel: str | None) -> str:
         """The symbol of the kernel to launch, given that or enough of its name in C++."""

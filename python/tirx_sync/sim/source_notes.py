@@ -43,6 +43,11 @@ def _annotate(program: Program, kernel: str, parameters: list[str], notes: dict[
             base = parameters.index(base) if base in parameters else len(parameters)
         return [region, base, entry["table_size"], entry["is_view"], entry["may_move"]]
 
+    if unchecked := notes.get("unchecked"):
+        program.notes[kernel] = (
+            f"{kernel}: indices into {', '.join(unchecked)} were not checked against the declared "
+            "shape, since the buffer's place or size is not known before the launch"
+        )
     buffers = list(map(buffer, notes["buffers"]))
     lines = [[os.fsencode(file), *rest] for file, *rest in notes["lines"]]
     rest = notes["any_may_move"], notes["ignore"]

@@ -107,7 +107,8 @@ class System:
             check_integer("max_steps", max_steps, 1, 2**63 - 1),
             check_integer("max_memory", max_memory, 1, 2**63 - 1),
         )
-        weakref.finalize(self, core().free_machine, self.handle)
+        # At exit, a daemon thread may still be running the machine.
+        weakref.finalize(self, core().free_machine, self.handle).atexit = False
         self._detect = detect
         if detect:
             core().detect_races(self.handle)
@@ -238,6 +239,8 @@ class System:
         launch = unwrap(core().enqueue(self.handle, program.handle, kernel, *config, list(args)))
         if names:
             core().name_arrays(self.handle, names, launch)
+        if self._detect and (note := program.notes.get(kernel)) and note not in self._notes:
+            self._notes.append(note)
         self.launches += 1
         self.callers.launched(stream, launch)
 
@@ -315,7 +318,8 @@ class System:
             message = f"the storage of {', '.join(moved)} moved while the machine held its address"
             fix = "resize or share a tensor before its launch, or after synchronize()"
             return _Result(rules.finding("invalid-launch", message, fix=fix))
-        fields = core().run(self.handle, until, self._progress)
+        interruptible = threading.current_thread() is threading.main_thread()
+        fields = core().run(self.handle, until, self._progress, interruptible)
         return fields and self._result(fields)
 
     def _await_peers(self, until: Launches) -> Launches | None:

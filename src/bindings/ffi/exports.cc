@@ -124,14 +124,16 @@ std::string DescribeProgress(const std::vector<Warp*>& warps, int64_t seconds, u
   return places.size() > kProgressLines ? text + " and elsewhere" : text;
 }
 
-// The fault that stopped it, if one did.
-ffi::Optional<List> Run(void* machine, Integers event, ffi::Optional<ffi::Function> progress) {
+// The fault that stopped it, if one did. Only Python's main thread is `interruptible`: looking for
+// signals takes the GIL, which ends any other thread if Python is exiting.
+ffi::Optional<List> Run(void* machine, Integers event, ffi::Optional<ffi::Function> progress,
+                        bool interruptible) {
   System& system = AsSystem(machine);
   const uint64_t first_step = system.machine.steps;
   const Clock::time_point start = Clock::now();
   Clock::time_point shown = start;
   auto poll = [&] {
-    if (TVMFFIEnvCheckSignals() != 0) throw ffi::EnvErrorAlreadySet();
+    if (interruptible && TVMFFIEnvCheckSignals() != 0) throw ffi::EnvErrorAlreadySet();
     if (!progress || Clock::now() - shown < kProgressInterval) return;
     const std::vector<Warp*> warps = system.scheduler.LiveWarps();
     if (warps.empty()) return;
