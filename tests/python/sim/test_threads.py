@@ -1,5 +1,7 @@
 """One machine, used from a thread for each rank."""
 
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -52,3 +54,28 @@ def test_a_rank_that_never_launches_is_a_deadlock(monkeypatch):
             return rules(machine)
 
     assert on_each_rank(rank, 2)[0] == ["deadlock"]
+
+
+def test_python_exits_cleanly_while_a_daemon_thread_runs_a_machine():
+    program = """if True:
+        import sys, threading, time
+        sys.modules["torch"] = None  # tvm-ffi would take seconds to import it.
+        import numpy as np
+        from tirx_sync import sim
+
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+
+        machine, slow = sim.Machine(), SlowExit()
+        ptx = '''.version 8.7 .target sm_90 .address_size 64
+        .visible .entry count(.param .u64 p) {
+          .reg .b64 %a; ld.param.u64 %a, [p]; L: red.global.add.u32 [%a], 1; bra L;
+        }'''
+        machine.launch_ptx(ptx, count := np.zeros(1, "uint32"), grid=1, block=32)
+        threading.Thread(target=machine.synchronize, daemon=True).start()
+        while not count[0]:
+            time.sleep(0.01)
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
