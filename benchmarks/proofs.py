@@ -342,7 +342,7 @@ def rows():
             yield name, f"{n} {parties}, {rounds} rounds", functools.partial(make, n, rounds)
     yield "`TmemAllocator`", "1 CTA, 3 rounds", lambda: tmem_allocator(1, 3)
     yield "`TmemAllocator`", "A pair, 2 rounds", lambda: tmem_allocator(2, 2)
-    yield "`splitk_gemv`", "8 x 3072 in 3 shares, 2 dependent launches", lambda: gemv(2)
+    yield "`splitk_gemv`", "8 x 3072 in 3 shares", lambda: gemv(1)
     message = "2 GPUs, 64 elements each, 3 calls"
     for algorithm in "one_shot", "two_shot", "multimem":
         yield f"`all_reduce`, `{algorithm}`", message, functools.partial(all_reduce, algorithm)

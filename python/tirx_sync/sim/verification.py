@@ -124,6 +124,7 @@ class _Search:
         self._scenario, self._samples = scenario, samples
         self._summary = Summary(scenario.ignore)
         self._doubts: dict[str, None] = {}
+        self._varying: dict[str, None] = {}
         self._handle = core().new_search(_REDUCES)
         weakref.finalize(self, core().free_search, self._handle)
 
@@ -154,9 +155,13 @@ class _Search:
                     finding if finding.seed is None else dataclasses.replace(finding, seed=run.seed)
                     for finding in report.findings
                 ]
+        differences = self._summary.compare(run)
         if baseline and (name := results.changed_input(baseline.results, run.results)):
-            self.doubt(f"the scenario does not repeat itself: it gives {name} different contents")
-        self._summary.add(run, self._summary.compare(run))
+            # Scratch memory that nothing has filled differs too, but changes no result.
+            if differences:
+                self.doubt(f"the scenario gives {name} different contents, and results differ")
+            self._varying[name] = None
+        self._summary.add(run, differences)
         self._judge(run)
         return not self.stopped and core().backtrack(self._handle)
 
@@ -187,6 +192,9 @@ class _Search:
             report.notes = list(dict.fromkeys([*self._doubts, *doubts, *report.notes]))
         elif verdict == "proved":
             assumptions[:0] = [text.format(arch=arch) for text in _ASSUMPTIONS]
+            assumptions += [
+                f"nothing reads {name}, whose contents varied" for name in self._varying
+            ]
             report.notes += [f"the proof assumes: {text}" for text in assumptions]
         return dataclasses.replace(report, verdict=verdict, executions=self.executions)
 

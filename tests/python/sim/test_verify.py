@@ -229,7 +229,7 @@ def test_a_scenario_that_changes_between_executions_proves_nothing():
 def test_inputs_that_change_between_executions_prove_nothing():
     def launch(machine):
         memory = np.array([0, next(values)], "uint32")
-        machine.launch_ptx(source(TICKET), np.empty(2, "uint32"), memory, grid=2, block=1)
+        machine.launch_ptx(source(TICKET), np.full(2, 9, "uint32"), memory, grid=2, block=1)
 
     values = iter([1, 1, 1, 2])
     assert sim.verify(launch, progress=False).verdict == "proved"

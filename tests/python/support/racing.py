@@ -1,11 +1,15 @@
 """Assertions on what the simulator finds in a kernel that has a switch."""
 
 import linecache
+import os
+from unittest import mock
 
 import tirx_sync
 from tirx_sync import sim
+from tirx_sync.sim import verification
 
 SCHEDULES = 30
+SEARCHES = bool(os.environ.get("TIRX_SYNC_EXHAUSTIVE"))
 
 
 def findings(program, *args, **options):
@@ -13,9 +17,16 @@ def findings(program, *args, **options):
         return sim.explore(program, *args, progress=False, **options).findings
 
 
+def verdict(program, *args, **options):
+    """That of the search alone, with no random schedules beside it."""
+    with tirx_sync.options(check="off"), mock.patch.object(verification, "_SAMPLES", 0):
+        return sim.verify(program, *args, progress=False, **options).verdict
+
+
 def assert_silent(program, *args, schedules=SCHEDULES, **options):
     found = findings(program, *args, schedules=schedules, **options)
     assert not found, "\n".join(map(str, found))
+    assert not SEARCHES or verdict(program, *args, schedules=3, **options) != "faulty"
 
 
 def assert_reported(program, *args, rule, text="", on="", severity="error", **options):
@@ -38,6 +49,8 @@ def assert_reported(program, *args, rule, text="", on="", severity="error", **op
         )
 
     assert any(map(matches, found)), "\n".join(map(str, found[:6]))
+    if SEARCHES and severity == "error":
+        assert verdict(program, *args, **options) == "faulty"
 
 
 def assert_switch(program, *args, gpus=1, fault=1, **expected):
