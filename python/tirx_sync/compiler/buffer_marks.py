@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import json
 import linecache
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,7 @@ from . import device_code
 from .buffer_extents import Extent, Extents, op_name
 
 _UNKNOWN = -1  # In place of the index of a buffer whose extent is not known.
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PURE = 1  # TVM's CallEffectKind.
 # These reach the element whose address they are given, and no other.
 _ONE_ELEMENT = ("tirx.ptx.", "tirx.cuda.atomic_", "tirx.cuda.mbarrier_wait", "tirx.cuda.wait_until")
@@ -174,11 +176,12 @@ def _shown_names(extents: list[Extent]) -> list[str]:
 
 
 def _unchecked(lines: dict[Location, _Line]) -> list[str]:
-    """The buffers of unknown extent that the source indexes. A protocol's own state is not one."""
+    """The buffers of unknown extent that the user's source indexes, unlike a protocol's state."""
     return sorted(
         {
-            name
+            name or "an unnamed buffer"
             for where, line in lines.items()
+            if not where.file.startswith(_PACKAGE)
             for name in line.unbounded
             if re.search(
                 rf"\b{re.escape(name)}(\[|\.ptr_to\b)", linecache.getline(where.file, where.line)

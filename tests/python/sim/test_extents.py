@@ -60,6 +60,20 @@ def test_a_buffer_of_unknown_size_gets_one_note_and_a_protocols_state_none():
 
 
 @T.prim_func
+def nameless(data: T.Buffer((32,), "int32"), n: T.int32):
+    T.device_entry()
+    T.cta_id([1])
+    T.thread_id([1])
+    views = T.meta_var([T.decl_buffer((n,), "int32", data=data.data)])
+    views[0][0] = 1
+
+
+def test_the_note_speaks_of_a_buffer_that_has_no_name():
+    (note,) = sim.run(nameless, ints(32), 8, arch=ARCH).notes
+    assert "indices into an unnamed buffer were" in note
+
+
+@T.prim_func
 def repoint(table: T.Buffer((1,), "uint64"), index: T.int32):
     T.device_entry()
     T.cta_id([1])
