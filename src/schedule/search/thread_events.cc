@@ -181,6 +181,7 @@ bool Threads::Schedules(const AsyncOp& op) const {
     return role != Role::kTensorMma && role != Role::kTensorCopy && role != Role::kTensorRowCopy &&
            role != Role::kTensorShift;
   }
+  if (op.kind == AsyncKind::kWgmma) return false;
   return op.kind == AsyncKind::kMBarrier || op.kind == AsyncKind::kBulkGroup || op.after_earlier;
 }
 

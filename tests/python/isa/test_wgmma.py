@@ -202,13 +202,39 @@ def test_ordinary_writes_need_a_proxy_fence():
     fault("proxy-fence", "st.shared.b32 [%r0], 0; bar.sync 0;" + WHOLE)
 
 
-@pytest.mark.parametrize("waits", [True, False])
-def test_one_thread_releases_a_stage_for_its_warpgroup(waits):
+def releases_a_stage(waits):
     prepare = "@%first mbarrier.init.shared.b64 [bars], 1; bar.sync 0;"
     release = "@%first mbarrier.arrive.shared.b64 _, [bars];"
     consume = WHOLE + release if waits else FENCE + mma() + COMMIT + release + wait()
     produce = snippet.wait("bars", 0) + "st.shared.b32 [tile], 0;"
-    body = prepare + only("lt %warp, 4", consume) + only("eq %thread, 128", produce) + USE
+    return prepare + only("lt %warp, 4", consume) + only("eq %thread, 128", produce) + USE
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"),
+    [
+        (SOUND["a wait leaves the latest group"][0], "proved"),
+        (SOUND["copies are made in flight"][0], "proved"),
+        (releases_a_stage(True), "proved"),
+        (releases_a_stage(False), "faulty"),
+    ],
+    ids=["two groups", "copies", "a release after the wait", "a release before it"],
+)
+def test_a_search_of_every_schedule_reaches_a_verdict(body, verdict):
+    block = 160 if "mbarrier" in body else 128
+
+    def scenario(machine):
+        arrays = np.zeros(block, np.uint32), np.zeros(256, np.uint32)
+        ptx = snippet.source(SETUP + body, arch="sm_90a")
+        machine.launch_ptx(ptx, *arrays, grid=1, block=block)
+
+    report = sim.verify(scenario, arch="sm_90a", progress=False)
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_one_thread_releases_a_stage_for_its_warpgroup(waits):
+    body = releases_a_stage(waits)
     for seed in range(6):
         if waits:
             assert (run(body, block=160, seed=seed)[0, :128] == 16).all()
