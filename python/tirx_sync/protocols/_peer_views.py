@@ -90,10 +90,10 @@ class Extent:
 
 
 class State:
-    """One CTA's slot of the ``PeerGroup`` state that starts at ``offset``."""
+    """One CTA's slot of the ``PeerGroup`` state at ``offset``, and the lowest slot of any CTA."""
 
-    def __init__(self, offset: Expr, slot: Extent, leader: Expr) -> None:
-        self.offset, self.slot, self.leader = _fixed(offset), slot, leader
+    def __init__(self, offset: Expr, slot: Extent, lowest: Extent, leader: Expr) -> None:
+        self.offset, self.slot, self.lowest, self.leader = _fixed(offset), slot, lowest, leader
         self.used = register("int32", 0)
 
     def keep_off(self, view: Extent, guard: Expr = True) -> None:
@@ -111,6 +111,12 @@ class State:
                 f"{view.what} at bytes {{}} to {{}}: {_ADVICE}",
                 *(slot.start, slot.end, view.start, view.end),
             )
+
+    def keep_off_state(self, other: State, guard: Expr = True) -> None:
+        """Groups at one offset share their state on purpose. Otherwise the lower must end first."""
+        mine, theirs = operands.constant(self.offset), operands.constant(other.offset)
+        if mine is not None and theirs is not None and mine < theirs:
+            self.keep_off(other.lowest, guard)
 
     def warn_if_inside(self, view: Extent) -> None:
         offset = operands.constant(self.offset)
@@ -149,6 +155,8 @@ class Allocation:
             self.buffers[buffer] = extent
 
     def add_state(self, state: State) -> None:
+        for other in self.states:
+            other.keep_off_state(state, guard=other.used[0])
         self.states.append(state)
         for extent in self.extents:
             state.warn_if_inside(extent)
@@ -156,6 +164,8 @@ class Allocation:
     def use(self, state: State) -> None:
         for extent in self.extents:
             state.keep_off(extent)
+        for other in self.states:
+            state.keep_off_state(other)
         T.buffer_store(state.used, 1, [0])
 
     def offset_of(self, name: str, element: Any) -> Expr:

@@ -45,7 +45,7 @@ class PeerGroup:
         Without a layout, where the group's :meth:`state_bytes` bytes start in each allocation.
     slot
         Which CTAs meet: those with the same slot. By default, the CTA's index in the grid. A CTA
-        traps if its slot is beyond the layout's, or runs into a buffer.
+        traps if its slot is beyond the layout's, or runs into a buffer or another group's state.
     group
         The threads of the CTA that call it: ``"cta"``, a ``NamedBarrier``, or one ``"warp"`` or
         ``"thread"``.
@@ -90,7 +90,9 @@ class PeerGroup:
             reach = slots[-1] * _peer_views.bounds(size)[-1]
             starts = range(offsets[0], offsets.stop + reach)
             extent = _peer_views.Extent("a slot", first + T.uint64(slot * size), size, starts)
-            state = _peer_views.State(first, extent, team.group.leader())
+            start = operands.plain(offset) + max(slots[0], 0) * size
+            lowest = _peer_views.Extent("another PeerGroup's state", start, size)
+            state = _peer_views.State(first, extent, lowest, team.group.leader())
             self._used = state.used  # TVM's parser wants a constructor's buffers in attributes.
             self._allocation.add_state(state)
             guard = functools.partial(self._allocation.use, state)

@@ -214,6 +214,27 @@ def test_state_that_runs_into_a_buffer_is_named_only_if_it_is_used():
     assert "overlaps the buffer at bytes 256 to 768" in first.message
 
 
+@pytest.mark.parametrize("declared_first", [False, True])
+def test_state_that_runs_into_another_groups_is_named(declared_first):
+    @T.prim_func
+    def kernel(peers: T.Buffer((WORLD,), "int64"), rank: T.int32, _: T.int64, ctas: T.int32):
+        T.device_entry()
+        T.cta_id([ctas])
+        T.thread_id([32])
+        if declared_first:
+            upper = PeerGroup(peers, rank, offset=DATA)
+            PeerGroup(peers, rank).barrier()
+            upper.barrier()
+        else:
+            lower = PeerGroup(peers, rank)
+            lower.barrier()
+            PeerGroup(peers, rank, offset=DATA).barrier()
+
+    assert findings(kernel, 4096, 2, schedules=1) == []
+    messages = [finding.message for finding in findings(kernel, 4096, 3, schedules=1)]
+    assert any("overlaps another PeerGroup's state at bytes 256 to 384" in m for m in messages)
+
+
 def test_offsets_that_bounds_prove_apart_cost_no_test():
     def body(k):
         team = PeerGroup(k.peers, 0)
