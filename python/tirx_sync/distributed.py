@@ -226,7 +226,7 @@ class _ThroughBackend:
 
     def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         collectives.check_all_gather(out, tensor, self._world)
-        whole, part = (t.view(-1).view(torch.uint8) for t in (out, tensor.clone()))
+        whole, part = _torch.flat_bytes(out), _torch.flat_bytes(tensor).clone()
         dist.all_gather(list(whole.view(self._world, len(part))), part, self._group())
 
     def reduce_scatter(self, out: torch.Tensor, tensor: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 
 from ..arch import FP8, MULTIMEM_FP8, Arch
-from . import _checks, _ops, _signature, symmetric
+from . import _checks, _ops, _signature, _torch, symmetric
 from .collective_parts import layout
 from .symmetric import SymmetricMemory
 
@@ -84,7 +84,7 @@ class Call:
             )
 
     def bytes_of(self, name: str, tensor: Any) -> Bytes:
-        """Check that a tensor is contiguous and on the memory's GPU."""
+        """Check that a tensor is contiguous, on the memory's GPU, and no part of the memory."""
         if isinstance(tensor, np.ndarray):
             if not self.memory.simulated:
                 raise TypeError(f"{name} must be a torch tensor, got ndarray")
@@ -97,10 +97,13 @@ class Call:
             raise ValueError(f"{name} must be contiguous, got the strides {strides}")
         if tensor.nbytes == 0:
             return Bytes(self.memory.local[:1], address, 0)
+        local = self.memory.local
+        start = local.ctypes.data if self.memory.simulated else local.data_ptr()
+        if -tensor.nbytes < address - start < local.nbytes:
+            raise ValueError(f"{name} must not lie in memory, which the collectives overwrite")
         if isinstance(tensor, np.ndarray):
             return Bytes(tensor.reshape(-1).view("uint8"), address, tensor.nbytes)
-        flat = tensor.detach().as_strided((tensor.numel(),), (1,))
-        return Bytes(flat.view(sys.modules["torch"].uint8), address, tensor.nbytes)
+        return Bytes(_torch.flat_bytes(tensor), address, tensor.nbytes)
 
     def choose(self, nbytes: int, wanted: Algorithm | None = None) -> Algorithm:
         """The algorithm to send each peer ``nbytes``, or ``wanted`` if that can be had."""

@@ -22,6 +22,13 @@ def arch_of(device: torch.device) -> str:
     return str(gpu.visible()[device.index].arch)
 
 
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor as bytes. A dimension of one element may have any stride."""
+    import torch
+
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 @functools.cache  # For good: a CUDA graph may outlive any other reference to the kernel.
 def _compiled(func: tvm.tirx.PrimFunc, arch: str, _options: options.Options) -> Any:
     target = tvm.target.Target({"kind": "cuda", "arch": arch})

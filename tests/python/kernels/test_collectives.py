@@ -253,6 +253,7 @@ def test_bad_requests_are_refused():
         ("all_reduce", (x[::2], m), {}, r"contiguous, got the strides \(8,\)"),
         ("all_reduce", (x, memory(world=9)), {}, "2 to 8 ranks on a host, got 9"),
         ("all_reduce", (x, memory(nbytes=64)), {}, r"at least \d+ bytes, got 64"),
+        ("all_reduce", (m.local[-64:].view("float32"), m), {}, "tensor must not lie in memory"),
         ("all_reduce", (x, m), {"algorithm": "ring"}, "or None, got 'ring'"),
         ("all_reduce", (x, m), {"algorithm": "multimem"}, "needs a multicast address"),
         ("all_gather", (x, x.copy(), m), {}, "out must have 2 times the 8 elements of tensor"),

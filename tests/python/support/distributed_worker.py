@@ -62,6 +62,10 @@ def across(group=None, device="cuda"):
             start(call, group)
             call.check(rank)
 
+    column = torch.full((1, 5), rank, device=device)[:, -1]  # Contiguous, with a stride of 5.
+    gathered = distributed.all_gather_into_tensor(column.new_empty(world), column, group)
+    assert gathered.tolist() == list(range(world))
+
     def summed(values, dtype):
         tensor = torch.tensor([values[rank]] * 2).to(dtype).to(device)
         return distributed.all_reduce(tensor, group).float().tolist()
