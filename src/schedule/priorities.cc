@@ -31,13 +31,15 @@ class Priorities : public Policy {
       const Progress progress = RunWarp(warp);
       if (progress == kIdle) continue;
       entry->lead += machine_.steps - before;
+      const bool may_spin = entry->lead > kLongestLead;
       // A warp that sleeps has asked for a stall.
-      if (warp.suspended || warp.stall || entry->lead > kLongestLead) {
+      if (warp.suspended || warp.stall || may_spin) {
         warp.suspended = false;
         warp.stall = entry->lead = 0;
         std::rotate(entry, entry + 1, ranking_.end());
       }
       RetireIfDone(warp.cta.cluster);
+      if (may_spin) CompleteAsyncWork();  // It may be spinning on what that work leads to.
       return progress;
     }
     return CompleteAsyncWork() || !dispatcher_.Settled() ? kRan : kIdle;

@@ -6,6 +6,7 @@ import pytest
 
 from oracle.compare import compare
 from oracle.generate import generate
+from oracle.simulate import simulate
 
 BATCHES = 8
 PROGRAMS = 100_000 if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else 4000
@@ -20,3 +21,8 @@ def test_every_race_has_a_finding_and_no_sound_program_has_one(batch):
         assert not verdict.mismatch, f"`python -m oracle {seed} 1` shrinks it"
         racy += bool(verdict.races)
     assert 0.35 < racy / len(seeds) < 0.65
+
+
+def test_a_warp_that_spins_does_not_hold_back_a_copy_on_another_gpu():
+    seed = 32935  # Its schedule is by priorities, and its poll is a weak load that never parks.
+    assert simulate(generate(seed), seed).finished
