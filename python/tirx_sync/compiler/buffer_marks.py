@@ -32,6 +32,8 @@ _ONE_ELEMENT = ("tirx.ptx.", "tirx.cuda.atomic_", "tirx.cuda.mbarrier_wait", "ti
 _SAME_ADDRESS = ("tirx.cuda.cvta_generic_to_shared", "tirx.reinterpret")
 _BARRIERS = ("tirx.cuda.cta_sync", "tirx.cuda.cluster_sync", "tirx.cuda.warp_sync")
 
+_NO_MEMORY = ("tirx.cuda.mov_sreg", "tirx.ptx.add", "tirx.ptx.fence", "tirx.ptx.fence_proxy")
+
 
 @dataclass
 class _Line:
@@ -155,7 +157,7 @@ def _element(pointer: Any) -> Any:
 
 def _is_arithmetic(call: tvm.ir.Call) -> bool:
     name = op_name(call)
-    if name == "tirx.cuda.mov_sreg":
+    if name in _NO_MEMORY:
         return True
     if not name or name in ("tirx.address_of", "tirx.buffer_data") or "extern" in name:
         return False

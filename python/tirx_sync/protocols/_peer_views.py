@@ -168,14 +168,11 @@ class Allocation:
             state.keep_off_state(other)
         T.buffer_store(state.used, 1, [0])
 
-    def offset_of(self, name: str, element: Any) -> Expr:
-        """The byte offset of an element of one of these buffers."""
-        if (buffer := element.source) not in self.buffers:
+    def start_of(self, name: str, element: Any) -> Expr:
+        """The byte offset of the buffer, one of these, in which an element lies."""
+        if element.source not in self.buffers:
             raise BrokenRule(
                 f"{name} must lie in a buffer from PeerGroup.view or PeerGroup.buffer, "
                 f"got {operands.show(element)}"
             )
-        index = T.int64(0)
-        for at, length in zip(element.indices, buffer.shape, strict=True):
-            index = index * T.int64(length) + T.int64(at)
-        return self.buffers[buffer].start + index * (operands.bits_of(str(buffer.dtype)) // 8)
+        return self.buffers[element.source].start

@@ -72,16 +72,21 @@ class Vectors:
             raise BrokenRule(f"{names[0]} must be 4, 8 or a multiple of 16 bytes, got {self._data}")
         self._rows, self._words = max(bits // 128, 1), min(bits // 32, 4)
         self._width = self._data.count // self._rows
-        offset = allocation.offset_of(names[1], operands.element_at(names[1], place, self._dtype))
-        step = self._width if step is None else _args.index("step", step)
-        self._step = T.int64(step) * (4 * self._words) // self._width
-        for name, nbytes in (names[1], offset), ("step", self._step):
+        element = operands.element_at(names[1], place, self._dtype)
+        self._buffer, self._start = element.source, allocation.start_of(names[1], element)
+        index = T.int64(0)
+        for at, length in zip(element.indices, self._buffer.shape, strict=True):
+            index = index * T.int64(length) + T.int64(at)
+        self._step = T.int64(self._width if step is None else _args.index("step", step))
+        itemsize = 4 * self._words // self._width
+        offset = self._start + index * itemsize
+        for name, nbytes in (names[1], offset), ("step", self._step * itemsize):
             if (known := operands.constant(nbytes) or 0) % (4 * self._words):
                 raise BrokenRule(
                     f"{name} must be aligned to {4 * self._words} bytes, got byte {known}",
                     "misaligned-access",
                 )
-        self._offset = T.Bind(offset)
+        self._indices = [T.Bind(T.int64(at)) for at in element.indices]
         self._count = None if count is None else T.Bind(_args.index("count", count))
 
     def load_reduce(self, multimem: bool | None, fence: bool) -> None:
@@ -90,15 +95,14 @@ class Vectors:
 
         def in_switch(address: Expr) -> None:
             with self._each() as i:
-                copies = self._at(address, i)
                 lanes = 1 if self._dtype in _INTEGERS else self._width  # It has no int vectors.
                 for j in range(0, self._width, lanes):
                     total = values[i * world, j : j + lanes]
-                    emit(T.ptx.multimem.ld_reduce(total, copies.ptr_to([j]), sem="weak"))
+                    emit(T.ptx.multimem.ld_reduce(total, self._at(address, i, j), sem="weak"))
 
         def from_peers() -> None:
             with self._each() as i, T.unroll(world) as peer:
-                load_words(words, i * world + peer, self._at(self._team.peers[peer], i).ptr_to([0]))
+                load_words(words, i * world + peer, self._at(self._team.peers[peer], i))
             with self._each() as i:
                 add_rows(values, i * world, world)
 
@@ -115,12 +119,11 @@ class Vectors:
 
         def in_switch(address: Expr) -> None:
             with self._each() as i:
-                copies = self._at(address, i).ptr_to([0])
-                emit(T.ptx.multimem.st(copies, values[i, :], sem="weak"))
+                emit(T.ptx.multimem.st(self._at(address, i), values[i, :], sem="weak"))
 
         def to_peers() -> None:
             with self._each() as i, T.unroll(self._world) as peer:
-                store_words(self._at(self._team.peers[peer], i).ptr_to([0]), words, i)
+                store_words(self._at(self._team.peers[peer], i), words, i)
 
         self._either(multimem is not False, fence, in_switch, to_peers)
 
@@ -152,9 +155,13 @@ class Vectors:
         words = T.alloc_local((rows, self._words), "uint32")
         return words, words.view(self._dtype)
 
-    def _at(self, base: Expr, i: Expr) -> Any:
-        start = base + T.uint64(self._offset + T.int64(i) * self._step)
-        return _memory.view(start, self._dtype, self._width, name="every_copy")
+    def _at(self, base: Expr, i: Expr, j: int = 0) -> Expr:
+        """Element ``j`` of vector ``i``, in a view whose extent the simulator can check."""
+        buffer, (*outer, last) = self._buffer, self._indices
+        copy = _memory.view(
+            base + T.uint64(self._start), self._dtype, *buffer.shape, name=buffer.name
+        )
+        return copy.ptr_to([*outer, last + T.int64(i) * self._step + j])
 
     def _index(self, i: Expr, j: Expr) -> list[Expr]:
         """The indices in ``data`` of element ``j`` of vector ``i``."""

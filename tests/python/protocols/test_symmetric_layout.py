@@ -104,6 +104,36 @@ def test_a_reduce_load_and_a_broadcast_need_no_fence_and_no_multicast(dtype, len
     assert_ptx(kernel, "sm_90a", in_order=["multimem.ld_reduce", "multimem.st"])
 
 
+@with_and_without_multicast
+def test_vectors_past_their_region_are_an_error_though_a_neighbour_lies_there(multicast):
+    layout = SymmetricLayout(WORLD, data=((2, 64), "float32"), other=((64,), "float32"))
+
+    @T.prim_func
+    def kernel(
+        peers: T.Buffer((WORLD,), "int64"),
+        rank: T.int32,
+        multicast: T.int64,
+        source: T.int32,
+        target: T.int32,
+    ):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([8])
+        team = PeerGroup(peers, rank, multicast=multicast, layout=layout)
+        data = team.view(layout.data)
+        total = T.alloc_local((8,), "float32")
+        if rank == 0:
+            team.load_reduce(total, data[1, source + 4 * tid], step=32)
+            T.cuda.cta_sync()
+            team.store_broadcast(data[1, target + 4 * tid], total, step=32)
+
+    assert findings(kernel, layout, 0, 0, multicast=multicast, schedules=1) == []
+    for shifts, verb in ((4, 0), "ld"), ((0, 4), "st"):
+        first = findings(kernel, layout, *shifts, multicast=multicast, schedules=1)[0]
+        assert first.rule == "out-of-bounds"
+        assert verb in first.message.split(" by thread")[0] and "data" in first.message
+
+
 def test_fp8_is_added_in_float32_even_with_a_multicast_address():
     layout = SymmetricLayout(WORLD, data=((2, 4), "float8_e5m2"))
 
