@@ -70,6 +70,13 @@ class Group:
             index = thread_index() % self.threads
         return tirx.EQ(index, tirx.const(0, "uint32"))
 
+    def first_warp(self) -> Expr:
+        """True in the leader's warp. ``None`` for a group of at most a warp."""
+        if self.kind in ("thread", "warp"):
+            return None
+        index = thread_index() if self.kind == "cta" else thread_index() % self.threads
+        return tirx.LT(index, tirx.const(32, "uint32"))
+
     def sync(self) -> Code:
         """Wait for the whole group, and order its memory accesses."""
         if self.kind == "named":
