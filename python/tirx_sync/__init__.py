@@ -18,18 +18,21 @@ if TYPE_CHECKING:
     from .diagnostics import SyncError as SyncError
     from .diagnostics import SyncWarning as SyncWarning
     from .protocols import Channel as Channel
+    from .protocols import FanIn as FanIn
     from .protocols import GridBarrier as GridBarrier
     from .protocols import MBarriers as MBarriers
     from .protocols import NamedBarrier as NamedBarrier
     from .protocols import PeerFlags as PeerFlags
     from .protocols import PeerGroup as PeerGroup
     from .protocols import SymmetricLayout as SymmetricLayout
+    from .protocols import TileCounters as TileCounters
     from .protocols import TmemAllocator as TmemAllocator
     from .toolchain.emit import emit as emit
 
 _SUBMODULES = ("distributed", "kernels", "protocols", "sim", "testing")
 _EXPORTS = {
     "Channel": "protocols",
+    "FanIn": "protocols",
     "Finding": "diagnostics",
     "GridBarrier": "protocols",
     "MBarriers": "protocols",
@@ -39,6 +42,7 @@ _EXPORTS = {
     "SymmetricLayout": "protocols",
     "SyncError": "diagnostics",
     "SyncWarning": "diagnostics",
+    "TileCounters": "protocols",
     "TmemAllocator": "protocols",
     "check": "checker",
     "emit": "toolchain.emit",

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tvm.script import tirx as T
 
+from ..arch import BARRIER_IDS
+from ..compiler import operands
 from ..compiler.expansion import BrokenRule, Expr
 from ..intrinsics import group as groups
-from ._build import emit
+from . import _memory
+from ._build import emit, when
 
 
 def _special(name: str) -> Expr:
@@ -55,3 +60,30 @@ class Group:
     def rank(self) -> Expr:
         """From 0, in the leader, to ``size() - 1``."""
         return thread_index() if self._group.kind == "cta" else thread_index() % self.size()
+
+
+@T.meta_class
+class Broadcast:
+    """Gives a group its leader's uint32 register, behind one barrier.
+
+    The group must synchronize again between two calls, or a slow thread may miss a value.
+    """
+
+    def __init__(self, group: Group, pool: Any) -> None:
+        self._group, self._kind = group, group._group.kind
+        if self._kind in ("cta", "named"):
+            # Groups that compute their barrier's id may run this same code side by side.
+            barrier = group._group.barrier
+            fixed = operands.constant(barrier) is not None
+            self._index = 0 if fixed else barrier.astype("int32")
+            size = 1 if fixed else len(BARRIER_IDS)
+            self._slots = _memory.shared("storage", None, pool, "uint32", size)
+
+    def __call__(self, word: Any) -> None:
+        if self._kind == "warp":
+            emit(T.ptx["shfl_sync.idx.b32"](word[0], word[0], 0, 31, 0xFFFFFFFF))
+        elif self._kind != "thread":
+            with when(self._group.leader()):
+                T.buffer_store(self._slots, word[0], [self._index])
+            self._group.sync()
+            T.buffer_store(word, self._slots[self._index], [0])

@@ -44,6 +44,7 @@ class GridBarrier:
 
     # The CTAs' shares add up to the top bit, so each barrier flips that bit and leaves the others
     # zero. The carry out of the word is the protocol's normal course, and no epoch is kept.
+    # Each CTA arrives for itself: meeting in clusters first would add two device-wide fences.
 
     @_args.checked
     def __init__(self, state: Any, *, group: GroupLike = "cta") -> None:

@@ -28,6 +28,10 @@ WORKLOADS = {
     "tmem-pair": lambda: workloads.tmem_rounds(2, named=True),
     "grid": lambda: workloads.grid_barrier(3, 64),
     "grid-split": lambda: workloads.grid_barrier(3, 64, split=True, named=True),
+    "fan-in": lambda: workloads.fan_in(1, 3),
+    "fan-in-named": lambda: workloads.fan_in(2, 2, named=True),
+    "tile-counters": lambda: workloads.tile_ring(2, 2),
+    "tile-counters-named": lambda: workloads.tile_ring(3, 1, named=True),
     "channel": lambda: workloads.channel_ring(2, count=3, depth=2),
     "channel-between-gpus": lambda: workloads.channel_between_gpus(2),
     "all-gather": lambda: workloads.all_gather(8, count=1),
@@ -40,7 +44,7 @@ WORKLOADS = {
 # The others add no barrier or fence to these.
 MUTATED = [
     *("named-barriers", "mbarriers-cta", "mbarriers-cluster", "tmem-pair", "grid", "channel"),
-    *("peer-barrier-multicast", "peer-signals-multicast"),
+    *("fan-in", "tile-counters", "peer-barrier-multicast", "peer-signals-multicast"),
 ]
 
 
@@ -55,7 +59,9 @@ def test_the_checker_and_every_schedule_find_nothing(name):
     assert workload(name).explore(SCHEDULES) == []
 
 
-@pytest.mark.parametrize("name", ["tmem-pair", "grid", "channel", "peer-barrier"])
+@pytest.mark.parametrize(
+    "name", ["tmem-pair", "grid", "fan-in", "tile-counters", "channel", "peer-barrier"]
+)
 def test_a_kernel_prints_and_parses_back(name):
     script = workload(name).func.script()
     assert tvm.script.from_source(script).script() == script

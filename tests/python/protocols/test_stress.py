@@ -19,6 +19,10 @@ ONE_GPU = {
     "mbarriers-pair": lambda sms: workloads.mbarrier_pairs(64, 4),
     "grid": lambda sms: workloads.grid_barrier(sms, 256),
     "grid-split": lambda sms: workloads.grid_barrier(3 * sms + 1, 64, split=True, named=True),
+    "fan-in": lambda sms: workloads.fan_in(sms // 4, 4, 128),
+    "fan-in-named": lambda sms: workloads.fan_in(sms, 2, named=True),
+    "tile-counters": lambda sms: workloads.tile_ring(sms // 4, 4, 128),
+    "tile-counters-named": lambda sms: workloads.tile_ring(2 * sms, 1, named=True),
     "channel": lambda sms: workloads.channel_ring(sms),
     "channel-wide-and-shallow": lambda sms: workloads.channel_ring(sms, count=3, depth=2),
 }
@@ -70,7 +74,7 @@ def test_a_million_rounds_between_eight_ranks_on_one_gpu_lose_no_payload(torch, 
     stress(torch, workload, peers, 0, 0)
 
 
-@pytest.mark.parametrize("name", ["grid", "channel"])
+@pytest.mark.parametrize("name", ["grid", "fan-in", "tile-counters", "channel"])
 def test_a_graph_replays_with_no_reset(torch, name):
     workload = ONE_GPU[name](16)
     kernel, state = compiled(workload.func), on_gpu(torch, workload.state)
@@ -86,8 +90,13 @@ def test_a_graph_replays_with_no_reset(torch, name):
         np.testing.assert_array_equal(got, workloads.folded(workload.writers, 7))
 
 
-def test_a_grid_that_cannot_be_resident_is_an_error_at_launch(torch):
-    workload = workloads.grid_barrier(4096, 1024)
+@pytest.mark.parametrize(
+    "make",
+    [lambda: workloads.grid_barrier(4096, 1024), lambda: workloads.tile_ring(2, 2048, 1024)],
+    ids=["grid", "tile-counters"],
+)
+def test_a_grid_that_cannot_be_resident_is_an_error_at_launch(torch, make):
+    workload = make()
     seen = on_gpu(torch, np.zeros(workload.writers.shape, np.uint32))
     with pytest.raises(Exception, match="COOPERATIVE_LAUNCH_TOO_LARGE"):
         compiled(workload.func)(on_gpu(torch, workload.state), seen, 1)

@@ -12,10 +12,12 @@ from tvm.script import tirx as T
 
 from tirx_sync import (
     Channel,
+    FanIn,
     GridBarrier,
     MBarriers,
     NamedBarrier,
     PeerGroup,
+    TileCounters,
     TmemAllocator,
     sim,
 )
@@ -121,6 +123,75 @@ def grid_barrier(ctas, threads, split=False, named=False):
 
 def members(threads, named):
     return NamedBarrier(threads) if named else "cta"
+
+
+def fan_in(tiles, parties, threads=64, named=False):
+    """The last of a tile's parties reads every party's row. A grid barrier parts the rounds."""
+    start, total = 32 + FanIn.state_bytes(tiles) // 4, tiles * parties * threads
+
+    @T.prim_func
+    def kernel(
+        state: T.Buffer((start + total,), "uint32"),
+        seen: T.Buffer((total,), "uint32"),
+        rounds: T.int32,
+    ):
+        T.device_entry()
+        cta = T.cta_id([tiles * parties])
+        tid = T.thread_id([threads + 32 * named])
+        team = T.meta_var(members(threads, named))
+        grid = GridBarrier(state, group=team)
+        fan = FanIn(state.ptr_to([32]), parties, tiles=tiles, group=team)
+        me = cta * threads + tid - 32 * named
+        if tid >= 32 * named:
+            for step in range(rounds):
+                dawdle(step, cta)
+                fan.draw(cta // parties)
+                dawdle(step, tiles * parties + me // 32)
+                state[start + me] = stamp(step, me)
+                fan.wait()
+                if fan.last:
+                    for party in range(parties):
+                        row = (cta - cta % parties + party) * threads
+                        theirs = state[start + row + (me + 33) % threads]
+                        seen[row + me % threads] = fold(seen[row + me % threads], theirs)
+                fan.signal()
+                grid.sync()  # scaffolding
+
+    writers = np.roll(np.arange(total).reshape(-1, threads), -33, axis=1).ravel()
+    return Workload(kernel, np.zeros(start + total, np.uint32), writers)
+
+
+def tile_ring(tiles, producers, threads=64, named=False):
+    """Each tile's CTAs wait for the next tile alone, so they may run ``tiles`` rounds ahead."""
+    start = TileCounters.state_bytes(tiles * tiles) // 4
+    total, ahead = tiles * producers * threads, producers * threads
+
+    @T.prim_func
+    def kernel(
+        state: T.Buffer((start + tiles * total,), "uint32"),
+        seen: T.Buffer((total,), "uint32"),
+        rounds: T.int32,
+    ):
+        T.device_entry()
+        cta = T.cta_id([tiles * producers])
+        tid = T.thread_id([threads + 32 * named])
+        ready = TileCounters(state, tiles * tiles)
+        team = T.meta_var(members(threads, named))
+        me, tile = cta * threads + tid - 32 * named, cta // producers
+        other = (tile + 1) % tiles * ahead + (me + 33) % ahead
+        if tid >= 32 * named:
+            result = T.uint32(0)
+            for step in range(rounds):
+                stage, uses = step % tiles, step // tiles + 1
+                dawdle(step, me // 32)
+                state[start + stage * total + me] = stamp(step, me)
+                ready.signal(stage * tiles + tile, group=team)
+                ready.wait(stage * tiles + (tile + 1) % tiles, uses * producers, group=team)
+                result = fold(result, state[start + stage * total + other])
+            seen[me] = result
+
+    writers = np.roll(np.arange(total).reshape(tiles, ahead), (-1, -33), axis=(0, 1)).ravel()
+    return Workload(kernel, np.zeros(start + tiles * total, np.uint32), writers)
 
 
 def named_barriers(ctas):
