@@ -1,8 +1,8 @@
 """splitk_gemv beside torch.mv, on a GPU.
 
-Each is captured in a CUDA graph of back-to-back calls that rotate through 512 MiB of matrices, far
-more than L2 holds. The figure is the median replay over the number of calls. "Apart" puts a small
-torch kernel after each call, in both graphs, so that no call can start under the one before it.
+Each is captured in a CUDA graph of back-to-back calls that rotate through 240 MiB of matrices or
+more, far more than L2 holds. The figure is the median replay over the number of calls. "Apart" puts
+a small torch kernel after each call, in both graphs, so that no call starts under the one before.
 """
 
 import torch
@@ -10,11 +10,14 @@ from cuda_graphs import microseconds
 
 from tirx_sync.kernels import splitk_gemv
 
-TARGETS = {(256, 65536): 0.85, (1024, 32768): 1.0, (4096, 14336): 1.0}
+SHAPES = [
+    *((256, 65536), (1024, 32768), (4096, 14336)),
+    *((16384, 128), (2048, 2048), (4096, 2880), (4096, 4099)),
+]
 ROTATED_BYTES = 512 << 20
 
 
-def compare(n: int, k: int, target: float) -> None:
+def compare(n: int, k: int) -> None:
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
@@ -32,17 +35,17 @@ def compare(n: int, k: int, target: float) -> None:
         )
     )
     print(
-        f"| {n} x {k} | {ours:.1f} | {peer:.1f} | {ours / peer:.2f} | {target} "
+        f"| {n} x {k} | {ours:.1f} | {peer:.1f} | {ours / peer:.2f} "
         f"| {2e-6 * n * k / ours:.2f} | {ours_apart / peer_apart:.2f} |"
     )
 
 
 def main() -> None:
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    print("| N x K | splitk_gemv, us | torch.mv, us | Ratio | Target | TB/s | Ratio apart |")
-    print("|---|---|---|---|---|---|---|")
-    for (n, k), target in TARGETS.items():
-        compare(n, k, target)
+    print("| N x K | splitk_gemv, us | torch.mv, us | Ratio | TB/s | Ratio apart |")
+    print("|---|---|---|---|---|---|")
+    for n, k in SHAPES:
+        compare(n, k)
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ def gemm_kernel(dtype: str, out_dtype: str, ctas: Literal[1, 2], tile_n: int) ->
                 else:
                     split.hand_over(tile, at)
             tile.release()
-            split.end(tile)
+            split.end()
 
         gemm.run(epilogue, after=output.wait)
 

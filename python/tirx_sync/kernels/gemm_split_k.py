@@ -1,9 +1,7 @@
 """How the shares of K of one tile of ``gemm_sm100`` become one sum.
 
-Each share draws a ticket once its product is complete. The holder of the last ticket adds all the
-shares, in the order of K. It waits only for shares that have nothing left to do but store, so no
-order of starting and no limit on residency can hang it. Both the ticket and the semaphore return
-to zero by themselves.
+Each share draws a ``FanIn`` ticket once its product is complete, so the last waits only for shares
+that have nothing left to do but store. It adds them all in the order of K.
 """
 
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 from tvm.script import tirx as T
 from tvm.script.tirx import tile as Tx
 
+from ..protocols import FanIn
 from .gemm_mainloop import GemmMainloop, GemmTile
 
 
@@ -18,29 +17,24 @@ class SplitK:
     """Called by the epilogue's threads: ``begin``, ``add_up`` or ``hand_over`` by chunks, ``end``.
 
     ``shares`` has a block for each tile and share of K, in which a warp's vectors of four columns
-    lie side by side. ``counters`` has a ticket and a semaphore for each tile.
+    lie side by side. ``counters`` has a row of ``FanIn`` state for each tile.
     """
 
     def __init__(self, gemm: GemmMainloop, shares: Any, counters: Any, chunk: int) -> None:
-        self._gemm, self._shares, self._counters, self._chunk = gemm, shares, counters, chunk
-        self._ticket = gemm.pool.alloc((1,), "uint32")
-        self._drawn = T.alloc_local((1,), "uint32")
+        self._gemm, self._shares, self._chunk = gemm, shares, chunk
+        self._fan = FanIn(
+            counters, gemm.splits, tiles=counters.shape[0], group=gemm.threads, pool=gemm.pool
+        )
         self._part = T.alloc_local((chunk,), "float32")
-        self.last = T.EQ(T.cast(self._drawn[0], "int32"), gemm.splits - 1)
 
-    @T.inline
     def begin(self, tile: GemmTile) -> None:
         """Settle ``last``. The last share also waits here for the others."""
-        gemm, others = T.meta_var((self._gemm, self._gemm.splits - 1))
-        self._drawn[0] = T.uint32(0)
-        if others > 0:
-            if gemm.thread == 0:
-                T.ptx.atom(self._drawn, self._counters.ptr_to([tile.index, 0]), others, op="inc")
-                self._ticket[0] = self._drawn[0]
-            gemm.threads.sync()
-            self._drawn[0] = self._ticket[0]
-            if self.last:
-                T.ptx.semaphore.wait_and_reset(self._semaphore(tile), others, group=gemm.threads)
+        self._fan.draw(tile.index)
+        self._fan.wait()
+
+    @property
+    def last(self) -> Any:
+        return self._fan.last
 
     @T.inline
     def hand_over(self, tile: GemmTile, at: Any) -> None:
@@ -67,10 +61,5 @@ class SplitK:
             for i in T.unroll(self._chunk):  # TVM's own additions flush subnormals.
                 T.ptx["add.rn.f32"](total[i], total[i], part[i])
 
-    @T.inline
-    def end(self, tile: GemmTile) -> None:
-        if not self.last:
-            T.ptx.semaphore.signal(self._semaphore(tile), group=self._gemm.threads)
-
-    def _semaphore(self, tile: GemmTile) -> Any:
-        return self._counters.ptr_to([tile.index, 1])
+    def end(self) -> None:
+        self._fan.signal()

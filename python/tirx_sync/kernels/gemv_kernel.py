@@ -1,9 +1,7 @@
 """The kernel of ``splitk_gemv``: y = W x in bfloat16, with K split across CTAs.
 
-Each CTA multiplies ``ROWS`` rows by one share of K. The CTAs of a row tile draw tickets as they
-start, and the holder of the last one adds up everyone's partial sums. It waits only for CTAs that
-are already running, so no order of starting and no limit on residency can hang it. Both the ticket
-and the semaphore return to zero by themselves.
+Each CTA multiplies a tile of rows by one share of K. The CTAs of a tile draw ``FanIn`` tickets as
+they start, and the holder of the last one adds up everyone's partial sums.
 """
 
 import functools
@@ -13,22 +11,31 @@ import tvm
 from tvm.script import tirx as T
 
 from ..arch import SM90, Arch
+from ..protocols import FanIn
 
-ROWS = 8  # Per CTA: one for each warp.
-UNROLL = 4  # Loads of W that a thread has in flight.
+WARPS = 8
 MAX_SPLITS = 32  # One for each lane of the warp that adds them up.
 CTAS = 512  # About one wave. It ignores the GPU, so that every GPU adds in the same order.
-STATE_WORDS = CTAS * (2 + ROWS)
+STATE_WORDS = CTAS * (2 + WARPS)
 
 
-def split_count(n: int, k: int) -> int:
-    tiles, steps = -(-n // ROWS), k // (32 * 8 * UNROLL)
+def split_count(n: int, k: int, aligned: bool = True) -> int:
+    tiles, steps = -(-n // WARPS), k // 1024
+    # The hand-over takes about a microsecond. Two more steps take less, and so do eight where the
+    # tiles alone keep the memory busy.
+    if aligned and steps <= max(2, tiles // 32):
+        return 1
     return max(1, min(CTAS // tiles, steps, MAX_SPLITS))
 
 
 def plan(n: int, k: int, aligned: bool, arch: Arch) -> tuple[tvm.tirx.PrimFunc, int]:
     """The kernel for a shape, and its ``splits``. ``aligned`` is for x and every row of W."""
-    return gemv_kernel(8 if aligned else 1, SM90.on(arch)), split_count(n, k)
+    if aligned:  # Short rows share a warp, so that no lane idles.
+        width, (lanes, unroll) = 8, (8, 2) if k <= 128 else (16, 2) if k <= 512 else (32, 4)
+    else:  # Narrow loads need more in flight, where a row is long enough to fill the steps.
+        width, lanes, unroll = 1, 32, 4 if k < 2048 else 16
+    ragged = k % (width * lanes * unroll) != 0
+    return gemv_kernel(width, SM90.on(arch), lanes, unroll, ragged), split_count(n, k, aligned)
 
 
 def _load(hint: str, words: Any, u: Any, pointer: Any) -> Any:
@@ -47,14 +54,21 @@ def _dot(a: Any, b: Any, u: Any, width: int, total: Any) -> Any:
 
 
 @functools.cache
-def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
+def gemv_kernel(
+    width: int, overlap: bool, lanes: int = 32, unroll: int = 4, ragged: bool = True
+) -> tvm.tirx.PrimFunc:
     """The kernel for loads of ``width`` elements: 8, or 1 where rows are not 16-byte aligned.
+
+    A row has ``lanes`` threads, each with ``unroll`` loads of W in flight. Only rows of a whole
+    warp can be split. Unless ``ragged``, K must be whole steps of that many loads, which saves the
+    registers of the last, partial one.
 
     With ``overlap``, which needs sm_90, it starts while the stream's previous kernel drains. Until
     that one has ended it only prefetches into L2.
     """
-    stride = 32 * width  # Columns in one load of a warp.
-    step = UNROLL * stride
+    rows = WARPS * 32 // lanes
+    stride = lanes * width  # Columns in one load of a row's threads.
+    step = unroll * stride
 
     @T.prim_func
     def splitk_gemv(
@@ -72,59 +86,60 @@ def gemv_kernel(width: int, overlap: bool) -> tvm.tirx.PrimFunc:
         Y = T.match_buffer(y, (n,), "bfloat16", align=2)
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 4})
-        cta = T.cta_id([T.cast(T.ceildiv(n, ROWS), "int32") * splits])
-        warp = T.warp_id([ROWS])
-        lane = T.lane_id([32])
-        tickets = T.decl_buffer((CTAS,), "uint32", state.data)
-        finished = T.decl_buffer((CTAS,), "uint32", state.data, elem_offset=CTAS)
-        partials = T.decl_buffer((CTAS, ROWS), "float32", state.data, elem_offset=2 * CTAS)
-        last = T.shared_scalar("bool")
-        ws = T.alloc_local((UNROLL, (width + 1) // 2), "uint32")
-        xs = T.alloc_local((UNROLL, (width + 1) // 2), "uint32")
-        tile: T.let = cta // splits
-        wanted_row: T.let = T.cast(tile, "int64") * ROWS + warp
+        cta = T.cta_id([T.cast(T.ceildiv(n, rows), "int32") * splits])
+        tid = T.thread_id([WARPS * 32])
+        fan = FanIn(state, splits, tiles=CTAS)
+        partials = T.decl_buffer((CTAS, WARPS), "float32", state.data, elem_offset=2 * CTAS)
+        ws = T.alloc_local((unroll, (width + 1) // 2), "uint32")
+        xs = T.alloc_local((unroll, (width + 1) // 2), "uint32")
+        lane: T.let = tid % lanes
+        tile: T.let = cta // splits if lanes == 32 else cta
+        wanted_row: T.let = T.cast(tile, "int64") * rows + tid // lanes
         row: T.let = T.min(wanted_row, n - 1)
-        col: T.int64 = T.cast(cta % splits, "int64") * step
+        col: T.int64 = T.cast(cta % splits if lanes == 32 else 0, "int64") * step
         total: T.float32 = 0.0
-        ticket: T.uint32 = 0
 
         if overlap:
-            if col + step <= k:
-                T.ptx["prefetch.global.L2"](W.ptr_to([row, col + lane * (step // 32)]))
+            if col + lane * (step // lanes) < k:
+                T.ptx["prefetch.global.L2"](W.ptr_to([row, col + lane * (step // lanes)]))
             T.ptx["griddepcontrol.launch_dependents"]()
             T.ptx["griddepcontrol.wait"]()
-        if warp == 0 and lane == 0 and splits > 1:
-            T.ptx.atom(ticket, tickets.ptr_to([tile]), splits - 1, op="inc")
+        if lanes == 32:
+            fan.draw(tile)
 
         while col + step <= k:
-            for u in T.unroll(UNROLL):
+            for u in T.unroll(unroll):
                 _load(".L1::no_allocate", ws, u, W.ptr_to([row, col + lane * width + u * stride]))
-            for u in T.unroll(UNROLL):
+            for u in T.unroll(unroll):
                 _load("", xs, u, X.ptr_to([col + lane * width + u * stride]))
                 total = _dot(ws, xs, u, width, total)
             col += T.cast(splits, "int64") * step
         col += lane * width
-        while col < k:  # The last, partial step falls to one CTA.
-            _load(".L1::no_allocate", ws, 0, W.ptr_to([row, col]))
-            _load("", xs, 0, X.ptr_to([col]))
-            total = _dot(ws, xs, 0, width, total)
-            col += stride
-        total = T.cuda.warp_sum(total)
+        # The partial step falls to one CTA. Its loads past the end repeat its first.
+        if col < k if ragged else False:
+            left: T.let = T.cast(k - col, "int32")
+            for u in T.unroll(unroll):
+                at: T.let = col + T.Select(u * stride < left, u * stride, 0)
+                _load(".L1::no_allocate", ws, u, W.ptr_to([row, at]))
+            for u in T.unroll(unroll):
+                at: T.let = col + T.Select(u * stride < left, u * stride, 0)
+                _load("", xs, u, X.ptr_to([at]))
+                total = T.Select(u * stride < left, _dot(ws, xs, u, width, total), total)
+        total = T.cuda.warp_sum(total, lanes)
 
         writes: T.bool = lane == 0 and wanted_row < n
-        if splits > 1:
-            if lane == 0:
-                partials[cta, warp] = total
-                if warp == 0:
-                    last = T.cast(ticket, "int32") == splits - 1
-            T.cuda.cta_sync()
-            if last:
-                T.ptx.semaphore.wait_and_reset(finished.ptr_to([tile]), splits - 1)
-                total = T.if_then_else(lane < splits, partials[tile * splits + lane, warp], 0.0)
-                total = T.cuda.warp_sum(total)
-            else:
-                T.ptx.semaphore.signal(finished.ptr_to([tile]))
-                writes = False
+        if lanes == 32:
+            if splits > 1:
+                if lane == 0:
+                    partials[cta, tid // 32] = total
+                fan.wait()
+                if fan.last:
+                    share: T.let = tile * splits + lane
+                    total = T.if_then_else(lane < splits, partials[share, tid // 32], 0.0)
+                    total = T.cuda.warp_sum(total)
+                else:
+                    writes = False
+                fan.signal()
         if writes:
             Y[row] = T.cast(total, "bfloat16")
 

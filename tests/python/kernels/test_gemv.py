@@ -7,6 +7,7 @@ import torch
 
 import tirx_sync
 from tirx_sync import sim
+from tirx_sync.arch import Arch
 from tirx_sync.kernels import gemv_kernel as gemv
 from tirx_sync.kernels import splitk_gemv
 
@@ -17,15 +18,25 @@ def problem(n, k):
     rng = np.random.default_rng(n * k)
     W, x = (rng.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in ((n, k), k))
     state = np.zeros(gemv.STATE_WORDS, "int32")
-    arguments = W, x, np.full(n, np.nan, W.dtype), state, gemv.split_count(n, k)
-    return gemv.gemv_kernel(1 if k % 8 else 8, True), arguments
+    func, splits = gemv.plan(n, k, k % 8 == 0, Arch.parse("sm_90a"))
+    return func, (W, x, np.full(n, np.nan, W.dtype), state, splits)
 
 
-@pytest.mark.parametrize(("n", "k"), [(1, 1), (20, 64), (13, 8200), (3, 5001), (8, 70000)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(1, 1), (40, 72), (17, 512), (9, 1001), (13, 8200), (3, 5001), (8, 70000)]
+)
 def test_it_matches_numpy_in_the_simulator(n, k):
     func, (W, x, y, state, splits) = problem(n, k)
     sim.run(func, W, x, y, state, splits, arch="sm_90a")
     np.testing.assert_allclose(y.astype("d"), W.astype("d") @ x.astype("d"), rtol=2**-8, atol=1e-3)
+
+
+def test_a_load_past_a_rows_end_adds_nothing_even_to_an_infinity():
+    func, (W, x, y, state, splits) = problem(2, 40)
+    W[0, 0], x[0] = np.inf, 1
+    sim.run(func, W, x, y, state, splits, arch="sm_90a")
+    assert y[0] == np.inf
+    assert np.isfinite(y[1])
 
 
 def test_the_bits_depend_on_no_schedule_and_no_reset_even_with_one_cta_resident():
@@ -75,7 +86,11 @@ def assert_product(y, W, x):
 
 @on_gpu
 @pytest.mark.parametrize(
-    ("n", "k"), [(256, 65536), (4096, 14336), (1, 1), (7, 100003), (1001, 8200), (0, 8), (8, 0)]
+    ("n", "k"),
+    [
+        *((256, 65536), (4096, 14336), (1, 1), (7, 100003), (1001, 8200), (0, 8), (8, 0)),
+        *((16385, 128), (999, 264), (4096, 2880), (100, 1001)),
+    ],
 )
 def test_it_matches_torch_with_the_same_bits_every_time(n, k):
     W, x = operands(n, k)
