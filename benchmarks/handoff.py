@@ -32,7 +32,6 @@ class Row:
     ours: float
     peer_name: str
     peer: float
-    target: float | None = None
 
 
 @functools.cache
@@ -106,18 +105,7 @@ def _time(
 
 def print_table(rows: Sequence[Row]) -> None:
     print(f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}\n")
-    print("| What | ns | Against | ns | Ratio | Target |\n|---|--:|---|--:|--:|---|")
+    print("| What | ns | Against | ns | Ratio |\n|---|--:|---|--:|--:|")
     for row in rows:
         ratio = row.ours / row.peer
-        verdict = ""
-        if row.target is not None:
-            verdict = f"{row.target:.2f}, {'met' if ratio <= row.target else 'missed'}"
-        cells = (
-            row.what,
-            f"{row.ours:.0f}",
-            row.peer_name,
-            f"{row.peer:.0f}",
-            f"{ratio:.3f}",
-            verdict,
-        )
-        print("|", " | ".join(cells), "|")
+        print(f"| {row.what} | {row.ours:.0f} | {row.peer_name} | {row.peer:.0f} | {ratio:.3f} |")

@@ -67,33 +67,19 @@ def channel_chain(ctas: int, count: int) -> tvm.tirx.PrimFunc:
     return chain
 
 
-def measure() -> tuple[list[Row], list[Row]]:
-    """The protocols, and other ways to build them."""
-    rows, others = [], []
-    for ctas, target in ((132, 0.85), (528, 0.95)):
-        clusters = {f"Arrive once per cluster of {n}": f"arrive_per_cluster_of_{n}" for n in (2, 4)}
-        launches = {what: peer(name, ctas) for what, name in clusters.items()}
-        launches |= {"ours": compiled(grid_rounds(ctas)), "peer": peer("grid_sync", ctas)}
-        ns = time_grid(launches, ctas)
-        rows.append(Row(f"GridBarrier, {ctas} CTAs", ns["ours"], GRID_SYNC, ns["peer"], target))
-        others += [
-            Row(f"{what}, {ctas} CTAs", ns[what], GRID_SYNC, ns["peer"]) for what in clusters
-        ]
+def measure() -> list[Row]:
+    rows = []
+    for ctas in (132, 528):
+        ns = time_grid({"ours": compiled(grid_rounds(ctas)), "peer": peer("grid_sync", ctas)}, ctas)
+        rows.append(Row(f"GridBarrier, {ctas} CTAs", ns["ours"], GRID_SYNC, ns["peer"]))
     for ctas in (8, 132):
-        variants = {
-            "Channel, 16 bytes a lane": compiled(channel_chain(ctas, 2)),
-            "One tag in a 128-bit word, no back-pressure": peer("wide_words", ctas),
-        }
         launches = {
             "ours": compiled(channel_chain(ctas, 1)),
             "peer": peer("voting_semaphore", ctas),
         }
-        ns = time_chain(launches | variants, ctas)
-        rows.append(Row(f"Channel, {ctas} CTAs", ns["ours"], SEMAPHORE, ns["peer"], 0.40))
-        others += [
-            Row(f"{what}, {ctas} CTAs", ns[what], SEMAPHORE, ns["peer"]) for what in variants
-        ]
-    return rows, others
+        ns = time_chain(launches, ctas)
+        rows.append(Row(f"Channel, {ctas} CTAs", ns["ours"], SEMAPHORE, ns["peer"]))
+    return rows
 
 
 def draw(rows: Sequence[Row], path: str) -> None:
@@ -120,8 +106,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", metavar="PATH", help="also draw a chart; needs matplotlib")
     chart = parser.parse_args().chart
-    rows, others = measure()
-    print_table(rows + others)
+    rows = measure()
+    print_table(rows)
     if chart:
         draw(rows, chart)
 

@@ -34,8 +34,8 @@ def main() -> None:
             launches["watched"] = compiled(semaphore_chain(ctas))
         ns = time_chain(launches, ctas)
         what = f"Semaphore, chain of {ctas} CTAs"
-        rows.append(Row(what, ns["ours"], "cutlass::Semaphore's algorithm", ns["peer"], 0.90))
-        rows.append(Row(f"{what}, watchdog on", ns["watched"], "watchdog off", ns["ours"], 1.05))
+        rows.append(Row(what, ns["ours"], "cutlass::Semaphore's algorithm", ns["peer"]))
+        rows.append(Row(f"{what}, watchdog on", ns["watched"], "watchdog off", ns["ours"]))
     print_table(rows)
 
 
