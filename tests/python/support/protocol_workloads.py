@@ -126,7 +126,10 @@ def members(threads, named):
 
 
 def fan_in(tiles, parties, threads=64, named=False):
-    """The last of a tile's parties reads every party's row. A grid barrier parts the rounds."""
+    """The last of a tile's parties reads every party's row. A grid barrier parts the rounds.
+
+    In even rounds all write before ``wait``. In odd ones they write after it, all but the last.
+    """
     start, total = 32 + FanIn.state_bytes(tiles) // 4, tiles * parties * threads
 
     @T.prim_func
@@ -147,13 +150,19 @@ def fan_in(tiles, parties, threads=64, named=False):
                 dawdle(step, cta)
                 fan.draw(cta // parties)
                 dawdle(step, tiles * parties + me // 32)
-                state[start + me] = stamp(step, me)
+                if step % 2 == 0:
+                    state[start + me] = stamp(step, me)
                 fan.wait()
                 if fan.last:
                     for party in range(parties):
                         row = (cta - cta % parties + party) * threads
-                        theirs = state[start + row + (me + 33) % threads]
+                        writer = row + (me + 33) % threads
+                        theirs = stamp(step, writer)
+                        if step % 2 == 0 or party != cta % parties:
+                            theirs = state[start + writer]
                         seen[row + me % threads] = fold(seen[row + me % threads], theirs)
+                elif step % 2 == 1:
+                    state[start + me] = stamp(step, me)
                 fan.signal()
                 grid.sync()  # scaffolding
 
