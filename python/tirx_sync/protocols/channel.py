@@ -144,6 +144,7 @@ class _Port:
     def put(self, number: Expr, payload: Sequence[Expr]) -> None:
         """Write message ``number``."""
         padded = [*payload, T.uint32(0)][: self.words]
+        # One number for a 128-bit word would be slower: a warp then polls twice the cache lines.
         words = [T.uint64(number) << T.uint64(32) | T.uint64(part) for part in padded]
         for op, slot, vector in self._accesses("st", number, words):
             emit(op(slot, *vector))
