@@ -113,7 +113,9 @@ def _of_one_rule(name: str, fix: str, faults: Iterable[Fault]) -> list[Finding]:
     lines: dict[object, Finding] = {}
     for at, message, downgraded in faults:
         finding = rules.finding(name, message, at.locate(), fix=fix, downgraded=downgraded)
-        lines.setdefault(finding.location or message, finding)
+        known = lines.setdefault(line := finding.location or message, finding)
+        if known.severity == "warning" and finding.severity == "error":
+            lines[line] = finding
     errors = [finding for finding in lines.values() if finding.severity == "error"]
     warnings = sorted((f for f in lines.values() if f.severity == "warning"), key=_by_line)
     if len(warnings) > 1:

@@ -104,7 +104,7 @@ def _unbalanced(
     blocks: dict[tuple[_Nest, frozenset[Guard]], list[Op]] = {}
     for op in expects:
         blocks.setdefault((nests[op], frozenset(op.guards)), []).append(op)
-    brought = dict.fromkeys(blocks, 0)
+    brought, last = dict.fromkeys(blocks, 0), dict.fromkeys(blocks, 0)
     for op in copies:
         nest, times = nests[op], op.threads.bit_count()
         while (block := (nest, frozenset(op.guards))) not in blocks:
@@ -112,7 +112,9 @@ def _unbalanced(
                 return []
             nest, times = nest[:-1], times * trips
         brought[block] += times * (_bytes(op) or 0)
-    if not all(brought.values()):
+        last[block] = max(last[block], op.order)
+    ahead = len(blocks) > 1 and any(_is_ahead(kernel, blocks[b][-1], last[b]) for b in blocks)
+    if ahead or not all(brought.values()):
         return []  # Those copies are in another block, so no block's sums need agree.
     faults, signs = [], set()
     for block, ops in blocks.items():
@@ -122,6 +124,12 @@ def _unbalanced(
             message = f"{expected} bytes are expected, but the copies beside it bring"
             faults.append(Fault(ops[0], f"{message} {brought[block]}"))
     return faults if len(signs) == 1 else []
+
+
+def _is_ahead(kernel: Kernel, expect: Op, last_copy: int) -> bool:
+    """Whether it makes the mbarrier ready for a phase after that of the copies beside it."""
+    waits = kernel.ops(Kind.MBARRIER_WAIT)
+    return any(last_copy < w.order < expect.order and _may_share(w, expect) for w in waits)
 
 
 def _is_awaited(kernel: Kernel, expect: Op) -> bool:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from .mbarrier import surely_same
-from .outline.model import Kernel, Kind, Op
+from .outline.model import Kernel, Kind, Loop, Op
 from .outline.values import Value
 from .paths import Arrival, follow
 from .rule import (
@@ -74,7 +74,13 @@ def _unwaited(kernel: Kernel, kind: Kind, wait: Kind, users: tuple[Kind, ...]) -
     if kernel.ops(kind):
         kinds = {kind, wait, *users, *RELEASES, Kind.DEALLOC}
         follow(kernel, kinds, step, start=starting_at(kind))
-    return faults
+    # A helper whose loads get the warning may also drain into registers that nothing reads.
+    excused = {fault.at.locate() for fault in faults if fault.downgraded}
+    return [f for f in faults if f.downgraded or f.at.locate() not in excused or _is_used(f.at)]
+
+
+def _is_used(load: Op | Loop) -> bool:
+    return isinstance(load, Op) and load.is_read_before(None)
 
 
 def _uncommitted(kernel: Kernel) -> list[Fault]:

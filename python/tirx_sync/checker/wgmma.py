@@ -53,7 +53,9 @@ class _Registers:
 def partial_warpgroup(kernel: Kernel) -> Iterator[Fault]:
     for op in kernel.ops(Kind.WGMMA, Kind.WGMMA_FENCE, *GROUP_KINDS) if kernel.block else ():
         groups = {op.threads >> first & _WARPGROUP for first in range(0, kernel.block or 0, 128)}
-        if "wgmma" in op.modifiers and groups - {0, _WARPGROUP}:
+        # A condition that is not known may leave out the partial groups, if a whole one remains.
+        certain = op.exact or _WARPGROUP not in groups
+        if "wgmma" in op.modifiers and certain and groups - {0, _WARPGROUP}:
             yield Fault(op, f"wgmma needs whole warpgroups, but only {who(op.threads)} run it")
 
 

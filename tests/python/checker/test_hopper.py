@@ -283,3 +283,114 @@ def test_a_prefetch_needs_no_wait_and_a_barrier_passes_one_on():
 def test_a_kind_of_warning_is_given_once_for_a_kernel():
     (finding,) = tirx_sync.check(dependent("twice"), "sm_90a")
     assert finding.message.endswith("the same holds at 1 more line")
+
+
+@pytest.mark.parametrize(
+    ("by_warp", "threads", "rule"),
+    [(True, 160, None), (True, 96, "partial-warp"), (False, 160, "partial-warp")],
+)
+def test_a_spare_warp_may_be_left_out_by_a_condition_that_is_not_known(by_warp, threads, rule):
+    @T.prim_func
+    def kernel(consumes: T.Buffer((5,), "int32"), b: T.uint64):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([threads])
+        acc = T.alloc_local((4,))
+        if consumes[tid // 32 if by_warp else 0] == 1:
+            WG.fence()
+            WG.mma_async.ss(b, b, acc, **SHAPE)
+            WG.commit_group()
+            WG.wait_group(0)
+
+    hopper(kernel, rule)
+
+
+@pytest.mark.parametrize("tiles", [1, 3])
+@pytest.mark.parametrize(
+    ("waits", "stage", "rule"),
+    [
+        ("each trip", 0, None),
+        ("each trip", 1, "data-race"),
+        ("afterwards", 0, None),
+        ("afterwards", 1, "data-race"),
+        ("never", 0, "data-race"),
+    ],
+)
+def test_after_a_loop_of_stores_a_wait_leaves_only_the_last(waits, stage, rule, tiles):
+    @T.prim_func
+    def kernel(C: T.Buffer((3, 2, 128))):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([128])
+        ring = T.alloc_shared((2, 128))
+        for tile in range(tiles):
+            if tid == 0:
+                for i in range(2):
+                    P.cp_async_bulk_s2g(C.ptr_to([tile, i, 0]), ring.ptr_to([i, 0]), 512)
+                    BULK.commit_group()
+                    if waits == "each trip":
+                        BULK.wait_group(1)
+                if waits == "afterwards":
+                    BULK.wait_group(1)
+            T.cuda.cta_sync()
+            ring[stage, tid] = 1.0
+            P.fence.proxy_async()
+            T.cuda.cta_sync()
+        BULK.wait_group(0)
+
+    hopper(kernel, rule)
+
+
+@pytest.mark.parametrize(("stage", "rule"), [(0, "data-race"), (1, None)])
+def test_a_wait_in_a_loop_of_writes_protects_the_later_trips(stage, rule):
+    @T.prim_func
+    def kernel(C: T.Buffer((128,))):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([128])
+        ring = T.alloc_shared((2, 128))
+        P.cp_async_bulk_s2g(C, ring.ptr_to([stage, 0]), 512, pred=tid == 0)
+        BULK.commit_group()
+        for i in range(2):
+            ring[i, tid] = 1.0
+            BULK.wait_group(0)
+            T.cuda.cta_sync()
+
+    hopper(kernel, rule)
+
+
+def test_a_store_of_one_trip_does_not_read_the_stages_of_the_others():
+    @T.prim_func
+    def kernel(C: T.Buffer((128,))):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([128])
+        ring = T.alloc_shared((2, 128))
+        for i in range(2):
+            P.cp_async_bulk_s2g(C, ring.ptr_to([i, 0]), 512, pred=tid == 0 and i == 0)
+            ring[1, tid] = 1.0
+        BULK.commit_group()
+        BULK.wait_group(0)
+
+    hopper(kernel, None)
+
+
+def test_bytes_may_be_expected_a_phase_ahead_of_their_copies():
+    @T.prim_func
+    def kernel(A: T.Buffer((64,)), n: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        tile = T.alloc_shared((64,))
+        bar = T.alloc_shared((1,), "uint64")
+        P.mbarrier.init(bar, 1)
+        P.mbarrier.arrive.expect_tx(bar, 256)
+        P.cp_async_bulk_g2s_cta(tile, A, 256, bar)
+        P.mbarrier.wait(bar, 0)
+        P.mbarrier.arrive.expect_tx(bar, 256)
+        for k in range(n):
+            P.cp_async_bulk_g2s_cta(tile, A, 256, bar)
+            P.mbarrier.wait(bar, (k + 1) % 2)
+            P.mbarrier.arrive.expect_tx(bar, 256)
+
+    hopper(kernel, None)

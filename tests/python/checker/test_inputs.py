@@ -144,3 +144,25 @@ def test_a_fault_that_needs_only_its_own_line_to_run_is_still_reported():
             T.evaluate(alloc(slot))
 
     expect(kernel, "tmem-leak")
+
+
+@pytest.mark.parametrize("frees", [True, False])
+def test_a_shared_word_may_change_between_two_tests(frees):
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([32])
+        slot = T.shared_scalar("uint32")
+        held = T.shared_scalar("int32")
+        held = 0
+        T.cuda.cta_sync()
+        if held == 0:
+            T.ptx.tcgen05.alloc(T.address_of(slot), n_cols=32)
+            T.cuda.cta_sync()
+            held = 1
+        T.cuda.cta_sync()
+        if frees and held != 0:
+            T.ptx.tcgen05.dealloc(slot, n_cols=32)
+
+    expect(kernel, None if frees else "tmem-leak")

@@ -167,3 +167,30 @@ def test_tile_primitives_are_read_as_the_instructions_they_become(waits):
             T.ptx.tcgen05.dealloc(slot[0], n_cols=32)
 
     expect(kernel, None if waits else "tcgen05-wait", "wait::st", on="copy_async(tmem")
+
+
+@pytest.mark.parametrize(("used", "severity"), [("late", "error"), ("never", "warning")])
+def test_a_warning_hides_no_error_of_its_line_but_an_unused_load(used, severity):
+    @T.inline
+    def load(slot, into):
+        T.ptx.tcgen05.ld(slot, into, **SHAPE)
+
+    @T.prim_func
+    def kernel(out: T.Buffer((2, 32))):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([32])
+        slot = T.shared_scalar("uint32")
+        first = T.alloc_local((1,))
+        second = T.alloc_local((1,))
+        T.ptx.tcgen05.alloc(T.address_of(slot), n_cols=32)
+        T.cuda.cta_sync()
+        load(slot, first)
+        load(slot, second)
+        out[0, tid] = first[0]
+        T.cuda.cta_sync()
+        T.ptx.tcgen05.dealloc(slot, n_cols=32)
+        if used == "late":
+            out[1, tid] = second[0]
+
+    expect(kernel, "tcgen05-wait", "no tcgen05.wait::ld", severity=severity)

@@ -198,12 +198,12 @@ class Expressions:
         if place is None or place.buffer.volatile:
             return unknown(point.loop)
         loop = next((scope.start for scope in point.scope.loops if scope.is_while), 0)
-        if place.buffer.space == "global":
-            if place.offset.reads_written or self._may_be_written(place, bits):
-                return Value.of(Symbol("load", WRITTEN, (address,), loop=loop))
-            if not loop and place.offset.decidable:
-                name = f"an element of {place.buffer.name}"
-                return Value.of(Symbol("input", place.buffer.root, (place.offset,), name=name))
+        is_global = place.buffer.space == "global"
+        if not is_global or place.offset.reads_written or self._may_be_written(place, bits):
+            return Value.of(Symbol("load", WRITTEN, (address,), loop=loop))
+        if not loop and place.offset.decidable:
+            name = f"an element of {place.buffer.name}"
+            return Value.of(Symbol("input", place.buffer.root, (place.offset,), name=name))
         return Value.of(Symbol("load", None, (address,), loop=loop))
 
     def _may_be_written(self, place: Place, bits: int) -> bool:

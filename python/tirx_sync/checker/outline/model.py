@@ -108,7 +108,7 @@ class Op:
     takes_all
         For a jump, whether no thread stays behind in its loop, or for a return in its branch.
     is_read_before
-        For a TMEM load, whether its result may be used before another operation.
+        For a TMEM load, whether its result may be used before another operation, or for None, ever.
     """
 
     kind: Kind
@@ -116,7 +116,7 @@ class Op:
     readers: Mapping[str, Callable[[], Value]]
     locate: Callable[[], Location | None]
     threads: int = 0
-    is_read_before: Callable[[Op], bool] = lambda later: False
+    is_read_before: Callable[[Op | None], bool] = lambda later: False
     guards: tuple[Guard, ...] = ()
     alive: int = 0
     order: int = 0

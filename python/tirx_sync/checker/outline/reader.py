@@ -352,12 +352,13 @@ class _Reader:
         elif space_of(buffer) != "local":
             self._writes += 1
 
-    def _is_read_before(self, load: Stmt, position: int, later: Op) -> bool:
-        if later.order <= position:
+    def _is_read_before(self, load: Stmt, position: int, later: Op | None) -> bool:
+        if later and later.order <= position:
             return True  # It comes on a later trip of a loop, or it is the kernel's end.
         call = load.value if isinstance(load, tirx.Evaluate) else load
         results = {self._root(call.args[0].source)}
-        between = map(self._statements.get, range(position + 1, later.order + 1))
+        last = later.order if later else self._position
+        between = map(self._statements.get, range(position + 1, last + 1))
         simple = (tirx.Evaluate, tirx.BufferStore, tirx.Bind, tirx.TilePrimitiveCall)
         return any(results & self._locals_in(s) for s in between if isinstance(s, simple))
 

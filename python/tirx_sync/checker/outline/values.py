@@ -15,7 +15,7 @@ Number = Any
 Role = Literal["input", "counter", "buffer", "mapped", "load", "apply", "unknown"]
 _NO_SYMBOLS: frozenset[Symbol] = frozenset()
 WRITTEN = "written"
-"""The key of a ``load`` of global memory that the function itself may write."""
+"""The key of a ``load`` of shared memory, or of global memory that the function may write."""
 
 
 class Symbol:
