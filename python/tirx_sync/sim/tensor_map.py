@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import operator
 import struct
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -108,6 +109,16 @@ class TensorMap:
     strides: Sequence[int] | None = None
     im2col: tuple[Sequence[int], Sequence[int]] | None = None
     interleave: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("box", "steps", "shape", "strides"):
+            if name == "box" or getattr(self, name) is not None:
+                object.__setattr__(self, name, _integers(name, getattr(self, name)))
+        if self.im2col is not None:
+            is_pair = hasattr(self.im2col, "__len__") and len(self.im2col) == 2
+            _require(is_pair, f"im2col must be (lower, upper), not {self.im2col!r}")
+            corners = tuple(_integers("an im2col corner", corner) for corner in self.im2col)
+            object.__setattr__(self, "im2col", corners)
 
     def encode(self, address: int) -> bytes:
         """The 128 bytes, for a map kept in memory. ``address`` is from :meth:`Machine.address`."""
@@ -335,6 +346,14 @@ def _element_name(dtype: object) -> str:
     name = {"int16": "uint16", "float4_e2m1fn": "b4x16_p64"}.get(name, name)
     _require(name in _ELEMENTS, f"its type must be one of {', '.join(_ELEMENTS)}, not {name}")
     return name
+
+
+def _integers(what: str, values: Any) -> tuple[int, ...]:
+    """As Python's own integers, whose products do not overflow as NumPy's do."""
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise _error(f"{what} must be a sequence of integers, not {values!r}") from None
 
 
 def _innermost_first(values: Sequence[int], count: int) -> list[int]:

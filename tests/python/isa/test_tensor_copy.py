@@ -326,3 +326,19 @@ def test_an_interleaved_copy_moves_one_slice_of_each_pixel():
     tensor_map = sim.TensorMap(images, (2, 1, 3, 8), interleave=16)
     body = f"{LOAD.replace('2d', '4d')} [%tile], [%map, {{5, 1, 2, 0}}], [%bar]; {wait(768)}"
     assert run(body, tensor_map)[0, :768].tobytes() == images[:, 2, 1:4, 5:13].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"box": np.uint8([1, 255, 240])}, "the box is 244800 bytes"),
+        ({"box": (1, 8.0, 32)}, "box must be a sequence of integers"),
+        ({"box": 32}, "box must be a sequence of integers, not 32"),
+        ({"box": (4, 8), "im2col": ((0,),)}, r"im2col must be \(lower, upper\)"),
+        ({"box": (4, 8), "im2col": (0, 0)}, "an im2col corner must be a sequence"),
+        ({"box": (1, 8, 32), "strides": np.array([1024, 24])}, "multiple of 16, not 24"),
+    ],
+)
+def test_a_maps_numbers_are_integers_of_any_type_and_nothing_else(fields, message):
+    with pytest.raises(SyncError, match=message):
+        sim.TensorMap(np.zeros((1, 256, 256), np.float32), **fields).encode(4096)
