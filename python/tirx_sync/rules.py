@@ -68,8 +68,11 @@ _GROUPS = {
             "Several warps run the same `alloc` or `dealloc`.",
             "Let one warp run it: `if warp_id == 0:`."),
         _error("tmem-address-race",
-            "Another warp uses the address with no barrier after `alloc`.",
-            "Put a CTA barrier between `tcgen05.alloc` and the use of its address."),
+            "Another warp uses the address with no barrier after `alloc`, or a pair's next "
+            "`alloc` can overwrite it first. A warning if a pair allocates before the peer is "
+            "known to have launched.",
+            "Put a CTA barrier between `tcgen05.alloc` and the use of its address. For a pair, "
+            "put a cluster barrier before `alloc` too."),
         _error("tmem-free-under-access",
             "No barrier orders `dealloc` after other warps' loads and stores. A warning if only "
             "the other CTA of a pair is unordered.",
@@ -116,10 +119,11 @@ _GROUPS = {
             "`shift` by `tcgen05.commit` and a wait on its mbarrier."),
         _error("proxy-fence",
             "An MMA, `tcgen05.cp` or a bulk copy reads or overwrites shared memory that ordinary "
-            "stores wrote. A warning after ordinary reads, after `cp.async`, and in global "
-            "memory.",
+            "stores wrote, or a copy uses a rewritten tensor map with no `fence.proxy.tensormap`. "
+            "A warning after ordinary reads, `cp.async` or `mbarrier.init`, in global memory, and "
+            "for a map rewritten between launches.",
             "Let the writing threads run `fence.proxy.async` after their stores and before the "
-            "barrier."),
+            "barrier. Release a tensor map after writing it, and acquire it in each CTA."),
         _warning("tcgen05-fence",
             "`ld` follows a commit's wait, or TMEM passes to another thread, with no thread "
             "fence.",
@@ -202,8 +206,9 @@ _GROUPS = {
             "Only a relaxed cluster barrier follows `mbarrier.init`.",
             "Add `fence.mbarrier_init`."),
         _error("named-barrier-double-arrival",
-            "A warp can arrive twice in one round.",
-            "Let it wait, on another barrier, for the round to end."),
+            "A warp's next arrival is in no order with another warp's in the round before, so it "
+            "can be counted in that one's place.",
+            "Before it arrives again, let it wait for a sign that the round has ended."),
         _error("exited-cta",
             "A CTA can exit before a remote access or arrival lands. A warning for its own TMA "
             "store.",
@@ -267,8 +272,9 @@ _GROUPS = {
             "An `init` hits a live mbarrier.",
             "Invalidate it first."),
         _error("mbarrier-overwritten",
-            "An ordinary store hits a live mbarrier.",
-            "Invalidate it first."),
+            "An mbarrier is used after an ordinary store to it, or an ordinary load reads a live "
+            "one.",
+            "Give the mbarrier 8 bytes that no other buffer overlaps."),
         _error("cluster-barrier-order",
             "A thread arrives twice with no wait.",
             "Follow each `arrive` by one `wait`."),
