@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -14,10 +16,18 @@ from ..compiler import cuda_source
 from . import cuda_module, tensor_map
 from ._native import callback, shim
 from .cuda_module import current_stream
-from .device import Device
+from .device import Access, Device, Origin, user_location
 from .system import System
 
 _DEVICE_API = "device_api.cuda"
+
+
+@dataclass(frozen=True)
+class _Pointer:
+    value: int
+
+    def address(self) -> int:
+        return self.value
 
 
 class _DeviceApi:
@@ -27,6 +37,7 @@ class _DeviceApi:
         self.attributes: dict[int, Any] = {}
         self.installed: Device | None = None
         self._allocations = 0
+        self._thread = threading.local()
 
     @property
     def device(self) -> Device:
@@ -48,12 +59,19 @@ class _DeviceApi:
         return self.device.system.allocate(f"tensor {self._allocations}", 0, nbytes)
 
     def host_address(self, address: int, nbytes: int, write: bool) -> int:
-        return self.device.system.host_address(address, nbytes, write=write)
+        """For a copy, which has just waited for its stream and may race with the others."""
+        host = self.device.system.host_address(address, nbytes, write=write)
+        stream, pointer = self.device.stream(self._thread.synchronized), _Pointer(address)
+        access = Access(0, nbytes, (), (), write)
+        stream.computed(Origin("copy", user_location()), [(pointer, access)])
+        stream.synchronize()
+        return host
 
     def create_stream(self) -> int:
         return self.device.new_stream().handle
 
     def synchronize(self, stream: int) -> None:
+        self._thread.synchronized = stream
         self.device.stream(stream).synchronize()
 
     def order(self, first: int, second: int) -> None:

@@ -1,6 +1,7 @@
 """TVM's and Triton's kernels take torch's tensors, in streams and in graphs."""
 
 import functools
+import pickle
 
 import pytest
 import torch
@@ -67,6 +68,20 @@ def test_kernels_and_torch_ops_run_in_stream_order(double):
     assert_close(x[1], 10 * ones())
 
 
+READERS = {
+    "legacy": lambda y: torch.Tensor([y[0]]),
+    "integers": lambda y: torch.tensor(data=[y.view(torch.int32)[0]]).int().view(torch.float32),
+    "new": lambda y: y.new([y[0]]),
+    "pickle": lambda y: pickle.loads(pickle.dumps(y)),
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_reading_behind_the_dispatchers_back_waits_for_the_kernel(read):
+    triton_double[(1,)](ones(), y := ones(), N)
+    assert read(y)[0] == 2
+
+
 def test_a_cpu_tensor_is_refused(double):
     with pytest.raises((TypeError, ValueError), match=r"device_type|cpu tensor"):
         double(torch.ones(N), ones())
@@ -113,6 +128,17 @@ def test_reading_an_empty_tensor_is_reported_until_it_is_written(double, reports
         double(x, y)
 
 
+def test_the_unwritten_part_of_an_empty_tensor_stays_poison(double, reports):
+    x, y = torch.empty(2, N, device="cuda"), ones()
+    with reports():
+        double(x[0].zero_(), y)
+    with reports("poison-read"):
+        double(x[1], y)
+    with reports():
+        x[1].view(torch.int32).fill_(-1)
+        double(x[1], y)
+
+
 def test_tvm_and_torch_share_tensors_both_ways():
     theirs = tvm.runtime.empty((N,), "float32", tvm.cuda(0))
     compiled()(tvm.runtime.from_dlpack(ones()), theirs)
@@ -157,6 +183,17 @@ def test_work_on_two_streams_races_without_a_wait(writer, reader, double, report
     assert found[0].location.file == __file__
 
 
+@pytest.mark.parametrize("waits", [False, True])
+def test_tvms_copy_to_the_host_races_with_another_stream(waits, double, reports):
+    x, y = ones(), ones()
+    with reports(*[] if waits else ["data-race"]) as found:
+        side = on_side_stream(lambda: double(x, y))
+        if waits:
+            side.synchronize()
+        tvm.runtime.from_dlpack(y).numpy()
+    assert all(race.location.file == __file__ for race in found)
+
+
 def test_a_side_stream_races_with_the_op_that_made_its_input(double, reports):
     with reports("data-race"):
         x, y = ones(), ones()
@@ -171,6 +208,54 @@ def test_computing_on_a_stream_does_not_order_it_before_another(double, reports)
     with reports("data-race"):
         on_side_stream(lambda: (double(x, y), y.sum()))
         double(y, z)
+
+
+@pytest.mark.parametrize("join", JOINS, ids=JOINS)
+def test_the_host_must_wait_for_a_non_blocking_copy_before_it_reads(join, reports):
+    x, host = ones(), torch.zeros(2, N, pin_memory=True)
+    with reports():
+        side = on_side_stream(lambda: host[0].copy_(x, non_blocking=True))
+        host[1] += 1
+    side = on_side_stream(lambda: host[0].copy_(x, non_blocking=True))
+    with reports(*["data-race"] * join.startswith("wait")):  # Those hold up only a stream.
+        JOINS[join](side)
+        host[0].tolist()
+    side = on_side_stream(lambda: host[0].copy_(x, non_blocking=True))
+    with reports():
+        JOINS[join](side)
+        torch.cuda.current_stream().synchronize()
+        assert host.sum() == 2 * N
+
+
+def test_a_non_blocking_copy_races_with_the_cpus_ops(reports):
+    with reports("data-race") as found:
+        ones().to("cpu", non_blocking=True).sum()
+    assert found[0].location.file == __file__ and "non_blocking copy" in found[0].message
+    pageable, pinned = torch.ones(N), torch.ones(N).pin_memory()
+    with reports():
+        pageable.cuda(non_blocking=True), pinned.cuda(non_blocking=True)
+        pageable += pinned
+    with reports("data-race"):
+        pinned.cuda(non_blocking=True)
+        pinned += pageable
+
+
+def test_batch_norm_writes_its_running_statistics(reports):
+    norm = torch.nn.BatchNorm1d(4).cuda()
+    with reports("data-race"):
+        norm(ones(2, 4))
+        on_side_stream(norm.running_mean.sum, after=False)
+
+
+def test_a_dependent_launch_does_not_overlap_the_kernel_before_a_torch_op(reports):
+    x, y, z = ones(3, N)
+    with reports():
+        triton_double[(1,)](x, y, N)
+        x.add_(1)
+        triton_double[(1,)](y, z, N, launch_pdl=True)
+    with reports("data-race"):
+        triton_double[(1,)](x, y, N)
+        triton_double[(1,)](y, z, N, launch_pdl=True)
 
 
 def test_ops_on_separate_columns_do_not_race(reports):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.requires_gpu
@@ -30,6 +31,7 @@ MAKERS = {
     "deepcopy": lambda: copy.deepcopy(torch.ones(4, device=GPU)),
     "composite": lambda: nn.functional.one_hot(torch.tensor(1, device=GPU), 4).float(),
     "where": lambda: torch.where(torch.ones(4, device=GPU) > 0, 1.0, 2.0),
+    "from_meta": lambda: nn.Linear(1, 4, device="meta").to_empty(device=GPU).bias.detach(),
     "pinned": lambda: torch.ones(4).pin_memory().to(GPU, non_blocking=True),
     "dlpack": lambda: torch.from_dlpack(torch.ones(8, device=GPU)[4:]),
 }
@@ -242,3 +244,40 @@ def test_what_is_not_emulated_is_refused_by_name(simulated):
         x.to_sparse()
     with pytest.raises(NotImplementedError, match="tracing a CUDA tensor"):
         torch._subclasses.FakeTensorMode().from_tensor(x)
+
+
+def test_the_cpus_autocast_leaves_cuda_tensors_alone():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"):
+        assert ((x.cuda() @ x.cuda()).dtype, (x @ x).dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_attention_runs_with_a_backend_that_only_cuda_has():
+    x = torch.randn(1, 2, 16, 16)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        result = nn.functional.scaled_dot_product_attention(x.cuda(), x.cuda(), x.cuda())
+    assert_close(result, ((x @ x.mT / 4).softmax(-1) @ x).cuda())
+
+
+def test_the_accelerator_module_answers_as_cuda_does():
+    with torch.accelerator.device_index(0):
+        x = torch.zeros(1024, device=GPU)
+    assert torch.accelerator.memory_allocated() == torch.cuda.memory_allocated() >= x.nbytes
+
+
+CAPTURED = {
+    "one_hot": lambda x: nn.functional.one_hot(x, 5),
+    "repeat": lambda x: x.repeat_interleave(x, output_size=6),
+    "conjugate": lambda x: (1j * x).conj() * 2,
+    "negated": lambda x: (1j * x).conj().imag + 1,
+}
+
+
+@pytest.mark.parametrize("op", CAPTURED.values(), ids=CAPTURED)
+def test_a_replayed_op_computes_what_the_cpu_does(op):
+    x = torch.arange(4, device=GPU)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = op(x)
+    x.copy_(later := torch.tensor([3, 0, 2, 1]))
+    graph.replay()
+    assert_close(result, op(later).cuda())

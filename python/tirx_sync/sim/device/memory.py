@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ...diagnostics import Location
 from ..system import System
 
 _SWEEP_AFTER_BYTES = 64 << 20
+_LIBRARIES = ("torch.", "tvm.", "tvm_ffi.", "tirx_sync.sim.")
 
 
 class Buffer(Protocol):
@@ -59,6 +61,15 @@ class Origin:
 
     name: str
     location: Location | None
+
+
+def user_location() -> Location | None:
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+            return Location(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
 
 
 class Memory:

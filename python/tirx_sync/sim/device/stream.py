@@ -5,13 +5,14 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..arrays import Region
 from ..host_access import Range
 from ..program import Program
 from ..system import Launches, LaunchShape
+from .host_copy import HostCopy
 from .memory import Access, Buffer, Origin
 
 if TYPE_CHECKING:
@@ -27,10 +28,13 @@ class Event:
     position: int
     launches: Launches = ()
     captured: Callable[[Stream], None] | None = None
+    copies: tuple[HostCopy, ...] = ()
 
     def synchronize(self) -> None:
         if self.captured is not None:
             raise RuntimeError("CUDA error: operation not permitted on a captured event")
+        for copy in self.copies:
+            copy.awaited = True
         self.device.run(self.launches, order=True)
 
 
@@ -42,6 +46,8 @@ class Stream:
         self.id = id
         self.handle = handle
         self.capture: Graph | None = None
+        self.copies: weakref.WeakSet[HostCopy] = weakref.WeakSet()  # That its next work follows.
+        self._ends_in_op = False
         # Accesses that no other stream could race with when they were made. Telling the race
         # detector costs time, so that waits until another stream has work.
         self._untold: weakref.WeakKeyDictionary[Buffer, dict[Access, Origin]]
@@ -60,6 +66,8 @@ class Stream:
             return
         device = self.device
         with device.lock:
+            if self._ends_in_op:  # A dependent launch cannot overlap the kernel before that op.
+                shape, self._ends_in_op = replace(shape, dependent=False), False
             device.free_before(shape, args)
             device.begin_work(self)
             device.system.enqueue(code, name, 0, shape, args, self.id, arrays)
@@ -76,6 +84,7 @@ class Stream:
         with self.device.lock:
             for buffer, access in accesses:
                 self._untold.setdefault(buffer, {})[access] = origin
+            self._ends_in_op = True
             self.device.begin_work(self)
 
     def record(self) -> Event:
@@ -84,7 +93,9 @@ class Stream:
             return Event(device, device.position, captured=self.capture.record(self))
         with device.lock:
             self.tell_accesses()
-            return Event(device, device.position, device.system.record(self.id))
+            return Event(
+                device, device.position, device.system.record(self.id), copies=(*self.copies,)
+            )
 
     def wait(self, event: Event) -> None:
         if event.captured is not None:
@@ -93,6 +104,7 @@ class Stream:
             raise RuntimeError("CUDA error: dependency created on uncaptured work")
         else:
             self.device.system.wait(self.id, event.launches)
+            self.copies.update(event.copies)
 
     def synchronize(self) -> None:
         self.refuse_in_capture()
@@ -117,3 +129,5 @@ class Stream:
     def forget_accesses(self) -> None:
         """The host has waited for the stream, so nothing later can race with them."""
         self._untold.clear()
+        while self.copies:
+            self.copies.pop().awaited = True

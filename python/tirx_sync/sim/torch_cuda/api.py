@@ -123,6 +123,7 @@ def _emulated() -> dict[str, Any]:
     gpu = state.device
     allocated = _on_device(_allocated)
     peak = _on_device(lambda: Allocation.peak_bytes)
+    reset = _on_device(_reset_peak)
     from_streams = (
         "Stream ExternalStream Event CUDAGraph graph graph_pool_handle current_stream "
         "default_stream set_stream stream is_current_stream_capturing"
@@ -146,7 +147,7 @@ def _emulated() -> dict[str, Any]:
         "mem_get_info": _on_device(lambda: (gpu.model.memory - allocated(), gpu.model.memory)),
         **dict.fromkeys(("memory_allocated", "memory_reserved"), allocated),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), peak),
-        "reset_peak_memory_stats": _on_device(_reset_peak),
+        **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), reset),
         **dict.fromkeys(("manual_seed", "manual_seed_all"), _seed),
         **dict.fromkeys(("seed", "seed_all"), lambda: _seed(compute.generator.seed())),
         "initial_seed": lambda: compute.generator.initial_seed(),
@@ -177,8 +178,9 @@ def install() -> None:
     cuda._initialized = True
     torch.backends.cudnn.enabled = False
 
-    for name in "is_available", "device_count", "synchronize", "current_stream", "set_stream":
+    for name in replacements.keys() & torch.accelerator.__all__:
         setattr(torch.accelerator, name, replacements[name])
+    torch.accelerator.device_index = _Select
     torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cuda")
     torch.accelerator.current_device_index = replacements["current_device"]
     torch.accelerator.set_device_index = check_device

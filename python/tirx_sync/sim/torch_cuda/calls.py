@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
@@ -34,15 +36,16 @@ class Mode(TorchFunctionMode):
             with as_program():
                 return torch._C._dispatch_call_boxed(op._handle, *args, **kwargs)
         place, pinned = _take_place(func, args, kwargs), kwargs.pop("pin_memory", False)
-        if place in (Place.GPU, Place.LIKELY_GPU) and torch.is_autocast_enabled("cuda"):
+        on_gpu = place in (Place.GPU, Place.LIKELY_GPU)
+        if on_gpu and torch.is_autocast_enabled("cuda"):
             raise state.refusal('torch.autocast("cuda")')
         if (generator := kwargs.get("generator")) is not None:
             _check_generator(generator, place)
         if func in _FROM_DATA or func is Tensor.new_tensor:
             result = transfer.from_data(func, place, args, kwargs)
         else:
-            with state.calling(place):
-                result = func(*args, **kwargs)
+            with state.calling(place), _without_cpu_autocast(on_gpu):
+                result = (_CUDA_VERSIONS.get(func, func) if on_gpu else func)(*args, **kwargs)
         for tensor in tensors_in([result]):
             if (allocation := allocation_of(tensor)) is not None:
                 allocation.tentative = False
@@ -62,9 +65,18 @@ def as_program(place: Place = Place.LIKELY_CPU) -> Iterator[None]:
         yield
 
 
-def install() -> None:
-    """Autograd calls the program's ``backward`` methods, and its hooks for saved tensors."""
+def _without_cpu_autocast(on_gpu: bool) -> contextlib.AbstractContextManager[Any]:
+    if on_gpu and torch.is_autocast_enabled("cpu"):
+        return torch.autocast("cpu", enabled=False)
+    return contextlib.nullcontext()
 
+
+def install() -> None:
+    """Cover the calls that come while torch has turned the modes off."""
+    for name in "__bool__", "__complex__", "__float__", "__index__", "__int__":
+        setattr(Tensor, name, transfer.as_number(getattr(Tensor, name)))
+
+    # Autograd calls the program's backward methods, and its hooks for saved tensors.
     def program_code(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             with as_program(state.call.place):
@@ -159,6 +171,19 @@ def _device(*args: Any, **kwargs: Any) -> torch.device:
     return torch.device("cuda", args[0]) if bare else torch.device(*args, **kwargs)
 
 
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """The CPU's version reads the indices to check them, which would wait for the stream."""
+    if num_classes < 1 or tensor.dtype is not torch.int64:
+        return functional.one_hot(tensor, num_classes)
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
+def _attention(*args: Any, **kwargs: Any) -> Tensor:
+    """The program may allow only backends that the CPU does not have."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return functional.scaled_dot_product_attention(*args, **kwargs)
+
+
 def _refuse(name: str, *_args: Any, **_kwargs: Any) -> None:
     raise state.refusal(f"{name} of a CUDA tensor")
 
@@ -169,12 +194,18 @@ _ANY_TENSOR: dict[Any, Callable[..., Any]] = {
     Tensor.cpu: transfer.cpu,
     Tensor.copy_: transfer.copy_,
     Tensor.grad.__get__: transfer.grad,
+    Tensor.tolist: transfer.tolist,
     Tensor.type: transfer.type_,
     Tensor.type_as: lambda tensor, other: transfer.to(tensor, other),
     Tensor.pin_memory: _pin_memory,
     Tensor.is_pinned: lambda tensor, device=None: storage.is_pinned(tensor),
     torch._C._nn._parse_to: transfer.parse_to,
     torch.device: _device,
+}
+# These take the place of torch's own, once a call is known to be on the GPU.
+_CUDA_VERSIONS: dict[Any, Callable[..., Any]] = {
+    functional.one_hot: _one_hot,
+    functional.scaled_dot_product_attention: _attention,
 }
 _CUDA_TENSOR: dict[Any, Callable[..., Any]] = {
     Tensor.device.__get__: lambda _tensor: CUDA,
@@ -183,7 +214,6 @@ _CUDA_TENSOR: dict[Any, Callable[..., Any]] = {
     Tensor.get_device: lambda _tensor: 0,
     Tensor.data_ptr: _data_ptr,
     Tensor.record_stream: lambda _tensor, _stream: None,  # Memory is never reused.
-    Tensor.tolist: lambda tensor: transfer.move(tensor.detach(), to_gpu=False).tolist(),
     Tensor.numpy: _numpy,
     Tensor.__array__: lambda tensor, *_args, **_kwargs: _numpy(tensor),
     Tensor.__repr__: _repr,

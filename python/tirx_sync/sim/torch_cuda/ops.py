@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from ..device import Access, Origin, Stream
-from . import compute, state, storage
+from ..device import Origin, Stream, user_location
+from . import compute, pinned, state, storage
 from .state import Place, tensors_in
 from .storage import Allocation, allocation_of
 
@@ -43,7 +43,9 @@ class _Traits:
 
     def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         given = (args[i] if i < len(args) else kwargs.get(name) for i, name in self.written)
-        return list(tensors_in(given))
+        # In training, batch norm updates its running statistics, though its schema does not say so.
+        statistics = args[3:5] if self.name == "native_batch_norm" and args[5] else ()
+        return list(tensors_in((*given, *statistics)))
 
 
 @functools.cache
@@ -104,6 +106,12 @@ class Mode(TorchDispatchMode):
             elif not traits.metadata and _involves_gpu(traits, args, kwargs, operands):
                 with state.device.lock:
                     return _issue(op, args, kwargs, operands)
+            elif not traits.metadata and traits.name not in _READ_NO_DATA:
+                targets = traits.targets(args, kwargs)
+                written = set(map(id, targets))
+                sources = (tensor for tensor in operands if id(tensor) not in written)
+                pinned.check(f"aten::{traits.name}", targets, write=True)
+                pinned.check(f"aten::{traits.name}", sources, write=False)
             return op(*args, **kwargs)
 
     def _call_custom(
@@ -128,6 +136,8 @@ def _involves_gpu(
 ) -> bool:
     """Settles where the tentative operands are, and refuses operands on two devices."""
     place = state.call.place
+    if place is Place.GPU and traits.name in _READ_NO_DATA:
+        return True  # Even with a meta tensor for a pattern, as in Module.to_empty.
     if any(t.is_meta for t in operands) or kwargs.get("device", state.CPU) not in (state.CPU, None):
         return False
     marked = [(tensor, allocation_of(tensor)) for tensor in operands]
@@ -175,9 +185,10 @@ def _issue(
         for tensor in made:
             allocation_of(tensor).poison()  # type: ignore[union-attr]
     if traits.name not in _UNINITIALIZED:
-        origin = Origin(f"aten::{traits.name}", state.user_location())
+        origin = Origin(f"aten::{traits.name}", user_location())
         if stream.capture is None:
             _declare(stream, origin, traits, operands, traits.targets(args, kwargs) + made)
+            _start_host_copy(stream, origin, traits, args, kwargs, result)
         else:
             frozen = tree_map_only(torch.Tensor, _freeze, (args, kwargs, result))
             stream.capture.add(stream, functools.partial(_replay, origin, op, *frozen))
@@ -194,14 +205,33 @@ def _host_waits(
         target, source = allocations
         if (target is None) == (source is None) or (source is None and args[1].ndim == 0):
             return False
-        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
-        return not non_blocking or (target is None and not storage.is_pinned(args[0]))
+        return not _is_non_blocking(args, kwargs) or (
+            target is None and not storage.is_pinned(args[0])
+        )
     if traits.name == "_to_copy":
         leaves = state.call.place is (Place.CPU if allocations[0] else Place.GPU)
-        return leaves and not kwargs.get("non_blocking", False)
+        return leaves and not _is_non_blocking(args, kwargs)
     if traits.name == "index":
         return any(index.dtype is torch.bool for index in tensors_in(args[1]))
-    return traits.synchronizes
+    return traits.synchronizes and kwargs.get("output_size") is None
+
+
+def _is_non_blocking(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
+
+
+def _start_host_copy(
+    stream: Stream, origin: Origin, traits: _Traits, args: Any, kwargs: dict[str, Any], result: Any
+) -> None:
+    if traits.name not in ("copy_", "_to_copy") or not _is_non_blocking(args, kwargs):
+        return
+    source = args[traits.name == "copy_"]
+    if source.dtype != result.dtype:  # torch may convert it on the CPU, in a temporary.
+        return
+    if storage.is_pinned(source):
+        pinned.start_copy(stream, origin, source, write=False)
+    elif allocation_of(result) is None and (traits.name == "_to_copy" or storage.is_pinned(result)):
+        pinned.start_copy(stream, origin, result, write=True)
 
 
 def _place_on_gpu(result: Any, operands: list[torch.Tensor], tentative: bool) -> list[torch.Tensor]:
@@ -232,11 +262,8 @@ def _declare(
             if (allocation := allocation_of(tensor)) is None or not tensor.numel():
                 continue
             if write:
-                allocation.written()
-            item = tensor.element_size()
-            strides = tuple(stride * item for stride in tensor.stride())
-            access = Access(tensor.storage_offset() * item, item, (*tensor.shape,), strides, write)
-            accesses.append((allocation, access))
+                allocation.written(tensor)
+            accesses.append((allocation, storage.access_of(tensor, write=write)))
     stream.computed(origin, accesses)
 
 
@@ -267,7 +294,10 @@ def _freeze(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.ndim == 0 and allocation_of(tensor) is None and not storage.is_pinned(tensor):
         return tensor.clone()
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *layout)
+    frozen = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *layout)
+    torch._C._set_conj(frozen, tensor.is_conj())
+    torch._C._set_neg(frozen, tensor.is_neg())
+    return frozen
 
 
 def _replay(
@@ -282,3 +312,4 @@ def _replay(
                 kept.copy_(new)
         operands = tensors_in((*args, *kwargs.values()))
         _declare(stream, origin, traits, operands, traits.targets(args, kwargs) + results)
+        _start_host_copy(stream, origin, traits, args, kwargs, result)

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
 
-from ...diagnostics import Location
 from ..device import Device
 
 device = cast(Device, None)  # Until the emulation is installed.
 CUDA = torch.device("cuda", 0)
 CPU = torch.device("cpu")
-
-_LIBRARIES = ("torch.", "tirx_sync.sim.")
 
 
 class Place(enum.Enum):
@@ -79,15 +75,6 @@ def tensors_in(values: Any) -> Iterator[torch.Tensor]:
             yield value
         elif isinstance(value, list | tuple):
             yield from tensors_in(value)
-
-
-def user_location() -> Location | None:
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
-            return Location(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return None
 
 
 def note(text: str) -> None:

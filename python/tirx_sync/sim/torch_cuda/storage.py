@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..device import Access, user_location
 from . import state
 
 _MARK = "_tirx_sync_allocation"
@@ -30,7 +31,7 @@ class Allocation:
         torch made it for itself from no operand, with the CPU for a device because that is all it
         knows. It goes wherever the first tensor that it meets is.
     poisoned
-        It came from ``torch.empty``, and no op has written to it.
+        It came from ``torch.empty``, and only its unwritten bytes look like poison.
     """
 
     live_bytes = 0
@@ -40,7 +41,7 @@ class Allocation:
         self.tentative = False
         self.poisoned = False
         self._storage = weakref.ref(storage)
-        self._made_at = state.user_location()
+        self._made_at = user_location()
         self._address = address
         self._lent: tuple[int, int] | None = None  # Where it was when it got its address.
         self._nbytes = storage.nbytes() if address is None else 0
@@ -71,8 +72,10 @@ class Allocation:
         ctypes.memset(_host_pointer(storage), _POISON, storage.nbytes())
         self.poisoned = True
 
-    def written(self) -> None:
-        """An op wrote to it, so bytes that look like poison may now be data."""
+    def written(self, part: torch.Tensor) -> None:
+        """An op wrote to ``part``, so bytes that look like poison may now be data."""
+        if self.poisoned and part.nbytes < self._nbytes and not _holds_poison(part):
+            return
         self.poisoned = False
         if self._address is not None and (address := self.address()):
             state.device.system.host_address(address, 0, write=True)
@@ -84,6 +87,14 @@ class Allocation:
         assigned = _ASSIGNMENT.match(linecache.getline(file, line))
         name = assigned[1] if assigned else "the tensor"
         return f"{name} (line {line} of {os.path.basename(file)})"
+
+
+def _holds_poison(tensor: torch.Tensor) -> bool:
+    with state.underneath():
+        at = access_of(tensor, write=False)
+        data = torch.empty(0, dtype=torch.uint8)
+        data.set_(tensor.untyped_storage(), at.offset, (*at.shape, at.item), (*at.strides, 1))
+        return bool(data.max() == _POISON)
 
 
 class _Loan:
@@ -127,6 +138,12 @@ def allocation_of(tensor: torch.Tensor) -> Allocation | None:
     return getattr(storage_of(tensor), _MARK, None)
 
 
+def access_of(tensor: torch.Tensor, *, write: bool) -> Access:
+    item = tensor.element_size()
+    strides = tuple(stride * item for stride in tensor.stride())
+    return Access(tensor.storage_offset() * item, item, (*tensor.shape,), strides, write)
+
+
 def disown(tensor: torch.Tensor) -> None:
     """Leave a tentative tensor on the CPU."""
     vars(storage_of(tensor)).pop(_MARK, None)
@@ -159,6 +176,11 @@ def install() -> None:
             state.device.current.advance()
         return base.resize_(storage, nbytes)
 
+    def write_file(storage: torch.UntypedStorage, *args: Any) -> None:  # As pickle does.
+        if hasattr(storage, _MARK):
+            state.device.current.synchronize()
+        base._write_file(storage, *args)
+
     def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
         if not location.startswith("cuda") or not state.names_gpu(location):
             return None
@@ -168,4 +190,5 @@ def install() -> None:
     torch.UntypedStorage.device = property(device)
     torch.UntypedStorage.data_ptr = data_ptr
     torch.UntypedStorage.resize_ = resize_
+    torch.UntypedStorage._write_file = write_file
     torch.serialization.register_package(1, lambda _storage: None, restore)

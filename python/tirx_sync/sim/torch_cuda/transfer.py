@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import state, storage
+from . import pinned, state, storage
 from .state import CPU, CUDA, Place, tensors_in
 from .storage import allocation_of
 
@@ -97,11 +99,29 @@ def type_(tensor: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     return to(converted, CUDA if ".cuda" in name else CPU, non_blocking=non_blocking)
 
 
+def tolist(tensor: Tensor) -> Any:
+    if allocation_of(tensor) is not None:
+        return move(tensor.detach(), to_gpu=False).tolist()
+    pinned.check("tolist", [tensor], write=False)
+    return tensor.tolist()
+
+
+def as_number(convert: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """torch turns modes off as it reads a list, whose CUDA tensors would then be read too early."""
+
+    @functools.wraps(convert)
+    def in_stream_order(tensor: Tensor) -> Any:
+        if allocation_of(tensor) is None:
+            return convert(tensor)
+        keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+        with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
+            return convert(tensor)
+
+    return in_stream_order
+
+
 def from_data(func: Any, place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """``torch.tensor`` and its like, which fill their result behind the dispatcher's back."""
-    data = args[1:] if func is Tensor.new_tensor else args
-    if any(map(allocation_of, tensors_in(item for item in data if not isinstance(item, Tensor)))):
-        state.device.current.synchronize()  # It reads each element of a list as a number.
     requires_grad = kwargs.pop("requires_grad", None)
     with state.calling(Place.LIKELY_CPU):
         result = func(*args, **kwargs)
