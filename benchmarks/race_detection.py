@@ -8,13 +8,14 @@ import multiprocessing
 import resource
 import time
 import timeit
+import warnings
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from simulator_triton import MATMULS
 
-from tirx_sync import sim
+from tirx_sync import SyncWarning, sim
 from tirx_sync.toolchain import nvidia
 
 SOURCE = r"""
@@ -197,6 +198,7 @@ def main() -> None:
         )
     for name, case in KERNELS.items():
         compare(name, partial(launch, ptx, name, *case))
+    warnings.simplefilter("ignore", SyncWarning)  # Triton leaves out fences that the ISA asks for.
     a, b, c = (np.ones((1024, 1024), np.float16) for _ in "abc")
     for name, matmul in MATMULS.items():
         compare(f"Triton 1024^3, {name}", partial(matmul, a, b, c, (128, 128, 64)))

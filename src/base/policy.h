@@ -1,7 +1,7 @@
 // The policy: what production kernels do although the PTX ISA does not allow it.
 //
 // No idiom is hidden. Each is reported under its rule with the grade given here, and every other
-// breach of the ISA has its rule's own severity. tests/python/race/test_policy.py shows each one.
+// breach of the ISA has its rule's own severity.
 #pragma once
 
 #include "base/base.h"

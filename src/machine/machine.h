@@ -132,7 +132,7 @@ class Machine {
   uint64_t idle_ns = 0;  // Time skipped while every thread slept.
   uint64_t next_id = 0;
   StepObserver* probe = nullptr;  // Set while one watches.
-  Stepper* stepper = nullptr;     // Set, and also the probe, while a search runs the threads.
+  Stepper* stepper = nullptr;     // Set while a search runs the threads.
   uint64_t Now() const;
   uint32_t Choose(Choice choice, uint32_t count) { return strategy->Choose(choice, count); }
 

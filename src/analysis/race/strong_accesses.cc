@@ -270,7 +270,7 @@ void StrongAccesses::Overwrite(Page& page, uint32_t begin, uint32_t end, const R
     std::erase_if(location.writes, [&](const StrongAccess& earlier) {
       const Record& record = world_.records[earlier.record];
       return earlier.newest < oldest &&
-             (!Releases(record.order.sem) || record.issuer != write.issuer);
+             (!Releases(record.order.sem) || record.issuer != write.issuer || write.async());
     });
     std::erase_if(location.reads, [&](const StrongAccess& read) { return read.newest < oldest; });
     location.ended_for = location.compact_at = 0;

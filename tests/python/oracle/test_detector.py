@@ -26,3 +26,8 @@ def test_every_race_has_a_finding_and_no_sound_program_has_one(batch):
 def test_a_warp_that_spins_does_not_hold_back_a_copy_on_another_gpu():
     seed = 32935  # Its schedule is by priorities, and its poll is a weak load that never parks.
     assert simulate(generate(seed), seed).finished
+
+
+@pytest.mark.parametrize("seed", [6081, 32645])
+def test_a_copy_over_a_release_leaves_only_the_copy_to_be_ordered(seed):
+    assert compare(generate(seed), seed).mismatch is None
