@@ -16,13 +16,21 @@ from tirx_sync import sim
 from tirx_sync.sim import verification
 
 SCALE = 30 if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else 1
+REMARKS = "the result depends on the schedule", "findings of lost-signal were ignored"
 
 
 def search(scenario, **options):
-    """The verdict, and what ``scenario`` returned in each execution."""
+    """The verdict, and what ``scenario`` returned in each execution.
+
+    The verdict is ``"overtaken"`` if the only doubt is that an atomic may precede a store.
+    """
     found = set()
     options |= {"progress": False, "ignore": ["lost-signal"]}  # It is no part of the model.
     report = sim.verify(lambda machine: found.add(scenario(machine)), **options)
+    if report.verdict == "inconclusive":
+        doubts = [note for note in report.notes if not note.startswith(REMARKS)]
+        if doubts and all("may precede a store that ran before it" in note for note in doubts):
+            return "overtaken", found
     return report.verdict, found
 
 
@@ -74,12 +82,13 @@ def test_the_outcomes_are_those_of_the_reference_model():
 
         verdict, found = search(scenario, gpus=launcher.gpus, arch="sm_90a")
         verdicts.add(verdict)
-        assert verdict == ("faulty" if races else "proved"), f"{seed}\n{program}"
+        if verdict == "overtaken":
+            assert updates_what_another_stores(program), f"{seed}\n{program}"
+        else:
+            assert verdict == ("faulty" if races else "proved"), f"{seed}\n{program}"
         assert races or found <= allowed, f"{seed}\n{program}"
-        assert races or found == allowed or updates_what_another_stores(program), (
-            f"{seed}\n{program}"
-        )
-    assert verdicts == {"proved", "faulty"}
+        assert verdict != "proved" or found == allowed, f"{seed}\n{program}"
+    assert verdicts == {"proved", "faulty", "overtaken"}
 
 
 KEEP = "mad.lo.u32 %result, %result, 7, %r0;"
@@ -171,8 +180,8 @@ def compare_with_enumeration(seed, monkeypatch):
     expected, enumerated = search(scenario, schedules=400 * min(SCALE, 5), **options)
     assert verdict != "inconclusive", f"{seed}\n{ptx}"
     assert expected in (verdict, "inconclusive"), f"{seed}\n{ptx}"
-    if verdict == "proved":
-        assert enumerated == found if expected == "proved" else enumerated <= found, (
+    if verdict != "faulty":
+        assert enumerated == found if expected == verdict else enumerated <= found, (
             f"{seed}\n{ptx}"
         )
     return expected
