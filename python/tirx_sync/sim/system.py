@@ -16,7 +16,7 @@ import numpy as np
 
 from .. import diagnostics, rules
 from ..diagnostics import Finding, Location, SyncError
-from . import host_access, seeds
+from . import daemons, host_access, seeds
 from ._native import callback, core, to_finding, unwrap
 from .arrays import HostArray, Region
 from .callers import Callers
@@ -118,7 +118,7 @@ class System:
         self.lock = self.callers.lock
         self.launches = 0
         self.on_map: Callable[[HostArray, str], object] = lambda array, name: None
-        self._progress = progress and callback(lambda text: progress(_decode(text)))
+        self._progress = progress
         self._mappings = Mappings(self.handle)
         self._named: set[Region] = set()
         self._empty: dict[str, int] = {}
@@ -257,6 +257,7 @@ class System:
         gpu = self._stream_gpus[stream]
         self.enqueue(code, code.kernels[0], gpu, LaunchShape(1, 1), [argument], stream)
 
+    @daemons.delaying_exit()
     @_locked
     def run(
         self, until: Launches | None = None, *, order: bool = True
@@ -318,8 +319,15 @@ class System:
             message = f"the storage of {', '.join(moved)} moved while the machine held its address"
             fix = "resize or share a tensor before its launch, or after synchronize()"
             return _Result(rules.finding("invalid-launch", message, fix=fix))
-        interruptible = threading.current_thread() is threading.main_thread()
-        fields = core().run(self.handle, until, self._progress, interruptible)
+        thread, progress = threading.current_thread(), self._progress
+
+        def show(text: bytes) -> None:
+            daemons.leave_if_exiting()
+            if progress:
+                progress(_decode(text))
+
+        poll = callback(show) if progress or thread.daemon else None
+        fields = core().run(self.handle, until, poll, thread is threading.main_thread())
         return fields and self._result(fields)
 
     def _await_peers(self, until: Launches) -> Launches | None:

@@ -65,7 +65,7 @@ def test_python_exits_cleanly_while_a_daemon_thread_runs_a_machine():
 
         class SlowExit:
             def __del__(self, sleep=time.sleep):
-                sleep(0.3)
+                sleep(1.5)  # Long enough for the run to end, as a deadlock.
 
         machine, slow = sim.Machine(), SlowExit()
         ptx = '''.version 8.7 .target sm_90 .address_size 64
