@@ -185,12 +185,15 @@ def test_the_source_of_a_store_is_free_after_a_read_wait(seed):
     np.testing.assert_array_equal(a, expected)
 
 
-def test_a_store_past_a_ragged_edge_warns_and_stays_in_the_buffer():
-    spare, tiles = np.zeros((2, 32), np.uint8), noise(1, TILE)
+@pytest.mark.parametrize("size", [52, 64])
+def test_a_store_past_a_ragged_edge_warns_and_stays_in_the_buffer(size):
+    spare, tiles = np.zeros(64, np.uint8), noise(1, TILE)
+    buffer = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(spare.ctypes.data))
+    rows = np.ndarray((2, 20), np.uint8, buffer, strides=(32, 1))
     body = f"{STORE} [%map, {{0, 0}}], [%tile]; {DRAIN}"
     with pytest.warns(SyncWarning, match="the 12 bytes after each row"):
-        run(body, sim.TensorMap(spare[:, :20], (2, 32)), tiles=tiles)
-    np.testing.assert_array_equal(spare.ravel(), [*tiles[0, :52], *[0] * 12])
+        run(body, sim.TensorMap(rows, (2, 32)), tiles=tiles)
+    np.testing.assert_array_equal(spare, [*tiles[0, :size], *[0] * (64 - size)])
 
 
 def test_a_swizzled_box_off_its_boundary_is_a_warning():
