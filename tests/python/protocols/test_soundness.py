@@ -17,7 +17,10 @@ from support import protocol_workloads as workloads
 from tirx_sync.compiler import source_lines
 from tirx_sync.sim import verification
 
+EXHAUSTIVE = bool(os.environ.get("TIRX_SYNC_EXHAUSTIVE"))
 SCHEDULES = 200
+# A schedule of eight ranks is slow.
+FEWER = {} if EXHAUSTIVE else {"all-gather": 8, "peer-barrier": 30, "peer-barrier-multicast": 30}
 
 WORKLOADS = {
     "named-barriers": lambda: workloads.named_barriers(1),
@@ -56,7 +59,7 @@ def workload(name):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_checker_and_every_schedule_find_nothing(name):
     assert tirx_sync.check(workload(name).func, "sm_100a") == []
-    assert workload(name).explore(SCHEDULES) == []
+    assert workload(name).explore(FEWER.get(name, SCHEDULES)) == []
 
 
 @pytest.mark.parametrize(
@@ -162,7 +165,7 @@ def test_the_search_proves_a_protocol(name):
 
 @pytest.mark.parametrize("name", MUTATED)
 def test_the_search_alone_proves_no_protocol_that_has_lost_what_it_needs(name, monkeypatch):
-    if name not in ("named-barriers", "grid") and not os.environ.get("TIRX_SYNC_EXHAUSTIVE"):
+    if name not in ("named-barriers", "grid") and not EXHAUSTIVE:
         pytest.skip("set TIRX_SYNC_EXHAUSTIVE")
     monkeypatch.setattr(verification, "_SAMPLES", 0)
     sound = workload(name)

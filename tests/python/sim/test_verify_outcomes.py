@@ -181,9 +181,7 @@ def compare_with_enumeration(seed, monkeypatch):
     assert verdict != "inconclusive", f"{seed}\n{ptx}"
     assert expected in (verdict, "inconclusive"), f"{seed}\n{ptx}"
     if verdict != "faulty":
-        assert enumerated == found if expected == verdict else enumerated <= found, (
-            f"{seed}\n{ptx}"
-        )
+        assert enumerated == found if expected == verdict else enumerated <= found, f"{seed}\n{ptx}"
     return expected
 
 
