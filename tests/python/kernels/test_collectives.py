@@ -56,7 +56,8 @@ def run(machine, sequence, **options):
 
 @groups
 def test_any_order_on_one_memory_is_right_however_ranks_are_skewed(world, multicast, early_staging):
-    orders = itertools.count()
+    first, schedules = (0, 8) if EXHAUSTIVE else (1, 2)  # Seed 0 skews nothing.
+    orders = itertools.count(first)
 
     def workload(machine):
         torch.manual_seed(order := next(orders))
@@ -74,8 +75,7 @@ def test_any_order_on_one_memory_is_right_however_ranks_are_skewed(world, multic
         random.Random(order).shuffle(sequence)
         run(machine, sequence, multicast=multicast)
 
-    schedules = 8 if EXHAUSTIVE else 3
-    report = sim.explore(workload, gpus=world, schedules=schedules, progress=False)
+    report = sim.explore(workload, gpus=world, seed=first, schedules=schedules, progress=False)
     assert not report.findings, report
 
 
