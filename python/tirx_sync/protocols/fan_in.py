@@ -60,7 +60,9 @@ class FanIn:
         pool: Any = None,
     ) -> None:
         self._group, self._members = _threads.Group(group), group
-        self._count = register("int32", _args.index("parties", parties, _args.POSITIVE) - 1)
+        parties = _args.index("parties", parties, _args.POSITIVE)
+        self._may_be_alone = operands.constant(parties) in (None, 1)
+        self._count = register("int32", parties - 1)
         self._others = self._count[0]
         tiles = _args.index("tiles", tiles, _args.POSITIVE)
         known = operands.constant(tiles)
@@ -100,6 +102,9 @@ class FanIn:
             with when(self.last):
                 finished = self._word(_FINISHED)
                 emit(T.ptx.semaphore.wait_and_reset(finished, self._others, group=self._members))
+        if self._may_be_alone:  # Its threads still read each other's shares.
+            with when(T.EQ(self._others, 0)):
+                self._group.sync()
 
     @property
     @_args.checked

@@ -44,6 +44,27 @@ def test_one_party_is_last_at_any_residency_and_the_state_ends_zero(parties, gro
         assert not state.any()
 
 
+@pytest.mark.parametrize(("group", "threads"), [("warp", 32), ("cta", 64)])
+def test_a_lone_party_sees_its_own_threads_shares(group, threads):
+    @T.prim_func
+    def kernel(
+        state: T.Buffer((2,), "uint32"), rows: T.Buffer((2, threads), "int32"), parties: T.int32
+    ):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([threads])
+        fan = FanIn(state, parties, group=group)
+        fan.draw()
+        rows[0, tid] = tid
+        fan.wait()
+        if fan.last:
+            rows[1, tid] = rows[0, threads - 1 - tid]
+        fan.signal()
+
+    sim.run(kernel, np.zeros(2, "uint32"), rows := np.zeros((2, threads), "int32"), 1)
+    np.testing.assert_array_equal(rows[1], np.arange(threads)[::-1])
+
+
 @pytest.mark.parametrize("parties", [2, 3])
 def test_fan_in_is_right_in_every_execution(parties):
     kernel = summing(parties)
