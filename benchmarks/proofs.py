@@ -13,10 +13,12 @@ from tvm.script import tirx as T
 
 from tirx_sync import (
     Channel,
+    FanIn,
     GridBarrier,
     MBarriers,
     NamedBarrier,
     PeerGroup,
+    TileCounters,
     TmemAllocator,
     kernels,
     sim,
@@ -146,6 +148,56 @@ def grid_barrier(n, rounds, split):
                 seen[step, cta] = state[32 + step % 2 * n + (cta + 1) % n]
 
     return relay(kernel, n, rounds), 1
+
+
+def fan_in(n, launches):
+    @T.prim_func
+    def kernel(state: T.Buffer((1024,), "uint32"), total: T.Buffer((1,), "uint32")):
+        T.device_entry()
+        cta = T.cta_id([n])
+        tid = T.thread_id([64])
+        fan = FanIn(state, n)
+        fan.draw()
+        if tid == 33:
+            state[32 + cta] += T.uint32(cta + 1)
+        fan.wait()
+        if fan.last and tid == 34:
+            for party in range(n):
+                total[0] += state[32 + party]
+        fan.signal()
+
+    def scenario(machine):
+        state, totals = np.zeros(1024, "uint32"), np.zeros((launches, 1), "uint32")
+        for total in totals:
+            machine.launch(kernel, state, total)
+        machine.synchronize()
+        assert (totals[:, 0] == np.arange(1, launches + 1) * n * (n + 1) // 2).all()
+
+    return scenario, 1
+
+
+def tile_counters(n, launches):
+    @T.prim_func
+    def kernel(state: T.Buffer((1024,), "uint32"), seen: T.Buffer((n,), "uint32")):
+        T.device_entry()
+        cta = T.cta_id([n])
+        tid = T.thread_id([64])
+        ready = TileCounters(state, n)
+        if tid == 33:
+            state[512 + cta] += T.uint32(cta + 1)
+        ready.signal(cta)
+        ready.wait((cta + 1) % n)
+        if tid == 34:
+            seen[cta] = state[512 + (cta + 1) % n]
+
+    def scenario(machine):
+        state, seen = np.zeros(1024, "uint32"), np.zeros((launches, n), "uint32")
+        for row in seen:
+            machine.launch(kernel, state, row)
+        machine.synchronize()
+        assert (seen == np.outer(np.arange(1, launches + 1), (np.arange(n) + 1) % n + 1)).all()
+
+    return scenario, 1
 
 
 def channel(n, rounds):
@@ -340,6 +392,9 @@ def rows():
     ]:
         for n in 2, 3:
             yield name, f"{n} {parties}, {rounds} rounds", functools.partial(make, n, rounds)
+    for name, make in ("`FanIn`", fan_in), ("`TileCounters`", tile_counters):
+        yield name, "2 CTAs, 3 launches", functools.partial(make, 2, 3)
+        yield name, "3 CTAs, 1 launch", functools.partial(make, 3, 1)
     yield "`TmemAllocator`", "1 CTA, 3 rounds", lambda: tmem_allocator(1, 3)
     yield "`TmemAllocator`", "A pair, 2 rounds", lambda: tmem_allocator(2, 2)
     yield "`splitk_gemv`", "8 x 3072 in 3 shares", lambda: gemv(1)
