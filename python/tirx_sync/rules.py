@@ -211,7 +211,7 @@ _GROUPS = {
             "Before it arrives again, let it wait for a sign that the round has ended."),
         _error("exited-cta",
             "A CTA can exit before a remote access or arrival lands. A warning for its own TMA "
-            "store.",
+            "store, and for an arrival that was in time in a kernel that frees a pair's TMEM.",
             "End with a cluster barrier, or with `wait_group.read`."),
         _error("tmem-free-before-peer",
             "A pair can free before both CTAs have allocated.",

@@ -75,6 +75,9 @@ inline constexpr Idiom kBarrierInBothBranches{"divergent-barrier", kWarning,
 // No thread waits for some phase of an mbarrier.
 inline constexpr Idiom kUnwaitedPhase{"mbarrier-missed-phase", kWarning,
                                       "pipelines that wait for the last stage alone"};
+// A kernel that frees a pair's tensor memory leaves a remote arrival that nothing waits for. It is
+// still an error in a schedule where the target has exited.
+inline constexpr Idiom kPairLeavesArrival{"exited-cta", kWarning, "tirx-kernels' persistent GEMM"};
 // A CTA exits with no wait for its bulk store.
 inline constexpr Idiom kExitUnderBulkStore{"exited-cta", kWarning,
                                            "epilogues that end in a TMA store"};

@@ -32,6 +32,7 @@ CodeFacts::CodeFacts(const Kernel& kernel)
   uint32_t first_wait = UINT32_MAX, last_sc_fence = 0;
   for (const Inst& inst : kernel.code) {
     const Position& position = positions_[Pc(inst)];
+    frees_pair_ |= inst.traits.role == Role::kTensorFree && inst.traits.cta_group == 2;
     if (inst.guarded && IsRegister(inst.guard)) ++reads_[inst.guard.reg];
     for (const Operand& op : inst.ops) {
       if (IsRegister(op) && !op.written) ++reads_[op.reg];

@@ -21,6 +21,7 @@ class CodeFacts {
   // A fence.sc that a strong read or a wait can precede.
   bool has_late_sc_fence() const { return has_late_sc_fence_; }
   Scope narrowest_access() const { return narrowest_access_; }
+  bool frees_pair() const { return frees_pair_; }
   bool UsesResult(const Inst& inst) const;
   // Whether it is the test of a loop that only one value ends.
   bool AwaitsOneValue(const Inst& load) const;
@@ -49,6 +50,7 @@ class CodeFacts {
   std::vector<Position> positions_;
   uint32_t acquire_scopes_ = 0, after_last_acquire_ = 0;
   bool has_acquire_operation_ = false, has_late_sc_fence_ = false, has_select_ = false;
+  bool frees_pair_ = false;
   Scope narrowest_access_ = Scope::kSys;
   std::vector<std::optional<Selection>> selections_;
   std::unordered_map<const Inst*, bool> uses_result_first_;

@@ -10,6 +10,7 @@ constexpr size_t kMostFindingsPerRule = 8;
 
 constexpr Rule kExitedCta{
     "exited-cta", "End the kernel with a cluster barrier, or wait for every remote arrival."};
+constexpr Rule kPairLeavesArrival{idiom::kPairLeavesArrival, kExitedCta.fix};
 constexpr Rule kStoreInFlight{
     idiom::kExitUnderBulkStore,
     "Put cp.async.bulk.commit_group and wait_group.read before the exit."};
@@ -172,8 +173,11 @@ void World::CheckExit(CtaState& cta) {
   }
   PruneRemoteAccesses(cta);
   for (const Event& access : cta.remote_accesses) {
-    if (!Fresh(kExitedCta, *access.inst)) continue;
-    Report(kExitedCta, access,
+    const bool idiom =
+        access.inst->traits.role == Role::kMBarrier && access.block->grid->facts.frees_pair();
+    const Rule& rule = idiom ? kPairLeavesArrival : kExitedCta;
+    if (!Fresh(rule, *access.inst)) continue;
+    Report(rule, access,
            Str(Name(access), " targets the memory of ", Describe(cta.cta),
                ", and nothing keeps that CTA from exiting first"));
   }

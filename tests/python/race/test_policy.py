@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.cuda_switch import compiled, errors, reports
+from support.snippet import CLUSTER_SYNC, only, source
 from tirx_sync import sim
 
 NOTES = {
@@ -135,3 +136,20 @@ def test_a_map_that_the_host_has_rewritten_is_acquired(rewritten, acquired):
 
     expected = {("proxy-fence", "warning")} if rewritten and not acquired else set()
     assert verdicts(scenario) == expected
+
+
+@pytest.mark.parametrize("pair", [False, True])
+def test_a_pairs_last_arrival_is_a_warning_unless_it_comes_too_late(pair):
+    tmem = f"tcgen05.{{}}.cta_group::{1 + pair}.sync.aligned".format
+    arrive = "mapa.shared::cluster.u32 %r1, bars, 0; @%first mbarrier.arrive.shared::cluster.b64 _, [%r1];"
+    body = f"""@%first mbarrier.init.shared.b64 [bars], 1; {CLUSTER_SYNC}
+    {tmem("alloc")}.shared::cta.b32 [words], 32; {CLUSTER_SYNC} {only("eq %block, 1", arrive)}
+    ld.shared.u32 %r2, [words]; {tmem("dealloc")}.b32 %r2, 32;"""
+    ptx = source(body, directives=".reqnctapercluster 2").replace("sm_90", "sm_100a")
+
+    def launch(machine):
+        machine.launch_ptx(ptx, np.zeros(64, "uint32"), np.zeros(1, "uint32"), grid=2, block=32)
+
+    findings = sim.explore(launch, progress=False).findings
+    severities = {finding.severity for finding in findings if finding.rule == "exited-cta"}
+    assert severities == ({"warning", "error"} if pair else {"error"})
