@@ -83,7 +83,8 @@ def wait(
     """Block ``group`` until the semaphore equals ``value``, or with ``cmp="ge"`` has reached it.
 
     ``"ge"`` compares modulo the word's range, so it holds across a wrap. The group's first warp
-    polls with relaxed loads and closes with one acquire load.
+    polls with relaxed loads and closes with one acquire load. The ``ptr`` and ``value`` that count
+    are the leader's.
 
     Examples
     --------
@@ -97,7 +98,8 @@ def wait(
         done = tirx.reinterpret(f"int{word.bits}", seen - wanted) >= 0
     poll = stock.wait_until(seen, word.ptr, done, scope, "global", f"b{word.bits}")
     # A warp's lanes poll in one request, and need not reconverge as they would after a lone lane.
-    return [when(team.first_warp(), poll), team.sync()]
+    where = word.ptr if dtype_of(word.ptr) else tirx.reinterpret("uint64", word.ptr)
+    return [team.in_step([where, wanted], poll), team.sync()]
 
 
 @intrinsic("semaphore.release", needs=SM70)

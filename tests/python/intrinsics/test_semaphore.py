@@ -54,6 +54,33 @@ def test_a_turn_carries_the_groups_writes_across_a_wrap(device, group, first, en
     assert sem[0] == np.iinfo(dtype).min + ctas * rounds - 4
 
 
+@pytest.mark.parametrize("name", ["warp", "cta", "named"])
+@pytest.mark.parametrize("dtype", ["uint32", "uint64"])
+def test_a_wait_is_for_the_leaders_word_and_value(name, dtype):
+    group, first, end = GROUPS[name]
+    leader = -first % (end - first) + first
+
+    @T.prim_func
+    def ticket_lock(words: T.Buffer((3,), dtype), total: T.Buffer((1,), "int32")):
+        T.device_entry()
+        T.cta_id([3])
+        tid = T.thread_id([128])
+        ticket = T.alloc_local((1,), dtype)
+        ticket[0] = T.cast(0, dtype)
+        if tid >= first and tid < end:
+            if tid == leader:
+                T.ptx.atom(ticket[0], words.ptr_to([0]), 1)
+            turn = T.meta_var(words.ptr_to([T.Select(tid % 2 == 0, 1, 2)]))
+            T.ptx.semaphore.wait(turn, ticket[0], group=group)
+            if tid == first + 5:
+                total[0] += 1
+            T.ptx.semaphore.release(turn, ticket[0] + T.cast(1, dtype), group=group)
+
+    words, total = np.array([0, 0, 9], dtype), np.zeros(1, "int32")
+    sim.run(ticket_lock, words, total, arch="sm_90a")
+    assert (total[0], *words) == (3, 3, 3, 9)
+
+
 def fan_in(ctas, group="cta", first=0, end=128, sem="acquire"):
     @T.prim_func
     def kernel(count: T.Buffer((1,), "int32"), data: T.Buffer((ctas, 128), "int32")):
