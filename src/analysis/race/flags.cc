@@ -14,12 +14,34 @@ constexpr Rule kLostStore{idiom::kUnorderedFlagStores, kLostSignalFix};
 constexpr Rule kOvertaken{"overtaken-wait",
                           "Wait for at least the value, or let the writer wait for the waiter."};
 
+constexpr const char* kGone = "that loop waits for one value, which can be gone before it looks";
+
+// A lock is taken from under those who wait for it, by design.
+bool MayOvertake(const Record& write) { return !write.updates() || write.inst->traits.counts; }
+
+void ReportPair(World& world, const Rule& rule, const Record& write, Mask lanes, const Ref& ref,
+                const Event& other, const char* verb, const char* why) {
+  if (!world.Fresh(rule, *write.inst)) return;
+  const Event at = EventOf(write, lanes);
+  world.Report(rule, at,
+               Str(world.Name(at), write.updates() ? " updates " : " writes ", Describe(ref),
+                   ", which ", world.Cite(other), " ", verb, ": ", why));
+}
+
 // An atom may be a poll, or a try for a lock. A red can only be a signal.
 bool Signals(const Record& record) {
   return record.kind == AccessKind::kReduce && record.inst->traits.counts;
 }
 
 }  // namespace
+
+void CheckStaleWait(World& world, const Entry& write, const Current& now, const Agent& agent,
+                    const Ref& ref) {
+  const Record& missed = world.records[write.record];
+  if (missed.issuer == now.record.issuer || missed.async() || !MayOvertake(missed)) return;
+  ReportPair(world, kOvertaken, missed, write.lanes, ref, EventOf(now.record, Bit(agent.lane)),
+             "reads", kGone);
+}
 
 void CheckFlagWrite(World& world, Location& location, const Current& now, const Agent& agent,
                     const Ref& ref, bool changes) {
@@ -29,21 +51,14 @@ void CheckFlagWrite(World& world, Location& location, const Current& now, const 
     if (earlier.issuer == later.issuer || earlier.async() || later.async() ||
         Finished(earlier, later) || !ScopesMeet(earlier, later) ||
         entry.lanes & Ordered(earlier, now).all ||
-        world.MayFollow(now.execution(), earlier.epoch) || !world.Fresh(rule, *later.inst)) {
+        world.MayFollow(now.execution(), earlier.epoch)) {
       return;
     }
-    const Event at = EventOf(later, Bit(agent.lane));
-    world.Report(rule, at,
-                 Str(world.Name(at), later.updates() ? " updates " : " writes ", Describe(ref),
-                     ", which ", world.Cite(EventOf(earlier, entry.lanes)), " ", verb, ": ", why));
+    ReportPair(world, rule, later, Bit(agent.lane), ref, EventOf(earlier, entry.lanes), verb, why);
   };
 
-  // A lock is taken from under those who wait for it, by design.
-  if (changes && (!later.updates() || later.inst->traits.counts)) {
-    for (const Entry& poll : location.awaited) {
-      check(poll, kOvertaken, "reads",
-            "that loop waits for one value, which can be gone before it looks");
-    }
+  if (changes && MayOvertake(later)) {
+    for (const Entry& poll : location.awaited) check(poll, kOvertaken, "reads", kGone);
   }
   if (changes) location.awaited.clear();
 

@@ -10,4 +10,8 @@ namespace sim::race {
 void CheckFlagWrite(World& world, Location& location, const Current& now, const Agent& agent,
                     const Ref& ref, bool changes);
 
+// The wait `now` has found its value only by missing `write`.
+void CheckStaleWait(World& world, const Entry& write, const Current& now, const Agent& agent,
+                    const Ref& ref);
+
 }  // namespace sim::race

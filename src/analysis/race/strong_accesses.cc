@@ -85,6 +85,10 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
     }
     Added(open, event.agent.lane, location);
   }
+  if (depth && open.awaits_one_value && FindsAwaitedValue(event.agent, bytes_.data(), event.size) &&
+      !FindsAwaitedValue(event.agent, event.ref.storage(), event.size)) {
+    CheckStaleWait(world_, *WriteAt(*elements[0], depth - 1), open.now, event.agent, event.ref);
+  }
   if (record.writes()) {
     page.ForEachLocation(begin, end, [&](Location& other) {
       if (other.size != size) Interrupt(other);
