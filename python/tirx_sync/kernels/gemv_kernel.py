@@ -122,8 +122,8 @@ def gemv_kernel(
                 at: T.let = col + T.Select(u * stride < left, u * stride, 0)
                 _load(".L1::no_allocate", ws, u, W.ptr_to([row, at]))
             for u in T.unroll(unroll):
-                at: T.let = col + T.Select(u * stride < left, u * stride, 0)
-                _load("", xs, u, X.ptr_to([at]))
+                x_at: T.let = col + T.Select(u * stride < left, u * stride, 0)
+                _load("", xs, u, X.ptr_to([x_at]))
                 total = T.Select(u * stride < left, _dot(ws, xs, u, width, total), total)
         total = T.cuda.warp_sum(total, lanes)
 

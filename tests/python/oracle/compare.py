@@ -83,6 +83,9 @@ def compare(program: Program, seed: int) -> Verdict:
         if findings[0].rule == "mbarrier-overwritten":
             if program.code[findings[0].lines[0]].op == "mbarrier.init":
                 return Verdict([], findings, judged=False)
+        # Two stores to a flag that nothing orders may take effect in the order that hangs.
+        if findings[0].rule == "deadlock" and "overwritten by the earlier" in findings[0].message:
+            return Verdict([], findings, judged=False)
         return Verdict([], findings, Mismatch("fault", findings[0].rule, str(findings[0])))
     verdict = _judge(program, replay(program, run.launcher.log), findings)
     if verdict.mismatch and sum(len(e.threads) for e in program.code if e.op == "red.add"):
