@@ -70,29 +70,6 @@ class Group:
             index = thread_index() % self.threads
         return tirx.EQ(index, tirx.const(0, "uint32"))
 
-    def _first_warp(self) -> Expr:
-        """True in the leader's warp. ``None`` for a group of at most a warp."""
-        if self.kind in ("thread", "warp"):
-            return None
-        index = thread_index() if self.kind == "cta" else thread_index() % self.threads
-        return tirx.LT(index, tirx.const(32, "uint32"))
-
-    def in_step(self, operands: list[Expr], code: Code) -> Code:
-        """Run ``code`` in the leader, and in the lanes of its warp that have its ``operands``."""
-        if self.kind == "thread":
-            return code
-        words = []
-        for operand in operands:
-            if not isinstance(operand, tirx.IntImm):
-                words.append(tirx.Cast("uint32", operand))
-                if operand.ty.dtype.bits > 32:
-                    words.append(tirx.Cast("uint32", operand >> 32))
-        leaders = [scratch("uint32")[0] for _ in words]
-        pairs = list(zip(leaders, words, strict=True))
-        shuffles = [ptx("shfl_sync.idx.b32", *pair, 0, 31, 0xFFFFFFFF) for pair in pairs]
-        same = tirx.all(*(tirx.EQ(*pair) for pair in pairs))
-        return when(self._first_warp(), [shuffles, when(tirx.Or(self.leader(), same), code)])
-
     def sync(self) -> Code:
         """Wait for the whole group, and order its memory accesses."""
         if self.kind == "named":

@@ -1,7 +1,7 @@
 """``T.ptx.semaphore``: turns and counts on a word of global memory.
 
 The word is a 32-bit or 64-bit integer. Every thread of ``group`` makes the call, and one of them
-writes the word. A group is ``"thread"``, ``"warp"``, ``"cta"``, or consecutive warps on a named
+touches the word. A group is ``"thread"``, ``"warp"``, ``"cta"``, or consecutive warps on a named
 barrier, as ``(id, threads)``.
 """
 
@@ -82,9 +82,8 @@ def wait(
 ) -> Code:
     """Block ``group`` until the semaphore equals ``value``, or with ``cmp="ge"`` has reached it.
 
-    ``"ge"`` compares modulo the word's range, so it holds across a wrap. The group's first warp
-    polls with relaxed loads and closes with one acquire load. The ``ptr`` and ``value`` that count
-    are the leader's.
+    ``"ge"`` compares modulo the word's range, so it holds across a wrap. One thread polls with
+    relaxed loads and closes with one acquire load.
 
     Examples
     --------
@@ -97,9 +96,8 @@ def wait(
     else:  # TVM would simplify a cast on the belief that the difference is never negative.
         done = tirx.reinterpret(f"int{word.bits}", seen - wanted) >= 0
     poll = stock.wait_until(seen, word.ptr, done, scope, "global", f"b{word.bits}")
-    # A warp's lanes poll in one request, and need not reconverge as they would after a lone lane.
-    where = word.ptr if dtype_of(word.ptr) else tirx.reinterpret("uint64", word.ptr)
-    return [team.in_step([where, wanted], poll), team.sync()]
+    # A whole warp would poll about 20 ns faster, but only the leader need hold the operands.
+    return [when(team.leader(), poll), team.sync()]
 
 
 @intrinsic("semaphore.release", needs=SM70)
