@@ -40,6 +40,17 @@ def run(launch, *args, uses, arch="sm_100a", **constants):
     assert [instruction for instruction in uses if instruction not in ptx] == []
 
 
+def check_matmul_through_pointers(dtype, tile, majors, warps, uses, arch):
+    m, n, k = 2 * tile[0], 2 * tile[1], 5 * tile[2]
+    a, b = small_integers(0, (m, k), dtype), small_integers(1, (n, k), dtype)
+    c = np.zeros((m, n), np.int32 if dtype == "int8" else np.float32)
+    stored = [x if major == "K" else x.T.copy() for x, major in zip((a, b), majors, strict=True)]
+    sizes = dict(zip(["M", "N", "K", "BM", "BN", "BK"], (m, n, k, *tile), strict=True))
+    layout = {"M_MAJOR": majors[0] == "M", "N_MAJOR": majors[1] == "N", "num_warps": warps}
+    run(matmuls.with_pointers[2, 2], *stored, c, **sizes, **layout, uses=uses, arch=arch)
+    np.testing.assert_array_equal(c, product(a, b))
+
+
 @pytest.mark.parametrize(
     ("dtype", "tile", "majors", "warps", "instruction"),
     [
@@ -56,14 +67,7 @@ def run(launch, *args, uses, arch="sm_100a", **constants):
     ],
 )
 def test_matmul_through_pointers(dtype, tile, majors, warps, instruction):
-    m, n, k = 2 * tile[0], 2 * tile[1], 5 * tile[2]
-    a, b = small_integers(0, (m, k), dtype), small_integers(1, (n, k), dtype)
-    c = np.zeros((m, n), np.int32 if dtype == "int8" else np.float32)
-    stored = [x if major == "K" else x.T.copy() for x, major in zip((a, b), majors, strict=True)]
-    sizes = dict(zip(["M", "N", "K", "BM", "BN", "BK"], (m, n, k, *tile), strict=True))
-    layout = {"M_MAJOR": majors[0] == "M", "N_MAJOR": majors[1] == "N", "num_warps": warps}
-    run(matmuls.with_pointers[2, 2], *stored, c, **sizes, **layout, uses=[instruction])
-    np.testing.assert_array_equal(c, product(a, b))
+    check_matmul_through_pointers(dtype, tile, majors, warps, [instruction], "sm_100a")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from support import triton_hopper as hopper
 from support import triton_matmuls as matmuls
 from tirx_sync import SyncWarning
 
-from .test_triton import RECENT, RNG, product, run, small_integers
+from .test_triton import RECENT, RNG, check_matmul_through_pointers, product, run, small_integers
 
 
 @pytest.mark.parametrize(
@@ -22,15 +22,8 @@ from .test_triton import RECENT, RNG, product, run, small_integers
     ],
 )
 def test_matmul_through_pointers(dtype, tile, majors, warps, instruction):
-    m, n, k = 2 * tile[0], 2 * tile[1], 5 * tile[2]
-    a, b = small_integers(0, (m, k), dtype), small_integers(1, (n, k), dtype)
-    c = np.zeros((m, n), np.int32 if dtype == "int8" else np.float32)
-    stored = [x if major == "K" else x.T.copy() for x, major in zip((a, b), majors, strict=True)]
-    sizes = dict(zip(["M", "N", "K", "BM", "BN", "BK"], (m, n, k, *tile), strict=True))
-    layout = {"M_MAJOR": majors[0] == "M", "N_MAJOR": majors[1] == "N", "num_warps": warps}
     uses = ["wgmma.mma_async", instruction]
-    run(matmuls.with_pointers[2, 2], *stored, c, **sizes, **layout, uses=uses, arch="sm_90a")
-    np.testing.assert_array_equal(c, product(a, b))
+    check_matmul_through_pointers(dtype, tile, majors, warps, uses, "sm_90a")
 
 
 def test_matmul_through_tma_with_ragged_edges():
