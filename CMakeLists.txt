@@ -15,7 +15,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER core_sources EXCLUDE REGEX "/src/bindings/tvm/[^/]*$")
 tirx_sync_add_library(tirx_sync_sim ${core_sources})
 # As one unit, the race detector compiles faster and its hot path is inlined across its files.
-file(GLOB race_sources src/analysis/race/*.cc)
+file(GLOB_RECURSE race_sources src/analysis/race/*.cc)
 set_source_files_properties(${race_sources} PROPERTIES UNITY_GROUP race)
 set_target_properties(tirx_sync_sim PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_precompile_headers(

@@ -7,10 +7,10 @@ from pathlib import Path
 
 SOURCE = Path(__file__).parents[1] / "src"
 # Each may include those before it.
-LAYERS = ("base", "ptx", "program", "machine", "schedule", "runtime", "isa", "analysis", "bindings")
+LAYERS = tuple("base ptx program machine schedule search runtime isa analysis bindings".split())
 # A pattern, the layers in which it must not occur, and why.
 FORBIDDEN = (
-    (r'#include "isa/', LAYERS[7:], "instructions are reached through the decoder and its traits"),
+    (r'#include "isa/', LAYERS[-2:], "instructions are reached through the decoder and its traits"),
     (r"\bstorage\(\)|\bdetail::Access", ("isa",), "an instruction uses Read, Write and Update"),
     (r"\bopcode(\.\w+\(| [=!]=)", LAYERS[3:], "after decoding, ask the instruction's traits"),
     (r"\bRandom\b", ("machine", "isa", "analysis"), "a choice goes through Machine::Choose"),

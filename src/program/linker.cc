@@ -4,7 +4,7 @@
 #include <charconv>
 
 #include "program/decoder.h"
-#include "program/polling.h"
+#include "program/polling/loops.h"
 
 namespace sim {
 namespace {

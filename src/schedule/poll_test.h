@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "machine/warp.h"
-#include "program/polling.h"
+#include "program/polling/loops.h"
 
 namespace sim {
 

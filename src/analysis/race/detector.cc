@@ -1,9 +1,9 @@
 #include "analysis/race/detector.h"
 
-#include "analysis/race/barriers.h"
-#include "analysis/race/mbarriers.h"
-#include "analysis/race/tensor_maps.h"
-#include "analysis/race/tensor_memory.h"
+#include "analysis/race/sync/barriers.h"
+#include "analysis/race/sync/mbarriers.h"
+#include "analysis/race/sync/tensor_maps.h"
+#include "analysis/race/sync/tensor_memory.h"
 
 namespace sim::race {
 namespace {

@@ -2,8 +2,8 @@
 // It gives no severities. Those come from python/tirx_sync/rules.py and base/policy.h.
 #pragma once
 
-#include "analysis/race/location.h"
-#include "analysis/race/threads.h"
+#include "analysis/race/clocks/threads.h"
+#include "analysis/race/shadow/location.h"
 
 namespace sim::race {
 

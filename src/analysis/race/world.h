@@ -6,8 +6,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "analysis/race/edges.h"
-#include "analysis/race/shadow.h"
+#include "analysis/race/report/edges.h"
+#include "analysis/race/shadow/shadow.h"
 #include "machine/machine.h"
 
 namespace sim::race {

@@ -1,6 +1,6 @@
 // The exhaustive search, for Python. It outlives the machines, one for each execution.
 #include "bindings/ffi/system.h"
-#include "schedule/search/execution.h"
+#include "search/execution.h"
 
 namespace sim {
 namespace {

@@ -1,0 +1,148 @@
+#include "analysis/race/clocks/clock.h"
+
+#include <algorithm>
+#include <atomic>
+
+namespace sim::race {
+
+Clock::Node& Clock::Mutable(Counted<Node>& node, int level) {
+  if (node && !node.unique()) node.Mutable().id = 0;
+  Node& own = node.Mutable();
+  own.contained_in = {};
+  own.level = level;
+  return own;
+}
+
+Mask Clock::Lanes(Epoch epoch) const {
+  if (!root_ || !Spans(epoch.actor)) return 0;
+  const Node* node = &*root_;
+  for (int level = node->level; level > 0; --level) {
+    const Counted<Node>& child = node->child[Slot(epoch.actor, level)];
+    if (!child) return 0;
+    node = &*child;
+  }
+  int slot = Slot(epoch.actor, 0);
+  if (node->floor[slot] >= epoch.time) return kAllLanes;
+  const Counted<LaneTimes>& lanes_ahead = node->lanes_ahead[slot];
+  if (!lanes_ahead || lanes_ahead->latest < epoch.time) return 0;
+  Mask lanes = 0;
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    lanes |= Mask{lanes_ahead->lane[lane] >= epoch.time} << lane;
+  }
+  return lanes;
+}
+
+void Clock::Raise(Epoch epoch, Mask lanes) {
+  if (!(lanes & ~Lanes(epoch))) return;
+  if (!root_) Mutable(root_, std::max<int>(std::bit_width(epoch.actor) - 1, 0) / kFanBits);
+  while (!Spans(epoch.actor)) Grow();
+  Node* node = &Mutable(root_, root_->level);
+  for (int level = node->level; level > 0; --level) {
+    node = &Mutable(node->child[Slot(epoch.actor, level)], level - 1);
+  }
+  int slot = Slot(epoch.actor, 0);
+  if (lanes == kAllLanes) {
+    node->floor[slot] = epoch.time;
+    if (node->lanes_ahead[slot] && node->lanes_ahead[slot]->latest <= epoch.time)
+      node->lanes_ahead[slot] = {};
+    return;
+  }
+  LaneTimes& lanes_ahead = node->lanes_ahead[slot].Mutable();
+  for (int lane : sim::Lanes(lanes))
+    lanes_ahead.lane[lane] = std::max(lanes_ahead.lane[lane], epoch.time);
+  lanes_ahead.latest = std::max(lanes_ahead.latest, epoch.time);
+}
+
+void Clock::Grow() {
+  Node parent;
+  parent.level = root_->level + 1;
+  parent.child[0] = std::move(root_);
+  root_ = Counted<Node>(std::move(parent));
+}
+
+void Clock::JoinTrees(const Clock& other) {
+  if (!root_) {
+    *this = other;
+    return;
+  }
+  const int top = other.root_->level;
+  while (root_->level < top) Grow();
+  Counted<Node>* node = &root_;
+  for (int level = root_->level; level > top; --level) node = &Mutable(*node, level).child[0];
+  Absorb(*node, other.root_, top);
+}
+
+bool Clock::Exceeds(const Node& a, const Node& b, int slot) {
+  if (a.floor[slot] > b.floor[slot]) return true;
+  const Counted<LaneTimes>&mine = a.lanes_ahead[slot], &theirs = b.lanes_ahead[slot];
+  if (!mine || mine == theirs || mine->latest <= b.floor[slot]) return false;
+  if (!theirs || mine->latest > theirs->latest) return true;
+  int later = 0;
+  for (int i = 0; i < kWarpSize; ++i) later |= mine->lane[i] > theirs->lane[i];
+  return later;
+}
+
+bool Clock::Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level) {
+  if (!a || a == b) return false;
+  if (!b) return true;
+  if (b->id && (a->contained_in[0] == b->id || a->contained_in[1] == b->id)) return false;
+  for (int i = 0; i < kFan; ++i) {
+    if (level > 0 ? a->child[i] != b->child[i] && Exceeds(a->child[i], b->child[i], level - 1)
+                  : Exceeds(*a, *b, i)) {
+      return true;
+    }
+  }
+  static std::atomic<uint64_t> ids;
+  if (!b->id) b->id = ++ids;
+  a->contained_in = {b->id, a->contained_in[0]};
+  return false;
+}
+
+// It takes `from` itself where it can, even if the two are equal, so that clocks which meet come to
+// share their trees, and later joins stop at the first pointer.
+void Clock::Absorb(Counted<Node>& into, const Counted<Node>& from, int level) {
+  if (!from || into == from) return;
+  if (!Exceeds(into, from, level)) {
+    into = from;
+    return;
+  }
+  if (!Exceeds(from, into, level)) return;
+  Node& node = Mutable(into, level);
+  for (int i = 0; i < kFan; ++i) {
+    if (level > 0) {
+      Absorb(node.child[i], from->child[i], level - 1);
+    } else if (!Exceeds(node, *from, i)) {
+      node.floor[i] = from->floor[i];
+      node.lanes_ahead[i] = from->lanes_ahead[i];
+    } else if (Exceeds(*from, node, i)) {
+      node.floor[i] = std::max(node.floor[i], from->floor[i]);
+      if (!from->lanes_ahead[i]) continue;
+      const LaneTimes& theirs = *from->lanes_ahead[i];
+      LaneTimes& mine = node.lanes_ahead[i].Mutable();
+      for (int j = 0; j < kWarpSize; ++j) mine.lane[j] = std::max(mine.lane[j], theirs.lane[j]);
+      mine.latest = std::max(mine.latest, theirs.latest);
+    }
+  }
+}
+
+Actor Actors::Take(Time& time) {
+  if (free_.empty()) {
+    slots_.emplace_back();
+    return static_cast<Actor>(slots_.size() - 1);
+  }
+  Actor actor = free_.back();
+  free_.pop_back();
+  slots_[actor].state = State::kActive;
+  time = std::max(time, slots_[actor].last + 1);
+  return actor;
+}
+
+void Actors::Reclaim(const std::vector<bool>& named) {
+  for (Actor actor = static_cast<Actor>(slots_.size()); actor-- > 0;) {
+    if (slots_[actor].state != State::kRetired || named[actor]) continue;
+    slots_[actor].state = State::kFree;
+    free_.push_back(actor);
+  }
+}
+
+}  // namespace sim::race

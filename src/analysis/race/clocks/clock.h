@@ -1,0 +1,98 @@
+// Vector clocks that share their structure, so that a copy is free and a join costs what differs.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "analysis/race/clocks/counted.h"
+#include "base/base.h"
+
+namespace sim::race {
+
+// A sequence of events with 32 lanes: a warp, one of its queues of asynchronous work, a single
+// asynchronous operation, or the end of a launch. An actor's events are numbered by a rising
+// `Time`, from 1.
+using Actor = uint32_t;
+using Time = uint32_t;
+
+// As in FastTrack: one event, as its actor and that actor's time.
+struct Epoch {
+  Actor actor = 0;
+  Time time = 0;
+};
+
+// For each lane of each actor, the latest event known to have happened.
+class Clock {
+ public:
+  // The lanes whose events are known up to `epoch`.
+  Mask Lanes(Epoch epoch) const;
+  bool Has(Epoch epoch) const { return Lanes(epoch) != 0; }
+  void Raise(Epoch epoch, Mask lanes = kAllLanes);
+  void Join(const Clock& other) {
+    if (other.root_ && root_ != other.root_) JoinTrees(other);
+  }
+  explicit operator bool() const { return static_cast<bool>(root_); }
+  // True only of clocks that share their whole tree.
+  bool operator==(const Clock&) const = default;
+
+ private:
+  static constexpr int kFanBits = 3;
+  static constexpr int kFan = 1 << kFanBits;
+
+  struct LaneTimes {
+    std::array<Time, kWarpSize> lane{};
+    Time latest = 0;
+  };
+  // A radix tree over actors. The lowest level uses `floor` and `lanes_ahead`; the others, `child`.
+  struct Node {
+    std::array<Counted<Node>, kFan> child;
+    std::array<Time, kFan> floor{};  // Holds for every lane.
+    std::array<Counted<LaneTimes>, kFan> lanes_ahead;
+    // A node only ever gains events, so one that was found to contain this one still does. Without
+    // that memo, each arrival at a grid's barrier would compare the whole grid.
+    uint64_t id = 0;
+    std::array<uint64_t, 2> contained_in{};
+    int level = 0;
+  };
+
+  static int Slot(Actor actor, int level) { return actor >> (level * kFanBits) & (kFan - 1); }
+  // Whether `a` may hold an event that `b` lacks.
+  static bool Exceeds(const Node& a, const Node& b, int slot);
+  static bool Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level);
+  static Node& Mutable(Counted<Node>& node, int level);
+  static void Absorb(Counted<Node>& into, const Counted<Node>& from, int level);
+  bool Spans(Actor actor) const { return uint64_t{actor} >> ((root_->level + 1) * kFanBits) == 0; }
+  void Grow();
+  void JoinTrees(const Clock& other);
+
+  Counted<Node> root_;
+};
+
+// Actor 0 has no events of its own; see `ExecutionOrder`.
+constexpr Actor kFirstActor = 1;
+
+// Hands out actors, and takes back those that nothing names, so that clocks do not grow with the
+// grid. Time never runs backwards for a number, so old entries say nothing of its next holder.
+class Actors {
+ public:
+  Actors() : slots_(kFirstActor) {}
+
+  // Raises `time` past every event of the number's earlier holders.
+  Actor Take(Time& time);
+  // The actor's last event was at `time`.
+  void Retire(Actor actor, Time time) { slots_[actor] = {time, State::kRetired}; }
+  // Frees each retired actor that is not `named`.
+  void Reclaim(const std::vector<bool>& named);
+  size_t size() const { return slots_.size(); }
+
+ private:
+  enum class State : uint8_t { kActive, kRetired, kFree };
+  struct Slot {
+    Time last = 0;
+    State state = State::kActive;
+  };
+  Vector<Slot> slots_;
+  Vector<Actor> free_;
+};
+
+}  // namespace sim::race

@@ -1,0 +1,30 @@
+#include "analysis/race/clocks/release.h"
+
+namespace sim::race {
+
+void Release::AddTo(ReleaseSequence& sequence, Mask lanes, Scope nearest, Scope farthest) const {
+  sequence.execution.Join(execution);
+  sequence.execution.executed.Raise(epoch);
+  ForEachScope(patterns.snapshots, *block, nearest, farthest,
+               [&](Scope scope, const ThreadPast& past) {
+                 past.Publish(lanes, sequence.released.At(block, scope));
+               });
+  if (patterns.restricted) {
+    Clocks clocks;
+    patterns.restricted->Publish(lanes, clocks);
+    const Scope scope = std::min(farthest, Scope::kCluster);
+    sequence.released.At(block, scope).clocks.Join(clocks.Through(kOwnShared));
+  }
+  if (sc_fences) PublishScFences(*sc_fences, lanes, sequence.before_sc);
+  sequence.before_sc.Join(before_sc);
+  // Another thread's fence.sc, which no pattern of this thread covers.
+  for (const auto& [where, scope, clocks] : before_sc) {
+    const Counted<ThreadPast>& pattern = patterns.snapshots[scope];
+    if (pattern && pattern->common.before_sc == before_sc) continue;
+    const Scope reach = std::min(scope, farthest);
+    sequence.released.At(reach == scope ? where : block, reach)
+        .clocks.Join(clocks.Through(kViaRelayedFence));
+  }
+}
+
+}  // namespace sim::race

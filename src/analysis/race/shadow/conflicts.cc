@@ -1,0 +1,193 @@
+#include "analysis/race/shadow/conflicts.h"
+
+#include <ranges>
+
+#include "analysis/race/report/explain.h"
+#include "machine/stepper.h"
+
+namespace sim::race {
+namespace {
+
+bool IsPlainStore(const Record& record) {
+  return record.kind == AccessKind::kWrite && !record.strong();
+}
+
+// Sets aside the accesses of launches that ended before that of `now` began.
+void SkipEnded(Records& records, Location& location, const Record& now) {
+  if (std::exchange(location.ended_for, now.block->grid->number) == now.block->grid->number) return;
+  location.rest = {};
+  auto skip = [&](const Vector<StrongAccess>& accesses) {
+    auto first = std::ranges::find_if_not(
+        accesses, [&](auto& access) { return Finished(records[access.record], now); });
+    for (auto access = first; access != accesses.end(); ++access)
+      location.rest.Add(records[access->record]);
+    return static_cast<uint32_t>(first - accesses.begin());
+  };
+  location.ended_writes = skip(location.writes);
+  location.ended_reads = skip(location.reads);
+}
+
+}  // namespace
+
+void Conflicts::Judge(Record& earlier) {
+  const LaneOrder safe = Safe(earlier, open_.now);
+  earlier.judged_for = open_.number;
+  earlier.before_all = safe.all;
+  earlier.before_same = safe.same;
+}
+
+bool Conflicts::StoresSameValue(const Record& earlier, uint32_t begin, uint32_t end) const {
+  const Record& later = open_.now.record;
+  if (!IsPlainStore(earlier) || !IsPlainStore(later)) return false;
+  // The machine reports an init that changes a live mbarrier.
+  if (earlier.Is(Role::kMBarrier) || later.Is(Role::kMBarrier))
+    return earlier.inst->exec == later.inst->exec;
+  // Copies are excused only where lanes repeat one another's, as whole warps that issue them do.
+  const bool lanes_repeat =
+      earlier.inst == later.inst && earlier.issuer == later.issuer && earlier.lane != later.lane;
+  if (earlier.strand != later.strand || (later.strand > Strand::kCopy && !lanes_repeat))
+    return false;
+  return value_ && begin != end &&
+         !std::memcmp(value_ + (begin - begin_), ref_.storage() + (begin - begin_), end - begin);
+}
+
+// A plain store is morally strong with its own thread's atomic (ISA 8.7), and so whoever observes
+// that atomic observes the store.
+Hazard Conflicts::ClassifyThroughAtomic(const Record& store, Mask lanes, const Current& now,
+                                        uint32_t at) {
+  Hazard hazard = Hazard::kUnordered;
+  if (!IsPlainStore(store) || store.async() || !std::has_single_bit(lanes)) return hazard;
+  page_.ForEachLocation(at, at + 1, [&](const Location& location) {
+    const auto first =
+        std::ranges::upper_bound(location.writes, location.overwritten, {}, &StrongAccess::version);
+    if (first == location.writes.end() || location.size != Bytes(store.inst->type)) return;
+    const Record& atomic = world_.records[first->record];
+    if (!atomic.updates() || atomic.issuer != store.issuer ||
+        Bit(FirstLane(first->lanes)) != lanes || atomic.epoch.time < store.epoch.time)
+      return;
+    hazard = ClassifyObservers(world_.records, location, *first, lanes, now, lane_);
+  });
+  return hazard;
+}
+
+Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint32_t end,
+                          const Location* location) {
+  Record& earlier = world_.records[entry.record];
+  const Current* now = &open_.now;
+  std::optional<LaneGroup> group;
+  std::optional<Current> acquiring;
+  if (acquired) {
+    group = now->groups[0];
+    for (const auto& instance : acquired->released) {
+      if (instance.scope <= now->record.order.scope && instance.Contains(*now->record.block))
+        group->past.common.Join(instance.value);
+    }
+    acquiring = *now;
+    acquiring->groups = {&*group, 1};
+    now = &*acquiring;
+  }
+  Hazard gravest = Hazard::kNone;
+  while (unsafe) {
+    Mask lanes = unsafe;
+    Hazard hazard = Classify(earlier, lanes, *now, lane_);
+    if (Stepper* search = acquired ? world_.machine.stepper : nullptr) {
+      Mask same = lanes;
+      if (Classify(earlier, same, open_.now, lane_) != hazard) search->OnAcquireOrdersItself();
+    }
+    if (hazard != Hazard::kNone && location) {
+      const auto& write = static_cast<const StrongAccess&>(entry);
+      hazard =
+          std::min(hazard, ClassifyObservers(world_.records, *location, write, lanes, *now, lane_));
+    }
+    unsafe &= ~lanes;
+    if (hazard == Hazard::kUnordered && !location)
+      hazard = ClassifyThroughAtomic(earlier, lanes, *now, begin);
+    if (hazard == Hazard::kUnordered && StoresSameValue(earlier, begin, end))
+      hazard = Hazard::kSameValue;
+    if (hazard == Hazard::kNone) continue;
+    gravest = std::max(gravest, hazard);
+    const bool repeats_init = hazard == Hazard::kSameValue && earlier.Is(Role::kMBarrier);
+    if (!repeats_init)
+      Report(world_, {hazard, earlier, lanes, lane_, ref_ + (begin - begin_)}, *now);
+    // Another byte or lane would give the same finding, unless this one depends on the place.
+    const bool own_lane =
+        earlier.issuer == now->record.issuer && !now->record.collective && !now->op;
+    if (hazard == Hazard::kUnordered ||
+        (hazard != Hazard::kSameValue && !location && !acquired && !own_lane)) {
+      earlier.before_all |= lanes;
+    }
+  }
+  return gravest;
+}
+
+bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
+  const Record& later = open_.now.record;
+  const std::span<const Entry> writes = world_.lists.Entries(cell.writes);
+  for (const Entry& entry : std::views::reverse(writes)) {
+    const Mask unsafe = Unsafe(entry);
+    // Plain stores share a list only if they store one value, so a read needs to follow just one.
+    if (!later.writes() && (cell.writes.is_long() || unsafe) &&
+        IsPlainStore(world_.records[entry.record]) &&
+        std::ranges::any_of(std::views::reverse(writes), [&](const Entry& other) {
+          return IsPlainStore(world_.records[other.record]) && Unsafe(other) != other.lanes;
+        })) {
+      break;
+    }
+    if (unsafe && Resolve(entry, unsafe, begin, end) == Hazard::kSameValue) {
+      CheckList(cell.old_writes, begin);
+      CheckList(cell.old_reads, begin);
+      return true;
+    }
+  }
+  if (later.writes() && !cell.reads.empty()) CheckList(cell.reads, begin);
+  return false;
+}
+
+void Conflicts::CheckList(const List& list, uint32_t at) {
+  for (const Entry& entry : world_.lists.Entries(list)) {
+    if (const Mask unsafe = Unsafe(entry)) Resolve(entry, unsafe, at, at);
+  }
+}
+
+bool Conflicts::CheckCells(uint32_t end) {
+  if (page_.cells.empty()) return false;
+  const int bits = page_.cell_bits;
+  bool written = true;
+  const Cell* previous = nullptr;
+  for (uint32_t index = begin_ >> bits; index << bits < end; ++index) {
+    const Cell& cell = page_.cells[index];
+    if (previous && cell == *previous) continue;
+    previous = &cell;
+    written &= !cell.writes.empty();
+    CheckCell(cell, std::max(index << bits, begin_), std::min((index + 1) << bits, end));
+  }
+  return written;
+}
+
+void Conflicts::CheckLocation(Location& location) {
+  const Record& later = open_.now.record;
+  const bool same_size = later.strong() && later.element == location.size;
+  if (same_size && location.all.Covers(later)) return;
+  SkipEnded(world_.records, location, later);
+  if (same_size && location.rest.Covers(later)) return;
+  const uint32_t at = std::max<uint32_t>(location.offset, begin_);
+  auto races = [&](const Vector<StrongAccess>& accesses, uint32_t ended, const Location* of_write) {
+    return std::any_of(accesses.rbegin(), accesses.rend() - ended, [&](const StrongAccess& access) {
+      const Mask unsafe = Unsafe(access);
+      return unsafe && Resolve(access, unsafe, at, at, of_write) == Hazard::kUnordered;
+    });
+  };
+  if (races(location.writes, location.ended_writes, &location) || !later.writes()) return;
+  races(location.reads, location.ended_reads, nullptr);
+}
+
+bool Conflicts::CheckLocations(uint32_t end) {
+  bool written = false;
+  page_.ForEachLocation(begin_, end, [&](Location& location) {
+    written |= !location.writes.empty();
+    CheckLocation(location);
+  });
+  return written;
+}
+
+}  // namespace sim::race

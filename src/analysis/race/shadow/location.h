@@ -1,0 +1,68 @@
+// The history of one location that strong accesses use, such as a flag or a counter.
+#pragma once
+
+#include "analysis/race/shadow/records.h"
+
+namespace sim::race {
+
+// A location numbers its writes in coherence order (ISA 8.9.6), from 1.
+using Version = uint32_t;
+using Value = std::array<uint8_t, 16>;
+
+struct StrongAccess : Entry {
+  // It has observed the writes from `head` to `version` (8.9.2). A write makes `version`, and a
+  // store starts a sequence, and so is its own head.
+  Version head, version;
+  Version newest;  // When it ran.
+};
+
+// The scopes of a set of strong accesses, by which one more is found morally strong with them all.
+struct ScopeSummary {
+  Counted<Block> anchor;
+  Scope narrowest = Scope::kSys;
+  Scope spread = Scope::kCta;  // Around `anchor`.
+
+  void Add(const Record& record) {
+    if (!anchor) anchor = record.block;
+    narrowest = std::min(narrowest, record.order.scope);
+    spread = std::max(spread, Distance(*anchor, *record.block));
+  }
+  bool Covers(const Record& record) const {
+    return !anchor || std::min(narrowest, record.order.scope) >=
+                          std::max(spread, Distance(*anchor, *record.block));
+  }
+};
+
+// A value that has been overwritten, and that a load may still return.
+struct OldValue {
+  Value bytes;
+  Counted<ReleaseSequence> sequence;
+};
+
+struct Location {
+  uint64_t id = 0;
+  uint16_t offset = 0;  // In its page.
+  uint8_t size = 0;
+  bool orders_memory = false;           // Some write in the newest sequence does.
+  Scope widest_release = Scope::kNone;  // Among the writes that are release operations.
+  Version version = 0, head = 0;
+  Version overwritten = 0;  // By the last weak write that changed it.
+
+  Vector<StrongAccess> writes, reads;  // Writes in coherence order.
+  uint32_t compact_at = 0;
+  ScopeSummary all;
+  // The first `ended_writes` and `ended_reads` are of launches that ended before `ended_for` began.
+  uint64_t ended_for = 0;
+  uint32_t ended_writes = 0, ended_reads = 0;
+  ScopeSummary rest;
+
+  // `sequence` is that of the write `folded`; see `Fold`.
+  Version folded = 0, folded_head = 0;
+  Counted<ReleaseSequence> sequence;
+  Vector<OldValue> old_values;  // What each of the last writes replaced, the newest last.
+  Vector<Entry> awaited;        // Polls that found the one value which ends their loop.
+
+  Counted<Location> next;  // Another that starts in the same word.
+};
+
+}  // namespace sim::race

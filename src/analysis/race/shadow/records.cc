@@ -1,0 +1,36 @@
+#include "analysis/race/shadow/records.h"
+
+namespace sim::race {
+
+uint32_t Records::Add(Record record) {
+  ++added_;
+  if (free_.empty()) {
+    records_.push_back(std::move(record));
+    return static_cast<uint32_t>(records_.size() - 1);
+  }
+  const uint32_t index = free_.back();
+  free_.pop_back();
+  records_[index] = std::move(record);
+  return index;
+}
+
+void Records::Sweep(const std::vector<bool>& live, size_t work, Actors& actors) {
+  std::vector<bool> named(actors.size());
+  free_.clear();
+  for (uint32_t index = static_cast<uint32_t>(records_.size()); index-- > 1;) {
+    Record& record = records_[index];
+    if (live[index]) {
+      named[record.epoch.actor] = named[record.issuer] = true;
+      if (record.order.proxy == Proxy::kTensorMap) named[record.detail] = true;
+    } else {
+      record = {};
+      free_.push_back(index);
+    }
+  }
+  actors.Reclaim(named);
+  added_ = 0;
+  actors_swept_ = actors.size();
+  allowance_ = kLeastAllowance + work / 8 + (records_.size() - free_.size());
+}
+
+}  // namespace sim::race

@@ -1,0 +1,103 @@
+// The accesses that shadow memory refers to.
+#pragma once
+
+#include "analysis/race/clocks/release.h"
+
+namespace sim::race {
+
+// The executions of one instruction by a warp in one epoch, or one kind of access by an
+// asynchronous operation.
+struct Record {
+  // A memo of the verdict for the access numbered `judged_for`; see `LaneOrder`.
+  uint64_t judged_for = 0;
+  Mask before_all = 0, before_same = 0;
+
+  const Inst* inst = nullptr;
+  Counted<Block> block;
+  Counted<Release> release;  // Of a strong write.
+  Epoch epoch;               // Of its completion.
+  Actor issuer = 0;          // Its warp.
+  uint32_t detail = 0;       // An MMA's `AsyncOp::pipeline`, or a map read's `Strand::kBulkRead`.
+  Order order;
+  Strand strand = Strand::kThread;
+  AccessKind kind = AccessKind::kRead;
+  uint8_t warp = 0, lane = 0;     // `lane` is the first that took part.
+  uint8_t size = 0, element = 0;  // In bytes, of a strong access. A bulk reduction has neither.
+  bool collective = false;        // It belongs to no one lane.
+  bool remote = false;            // In another CTA's shared memory.
+
+  bool Is(Role role) const { return inst->traits.role == role; }
+  bool strong() const { return order.sem != Sem::kWeak; }
+  bool async() const { return strand != Strand::kThread; }
+  bool writes() const { return kind != AccessKind::kRead; }
+  bool updates() const { return kind == AccessKind::kAtomic || kind == AccessKind::kReduce; }
+};
+
+// Whether whatever conflicts with one conflicts with the other in the same way.
+inline bool Alike(const Record& a, const Record& b) {
+  return a.strand == b.strand && a.order.scope == b.order.scope && a.order.proxy == b.order.proxy &&
+         a.order.non_coherent == b.order.non_coherent && a.element == b.element &&
+         a.collective == b.collective && a.order.sem == b.order.sem;
+}
+
+// Some lanes of a record. Record 0 is none.
+struct Entry {
+  uint32_t record = 0;
+  Mask lanes = 0;
+  bool operator==(const Entry&) const = default;
+};
+
+// Owns the records, and frees them by mark and sweep.
+class Records {
+ public:
+  Records() : records_(1) {}
+
+  Record& operator[](uint32_t record) { return records_[record]; }
+  // Invalidates references to records.
+  uint32_t Add(Record record);
+
+  // Whether enough records and actors were made since the last sweep to pay for another.
+  bool Due(const Actors& actors) const {
+    return added_ + 16 * (actors.size() - actors_swept_) > allowance_;
+  }
+  size_t size() const { return records_.size(); }
+  // Frees the records that are not `live`, and the actors that only those named. Marking them took
+  // `work` steps.
+  void Sweep(const std::vector<bool>& live, size_t work, Actors& actors);
+
+  // Takes from each of `entries` the lanes that a later one of the same actor has too, where the
+  // records are alike. An access that does not follow the earlier one does not follow the later.
+  template <class Entries, class Keep>
+  void DropRepeats(Entries& entries, Keep keep) {
+    ++pass_;
+    for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
+      const Record& record = records_[entry->record];
+      if (record.epoch.actor >= latest_.size()) latest_.resize(record.epoch.actor + 1);
+      Latest& latest = latest_[record.epoch.actor];
+      if (latest.pass != pass_ || !Alike(records_[latest.record], record) ||
+          latest.time < record.epoch.time) {
+        latest = {pass_, entry->record, record.epoch.time, entry->lanes};
+        continue;
+      }
+      const Mask later = std::exchange(latest.lanes, latest.lanes | entry->lanes);
+      latest.time = record.epoch.time;
+      if (!keep(*entry)) entry->lanes &= ~later;
+    }
+  }
+
+ private:
+  struct Latest {
+    uint32_t pass = 0, record = 0;
+    Time time = 0;
+    Mask lanes = 0;
+  };
+  static constexpr size_t kLeastAllowance = 1 << 14;
+
+  Vector<Record> records_;
+  Vector<uint32_t> free_;
+  size_t added_ = 0, actors_swept_ = 0, allowance_ = kLeastAllowance;
+  Vector<Latest> latest_;  // By actor.
+  uint32_t pass_ = 0;
+};
+
+}  // namespace sim::race

@@ -1,0 +1,134 @@
+#include "analysis/race/shadow/shadow.h"
+
+#include <algorithm>
+
+namespace sim::race {
+namespace {
+
+void ClearCells(Lists& lists, std::span<Cell> cells) {
+  for (Cell& cell : cells) {
+    for (List* list : cell.lists()) lists.Clear(*list);
+  }
+}
+
+template <class Visit>
+void ForAllLocations(const Page& page, Visit visit) {
+  for (const Counted<Location>& first : page.locations) {
+    for (const Counted<Location>* at = &first; *at; at = &(*at)->next) visit(**at);
+  }
+}
+
+}  // namespace
+
+Vector<Entry>& Lists::Mutable(List& list) {
+  if (list.is_long() && lists_[list.lanes].owners == 1) return lists_[list.lanes].entries;
+  if (free_.empty()) {
+    free_.push_back(lists_.size());
+    lists_.emplace_back().entries.reserve(4);
+  }
+  const uint32_t index = free_.back();
+  free_.pop_back();
+  Long& own = lists_[index];
+  const std::span<const Entry> entries = Entries(list);
+  own.entries.assign(entries.begin(), entries.end());
+  own.owners = 1;
+  own.limit = list.is_long() ? lists_[list.lanes].limit : kLeastLimit;
+  Clear(list);
+  list = {{List::kLong, index}};
+  return own.entries;
+}
+
+void Lists::SetLimit(const List& list) {
+  Long& own = lists_[list.lanes];
+  own.limit = std::max<uint32_t>(2 * own.entries.size(), kLeastLimit);
+}
+
+size_t Lists::Mark(std::vector<bool>& live) const {
+  size_t work = lists_.size();
+  for (const Long& list : lists_) {
+    if (!list.owners) continue;
+    for (const Entry& entry : list.entries) live[entry.record] = true;
+    work += list.entries.size();
+  }
+  return work;
+}
+
+void Page::Refine(Lists& lists, int bits) {
+  Vector<Cell> finer(kSize >> bits);
+  const int parts = 1 << (cell_bits - bits);
+  for (size_t i = 0; i < cells.size(); ++i) {
+    std::fill_n(&finer[i * parts], parts, cells[i]);
+    lists.Share(cells[i], parts - 1);
+  }
+  cells = std::move(finer);
+  cell_bits = bits;
+}
+
+Location& Page::LocationAt(uint32_t offset, uint32_t size, uint64_t& last_id) {
+  locations.resize(kSize / kWord);
+  Counted<Location>* at = &locations[offset / kWord];
+  while (*at && ((*at)->offset != offset || (*at)->size != size)) at = &(*at)->next;
+  if (*at) return **at;
+  Location& location = at->Mutable();
+  location.id = ++last_id;
+  location.offset = offset;
+  location.size = size;
+  widest_location = std::max(widest_location, size);
+  return location;
+}
+
+size_t Shadow::Mark(std::vector<bool>& live) const {
+  size_t work = pages_.size();
+  auto mark = [&](const auto& entries) {
+    for (const auto& entry : entries) live[entry.record] = true;
+    work += entries.size();
+  };
+  for (const Counted<Page>& page : pages_) {
+    if (!page) continue;
+    for (Cell& cell : page->cells) {
+      for (const List* list : cell.lists()) {
+        if (!list->is_long()) live[list->record] = true;
+      }
+    }
+    work += page->cells.size() + page->locations.size();
+    mark(page->reads);
+    ForAllLocations(*page, [&](const Location& location) {
+      mark(location.writes);
+      mark(location.reads);
+      mark(location.awaited);
+    });
+  }
+  return work;
+}
+
+void Shadow::MarkWritten(std::vector<bool>& bytes) const {
+  for (size_t index = 0; index < pages_.size(); ++index) {
+    if (!pages_[index]) continue;
+    const Page& page = *pages_[index];
+    auto mark = [&](uint32_t offset, uint32_t size) {
+      std::fill_n(bytes.begin() + index * Page::kSize + offset, size, true);
+    };
+    for (size_t i = 0; i < page.cells.size(); ++i) {
+      if (!page.cells[i].writes.empty()) mark(i << page.cell_bits, 1 << page.cell_bits);
+    }
+    ForAllLocations(page, [&](const Location& location) {
+      if (!location.writes.empty()) mark(location.offset, location.size);
+    });
+  }
+}
+
+void Shadow::Clear(Lists& lists) {
+  for (Counted<Page>& page : pages_) {
+    if (page) ClearCells(lists, page->cells);
+  }
+  pages_.clear();
+}
+
+void Shadow::Clear(Lists& lists, uint64_t offset, uint64_t size) {
+  if (offset >> Page::kBits >= pages_.size()) return;
+  ForRange(offset, size, [&](Page& page, uint32_t begin, uint32_t end, uint64_t) {
+    ClearCells(lists, page.Split(lists, begin, end));
+  });
+}
+
+}  // namespace sim::race

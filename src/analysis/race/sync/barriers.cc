@@ -1,0 +1,169 @@
+#include "analysis/race/sync/barriers.h"
+
+#include <algorithm>
+
+namespace sim::race {
+namespace {
+
+constexpr Rule kArrivedTwice{
+    "named-barrier-double-arrival",
+    "Before a warp arrives again, let it wait for a sign that the last round has ended."};
+
+EdgeEnd MakeEnd(EdgeEnd::Kind kind, const Source& source, Mask lanes, uint64_t object,
+                uint32_t first, uint32_t last) {
+  return {kind,
+          &source.agent.inst,
+          source.warp.block,
+          uint8_t(source.agent.warp.index),
+          lanes,
+          source.warp.time,
+          object,
+          first,
+          last};
+}
+
+// ISA 8.9.4: a CTA's or a warp's barrier synchronizes with no need of a release or an acquire.
+void LogFullBarrier(World& world, EdgeEnd::Kind kind, const Source& source, Mask lanes,
+                    uint64_t object, uint32_t round) {
+  EdgeEnd end = MakeEnd(kind, source, lanes, object, round, round);
+  end.acquires = Scope::kCta;
+  end.releases[Scope::kCta] = end.time;
+  world.edges.Add(std::move(end));
+}
+
+// A barrier that has no count also waits for the threads that exit, but an exit orders no memory.
+void AddExited(WarpState& warp, Clocks& clocks, ExecutionOrder& execution) {
+  if (!warp.exited) return;
+  const Epoch epoch = warp.Tick();
+  Past past;
+  warp.Publish(warp.exited, epoch, past);
+  clocks.Join(past.clocks.Through(kViaExit));
+  warp.Publish(epoch, execution);
+}
+
+// A warp may arrive again before it waits, if the arrival cannot count toward the round before.
+void CheckRound(World& world, const BarrierEvent& event, const Source& source,
+                const BarrierState& state) {
+  for (const Event& other : state.previous_arrivals) {
+    if (world.Follows(source, other)) continue;
+    if (!world.Fresh(kArrivedTwice, event.inst)) return;
+    return world.Report(
+        kArrivedTwice, source.Now(),
+        Str(world.Name(source.Now()), " arrives on barrier ", event.id, " in no order with ",
+            world.Cite(other),
+            " in the round before: a warp can be counted twice in one round, in place of another"));
+  }
+}
+
+void SynchronizeWarp(World& world, const BarrierEvent& event, const Source& source) {
+  const uint64_t object = ++world.last_id;
+  LogFullBarrier(world, EdgeEnd::kSignal, source, event.lanes, object, 0);
+  Past past;
+  source.warp.Publish(event.lanes, source.warp.Tick(), past);
+  source.warp.Leave(event.lanes, past);
+  LogFullBarrier(world, EdgeEnd::kWait, source, event.lanes, object, 0);
+}
+
+void OnCtaBarrier(World& world, const BarrierEvent& event, const Source& source) {
+  WarpState& warp = source.warp;
+  BarrierState& state = warp.cta.barriers[event.id];
+  if (!state.id) state.id = ++world.last_id;
+  const uint32_t bit = Bit(event.warp.index);
+  switch (event.step) {
+    case BarrierEvent::kArrive: {
+      if (state.unwaited & bit || state.previous_repeated) CheckRound(world, event, source, state);
+      state.repeated |= (state.lanes[event.warp.index] & event.lanes) != 0;
+      state.lanes[event.warp.index] |= event.lanes;
+      state.unwaited |= bit;
+      state.arrivals.push_back(source.Now());
+      LogFullBarrier(world, EdgeEnd::kSignal, source, event.lanes, state.id, event.round);
+      const Epoch epoch = warp.Tick();
+      warp.Publish(event.lanes, epoch, state.arrived);
+      warp.Publish(epoch, state.executed);
+      return AddExited(warp, state.arrived.clocks, state.executed);
+    }
+    case BarrierEvent::kComplete:
+      for (auto& other : warp.cta.warps) {
+        if (event.counts_exits && other->exited)
+          AddExited(*other, state.arrived.clocks, state.executed);
+      }
+      state.completed = std::exchange(state.arrived, {});
+      state.completed_execution = std::exchange(state.executed, {});
+      state.previous_arrivals.swap(state.arrivals);
+      state.arrivals.clear();
+      state.previous_repeated = std::exchange(state.repeated, false);
+      state.lanes = {};
+      return;
+    case BarrierEvent::kResume:
+      state.unwaited &= ~bit;
+      warp.Leave(event.lanes, state.completed);
+      warp.execution.Join(state.completed_execution);
+      return LogFullBarrier(world, EdgeEnd::kWait, source, event.lanes, state.id, event.round);
+  }
+}
+
+void OnClusterBarrier(World& world, const BarrierEvent& event, const Source& source) {
+  const auto& ctas = event.warp.cta.cluster.ctas;
+  SplitBarrier& barrier = world.Of(*ctas[0]).cluster_barrier;
+  if (!barrier.id) barrier.id = ++world.last_id;
+  switch (event.step) {
+    case BarrierEvent::kArrive:
+      return Arrive(world, source, event.lanes, event.order, barrier, event.round, Scope::kCta,
+                    Scope::kCluster);
+    case BarrierEvent::kComplete:
+      for (auto& cta : ctas) {
+        for (auto& warp : world.Of(*cta).warps) {
+          if (warp->exited)
+            AddExited(*warp, barrier.open.unreleased, barrier.open.sequence.Mutable().execution);
+        }
+      }
+      barrier.completed = std::exchange(barrier.open, {});
+      return;
+    case BarrierEvent::kResume:
+      return Pass(world, source, event.lanes, event.order, barrier, event.round);
+  }
+}
+
+}  // namespace
+
+void Arrive(World& world, const Source& source, Mask lanes, Order order, SplitBarrier& barrier,
+            uint32_t phase, Scope nearest, Scope farthest) {
+  WarpState& warp = source.warp;
+  EdgeEnd end = MakeEnd(EdgeEnd::kSignal, source, lanes, barrier.id, phase, phase);
+  const Epoch epoch = warp.Tick();
+  for (const LaneGroup& group : warp.groups) {
+    if (!(end.lanes = group.lanes & lanes)) continue;
+    const Release release = warp.MakeRelease(group, order, epoch);
+    release.AddTo(barrier.open.sequence.Mutable(), end.lanes, nearest, farthest);
+    end.releases = ReleaseTimes(release.patterns);
+    world.edges.Add(end);
+    if (Releases(order.sem) && order.scope >= farthest) continue;
+    Clocks clocks;
+    group.past.Publish(end.lanes, clocks, epoch.time);
+    barrier.open.unreleased.Join(clocks.Through(kViaUnscopedArrival));
+  }
+}
+
+void Pass(World& world, const Source& source, Mask lanes, Order order, const SplitBarrier& barrier,
+          uint32_t phase) {
+  const Phase& completed = barrier.completed;
+  if (!completed.sequence) return;
+  WarpState& warp = source.warp;
+  warp.Acquire({&source.agent.inst, lanes, order, completed.sequence});
+  warp.Update(lanes,
+              [&](LaneGroup& group) { group.past.common.clocks.Join(completed.unreleased); });
+  warp.Coalesce();
+  EdgeEnd end = MakeEnd(EdgeEnd::kWait, source, lanes, barrier.id, 0, phase);
+  if (Acquires(order.sem)) end.acquires = order.scope;
+  world.edges.Add(std::move(end));
+}
+
+void OnBarrier(World& world, const BarrierEvent& event) {
+  const Agent agent{event.warp, event.lanes ? FirstLane(event.lanes) : 0, event.inst};
+  const Source source{agent, world.Of(event.warp), nullptr};
+  if (event.kind == BarrierEvent::kWarp) return SynchronizeWarp(world, event, source);
+  if (event.kind == BarrierEvent::kCta) return OnCtaBarrier(world, event, source);
+  OnClusterBarrier(world, event, source);
+}
+
+}  // namespace sim::race

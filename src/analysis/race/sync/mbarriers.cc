@@ -1,0 +1,283 @@
+#include "analysis/race/sync/mbarriers.h"
+
+#include <algorithm>
+
+#include "analysis/race/sync/barriers.h"
+
+namespace sim::race {
+namespace {
+
+constexpr Rule kInitRace{"mbarrier-init-race",
+                         "Put a barrier between mbarrier.init and the first use: a cluster "
+                         "barrier, if other CTAs use it."};
+constexpr Rule kInitFence{
+    "mbarrier-init-fence",
+    "Put fence.mbarrier_init after the init, or arrive on the cluster barrier with .release."};
+constexpr Rule kStillInUse{
+    "data-race", "Put a barrier between every thread's last use of the mbarrier and its reuse."};
+constexpr Rule kReadsBarrier{"mbarrier-overwritten",
+                             "Give the mbarrier 8 bytes that no other buffer overlaps."};
+constexpr Rule kWarpSurplus{
+    "mbarrier-surplus-arrival",
+    "Arrive from one elected thread, or count every thread in mbarrier.init."};
+constexpr Rule kSurplus{"mbarrier-surplus-arrival",
+                        "Match the count and the expected bytes to the arrivals, and start a phase "
+                        "only after the last has been waited for."};
+constexpr const char* kPhaseFix =
+    "Let the producer wait until every waiter has seen a phase, and let waiters skip none.";
+constexpr Rule kLapped{"mbarrier-missed-phase", kPhaseFix};
+constexpr Rule kAmbiguous{"mbarrier-missed-phase", kPhaseFix};
+constexpr Rule kUnwaited{idiom::kUnwaitedPhase, kPhaseFix};
+
+constexpr uint64_t kBarrierBytes = 8;
+
+// Keeps one event for each actor.
+void Replace(std::vector<Event>& events, Event event) {
+  const auto old =
+      std::ranges::find(events, event.epoch.actor, [](const Event& e) { return e.epoch.actor; });
+  if (old == events.end()) return events.push_back(std::move(event));
+  *old = std::move(event);
+}
+
+}  // namespace
+
+void MBarriers::OnEvent(const MBarrierEvent& event) {
+  CtaState& owner = world_.Of(*event.ref.cta);
+  MBarrierState& state = owner.mbarriers[event.ref.address];
+  if (event.kind == MBarrierEvent::kPhaseComplete) return CompletePhase(event, state);
+  // The arrival that it is a part of stands for it.
+  if (event.kind == MBarrierEvent::kExpectTx && event.agent.inst.traits.arrives) return;
+  if (Continues(event, state)) return ContinueArrival(event, state);
+  Close();
+  const Source source = world_.Of(event.agent);
+  switch (event.kind) {
+    case MBarrierEvent::kInit:
+      CheckUsers(source, event.ref, state);
+      state = {};
+      state.id = ++world_.last_id;
+      state.init = source.Now();
+      owner.mbarriers_begin = std::min(owner.mbarriers_begin, event.ref.address);
+      owner.mbarriers_end = std::max(owner.mbarriers_end, event.ref.address + kBarrierBytes);
+      return;
+    case MBarrierEvent::kInvalidate:
+      CheckUsers(source, event.ref, state);
+      owner.mbarriers.erase(event.ref.address);
+      return;
+    case MBarrierEvent::kWaitFailed:
+    case MBarrierEvent::kWaitPassed:
+      Use(event, source, state);
+      state.used = true;
+      ReportAmbiguous(event, state);
+      if (event.kind == MBarrierEvent::kWaitPassed) PassPhase(event, source, state);
+      return;
+    default:
+      Use(event, source, state);
+      world_.AddRemoteAccess(source, source.Now().epoch, owner);
+      if (event.kind != MBarrierEvent::kExpectTx) Signal(event, source, state);
+  }
+}
+
+void MBarriers::OnInitFence(const FenceEvent& event) {
+  WarpState& warp = world_.Of(event.warp);
+  for (auto& [address, state] : warp.cta.mbarriers) {
+    state.init_fenced |=
+        state.init.epoch.actor == warp.actor() && event.lanes & Bit(state.init.lane);
+  }
+}
+
+// Any ordinary access to a live mbarrier is undefined. The machine sees a write only if the barrier
+// is used again, and kernels do reuse the bytes of one that they have finished with.
+void MBarriers::CheckAccess(const AccessEvent& event, CtaState& owner) {
+  auto barrier = owner.mbarriers.lower_bound(event.ref.address & -kBarrierBytes);
+  while (barrier != owner.mbarriers.end() && barrier->first < event.ref.address + event.size) {
+    const auto op = event.agent.op ? world_.ops.find(event.agent.op) : world_.ops.end();
+    const Source source{event.agent, *world_.Of(event.agent.warp.cta).warps[event.agent.warp.index],
+                        op == world_.ops.end() ? nullptr : &op->second};
+    const MBarrierState& state = barrier->second;
+    if (event.kind != AccessKind::kRead) {
+      CheckUsers(source, event.ref, state);
+      barrier = owner.mbarriers.erase(barrier);
+      continue;
+    }
+    if (state.init && world_.Fresh(kReadsBarrier, event.agent.inst)) {
+      world_.Report(kReadsBarrier, source.Now(),
+                    Str(world_.Name(source.Now()), " reads ", Describe(event.ref), ", which ",
+                        world_.Cite(state.init), " has overwritten with an mbarrier"));
+    }
+    return;
+  }
+}
+
+void MBarriers::CheckUsers(const Source& source, const Ref& ref, const MBarrierState& state) {
+  for (const Event& use : state.users) {
+    if (world_.Follows(source, use) || !world_.Fresh(kStillInUse, source.agent.inst)) continue;
+    world_.Report(kStillInUse, source.Now(),
+                  Str(world_.Name(source.Now()), " writes ", Describe(ref), ", which ",
+                      world_.Cite(use), " uses as an mbarrier: no barrier orders them"));
+  }
+}
+
+void MBarriers::Use(const MBarrierEvent& event, const Source& source, MBarrierState& state) {
+  CheckInit(event, source, state);
+  // The machine reports work that signals a barrier which is gone.
+  if (!source.op) Replace(state.users, source.Now());
+}
+
+void MBarriers::CheckInit(const MBarrierEvent& event, const Source& source,
+                          const MBarrierState& state) {
+  const Event& init = state.init;
+  if (!init) return;
+  Mask unordered = event.lanes, signalled = 0;
+  if (init.epoch.actor == source.warp.actor()) unordered &= ~Bit(init.lane);
+  for (const LaneGroup& group : source.op ? source.op->groups : source.warp.groups) {
+    if (!(group.lanes & unordered)) continue;
+    auto knows = [&](Relation relation) {
+      return group.past.common.clocks[relation].Lanes(init.epoch) & Bit(init.lane);
+    };
+    if (std::ranges::any_of(
+            std::array{kCausality, kOwnShared, kAnyShared, kViaExit, kViaRelayedFence}, knows)) {
+      unordered &= ~group.lanes;
+    } else if (knows(kViaUnscopedArrival)) {
+      signalled |= group.lanes;
+    }
+  }
+  if (state.init_fenced) unordered &= ~signalled;
+  if (!unordered) return;
+  const bool races = unordered & ~signalled;
+  const Rule& rule = races ? kInitRace : kInitFence;
+  if (!world_.Fresh(rule, event.agent.inst)) return;
+  Event use = source.Now();
+  use.lane = FirstLane(races ? unordered & ~signalled : unordered);
+  world_.Report(
+      rule, use,
+      Str(world_.Name(use), " uses ", Describe(event.ref), ", which ", world_.Cite(init),
+          " initializes: ",
+          races ? "no barrier lies between them" : "only relaxed signals lie between them"));
+}
+
+void MBarriers::Signal(const MBarrierEvent& event, const Source& source, MBarrierState& state) {
+  if (state.completers[0] && !world_.Follows(source, state.completers[0])) {
+    if (!state.ambiguous.first) state.ambiguous = {source.Now(), state.completers[0]};
+    if (state.used) ReportAmbiguous(event, state);
+  }
+  state.latest = source.Now();
+  if (source.op) return SignalFromWork(event, source, state);
+  const Scope distance = event.ref.cta == &event.agent.warp.cta ? Scope::kCta : Scope::kCluster;
+  arrival_ = {&event.agent.warp, &event.agent.inst,   &state,      distance,
+              event.order,       event.barrier.phase, event.lanes, 0};
+}
+
+// Asynchronous work releases its own accesses (ISA 8.9.1.1), in the barrier's CTA. Only a commit
+// also releases its thread's past.
+void MBarriers::SignalFromWork(const MBarrierEvent& event, const Source& source,
+                               MBarrierState& state) {
+  OpState& op = *source.op;
+  Mask lanes = event.lanes;
+  if (op.strand == Strand::kAlone) {
+    // A multicast writes and signals its receivers in the same order.
+    lanes = op.unsignalled ? Bit(FirstLane(op.unsignalled)) : kAllLanes;
+    op.unsignalled &= ~lanes;
+  }
+  ReleaseSequence& sequence = state.open.sequence.Mutable();
+  Past& released = sequence.released.At(world_.Of(*event.ref.cta).block, Scope::kCta);
+  const uint32_t phase = event.barrier.phase;
+  EdgeEnd end{EdgeEnd::kSignal,
+              &event.agent.inst,
+              source.warp.block,
+              uint8_t(event.agent.warp.index),
+              event.lanes,
+              op.epoch.time,
+              state.id,
+              phase,
+              phase};
+  end.work = op.epoch;
+  if (op.strand == Strand::kTensor) {
+    op.GroupOf(event.agent.lane).past.Publish(event.lanes, released);
+    end.releases.items.fill(op.epoch.time);
+  }
+  released.clocks[kCausality].Raise(op.epoch, lanes);
+  sequence.execution.Join(op.execution);
+  sequence.execution.executed.Raise({source.warp.actor(), op.epoch.time});
+  sequence.execution.executed.Raise(op.epoch, op.strand == Strand::kAlone ? kAllLanes : lanes);
+  world_.edges.Add(std::move(end));
+}
+
+bool MBarriers::Continues(const MBarrierEvent& event, const MBarrierState& state) const {
+  return arrival_.warp == &event.agent.warp && arrival_.inst == &event.agent.inst &&
+         !event.agent.op && arrival_.barrier == &state && arrival_.lanes < event.lanes;
+}
+
+void MBarriers::ContinueArrival(const MBarrierEvent& event, MBarrierState& state) {
+  const Source source = world_.Of(event.agent);
+  if (source.warp.groups.size() > 1 || state.init.epoch.actor == source.warp.actor())
+    CheckInit(event, source, state);
+  if (arrival_.phase != event.barrier.phase && world_.Fresh(kWarpSurplus, event.agent.inst)) {
+    world_.Report(kWarpSurplus, source.Now(),
+                  Str(world_.Name(source.Now()), " arrives on ", Describe(event.ref),
+                      " after lanes ", LaneList(arrival_.lanes),
+                      " of the same instruction completed its phase: the barrier expects ",
+                      event.barrier.expected));
+  }
+  arrival_.lanes |= event.lanes;
+}
+
+void MBarriers::ReleaseArrival() {
+  const Mask lanes = arrival_.lanes & ~std::exchange(arrival_.released, arrival_.lanes);
+  if (!lanes) return;
+  const Agent agent{*arrival_.warp, FirstLane(lanes), *arrival_.inst};
+  Arrive(world_, world_.Of(agent), lanes, arrival_.order, *arrival_.barrier, arrival_.phase,
+         arrival_.distance, arrival_.distance);
+}
+
+void MBarriers::CloseArrival() {
+  ReleaseArrival();
+  arrival_ = {};
+}
+
+void MBarriers::ReportAmbiguous(const MBarrierEvent& event, MBarrierState& state) {
+  if (!state.ambiguous.first) return;
+  auto [signal, completer] = std::exchange(state.ambiguous, {});
+  if (!world_.Fresh(kSurplus, *signal.inst)) return;
+  world_.Report(kSurplus, signal,
+                Str(world_.Name(signal), " signals ", Describe(event.ref), ", which expects ",
+                    event.barrier.expected, " per phase, in no order with ", world_.Cite(completer),
+                    ", which completed the phase before: either can count toward either phase"));
+}
+
+void MBarriers::CompletePhase(const MBarrierEvent& event, MBarrierState& state) {
+  if (arrival_.warp) ReleaseArrival();
+  const ExecutionOrder& arrivals = state.open.sequence.Mutable().execution;
+  for (const Event& waiter : state.waiters) {
+    if (world_.MayFollow(arrivals, waiter.epoch) || !world_.Fresh(kLapped, *waiter.inst)) continue;
+    world_.Report(
+        kLapped, waiter,
+        Str(world_.Name(waiter), " waits on ", Describe(event.ref), ", and ",
+            world_.Cite(state.latest),
+            " completes the next phase in no order with that wait: the waiter can be lapped"));
+  }
+  state.waiters.clear();
+  state.completers = {state.latest, state.completers[0]};
+  state.completed = state.open;
+}
+
+void MBarriers::PassPhase(const MBarrierEvent& event, const Source& source, MBarrierState& state) {
+  const uint64_t phases = event.barrier.phase;
+  if (const Event& skipped = state.completers[1]) {
+    const bool ambiguous =
+        !world_.Follows(source, skipped) && !world_.Follows(source, state.completers[0]);
+    const Rule& rule = ambiguous ? kAmbiguous : kUnwaited;
+    if ((ambiguous || state.awaited + 1 < phases) && world_.Fresh(rule, event.agent.inst)) {
+      world_.Report(
+          rule, source.Now(),
+          Str(world_.Name(source.Now()), " passes phase ", phases - 1, " of ", Describe(event.ref),
+              ", but ", ambiguous ? "this warp never saw phase " : "no wait saw phase ", phases - 2,
+              ", which ", world_.Cite(skipped),
+              " completed: a parity cannot tell phases two apart"));
+    }
+  }
+  state.awaited = phases;
+  Replace(state.waiters, source.Now());
+  Pass(world_, source, event.lanes, event.order, state, phases - 1);
+}
+
+}  // namespace sim::race

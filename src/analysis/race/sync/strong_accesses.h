@@ -1,0 +1,51 @@
+// Strong loads, stores and atomics: what each observes, acquires and releases.
+#pragma once
+
+#include "analysis/race/shadow/conflicts.h"
+#include "analysis/race/sync/weak_memory.h"
+
+namespace sim::race {
+
+class StrongAccesses {
+ public:
+  StrongAccesses(World& world, StaleReads& stale) : world_(world), stale_(stale) {}
+
+  // One lane's access, at `begin` in `page`. Returns whether anything had written those bytes.
+  bool Access(OpenAccess& open, const AccessEvent& event, Conflicts& conflicts, Page& page,
+              uint32_t begin);
+  // A write that has no location of its own has come to those bytes.
+  void Overwrite(Page& page, uint32_t begin, uint32_t end, const Record& write, bool changes);
+  // Must follow the last lane of an instruction. Only now do its lanes acquire.
+  void Finish();
+  uint8_t* TakeStandIn() { return std::exchange(stand_in_, nullptr); }
+
+ private:
+  // How many writes back from the newest the access goes, the same for each element of a vector.
+  uint32_t ChooseDepth(const OpenAccess& open, const AccessEvent& event,
+                       std::span<Location*> elements, bool repeated);
+  // Observes the write `depth` back, and returns its sequence if anything could come of that.
+  const ReleaseSequence* Observe(const OpenAccess& open, const AccessEvent& event,
+                                 Location& location, uint32_t depth);
+  void AddRead(const OpenAccess& open, const AccessEvent& event, Location& location,
+               uint32_t depth);
+  void AddWrite(const OpenAccess& open, const AccessEvent& event, Location& location,
+                uint32_t depth, uint32_t at);
+  void Added(const OpenAccess& open, int lane, Location& location);
+  void Log(const OpenAccess& open, int lane, EdgeEnd::Kind kind, const Location& location,
+           Version first, Version last);
+
+  World& world_;
+  StaleReads& stale_;
+
+  // Of the instruction in progress.
+  WarpState* warp_ = nullptr;
+  Vector<Observation> observations_;
+  const uint8_t* place_ = nullptr;  // The last that a lane used, and how many there have been.
+  uint32_t places_ = 0;
+  uint32_t depth_ = 0;  // Of the last lane, and the lanes that know just what it does.
+  Mask alike_ = 0;
+  std::array<uint8_t, 32> bytes_;  // What a stale load returns, or a late store leaves.
+  uint8_t* stand_in_ = nullptr;
+};
+
+}  // namespace sim::race

@@ -1,0 +1,90 @@
+#include "analysis/race/sync/weak_memory.h"
+
+#include <ranges>
+
+#include "analysis/race/report/explain.h"
+#include "analysis/race/sync/sequences.h"
+
+namespace sim::race {
+namespace {
+
+constexpr size_t kMostDescribed = 32;
+
+}  // namespace
+
+uint32_t UnknownWrites(Records& records, const Location& location, const Current& now, int lane,
+                       Mask& alike, size_t reads_left) {
+  auto visible = [&](const StrongAccess& access) {
+    const LaneOrder order = Visible(records[access.record], now);
+    const Mask only_to_itself = access.lanes & order.all ? 0 : access.lanes & order.same;
+    alike &= only_to_itself & Bit(lane) ? only_to_itself : ~only_to_itself;
+    return access.lanes & order.Before(lane);
+  };
+  uint32_t depth = 0;
+  for (; depth < location.old_values.size(); ++depth) {
+    const StrongAccess& write = location.writes.rbegin()[depth];
+    if (visible(write) || !ScopesMeet(records[write.record], now.record)) break;
+  }
+  for (const StrongAccess& read : std::views::reverse(location.reads)) {
+    if (!depth || read.newest <= location.version - depth) break;
+    if (reads_left-- == 0) return location.version - read.newest;
+    if (read.version > location.version - depth && visible(read))
+      depth = location.version - read.version;
+  }
+  return depth;
+}
+
+void InsertStore(Records& records, Location& location, uint32_t depth, Entry entry,
+                 const uint8_t* bytes, Space space) {
+  Fold(records, location, space);
+  const Version version = location.version - depth + 1;
+  for (Vector<StrongAccess>* accesses : {&location.writes, &location.reads}) {
+    for (StrongAccess& access : std::views::reverse(*accesses)) {
+      if (access.newest < version) break;
+      for (Version* number : {&access.head, &access.version, &access.newest})
+        *number += *number >= version;
+    }
+  }
+  for (Version* number :
+       {&location.version, &location.head, &location.folded, &location.folded_head})
+    ++*number;
+  const StrongAccess store{entry, version, version, version};
+  location.writes.insert(location.writes.end() - depth, store);
+  OldValue value{{}, StartSequence(records, location, store, space)};
+  std::copy_n(bytes, location.size, value.bytes.begin());
+  location.old_values.insert(location.old_values.end() - (depth - 1), std::move(value));
+}
+
+void StaleReads::Add(World& world, const Current& now, int lane, const Ref& ref,
+                     const StrongAccess& missed) {
+  const Record &later = now.record, &write = world.records[missed.record];
+  if (known_.size() == kMostDescribed || !known_.emplace(later.inst, write.inst).second) return;
+  // A poll that misses a write tries again. An access that signals have led to is the likeliest.
+  const bool signalled = now.execution().executed.Has(write.epoch);
+  const int rank = signalled                                                         ? 0
+                   : later.block->grid->facts.kernel.exit_tests.contains(later.inst) ? 2
+                                                                                     : 1;
+  std::string cure =
+      "no edge orders them. A release and an acquire between them forbid it, and so does a "
+      "fence.sc "
+      "in each of the two threads, after its store and before its next access";
+  if (signalled) {
+    const auto [rule, why] = ExplainChain(world, write, missed.lanes, now, lane);
+    cure = Str(why, ". ", rule->fix);
+    cure.pop_back();
+  }
+  Event at = EventOf(later, Bit(lane));
+  texts_.emplace(rank, Str(world.Cite(at), later.writes() ? " wrote " : " read an old value of ",
+                           Describe(ref),
+                           later.writes() ? ", and was overwritten by the earlier " : ", missing ",
+                           world.Cite(EventOf(write, missed.lanes)), ": ", cure));
+}
+
+std::vector<std::string> StaleReads::Take() {
+  std::vector<std::string> texts;
+  for (auto& [rank, text] : texts_) texts.push_back(std::move(text));
+  *this = {};
+  return texts;
+}
+
+}  // namespace sim::race

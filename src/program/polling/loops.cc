@@ -1,0 +1,247 @@
+#include "program/polling/loops.h"
+
+#include <algorithm>
+#include <set>
+
+#include "program/polling/attempts.h"
+
+namespace sim {
+namespace {
+
+// How far the branch may lie from the poll, and a loop from the test that was peeled off it.
+constexpr uint32_t kMaxDistance = 8;
+constexpr uint32_t kMaxTrials = 16;
+constexpr uint8_t kAnyOutcome = kLess | kEqual | kGreater;
+
+bool SameRegister(const Operand& a, const Operand& b) {
+  return a.bank == Operand::kRegisters && b.bank == Operand::kRegisters && a.reg == b.reg;
+}
+
+// The first branch near and after `pc`, or zero.
+uint32_t NextBranch(const Kernel& kernel, uint32_t pc) {
+  for (uint32_t at = pc + 1; at <= pc + kMaxDistance && at < kernel.code.size(); ++at) {
+    if (kernel.code[at].traits.role == Role::kBranch) return at;
+  }
+  return 0;
+}
+
+uint32_t Target(const Kernel& kernel, uint32_t branch) {
+  return kernel.targets[kernel.code[branch].mode][0];
+}
+
+// Whether the code at `pc` soon repeats `poll`, in a loop.
+bool PollsAgain(const Kernel& kernel, uint32_t pc, const Inst& poll) {
+  for (uint32_t at = pc; at <= pc + kMaxDistance && at < kernel.code.size(); ++at) {
+    const Inst& inst = kernel.code[at];
+    if (inst.traits.role == Role::kBranch || inst.traits.role == Role::kExit) return false;
+    if (!inst.traits.polls || inst.exec != poll.exec || inst.ops.size() != poll.ops.size())
+      continue;
+    const uint32_t branch = NextBranch(kernel, at);
+    return &inst == &poll ||
+           (branch && Target(kernel, branch) <= at && Target(kernel, branch) >= pc &&
+            SameRegister(inst.ops[1], poll.ops[1]) &&
+            inst.ops[1].displacement == poll.ops[1].displacement);
+  }
+  return false;
+}
+
+std::optional<ExitTest> FindExitTest(const Kernel& kernel, uint32_t pc) {
+  const Inst& poll = kernel.code[pc];
+  const uint32_t branch = NextBranch(kernel, pc);
+  if (poll.traits.role != Role::kLoad || poll.ops.size() != 2 || Bits(poll.type) > 64 || !branch ||
+      !kernel.code[branch].guarded) {
+    return {};
+  }
+  // Anything between the poll and the comparison could change the value compared.
+  const Inst& compare = kernel.code[pc + 1];
+  const Operand& guard = kernel.code[branch].guard;
+  uint8_t outcomes = compare.traits.outcomes;
+  if (!outcomes || !SameRegister(compare.ops[0], guard)) return {};
+  const bool first = SameRegister(compare.ops[2], poll.ops[0]);
+  if (!first && !SameRegister(compare.ops[3], poll.ops[0])) return {};
+  if (!first) outcomes = (outcomes & kEqual) | (outcomes & kLess) << 2 | (outcomes & kGreater) >> 2;
+  const uint8_t taken = guard.negated ? kAnyOutcome & ~outcomes : outcomes;
+  const Operand& awaited = compare.ops[first ? 3 : 2];
+  if (PollsAgain(kernel, Target(kernel, branch), poll)) {
+    return ExitTest{awaited, compare.type, uint8_t(kAnyOutcome & ~taken)};
+  }
+  if (PollsAgain(kernel, branch + 1, poll)) return ExitTest{awaited, compare.type, taken};
+  return {};
+}
+
+class AwaitFinder {
+ public:
+  AwaitFinder(const Kernel& kernel, Polling& polling, const std::vector<Position>& positions)
+      : kernel_(kernel), polling_(polling), positions_(positions), walker_(kernel, polling.terms) {}
+
+  std::optional<Await> Find(uint32_t pc) {
+    const Attempt attempt = walker_.Walk(pc, {});
+    std::set<uint32_t> tried;
+    for (const Attempt::Path& path : attempt.paths) {
+      if (!PollsInLoop(path.end) || !tried.insert(path.end).second) continue;
+      // `path` is a failure if trying again, from where it leads, is the same as starting over.
+      const End failure = EndOf(path);
+      if (Polls(failure.second)) continue;
+      const Attempt next = walker_.Walk(path.end, path.state);
+      const Successes successes = SuccessesOf(attempt, failure);
+      if (next.signature != attempt.signature || SuccessesOf(next, failure) != successes) continue;
+      if (!successes.empty()) return Describe(attempt, successes);
+    }
+    return {};
+  }
+
+ private:
+  // Where a path ends, and the values that are live there.
+  using End = std::pair<uint32_t, std::vector<uint32_t>>;
+  using Successes = std::map<std::map<uint32_t, bool>, End>;
+
+  bool PollsInLoop(uint32_t pc) const {
+    return pc < kernel_.code.size() && kernel_.code[pc].traits.polls &&
+           positions_[pc].loop_first != positions_[pc].loop_last;
+  }
+
+  End EndOf(const Attempt::Path& path) {
+    const auto [live, fresh] = live_.try_emplace(path.end);
+    if (fresh) live->second = polling_.liveness.Before(path.end);
+    End end{path.end, {}};
+    for (uint32_t reg : live->second) {
+      end.second.push_back(walker_.ValueOf(path.state, kernel_.registers[reg].operand));
+    }
+    return end;
+  }
+
+  uint64_t Polls(const std::vector<uint32_t>& terms) const {
+    uint64_t polls = 0;
+    for (uint32_t term : terms) polls |= polling_.terms[term].polls;
+    return polls;
+  }
+
+  Successes SuccessesOf(const Attempt& attempt, const End& failure) {
+    Successes successes;
+    for (const Attempt::Path& path : attempt.paths) {
+      if (End end = EndOf(path); end != failure) successes.emplace(path.tests, std::move(end));
+    }
+    return successes;
+  }
+
+  Await Describe(const Attempt& attempt, const Successes& successes) const {
+    Await await;
+    for (const Inst* inst : attempt.polls) await.polls.push_back({inst, {}, true});
+    std::set<uint32_t> conditions, seen;
+    for (const auto& [term, holds] : successes.begin()->first) {
+      const uint64_t polls = polling_.terms[term].polls;
+      const bool always = std::ranges::all_of(successes, [&](const auto& success) {
+        return success.first.contains(term) && success.first.at(term) == holds;
+      });
+      if (!always || !std::has_single_bit(polls)) continue;
+      await.polls[std::countr_zero(polls)].conditions.push_back({term, holds});
+      conditions.insert(term);
+      CollectEntries(term, seen, await.entries);
+    }
+    await.exact = successes.begin()->first.size() == conditions.size();
+    uint64_t used = 0;
+    for (const auto& [tests, end] : successes) {
+      used |= Polls(end.second);
+      for (const auto& [term, holds] : tests) {
+        if (!conditions.contains(term)) used |= polling_.terms[term].polls;
+      }
+    }
+    for (size_t i = 0; i < await.polls.size(); ++i) await.polls[i].value_unused = !(used >> i & 1);
+    return await;
+  }
+
+  void CollectEntries(uint32_t term, std::set<uint32_t>& seen, std::vector<uint32_t>& to) const {
+    if (!seen.insert(term).second) return;
+    if (polling_.terms[term].kind == Term::kEntry) to.push_back(term);
+    for (uint32_t arg : polling_.terms[term].args) CollectEntries(arg, seen, to);
+  }
+
+  const Kernel& kernel_;
+  Polling& polling_;
+  const std::vector<Position>& positions_;
+  AttemptWalker walker_;
+  std::map<uint32_t, std::vector<uint32_t>> live_;
+};
+
+bool SharesRow(const Inst& a, const Inst& b) {
+  auto rows = [](const Inst& inst) {
+    std::vector<Operand> all = inst.ops;
+    if (inst.guarded) all.push_back(inst.guard);
+    return all;
+  };
+  for (const Operand& x : rows(a)) {
+    for (const Operand& y : rows(b)) {
+      const bool registers = x.bank == Operand::kRegisters && y.bank == Operand::kRegisters;
+      if (registers && x.offset == y.offset && (x.written || y.written)) return true;
+    }
+  }
+  return false;
+}
+
+// A relaxed load is not ordered against a shuffle or a vote that does not use it. Where one of
+// those hides that the load is the first attempt of a polling loop, the load moves below it.
+void SinkFirstAttempts(Kernel& kernel, const std::vector<Position>& positions) {
+  std::vector<Inst>& code = kernel.code;
+  for (uint32_t pc = 0, trials = 0; pc < code.size() && trials < kMaxTrials; ++pc) {
+    const Inst& load = code[pc];
+    if (load.traits.role != Role::kLoad || load.order.sem != Sem::kRelaxed) continue;
+    uint32_t last = pc;
+    for (uint32_t at = pc + 1; at < code.size() && at <= pc + kMaxDistance; ++at) {
+      const Inst& inst = code[at];
+      const bool exchanges = inst.traits.collective && inst.traits.role == Role::kOther &&
+                             inst.traits.async == AsyncKind::kNone && inst.ops.size() > 1 &&
+                             inst.ops[0].written &&
+                             std::ranges::none_of(inst.ops, &Operand::is_address);
+      if (positions[at].block != positions[pc].block || SharesRow(load, inst)) break;
+      if (!exchanges && !OnlyComputes(kernel, inst)) break;
+      if (exchanges) last = at;
+    }
+    if (last == pc) continue;
+    ++trials;
+    std::rotate(&code[pc], &code[pc + 1], &code[last] + 1);
+    Polling trial(kernel);
+    if (!AwaitFinder(kernel, trial, positions).Find(last)) {
+      std::rotate(&code[pc], &code[last], &code[last] + 1);
+    }
+  }
+}
+
+bool Synchronizes(const Inst& inst) {
+  const Role role = inst.traits.role;
+  if (role == Role::kBarrier || role == Role::kMBarrier || role == Role::kTensorAlloc ||
+      role == Role::kTensorFree || role == Role::kTensorRelinquish) {
+    return true;
+  }
+  if (inst.order.sem == Sem::kWeak || inst.traits.async != AsyncKind::kNone) return false;
+  return inst.order.sem == Sem::kSeqCst || std::ranges::any_of(inst.ops, &Operand::is_address);
+}
+
+}  // namespace
+
+void FindPollingLoops(Kernel& kernel) {
+  const std::vector<Position> positions = Positions(kernel);
+  SinkFirstAttempts(kernel, positions);
+  std::vector<uint32_t> polls;
+  for (uint32_t pc = 0; pc < kernel.code.size(); ++pc) {
+    kernel.code[pc].synchronizes = Synchronizes(kernel.code[pc]);
+    if (!kernel.code[pc].traits.polls) continue;
+    polls.push_back(pc);
+    if (auto test = FindExitTest(kernel, pc)) kernel.exit_tests.emplace(&kernel.code[pc], *test);
+  }
+  if (polls.empty()) return;
+  // A compiler may lay a loop out in pieces, so backward branches that overlap count as one loop.
+  for (uint32_t branch : kernel.branches) {
+    const Position& loop = positions[branch];
+    const auto poll = std::ranges::lower_bound(polls, loop.loop_first);
+    kernel.code[branch].repeats_poll = poll != polls.end() && *poll <= loop.loop_last;
+  }
+  const auto polling = std::make_shared<Polling>(kernel);
+  kernel.polling = polling;
+  if (std::ranges::none_of(kernel.code, &Inst::repeats_poll)) return;
+  AwaitFinder finder(kernel, *polling, positions);
+  for (uint32_t pc : polls) {
+    if (auto await = finder.Find(pc)) polling->awaits.emplace(&kernel.code[pc], std::move(*await));
+  }
+}
+
+}  // namespace sim

@@ -1,0 +1,41 @@
+// Polling loops: loops that read a flag or test an mbarrier, and so may wait for another thread.
+#pragma once
+
+#include <optional>
+
+#include "program/liveness.h"
+#include "program/polling/terms.h"
+
+namespace sim {
+
+// A polling loop whose failed attempts change nothing, so that it acts as one blocking wait. It may
+// also be a first attempt that the compiler, or the author, has put in front of such a loop.
+struct Await {
+  struct Condition {
+    uint32_t term;
+    bool holds;
+  };
+  struct Poll {
+    const Inst* inst;
+    std::vector<Condition> conditions;  // An attempt fails unless what this reads meets them all.
+    bool value_unused;                  // Apart from those, nothing depends on what it reads.
+  };
+
+  std::vector<Poll> polls;        // In the order in which an attempt runs them.
+  std::vector<uint32_t> entries;  // The `Term::kEntry` terms that the conditions depend on.
+  bool exact = false;             // An attempt that meets every condition succeeds.
+};
+
+struct Polling {
+  explicit Polling(const Kernel& kernel) : liveness(kernel) {}
+
+  Liveness liveness;
+  Terms terms;
+  std::unordered_map<const Inst*, Await> awaits;  // By the first poll.
+};
+
+// Sets `Inst::synchronizes`, and `Inst::repeats_poll` on the backward branch of each polling loop.
+// Fills `Kernel::exit_tests`, and `Kernel::polling` if there is any poll.
+void FindPollingLoops(Kernel& kernel);
+
+}  // namespace sim

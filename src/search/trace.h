@@ -1,0 +1,108 @@
+// The steps of one execution, their happens-before order, and the reversal of their races.
+//
+// This order is the search's own. It relates any two steps that conflict, whatever the memory model
+// makes of them, and a race here is two such steps that could have come the other way round.
+#pragma once
+
+#include <memory>
+
+#include "search/tree.h"
+
+namespace sim::search {
+
+// Steps are numbered from one. Zero stands for none, and precedes everything.
+using Step = uint32_t;
+
+// A vector clock: the latest known step of each process that has taken any.
+struct Clock {
+  std::vector<Step> steps;
+  Step latest = 0;
+};
+
+// The steps in `clock`, and `step`, whose own past `clock` holds. Threads of a warp mostly share
+// one.
+struct View {
+  std::shared_ptr<const Clock> clock;
+  Step step = 0;
+};
+
+// What takes steps: a thread, an asynchronous operation, or the start or the end of a cluster.
+struct Process {
+  Name name = 0;
+  View view;
+  uint32_t index = 0;            // In the order of creation.
+  uint32_t column = UINT32_MAX;  // In clocks, from its first step on.
+};
+
+class Trace {
+ public:
+  explicit Trace(Tree& tree) : tree_(tree), steps_(1) {}
+
+  bool Knows(const View& view, Step step) const;
+  void Join(View& into, const View& from);
+  void Join(View& into, Step step);
+  const View& ViewOf(Step step) const { return steps_[step].view; }
+
+  // The union of many views, built in place.
+  class Union {
+   public:
+    void Add(const Trace& trace, const View& view);
+    View Get();
+
+   private:
+    Clock clock_;
+    std::shared_ptr<const Clock> last_added_, shared_;
+  };
+  View UnionOf(std::span<const Step> steps) const;
+
+  // Between these two calls, the following describe the step.
+  void Begin(Process& process, bool settled);
+  Step End();
+  bool stepping() const { return process_; }
+  Step now() const { return steps_.size(); }
+  const Process& process() const { return *process_; }
+  // Whether `step` precedes the process even without the current step.
+  bool Precedes(Step step) const { return step == now() || Knows(process_->view, step); }
+  void Touches(const Touch& touch) { footprint_.push_back(touch); }
+  // It could not have been taken before these.
+  void Needs(Step step);
+  void Needs(const View& view) { needed_views_.push_back(view); }
+  // It conflicts with `step`, and was enabled before it.
+  void Conflicts(Step step);
+  // The same, and to be reversed even if other steps lie between the two.
+  void Races(Step step);
+  // Some of the work that it completes was done by `step`, which need not precede it.
+  void Completes(Step step) { context_.push_back(step); }
+  // Tries `name` in place of the current step.
+  void TryInstead(Name name);
+
+  // Plans an execution in which `earlier` comes after all of `past`, and then after `name` if
+  // given.
+  void Reverse(Step earlier, const View& past, std::optional<Name> name);
+
+ private:
+  struct Record {
+    Name name;
+    uint32_t column, node;
+    Step latest_before;
+    View view;
+  };
+
+  void Fold(Clock& clock, Step step) const;
+
+  Tree& tree_;
+  std::vector<Record> steps_;
+  uint32_t columns_ = 0;
+  struct {
+    std::shared_ptr<const Clock> into, result;
+    View from;
+  } last_join_;
+
+  Process* process_ = nullptr;
+  uint32_t node_ = 0;
+  std::vector<Touch> footprint_;
+  std::vector<Step> needed_, conflicts_, races_, context_;
+  std::vector<View> needed_views_;
+};
+
+}  // namespace sim::search

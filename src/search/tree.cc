@@ -1,0 +1,204 @@
+#include "search/tree.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/finding.h"
+
+namespace sim::search {
+namespace {
+
+// A recording is the withdrawn reductions, then a number for each node, seven bits to a byte.
+enum Tag : uint64_t { kChoice, kStep, kSettledStep, kTags };
+
+void Put(std::vector<uint8_t>& bytes, uint64_t number) {
+  for (; number >= 0x80; number >>= 7) bytes.push_back(number | 0x80);
+  bytes.push_back(number);
+}
+
+uint64_t Take(std::span<const uint8_t>& bytes) {
+  uint64_t number = 0;
+  for (unsigned shift = 0; !bytes.empty() && shift < 64; shift += 7) {
+    const uint8_t byte = bytes.front();
+    bytes = bytes.subspan(1);
+    number |= uint64_t(byte & 0x7F) << shift;
+    if (byte < 0x80) break;
+  }
+  return number;
+}
+
+bool Conflict(const Touch& a, const Touch& b) {
+  return a.object == b.object && a.first < b.end && b.first < a.end && (a.writes || b.writes);
+}
+
+}  // namespace
+
+Tree::Tree(std::span<const uint8_t> recording) : withdrawn_(Take(recording)), scripted_(true) {
+  for (uint32_t process = 0; !recording.empty();) {
+    const uint64_t number = Take(recording);
+    const uint32_t value = number / kTags;
+    if (number % kTags == kChoice) {
+      nodes_.push_back({.options = UINT32_MAX, .taken = value});
+    } else {
+      process += value % 2 ? ~(value / 2) : value / 2;
+      nodes_.push_back({.taken = process, .settled = number % kTags == kSettledStep});
+    }
+  }
+}
+
+std::vector<uint8_t> Tree::Recording() const {
+  std::vector<uint8_t> bytes;
+  Put(bytes, withdrawn_);
+  uint32_t last = 0;
+  for (const Node& node : std::span(nodes_).first(depth_)) {
+    if (node.options) {
+      Put(bytes, uint64_t{node.taken} * kTags + kChoice);
+      continue;
+    }
+    const int32_t change = node.taken - std::exchange(last, node.taken);
+    const uint64_t value = change < 0 ? 2 * uint64_t(~change) + 1 : 2 * uint64_t(change);
+    Put(bytes, value * kTags + (node.settled ? kSettledStep : kStep));
+  }
+  return bytes;
+}
+
+void Tree::Diverged() {
+  if (scripted_) {
+    Reject("invalid-launch", "this seed records an execution of other launches or other inputs",
+           "replay it with the same arguments, options and release");
+  }
+  doubts.insert("the scenario does not repeat itself under the same choices");
+  nodes_.resize(depth_);
+  branch_.reset();
+}
+
+bool Tree::Backtrack() {
+  if (repeating()) Diverged();
+  if (std::exchange(hung, false)) doubts.insert("a wait that the search took for a hang has ended");
+  if (blocked_pair && found_race) Withdraw(kPairsBlock);
+  if (to_withdraw_ & ~withdrawn_) {
+    withdrawn_ |= to_withdraw_;
+    nodes_.clear();
+  } else {
+    auto exhausted = [](const Node& node) {
+      return node.options ? node.taken + 1 >= node.options : node.untried.empty();
+    };
+    while (!nodes_.empty() && exhausted(nodes_.back())) nodes_.pop_back();
+    if (nodes_.empty()) return false;
+    if (Node& node = nodes_.back(); node.options) {
+      ++node.taken;
+    } else {
+      node.tried.push_back(std::exchange(node.step, {}));
+      branch_ = std::move(node);
+      nodes_.pop_back();
+    }
+  }
+  depth_ = 0;
+  asleep_.clear();
+  hints_.clear();
+  return true;
+}
+
+void Tree::ExpectLaunches(uint8_t shapes, uint64_t everything) {
+  if (depth_ < nodes_.size()) {
+    const Node& node = nodes_[depth_];
+    if (!node.options || node.taken != shapes || (!scripted_ && node.step.name != everything))
+      Diverged();
+  }
+  if (depth_ == nodes_.size())
+    nodes_.push_back({.options = 1, .taken = shapes, .step = {everything, {}}});
+  ++depth_;
+}
+
+uint32_t Tree::Choose(uint32_t count) {
+  if (count == 1) return 0;
+  if (depth_ < nodes_.size()) {
+    const Node& node = nodes_[depth_];
+    if (scripted_ ? !node.options || node.taken >= count : node.options != count) Diverged();
+  }
+  if (depth_ == nodes_.size()) nodes_.push_back({.options = count});
+  return nodes_[depth_++].taken;
+}
+
+Tree::Plan Tree::NextPlan() const {
+  if (depth_ == nodes_.size())
+    return {scripted_ ? Plan::kStop : branch_ ? Plan::kBranch : Plan::kFree};
+  const Node& node = nodes_[depth_];
+  return {Plan::kRepeat, node.options || node.settled, node.step.name,
+          scripted_ ? std::optional(node.taken) : std::nullopt};
+}
+
+// A planned process may not be enabled, where the happens-before relation lacks an edge that
+// blocking implies. Then every enabled process is tried, as in Flanagan and Godefroid's algorithm.
+std::optional<Name> Tree::Branch(const std::function<bool(Name)>& is_enabled,
+                                 const std::function<std::vector<Name>()>& enabled) {
+  const uint32_t index = nodes_.size();
+  Node& node = nodes_.emplace_back(*std::exchange(branch_, {}));
+  while (!node.untried.empty()) {
+    const std::vector<Name> steps = std::move(node.untried.back());
+    node.untried.pop_back();
+    if (is_enabled(steps[0])) {
+      hints_.assign(steps.begin(), steps.end());
+      return node.step.name = steps[0];
+    }
+    for (Name name : enabled()) {
+      if (!Covers(index, name)) Add(index, {name});
+    }
+  }
+  nodes_.pop_back();
+  return {};
+}
+
+std::optional<Name> Tree::Hint() const {
+  return hints_.empty() ? std::nullopt : std::optional(hints_.front());
+}
+
+bool Tree::Asleep(Name name) const { return std::ranges::count(asleep_, name, &Sleeper::name); }
+
+uint32_t Tree::BeginStep(Name name, uint32_t process, bool settled) {
+  if (depth_ < nodes_.size()) {
+    const Node& node = nodes_[depth_];
+    if (node.options || (scripted_ ? node.taken != process : node.step.name != name)) Diverged();
+  }
+  if (depth_ == nodes_.size()) {
+    Node& node = nodes_.emplace_back(Node{.step = {name, {}}});
+    for (const Sleeper& sleeper : asleep_) node.asleep.push_back(sleeper.name);
+    for (Name other : std::exchange(enumerated_, {})) {
+      if (other != name) node.untried.push_back({other});
+    }
+  }
+  Hint() == name ? hints_.pop_front() : hints_.clear();
+  Node& node = nodes_[depth_];
+  node.taken = process;
+  node.settled = settled;
+  if (Assumes(kPartialOrder)) asleep_.insert(asleep_.end(), node.tried.begin(), node.tried.end());
+  return depth_++;
+}
+
+// A step's footprint is the union over the choices within it.
+void Tree::EndStep(uint32_t node, const std::vector<Touch>& footprint) {
+  for (const Touch& touch : footprint) Wake(touch);
+  if (repeating()) return;
+  std::vector<Touch>& known = nodes_[node].step.footprint;
+  known.insert(known.end(), footprint.begin(), footprint.end());
+}
+
+void Tree::Wake(const Touch& touch) {
+  std::erase_if(asleep_, [&](const Sleeper& sleeper) {
+    return std::ranges::any_of(sleeper.footprint, [&](auto& own) { return Conflict(own, touch); });
+  });
+}
+
+bool Tree::Covers(uint32_t index, Name name) const {
+  const Node& node = nodes_[index];
+  return node.step.name == name || std::ranges::count(node.asleep, name) ||
+         std::ranges::count(node.tried, name, &Sleeper::name) ||
+         std::ranges::any_of(node.untried, [&](auto& steps) { return steps[0] == name; });
+}
+
+void Tree::Add(uint32_t node, std::vector<Name> steps) {
+  found_race = true;
+  nodes_[node].untried.push_back(std::move(steps));
+}
+
+}  // namespace sim::search
