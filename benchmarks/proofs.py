@@ -23,7 +23,7 @@ from tirx_sync import (
     kernels,
     sim,
 )
-from tirx_sync.kernels import gemv_kernel
+from tirx_sync.kernels.gemv import kernel as gemv_kernel
 
 
 def relay(func, parties, rounds, state_words=1024):

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 import tvm
 
 import tirx_sync
-from tirx_sync.sim.program import Program
+from tirx_sync.sim.core.program import Program
 
 registry = pytest.importorskip("tirx_kernels.registry")
 runner = pytest.importorskip("tirx_kernels.runner")

@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._emit import emit as emit
     from ._plugin import load as load
     from .checker import check as check
     from .compiler.lowering import lower as lower
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from .protocols import SymmetricLayout as SymmetricLayout
     from .protocols import TileCounters as TileCounters
     from .protocols import TmemAllocator as TmemAllocator
-    from .toolchain.emit import emit as emit
 
 _SUBMODULES = ("distributed", "kernels", "protocols", "sim", "testing")
 _EXPORTS = {
@@ -45,7 +45,7 @@ _EXPORTS = {
     "TileCounters": "protocols",
     "TmemAllocator": "protocols",
     "check": "checker",
-    "emit": "toolchain.emit",
+    "emit": "_emit",
     "load": "_plugin",
     "lower": "compiler.lowering",
     "options": "compiler.options",

@@ -20,8 +20,11 @@ import torch
 import torch.distributed as dist
 
 from . import kernels
-from .kernels import _collective, _ops, _torch, collectives, gemm, symmetric
-from .kernels.symmetric import SymmetricMemory
+from .kernels import _ops, _torch
+from .kernels.collectives import api as collectives
+from .kernels.collectives import calls, symmetric
+from .kernels.collectives.symmetric import SymmetricMemory
+from .kernels.gemm import api as gemm
 from .protocols import SymmetricLayout
 
 __all__ = [
@@ -38,7 +41,7 @@ def all_reduce(
     tensor: torch.Tensor,
     group: dist.ProcessGroup | None = None,
     *,
-    algorithm: _collective.Algorithm | None = None,
+    algorithm: calls.Algorithm | None = None,
 ) -> torch.Tensor:
     """Replace ``tensor`` with its sum over ``group``, and return it. All get the same bits.
 
@@ -192,7 +195,7 @@ class _OnOneHost:
     """The kernels, on a memory of the group's own."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        if group.size() not in _collective.WORLDS:
+        if group.size() not in calls.WORLDS:
             raise ValueError(f"a collective takes up to 8 ranks on one host, got {group.size()}")
         self._memory = _allocate(kernels.all_reduce_bytes(group.size()), group, device)
         self._stream = torch.cuda.current_stream(device)
@@ -305,4 +308,4 @@ def _run_op(name: str, group_name: str, *tensors: Any, **options: Any) -> Any:
     return _run(name, group, *tensors, **options)
 
 
-_collective.on_process_group = _run_op
+calls.on_process_group = _run_op

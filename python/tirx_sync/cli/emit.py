@@ -27,7 +27,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..toolchain.emit import emit
+    from .._emit import emit
     from . import kernel_files
 
     if args.stage == "cubin" and args.output is None and sys.stdout.isatty():

@@ -19,7 +19,7 @@ from ..diagnostics import SyncError
 from .arguments import add_arch
 
 if TYPE_CHECKING:
-    from ..sim.device import Device, Log
+    from ..sim.emulation.device import Device, Log
 
 _LIBRARIES = ("tirx_sync", "torch", "triton", "tvm", "tvm_ffi")
 
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # What is not emulated must not reach a real GPU.
     os.environ["TIRX_SYNC_RUN"] = json.dumps([args.arch, args.seed, ignore])  # For xdist's workers.
-    from ..sim import emulation
+    from ..sim.emulation import process as emulation
 
     device = emulation.install(args.arch, args.seed, ignore)
     assert device.log is not None

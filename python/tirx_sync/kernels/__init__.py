@@ -1,13 +1,13 @@
 """Finished kernels, built on the intrinsics and protocols. They take torch CUDA tensors."""
 
-from ._collective import all_reduce_bytes
-from .collectives import all_gather, all_reduce, all_reduce_rms_norm, reduce_scatter
-from .gemm import gemm_sm100, gemm_sm100_plan
-from .gemm_collective import gemm_all_reduce
-from .gemm_kernel import TileStore
-from .gemm_mainloop import GemmMainloop
-from .gemv import splitk_gemv
-from .symmetric import SymmetricMemory
+from .collectives.api import all_gather, all_reduce, all_reduce_rms_norm, reduce_scatter
+from .collectives.calls import all_reduce_bytes
+from .collectives.gemm_all_reduce import gemm_all_reduce
+from .collectives.symmetric import SymmetricMemory
+from .gemm.api import gemm_sm100, gemm_sm100_plan
+from .gemm.kernel import TileStore
+from .gemm.mainloop import GemmMainloop
+from .gemv.api import splitk_gemv
 
 __all__ = [
     "GemmMainloop",

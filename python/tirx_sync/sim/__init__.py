@@ -3,10 +3,10 @@
 from .launch import run, run_ptx
 from .machine import Machine, Multicast
 from .report import Report
-from .schedules import explore
+from .search.exploration import explore
+from .search.verification import verify
 from .streams import Event, Stream
 from .tensor_map import TensorMap
-from .verification import verify
 
 __all__ = [
     "Event",

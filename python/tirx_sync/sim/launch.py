@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..arch import Arch
-from . import program
+from .core import program
+from .core.system import Extent
 from .machine import Machine
 from .report import Report
-from .system import Extent
 
 if TYPE_CHECKING:
     import tvm

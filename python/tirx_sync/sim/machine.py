@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..arch import Arch
-from . import arrays, program
+from .core import arrays, program
+from .core.system import MAX_MEMORY, MAX_STEPS, Extent, Launches, LaunchShape, System, check_integer
 from .report import Report
 from .streams import Stream
-from .system import MAX_MEMORY, MAX_STEPS, Extent, Launches, LaunchShape, System, check_integer
 from .tensor_map import TensorMap
 
 if TYPE_CHECKING:
@@ -169,7 +169,10 @@ class Machine:
         """
         stream = self._choose_stream(gpu, stream)
         with self._system.callers.preparing():
-            from . import cuda_module, host_code  # They import TVM, which launch_ptx does without.
+            from .host import (  # They import TVM, which launch_ptx does without.
+                cuda_module,
+                host_code,
+            )
 
             compiled = host_code.compile_for(func, self._arch)
         if len(args) != len(compiled.names):

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from .. import rules
 from ..diagnostics import SyncError
-from . import arrays
+from .core import arrays
 
 # In the order of the driver's CUtensorMapDataType: each type's number in ``tensormap.replace``, and
 # its bits.

@@ -13,7 +13,7 @@ from . import listing
 if TYPE_CHECKING:
     import tvm
 
-    from ..toolchain.emit import Emitted
+    from .._emit import Emitted
 
     Kernel: TypeAlias = tvm.tirx.PrimFunc | tvm.IRModule
 
@@ -103,9 +103,7 @@ def assert_sass(
 
 
 def _emit(func: Kernel, arch: str) -> Emitted:
-    from ..toolchain.emit import (
-        emit,
-    )  # pytest imports this module in every run, and TVM is slow to load.
+    from .._emit import emit  # pytest imports this module in every run, and TVM is slow to load.
 
     return emit(func, arch)
 

@@ -15,9 +15,9 @@ import pytest
 from ..diagnostics import SyncError, SyncWarning
 
 if TYPE_CHECKING:
-    from ..sim.device import Device
+    from ..sim.emulation.device import Device
 
-_EMULATION = "tirx_sync.sim.emulation"
+_EMULATION = "tirx_sync.sim.emulation.process"
 _SEED: pytest.StashKey[int] = pytest.StashKey()
 
 
@@ -30,7 +30,7 @@ def pytest_load_initial_conftests() -> None:
     """pytest-xdist's workers are new processes, which need a GPU of their own."""
     settings = os.environ.get("TIRX_SYNC_RUN")
     if settings and "PYTEST_XDIST_WORKER" in os.environ and _device() is None:
-        from ..sim import emulation
+        from ..sim.emulation import process as emulation
 
         emulation.install(*json.loads(settings))
 

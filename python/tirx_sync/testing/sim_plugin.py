@@ -12,7 +12,7 @@ from ..toolchain import gpu
 from .device import Device, find_device
 
 if TYPE_CHECKING:
-    from ..sim.system import System
+    from ..sim.core.system import System
 
 _SYSTEM: pytest.StashKey[System] = pytest.StashKey()
 
@@ -51,7 +51,8 @@ def pytest_configure(config: pytest.Config) -> None:
         if config.getoption("tirx_sim_strict"):
             raise pytest.UsageError("--tirx-sim-strict needs --tirx-sim=ARCH")
         return
-    from ..sim import device, tvm_device
+    from ..sim.emulation import device
+    from ..sim.emulation.tvm import device as tvm_device
 
     try:
         strict = config.getoption("tirx_sim_strict")

@@ -16,10 +16,11 @@ import torch
 import tirx_sync
 from support import collective_calls as calls
 from tirx_sync import SyncError, kernels, sim
-from tirx_sync.kernels import SymmetricMemory, _collective, all_reduce_bytes
-from tirx_sync.kernels.collective_kernels import flat_kernel
-from tirx_sync.kernels.gemm_all_reduce_kernel import gemm_all_reduce_kernel
-from tirx_sync.kernels.rms_norm_kernel import rms_norm_kernel
+from tirx_sync.kernels import SymmetricMemory, all_reduce_bytes
+from tirx_sync.kernels.collectives import calls as _collective
+from tirx_sync.kernels.collectives.flat_kernel import flat_kernel
+from tirx_sync.kernels.collectives.gemm_all_reduce_kernel import gemm_all_reduce_kernel
+from tirx_sync.kernels.collectives.rms_norm_kernel import rms_norm_kernel
 
 pytestmark = pytest.mark.filterwarnings("error::tirx_sync.SyncWarning")
 

@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 
 from tirx_sync import sim
 from tirx_sync.kernels import gemm_sm100_plan
-from tirx_sync.kernels import gemv_kernel as gemv
+from tirx_sync.kernels.gemv import kernel as gemv
 
 SCHEDULES = 12
 

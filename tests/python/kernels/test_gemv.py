@@ -8,8 +8,8 @@ import torch
 import tirx_sync
 from tirx_sync import sim
 from tirx_sync.arch import Arch
-from tirx_sync.kernels import gemv_kernel as gemv
 from tirx_sync.kernels import splitk_gemv
+from tirx_sync.kernels.gemv import kernel as gemv
 
 on_gpu = pytest.mark.requires_gpu("sm_80")
 

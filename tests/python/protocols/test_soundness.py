@@ -15,7 +15,7 @@ from tvm import tirx
 import tirx_sync
 from support import protocol_workloads as workloads
 from tirx_sync.compiler import source_lines
-from tirx_sync.sim import verification
+from tirx_sync.sim.search import verification
 
 EXHAUSTIVE = bool(os.environ.get("TIRX_SYNC_EXHAUSTIVE"))
 SCHEDULES = 200

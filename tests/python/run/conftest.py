@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tirx_sync import SyncError
-from tirx_sync.sim import emulation
+from tirx_sync.sim.emulation import process as emulation
 
 
 @pytest.fixture

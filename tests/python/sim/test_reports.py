@@ -8,7 +8,7 @@ from tvm.script import tirx as T
 
 from support.small_kernels import errors, ints, launch, ptx
 from tirx_sync import SyncError, SyncWarning, sim
-from tirx_sync.sim.system import System
+from tirx_sync.sim.core.system import System
 
 
 def collide(**options):

@@ -45,7 +45,7 @@ def test_every_rank_hears_of_the_fault_that_dropped_its_launch():
 
 
 def test_a_rank_that_never_launches_is_a_deadlock(monkeypatch):
-    monkeypatch.setattr("tirx_sync.sim.callers.PATIENCE", 0.1)
+    monkeypatch.setattr("tirx_sync.sim.core.callers.PATIENCE", 0.1)
     machine, count = sim.Machine(2), ints(1)
 
     def rank(gpu):

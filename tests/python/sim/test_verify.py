@@ -5,7 +5,7 @@ import pytest
 
 from support.snippet import CLUSTER_SYNC, only, repeat, source, wait
 from tirx_sync import SyncError, sim
-from tirx_sync.sim import verification
+from tirx_sync.sim.search import verification
 
 TICKET = "atom.add.u32 %result, [%memory], 1;"
 SIGNAL = "red.release.gpu.add.u32 [%memory+8], 1;"

@@ -13,7 +13,7 @@ from oracle.outcomes import Outcome, executions, has_load_buffering
 from oracle.simulate import Launcher
 from support.snippet import only, source, wait
 from tirx_sync import sim
-from tirx_sync.sim import verification
+from tirx_sync.sim.search import verification
 
 SCALE = 30 if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else 1
 REMARKS = "the result depends on the schedule", "findings of lost-signal were ignored"

@@ -6,7 +6,7 @@ from unittest import mock
 
 import tirx_sync
 from tirx_sync import sim
-from tirx_sync.sim import verification
+from tirx_sync.sim.search import verification
 
 SCHEDULES = 30
 SEARCHES = bool(os.environ.get("TIRX_SYNC_EXHAUSTIVE"))

@@ -1,0 +1,82 @@
+"""The compiled parts: the core, and the shim that faces TVM's runtime."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from ... import rules
+from ...diagnostics import Finding, Location, SyncError
+
+
+def _load(name: str) -> Any:
+    # An editable install keeps the libraries apart from the sources, in a second folder.
+    package = importlib.import_module(__name__.partition(".")[0])
+    for folder in package.__path__:
+        if (path := Path(folder, "sim", "lib", f"lib{name}.so")).is_file():
+            return tvm_ffi.load_module(path)
+    raise RuntimeError(f"lib{name}.so was not built; reinstall tirx-sync with a C++20 compiler")
+
+
+@functools.cache
+def core() -> Any:
+    return _load("tirx_sync_sim")
+
+
+@functools.cache
+def shim() -> Any:
+    importlib.import_module("tvm")  # It loads the runtime library that the shim links to.
+    return _load("tirx_sync_shim")
+
+
+def to_finding(fields: Sequence[Any], seed: int | None = None) -> Finding:
+    rule, downgraded, message, file, line, fix, *_ = fields
+    return rules.finding(
+        str(rule),
+        bytes(message).decode(errors="backslashreplace"),
+        Location(os.fsdecode(bytes(file)), line) if file else None,
+        fix=str(fix),
+        downgraded=downgraded,
+        seed=seed,
+    )
+
+
+def unwrap(attempt: Sequence[Any]) -> Any:
+    """The result of a core function that returns either that or a fault."""
+    result, fault = attempt
+    if fault is not None:
+        raise SyncError(to_finding(fault))
+    return result
+
+
+@tvm_ffi.register_error("tirx_sync.sim.Carried")
+class _Carried(Exception):
+    """Crosses C++ in place of an exception, of which tvm-ffi would keep only the text."""
+
+    held = threading.local()
+
+    def __new__(cls, *args: Any) -> Any:
+        # tvm-ffi builds the exception anew on the far side, and so gets the original.
+        return vars(cls.held).pop("error", None) or super().__new__(cls, *args)
+
+
+def callback(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, for C++ to call. What it raises reaches the Python caller unchanged."""
+
+    def call(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except BaseException as error:
+            vars(_Carried.held).clear()
+            carrier = _Carried(f"{type(error).__name__}: {error}")
+            _Carried.held.error = error
+            raise carrier from None
+
+    return call

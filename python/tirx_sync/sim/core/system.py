@@ -1,0 +1,410 @@
+"""The core's machine: memory, queues of launches, and the run that empties them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from ... import diagnostics, rules
+from ...diagnostics import Finding, Location, SyncError
+from ..report import Report
+from ..trace import Site, Timeline
+from . import daemons, host_access, seeds
+from .arrays import HostArray, Region
+from .callers import Callers
+from .mappings import Mappings
+from .native import callback, core, to_finding, unwrap
+from .program import Program
+
+Extent = int | Sequence[int]
+Launches = tuple[int, ...]
+"""An event: the ids of the launches that it follows."""
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+MAX_STEPS = 500_000_000
+MAX_MEMORY = 8 << 30
+_STALE_READS = 2  # How many a failure names.
+_TRAP_OUTPUT = 2000  # Characters of printed text that a trap's finding quotes.
+
+
+def check_integer(name: str, value: object, low: int, high: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{name} must be in {low}..{high}, got {value}")
+    return int(value)
+
+
+def _three(name: str, extent: Extent) -> list[int]:
+    sizes: list[Any] = (
+        [*cast(Any, extent)] if isinstance(extent, Sequence) or np.ndim(extent) else [extent]
+    )
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"{name} must have 1 to 3 dimensions, got {extent!r}")
+    return [check_integer(name, size, 1, 2**31 - 1) for size in (*sizes, 1, 1)[:3]]
+
+
+@dataclass(frozen=True)
+class LaunchShape:
+    grid: Extent
+    block: Extent
+    cluster: Extent | None = None
+    smem: int = 0
+    cooperative: bool = False
+    dependent: bool = False
+
+
+def _locked(method: _Method) -> _Method:
+    """The core runs without the GIL, and is not safe for two threads at once."""
+
+    @functools.wraps(method)
+    def call(self: System, *args: Any, **keywords: Any) -> Any:
+        with self.lock:
+            return method(self, *args, **keywords)
+
+    return cast(_Method, call)
+
+
+class System:
+    """Stream ``g``, for each GPU ``g``, is that GPU's default stream. Any thread may call.
+
+    ``progress`` is given a line of text every few seconds of a long run.
+    """
+
+    def __init__(
+        self,
+        gpus: int = 1,
+        *,
+        seed: int = 0,
+        detect: bool = True,
+        sm_count: int | None = None,
+        resident_ctas: int | None = None,
+        max_steps: int = MAX_STEPS,
+        max_memory: int = MAX_MEMORY,
+        ignore: str | Iterable[str] | None = None,
+        progress: Callable[[str], object] | None = None,
+    ) -> None:
+        self.gpus = check_integer("gpus", gpus, 1, 64)
+        recording = seeds.decode(seed)
+        drawn = check_integer("seed", seed, 0, 2**63 - 1) if recording is None else 1
+        self.seed = drawn if recording is None else seeds.RecordedSeed(seed)
+        self.ignored: set[str] = set()  # The rules whose findings were dropped.
+        self._ignore = rules.validate(ignore)
+        self.handle = core().new_machine(
+            drawn,
+            self.gpus,
+            0 if sm_count is None else check_integer("sm_count", sm_count, 1, 1024),
+            0 if resident_ctas is None else check_integer("resident_ctas", resident_ctas, 1, 2**16),
+            check_integer("max_steps", max_steps, 1, 2**63 - 1),
+            check_integer("max_memory", max_memory, 1, 2**63 - 1),
+        )
+        # At exit, a daemon thread may still be running the machine.
+        weakref.finalize(self, core().free_machine, self.handle).atexit = False
+        self._detect = detect
+        if detect:
+            core().detect_races(self.handle)
+        if recording is not None:
+            core().replay(self.handle, recording)
+        self.callers = Callers()
+        self.lock = self.callers.lock
+        self.launches = 0
+        self.on_map: Callable[[HostArray, str], object] = lambda array, name: None
+        self._progress = progress
+        self._mappings = Mappings(self.handle)
+        self._named: set[Region] = set()
+        self._empty: dict[str, int] = {}
+        self._stream_gpus = list(range(self.gpus))
+        self._freed: list[int] = []
+        self._notes: list[str] = []
+        self._stale_reads: list[str] = []
+        self._has_history = False  # Whether launches have run that the host has not waited for.
+        self._steps = 0
+
+    @_locked
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        core().reseed(self.handle, seed)
+
+    @_locked
+    def map(self, array: HostArray, name: str, gpu: int, *, keep: bool = True) -> int:
+        """The device address of ``array``.
+
+        With ``keep``, the array stays for as long as the system does, and findings call it
+        ``name``. Without, it is held until no launch is queued, and ``enqueue`` takes its name.
+        """
+        self.on_map(array, name)
+        if array.nbytes == 0:
+            if name not in self._empty:
+                self._empty[name] = self.attach(name, gpu, 0, 0)
+            return self._empty[name]
+        address = self._mappings.place(array, name, gpu, keep=keep)
+        if self._mappings.merged and self._has_history:
+            self._notes.append(
+                f"{name} overlaps memory that earlier launches reached through another object, "
+                "and their races with later launches are not seen"
+            )
+        self._mappings.merged = False
+        if keep and (region := Region.of(array, name, address)) not in self._named:
+            self._named.add(region)
+            core().name_arrays(self.handle, [region], 0)
+        return address
+
+    @_locked
+    def attach(
+        self,
+        name: str,
+        gpu: int,
+        host: int,
+        nbytes: int,
+        *,
+        read_only: bool = False,
+        poisoned: bool = False,
+    ) -> int:
+        """A new buffer over host memory, which the caller keeps in place until it frees that.
+
+        ``poisoned`` says that the memory holds poison, which nothing has written over.
+        """
+        return unwrap(core().map_buffer(self.handle, name, gpu, host, nbytes, read_only, poisoned))
+
+    @_locked
+    def map_multicast(self, name: str, nbytes: int, replicas: Sequence[int]) -> int:
+        return unwrap(core().map_multicast(self.handle, name, nbytes, list(replicas)))
+
+    @_locked
+    def allocate(self, name: str, gpu: int, nbytes: int) -> int:
+        return unwrap(core().allocate(self.handle, name, gpu, nbytes))
+
+    @_locked
+    def free(self, address: int, *, now: bool = False) -> None:
+        """Free a buffer once no launch is queued, or ``now``."""
+        if now or self.done():
+            core().free(self.handle, address)
+        else:
+            self._freed.append(address)
+
+    @_locked
+    def host_address(self, address: int, nbytes: int, *, write: bool) -> int:
+        return unwrap(core().host_address(self.handle, address, nbytes, write))
+
+    @_locked
+    def gpu_of(self, address: int) -> int:
+        return core().gpu_of(self.handle, address)
+
+    @_locked
+    def new_stream(self, gpu: int = 0) -> int:
+        self._stream_gpus.append(gpu)
+        return len(self._stream_gpus) - 1
+
+    @_locked
+    def record(self, stream: int | None = None) -> Launches:
+        """An event that follows all that is so far in ``stream``, or in any."""
+        return tuple(core().record(self.handle, stream))
+
+    @_locked
+    def wait(self, stream: int, event: Launches) -> None:
+        core().wait(self.handle, stream, event)
+
+    @_locked
+    def done(self, event: Launches | None = None) -> bool:
+        """Whether the launches of ``event``, or all launches, have ended."""
+        return core().have_ended(self.handle, event)
+
+    @_locked
+    def enqueue(
+        self,
+        program: Program,
+        kernel: str,
+        gpu: int,
+        shape: LaunchShape,
+        args: Sequence[bytes],
+        stream: int | None = None,
+        names: Sequence[Region] = (),
+    ) -> None:
+        """Queue a kernel on a stream of ``gpu``. Its findings call arrays by ``names``."""
+        extents = _three("grid", shape.grid) + _three("block", shape.block)
+        if shape.cluster is not None:
+            extents += _three("cluster", shape.cluster)
+        smem = check_integer("smem", shape.smem, 0, 2**31 - 1)
+        stream = gpu if stream is None else stream
+        config = (gpu, extents, smem, bool(shape.cooperative), stream, bool(shape.dependent))
+        launch = unwrap(core().enqueue(self.handle, program.handle, kernel, *config, list(args)))
+        if names:
+            core().name_arrays(self.handle, names, launch)
+        if self._detect and (note := program.notes.get(kernel)) and note not in self._notes:
+            self._notes.append(note)
+        self.launches += 1
+        self.callers.launched(stream, launch)
+
+    def touch(
+        self,
+        stream: int,
+        label: str,
+        location: Location | None,
+        reads: Sequence[host_access.Range],
+        writes: Sequence[host_access.Range],
+    ) -> None:
+        """Queue the accesses of an operation that the host computes. No byte changes."""
+        code, argument = host_access.kernel(label, location, reads, writes)
+        gpu = self._stream_gpus[stream]
+        self.enqueue(code, code.kernels[0], gpu, LaunchShape(1, 1), [argument], stream)
+
+    @daemons.delaying_exit()
+    @_locked
+    def run(
+        self, until: Launches | None = None, *, order: bool = True
+    ) -> tuple[Report, Finding | None]:
+        """Run until an event has happened, or every queued launch has ended.
+
+        With ``order`` the host has waited for that, and so all later launches follow it. A fault
+        that stops the run drops every launch. It is returned, and ends the report's findings.
+        """
+        try:
+            stopped_by = self._advance(self.record() if until is None else until, order)
+        except BaseException:
+            self._abort()
+            self._take_results(None)
+            raise
+        return self._take_results(stopped_by)
+
+    def synchronize(self, until: Launches | None = None, *, strict: bool) -> Report:
+        """``run``, then print what the kernels printed, and raise or warn of what was found."""
+        report, fault = self.run(until)
+        sys.stdout.write(report.output)
+        errors = []
+        for finding in report.findings:
+            if finding is fault or (strict and finding.severity == "error"):
+                errors.append(finding)
+            else:
+                diagnostics.report([finding], strict=False)
+        if errors:
+            raise SyncError(*errors, report=report)
+        return report
+
+    def blame_stale_reads(self, failure: Finding) -> Finding:
+        """``failure``, with the latest loads of old values that may have caused it."""
+        if not self._stale_reads:
+            return failure
+        lines = [
+            failure.message,
+            *self._stale_reads,
+            "The PTX memory model allows such a read, though hardware may show it rarely.",
+        ]
+        return dataclasses.replace(failure, message="\n  ".join(lines))
+
+    def _advance(self, until: Launches, order: bool) -> _Result | None:
+        while True:
+            if fault := self.callers.take_fault():
+                return _Result(fault)
+            if stopped_by := self._run_core(until):
+                if stopped_by.finding.rule == "deadlock" and (later := self._await_peers(until)):
+                    until = later
+                    continue
+                self.callers.stop(stopped_by.finding, self.done)
+                self._abort()
+                return stopped_by
+            self._has_history = not (order and core().wait_on_host(self.handle, until))
+            return None
+
+    def _run_core(self, until: Launches) -> _Result | None:
+        if moved := self._mappings.take_moved():
+            message = f"the storage of {', '.join(moved)} moved while the machine held its address"
+            fix = "resize or share a tensor before its launch, or after synchronize()"
+            return _Result(rules.finding("invalid-launch", message, fix=fix))
+        thread, progress = threading.current_thread(), self._progress
+
+        def show(text: bytes) -> None:
+            daemons.leave_if_exiting()
+            if progress:
+                progress(_decode(text))
+
+        poll = callback(show) if progress or thread.daemon else None
+        fields = core().run(self.handle, until, poll, thread is threading.main_thread())
+        return fields and self._result(fields)
+
+    def _await_peers(self, until: Launches) -> Launches | None:
+        """Kernels are stuck. If another thread may yet launch their peers, what to run next."""
+        if core().busy_gpus(self.handle) == self.gpus:
+            return None
+        own, launches = self.callers.own_launches(), self.launches
+        me = threading.current_thread()
+
+        def holds_up_another() -> bool:  # Which is a round ahead, and needs this one's next launch.
+            return bool(own) and self.done(own) and self.callers.another_waits(me)
+
+        if not self.callers.wait(
+            lambda: self.launches != launches or self.done(until) or holds_up_another()
+        ):
+            return None
+        return own if holds_up_another() else until
+
+    def _abort(self) -> None:
+        core().abort(self.handle)
+        self._has_history = False
+
+    def _result(self, fields: Sequence[Any]) -> _Result:
+        finding = to_finding(fields, self.seed)
+        site = Site(*fields[6]) if fields[6] else None
+        return _Result(finding, site, fields[7] or finding.rule in self._ignore)
+
+    def _take_results(self, stopped_by: _Result | None) -> tuple[Report, Finding | None]:
+        flagged, notes, printed, steps = core().take_results(self.handle)
+        steps, self._steps = steps - self._steps, steps
+        output = _decode(printed)
+        results = [self._result(fields) for fields in flagged]
+        notes, self._notes = [*map(_decode, notes), *self._notes], []
+        if ignored := sorted({result.finding.rule for result in results if result.ignored}):
+            self.ignored.update(ignored)
+            notes.append(f"findings of {', '.join(ignored)} were ignored")
+        if self._detect:
+            stale = [*map(_decode, core().take_stale_reads(self.handle)), *self._stale_reads]
+            self._stale_reads = list(dict.fromkeys(stale))[:_STALE_READS]
+        else:
+            notes.append(
+                "detect=False: races, reads of poison and buffer extents were not checked, "
+                "and every load saw the newest value"
+            )
+        shown = [(result.finding, result.site) for result in results if not result.ignored]
+        fault = None
+        if stopped_by:
+            fault = self.blame_stale_reads(stopped_by.explain(output))
+            self._stale_reads = []
+            shown.append((fault, stopped_by.site))
+        timeline = None
+        if self._detect:
+            spans, names, dropped = core().take_timeline(self.handle)
+            timeline = Timeline(bytes(spans), names, dropped, self._steps, shown)
+        if self.done():
+            self._mappings.let_go(idle=not self._has_history)
+            self.callers.forget_finished()
+            while self._freed:
+                self.free(self._freed.pop())
+        return Report([finding for finding, _ in shown], output, steps, timeline, notes), fault
+
+
+@dataclass(frozen=True)
+class _Result:
+    finding: Finding
+    site: Site | None = None
+    ignored: bool = False
+
+    def explain(self, output: str) -> Finding:
+        """The finding of a fault that has stopped the run."""
+        message = self.finding.message
+        if self.finding.rule == "trap" and output:
+            message += f", having printed:\n{output[-_TRAP_OUTPUT:].rstrip()}"
+        if self.ignored:
+            message += " (this stops the run, so it cannot be ignored)"
+        return dataclasses.replace(self.finding, message=message)
+
+
+def _decode(text: Any) -> str:
+    return bytes(text).decode(errors="backslashreplace")

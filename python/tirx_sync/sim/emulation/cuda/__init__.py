@@ -1,0 +1,1 @@
+"""CUDA's own interfaces on a simulated GPU."""

@@ -1,0 +1,1 @@
+"""Triton and Gluon on a simulated GPU."""

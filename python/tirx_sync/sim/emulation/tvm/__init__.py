@@ -1,0 +1,1 @@
+"""TVM's runtime on a simulated GPU."""

@@ -1,0 +1,1 @@
+"""TVM's host code, and the names that a TIRx source gives."""

@@ -1,0 +1,1 @@
+"""Many executions of one scenario: sampled by ``explore``, and enumerated by ``verify``."""
