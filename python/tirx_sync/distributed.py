@@ -4,8 +4,9 @@ On one host they are this package's kernels, over torch's symmetric memory. A gr
 goes through its own backend. Either way no process group is created, so that ranks outside a group
 never have to take part.
 
-Every rank makes the same calls in the same order. A call runs on the current stream and records no
-gradient. A group's first call allocates its memory; later ones can be captured in a CUDA graph.
+Every rank makes the same calls in the same order. A call runs on the current stream, and a
+backward pass through it raises. A group's first call allocates its memory; later ones can be
+captured in a CUDA graph.
 """
 
 from __future__ import annotations
@@ -297,6 +298,7 @@ def _run(name: str, group: dist.ProcessGroup | None, *tensors: Any, **options: A
     dense = [tensor.detach().contiguous() for tensor in tensors]
     route.run(name, *dense, **options)
     written = 2 if name == "all_reduce_rms_norm" else 1
+    _ops.wrote(*tensors[:written])
     for tensor, result in zip(tensors[:written], dense, strict=False):
         if not tensor.is_contiguous():
             tensor.detach().copy_(result)

@@ -153,6 +153,7 @@ def _all_reduce(tensor: Any, memory: SymmetricMemory, *, algorithm: Any = None) 
     algorithm = call.choose(data.nbytes, algorithm)
     size = data.nbytes if algorithm == "one_shot" else -(-data.nbytes // (16 * memory.world)) * 16
     kernel = flat_kernel(call.name, dtype, memory.world, algorithm)
+    _ops.wrote(tensor)
     call.launch(kernel, algorithm, (1, math.prod(tensor.shape)), data.view, data.view, size)
 
 
@@ -175,6 +176,7 @@ def _launch_on_parts(call: calls.Call, dtype: str, **whole_and_part: Any) -> Non
     algorithm = call.choose(part.nbytes)
     kernel = flat_kernel(call.name, dtype, call.memory.world, algorithm)
     length = math.prod(whole_and_part["tensor"].shape)
+    _ops.wrote(whole_and_part["out"])
     call.launch(kernel, algorithm, (1, length), whole.view, part.view, part.nbytes)
 
 
@@ -190,6 +192,7 @@ def _all_reduce_rms_norm(
     algorithm = call.choose(data[0].nbytes) if row_fits else "one_shot"
     shape = math.prod(x.shape[:-1]), x.shape[-1]
     kernel = rms_norm_kernel(dtype, memory.world, algorithm)
+    _ops.wrote(x, residual)
     call.launch(kernel, algorithm, shape, *(each.view for each in data), float(eps))
 
 

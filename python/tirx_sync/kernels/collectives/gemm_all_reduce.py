@@ -59,6 +59,7 @@ def _run(A: Any, B: Any, memory: SymmetricMemory, out: Any = None) -> torch.Tens
     _checks.check_apart(C, A, B)
     if not TCGEN05.on(Arch.parse(memory.arch)):
         raise ValueError(f"gemm_all_reduce needs {TCGEN05}, and the GPUs are {memory.arch}")
+    _ops.wrote(out)
     m, n = C.shape
     if m == 0 or n == 0:  # The ranks still compare their calls.
         kernel = flat_kernel("all_reduce", call.dtype, memory.world, "one_shot")

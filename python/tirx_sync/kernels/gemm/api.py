@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,8 @@ def gemm_sm100(
 ) -> torch.Tensor:
     """``A @ B.T`` on Blackwell, accumulated in float32, with the same bits on every run.
 
-    It runs on the current stream and can be captured in a CUDA graph. It records no gradient.
+    It runs on the current stream and can be captured in a CUDA graph. Its backward pass is
+    made of torch's products.
 
     Parameters
     ----------
@@ -73,7 +75,10 @@ def gemm_sm100(
     }
     if machine is None and _ops.traced(A, B, out):
         return _ops.call_with_out("gemm_sm100", (A, B), out, **options)
-    return _run(A, B, out, machine=machine, **options)
+    run = functools.partial(_run, A, B, out, machine=machine, **options)
+    if out is None:
+        return _ops.differentiate("gemm_sm100", run, (A, B))
+    return _ops.differentiate("gemm_sm100_out", run, (A, B, out), out)
 
 
 def _run(
@@ -103,6 +108,7 @@ def _run(
         raise ValueError(f"gemm_sm100 needs {TCGEN05}, and {C.device} is {arch}")
     if 0 in (*A.shape, *B.shape):
         return C.zero_()
+    _ops.wrote(out)
     func, args = _plan(A, B, C, split_k, cta_group, tile_n, sm_count)
     if machine is not None:
         machine.launch(func, *args)
@@ -274,6 +280,12 @@ def _ceil(total: int, size: int) -> int:
     return -(-total // size)
 
 
+def _gradient(grad: torch.Tensor, A: torch.Tensor, B: torch.Tensor) -> list[torch.Tensor]:
+    if grad.dtype != A.dtype:
+        return [each.to(A.dtype) for each in _gradient(grad.float(), A.float(), B.float())]
+    return [grad @ B, grad.T @ A]
+
+
 _ops.define_with_out(
     "gemm_sm100",
     "Tensor A, Tensor B",
@@ -281,4 +293,5 @@ _ops.define_with_out(
     checked_result,
     "ScalarType? out_dtype=None, int split_k=1, int? cta_group=None, int? tile_n=None, "
     "int? sm_count=None",
+    gradient=_gradient,
 )

@@ -24,7 +24,7 @@ _plans: dict[tuple[Any, ...], tuple[Callable[..., None], int]] = {}
 def splitk_gemv(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
     """``W @ x`` in bfloat16, accumulated in float32, with the same bits on every run.
 
-    It runs on the current stream and can be captured in a CUDA graph. It records no gradient.
+    It runs on the current stream and can be captured in a CUDA graph.
 
     Parameters
     ----------
@@ -67,6 +67,7 @@ def _run(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> t
         out = W.new_empty(shape[0])
     else:
         _checks.check_apart(out, W, x)
+        _ops.wrote(out)
     launch, splits = plan
     state = _torch.launch_state("splitk_gemv", gemv_kernel.STATE_WORDS, device)
     launch(dense_W, dense_x, out, state, splits)
@@ -95,4 +96,8 @@ def _fake(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> 
     return W.new_empty(W.shape[0])
 
 
-_ops.define_with_out("splitk_gemv", "Tensor W, Tensor x", _run, _fake)
+def _gradient(grad: torch.Tensor, W: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
+    return [grad.outer(x), grad @ W]
+
+
+_ops.define_with_out("splitk_gemv", "Tensor W, Tensor x", _run, _fake, gradient=_gradient)
