@@ -219,8 +219,8 @@ uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, Acces
   }
   machine.observers.Notify(&Observer::OnAccess,
                            {agent, ref, size, kind, order, static_cast<const uint8_t*>(value)});
-  uint8_t* stand_in = order.sem == Sem::kWeak ? nullptr : machine.observers.TakeStandIn();
-  return stand_in ? stand_in : ref.storage();
+  uint8_t* stale_bytes = order.sem == Sem::kWeak ? nullptr : machine.observers.TakeStaleBytes();
+  return stale_bytes ? stale_bytes : ref.storage();
 }
 
 [[gnu::flatten]] uint8_t* detail::Access(const Agent& agent, Space space, uint64_t address,

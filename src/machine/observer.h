@@ -115,7 +115,7 @@ class Observer {
   virtual void OnTensorAlloc(const TensorAllocEvent&) {}
   // Asked after a strong access: other bytes to take the place of memory's, or null. They are an
   // older value for a load to return, or room for a store that a newer one has overwritten.
-  virtual uint8_t* TakeStandIn() { return nullptr; }
+  virtual uint8_t* TakeStaleBytes() { return nullptr; }
   // The host memory that it holds, which counts toward `MachineConfig::max_memory`.
   virtual uint64_t bytes() const { return 0; }
 };
@@ -141,9 +141,9 @@ class Observers {
     return total;
   }
 
-  uint8_t* TakeStandIn() const {
+  uint8_t* TakeStaleBytes() const {
     for (Observer* observer : all_) {
-      if (uint8_t* bytes = observer->TakeStandIn()) return bytes;
+      if (uint8_t* bytes = observer->TakeStaleBytes()) return bytes;
     }
     return nullptr;
   }

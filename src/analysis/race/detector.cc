@@ -15,28 +15,28 @@ Strand StrandOf(AsyncKind kind) {
     case AsyncKind::kBulkGroup: return Strand::kBulkWrite;
     case AsyncKind::kWgmma:     return Strand::kWgmma;
     case AsyncKind::kTensor:    return Strand::kTensor;
-    default:                    return Strand::kAlone;
+    default:                    return Strand::kIndependent;
       // clang-format on
   }
 }
 
 // Sends each event to the part that it concerns.
-class Dispatcher : public Detector {
+class RaceDetector : public Detector {
  public:
-  explicit Dispatcher(Machine& machine) : machine_(machine) {}
-  ~Dispatcher() override { Forget(); }
+  explicit RaceDetector(Machine& machine) : machine_(machine) {}
+  ~RaceDetector() override { Forget(); }
 
   uint64_t bytes() const override { return std::max<int64_t>(bytes_, 0); }
-  uint8_t* TakeStandIn() override { return parts_->accesses.TakeStandIn(); }
+  uint8_t* TakeStaleBytes() override { return parts_->accesses.TakeStaleBytes(); }
   std::vector<std::string> TakeStaleReads() override { return stale_.Take(); }
 
   void OnLaunchBegin(Launch& launch) override {
     if (!parts_) parts_.emplace(machine_, written_, stale_);
-    World& world = Next();
+    World& world = Settled();
     world.weak_memory = machine_.config.seed != 0 || machine_.strategy->exhaustive();
     world.Begin(launch);
   }
-  void OnLaunchEnd(Launch& launch) override { Next().End(launch); }
+  void OnLaunchEnd(Launch& launch) override { Settled().End(launch); }
 
   // The host has waited for every GPU, so all that happened precedes all that will.
   void OnIdle() override {
@@ -44,16 +44,16 @@ class Dispatcher : public Detector {
     Forget();
   }
 
-  void OnCtaStart(Cta& cta) override { Next().Start(cta); }
+  void OnCtaStart(Cta& cta) override { Settled().Start(cta); }
   void OnThreadExit(Warp& warp, Mask lanes, const Inst&) override {
-    Next().Of(warp).exited |= lanes;
+    Settled().Of(warp).exited |= lanes;
   }
   void OnCtaExit(Cta& cta) override {
-    World& world = Next();
+    World& world = Settled();
     world.CheckExit(world.Of(cta));
   }
   void OnCtaRetire(Cta& cta) override {
-    World& world = Next();
+    World& world = Settled();
     world.Retire(cta);
     world.SweepIfDue();
   }
@@ -62,15 +62,15 @@ class Dispatcher : public Detector {
     const Space space = event.ref.space;
     if (space == Space::kLocal || space == Space::kParam) return;
     parts_->mbarriers.Close();
-    if (event.agent.inst.traits.role == Role::kTensorAlloc) BeforeAddressStore(Next(), event);
-    if (event.order.proxy == Proxy::kTensorMap) maps_.OnRead(Next(), event);
+    if (event.agent.inst.traits.role == Role::kTensorAlloc) BeforeAddressStore(Settled(), event);
+    if (event.order.proxy == Proxy::kTensorMap) maps_.OnRead(Settled(), event);
     if (parts_->accesses.OnAccess(event) && space == Space::kShared)
       parts_->mbarriers.OnAccess(event);
     if (++accesses_ % kAccessesPerCount == 0) CountBytes();
   }
 
   void OnFence(const FenceEvent& event) override {
-    World& world = Next();
+    World& world = Settled();
     WarpState& warp = world.Of(event.warp);
     switch (event.kind) {
       case FenceKind::kProxy:
@@ -106,10 +106,10 @@ class Dispatcher : public Detector {
     }
   }
 
-  void OnBarrier(const BarrierEvent& event) override { race::OnBarrier(Next(), event); }
+  void OnBarrier(const BarrierEvent& event) override { race::OnBarrier(Settled(), event); }
 
   void OnGroup(const GroupEvent& event) override {
-    World& world = Next();
+    World& world = Settled();
     WarpState& warp = world.Of(event.warp);
     if (event.kind == GroupEvent::kCommit) return warp.Commit(event);
     warp.Wait(event, world.Of(event.issuer), [&](Epoch work, Mask lanes) {
@@ -128,14 +128,14 @@ class Dispatcher : public Detector {
   }
 
   void OnAsyncIssue(const AsyncOp& op) override {
-    World& world = Next();
+    World& world = Settled();
     WarpState& warp = world.Of(op.warp);
     const Strand strand = StrandOf(op.kind);
     // Taking an actor may advance the warp's time, so it comes first.
-    const bool is_bulk = strand == Strand::kBulkWrite || strand == Strand::kAlone;
+    const bool is_bulk = strand == Strand::kBulkWrite || strand == Strand::kIndependent;
     const Actor bulk_reads = is_bulk ? warp.ActorOf(Strand::kBulkRead) : 0;
     const Actor actor =
-        strand == Strand::kAlone ? world.actors.Take(warp.time) : warp.ActorOf(strand);
+        strand == Strand::kIndependent ? world.actors.Take(warp.time) : warp.ActorOf(strand);
     const Time time = warp.Tick().time;
     OpState state{&warp, strand, {actor, time}, {}, warp.execution, warp.after_fence};
     for (const LaneGroup& group : warp.groups) {
@@ -150,14 +150,15 @@ class Dispatcher : public Detector {
   }
 
   void OnAsyncComplete(const AsyncOp& op) override {
-    World& world = Next();
+    World& world = Settled();
     const OpState& state = world.ops.at(&op);
-    if (state.strand == Strand::kAlone) world.actors.Retire(state.epoch.actor, state.epoch.time);
+    if (state.strand == Strand::kIndependent)
+      world.actors.Retire(state.epoch.actor, state.epoch.time);
     world.ops.erase(&op);
   }
 
   void OnTensorAlloc(const TensorAllocEvent& event) override {
-    race::OnTensorAlloc(Next(), parts_->accesses, event);
+    race::OnTensorAlloc(Settled(), parts_->accesses, event);
   }
 
  private:
@@ -172,7 +173,7 @@ class Dispatcher : public Detector {
   };
 
   // The world, once the lanes of the last instruction are accounted for.
-  World& Next() {
+  World& Settled() {
     parts_->accesses.Close();
     parts_->mbarriers.Close();
     return parts_->world;
@@ -223,7 +224,7 @@ class Dispatcher : public Detector {
 }  // namespace
 
 std::unique_ptr<Detector> MakeDetector(Machine& machine) {
-  return std::make_unique<Dispatcher>(machine);
+  return std::make_unique<RaceDetector>(machine);
 }
 
 }  // namespace sim::race

@@ -69,8 +69,8 @@ template <class Relate>
 LaneOrder ForAllLanes(const Current& now, Relate relate) {
   LaneOrder order = kEveryLane;
   for (const LaneGroup& group : now.groups) order = order & relate(group.past);
-  return now.record.collective && now.record.strand != Strand::kAlone ? LaneOrder{order.all}
-                                                                      : order;
+  return now.record.collective && now.record.strand != Strand::kIndependent ? LaneOrder{order.all}
+                                                                            : order;
 }
 
 // The lanes of `earlier` for which it holds in some lane of the warp that takes part in `now`.
@@ -79,7 +79,7 @@ Mask ForAnyLane(const Record& earlier, const Current& now, int lane, Relate rela
   Mask lanes = 0;
   for (const LaneGroup& group : now.groups) {
     const LaneOrder order = relate(group.past);
-    const bool whole_warp = now.record.collective && now.record.strand != Strand::kAlone;
+    const bool whole_warp = now.record.collective && now.record.strand != Strand::kIndependent;
     lanes |= order.all | (order.same & (whole_warp ? group.lanes : Bit(lane)));
   }
   return lanes && earlier.collective ? kAllLanes : lanes;

@@ -25,7 +25,7 @@ Event EventOf(const Record& record, Mask lanes) {
 
 WarpState& World::Of(const Warp& warp) {
   WarpState& state = *Of(warp.cta).warps[warp.index];
-  state.CatchUp();
+  state.FinishAcquire();
   return state;
 }
 
@@ -99,7 +99,7 @@ void World::Retire(Cta& cta) {
   for (auto& warp : state.warps) {
     // A launch's end follows all of its own events, so only what it acquired from others is new.
     if (launch.grid->overlapped) {
-      warp->CatchUp();
+      warp->FinishAcquire();
       for (const LaneGroup& group : warp->groups) launch.end.Join(group.past.common);
     }
     warp->Retire();

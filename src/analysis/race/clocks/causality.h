@@ -68,7 +68,8 @@ enum class Strand : uint8_t {
   kTensor,
   kTensorLoad,
   kTensorStore,
-  kAlone,  // An operation that signals an mbarrier, in no order with others. It has its own actor.
+  // An operation that signals an mbarrier, in no order with others. It has its own actor.
+  kIndependent,
 };
 constexpr int kLaneStrands = 4;  // Each lane waits for its own part of the first four.
 

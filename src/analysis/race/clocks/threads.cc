@@ -94,7 +94,7 @@ void WarpState::Publish(Epoch epoch, ExecutionOrder& into) const {
   into.executed.Raise(epoch);
 }
 
-void WarpState::Leave(Mask lanes, const Past& past) {
+void WarpState::LeaveBarrier(Mask lanes, const Past& past) {
   Update(lanes, [&](LaneGroup& group) {
     group.past = {past, {actor()}, {}, {}};
     group.past.own[kCausality][0] = ThreadPast::kNow;
@@ -168,12 +168,12 @@ void WarpState::AcquireLater(Observation observation) {
   const bool supersedes =
       deferred_.inst == observation.inst && deferred_.location == observation.location &&
       deferred_.head == observation.head && !(deferred_.lanes & ~observation.lanes);
-  if (!supersedes && behind()) Acquire(deferred_);
+  if (!supersedes && acquire_pending()) Acquire(deferred_);
   deferred_ = std::move(observation);
 }
 
-void WarpState::CatchUp() {
-  if (!behind()) return;
+void WarpState::FinishAcquire() {
+  if (!acquire_pending()) return;
   Acquire(std::exchange(deferred_, {}));
   Coalesce();
 }

@@ -72,7 +72,7 @@ class WarpState {
   void Publish(Mask lanes, Epoch epoch, Past& into) const;
   void Publish(Epoch epoch, ExecutionOrder& into) const;
   // `lanes` leave a barrier at which they arrived themselves, and so `past` contains their own.
-  void Leave(Mask lanes, const Past& past);
+  void LeaveBarrier(Mask lanes, const Past& past);
 
   // The patterns that a strong write by `group` at `epoch` ends.
   Release MakeRelease(const LaneGroup& group, Order order, Epoch epoch) const;
@@ -82,12 +82,12 @@ class WarpState {
   // ends the loop keeps the cost of a grid's barrier linear in the grid.
   void AcquireLater(Observation observation);
   // Must precede the warp's other events, unless they repeat the poll.
-  void CatchUp();
+  void FinishAcquire();
   bool Repeats(const Inst& inst, const uint8_t* storage) const {
     return deferred_.inst == &inst && deferred_.storage == storage;
   }
-  bool has_open_patterns() const { return behind() || !awaiting_acquire_.empty(); }
-  bool behind() const { return deferred_.inst != nullptr; }
+  bool has_open_patterns() const { return acquire_pending() || !awaiting_acquire_.empty(); }
+  bool acquire_pending() const { return deferred_.inst != nullptr; }
 
   // `sc_order` is what the fence.sc before this one have ordered, if loads can be stale.
   void MemoryFence(const FenceEvent& event, ByInstance<Clock>* sc_order);
@@ -128,7 +128,7 @@ class WarpState {
   void OrderScFence(const FenceEvent& event, Epoch epoch, ByInstance<Clock>& sc_order);
 
   Actors& actors_;
-  std::array<Actor, static_cast<int>(Strand::kAlone)> strands_{};
+  std::array<Actor, static_cast<int>(Strand::kIndependent)> strands_{};
   std::array<Vector<Committed>, 3> commits_;
   Observation deferred_;
   // By location. A strong read and a later acquire of one location are a pattern too.
@@ -142,8 +142,8 @@ struct OpState {
   Epoch epoch;
   Vector<LaneGroup> groups;
   ExecutionOrder execution, after_fence;
-  // An operation of `Strand::kAlone` has a lane for each CTA that it writes: that of its rank.
-  // These have been written and not yet signalled.
+  // An operation of `Strand::kIndependent` has a lane for each CTA that it writes: that of its
+  // rank. These have been written and not yet signalled.
   Mask unsignalled = 0;
 
   const LaneGroup& GroupOf(int lane) const;

@@ -19,7 +19,7 @@ bool HasLocation(const Current& now) {
 
 Mask LanesOf(const Record& record, const AccessEvent& event) {
   if (record.collective) return kAllLanes;
-  if (record.strand != Strand::kAlone) return Bit(event.agent.lane);
+  if (record.strand != Strand::kIndependent) return Bit(event.agent.lane);
   return Bit(event.ref.cta ? event.ref.cta->rank : 0);
 }
 
@@ -37,7 +37,7 @@ bool Accesses::OnAccess(const AccessEvent& event) {
   if (open.dropped & Bit(event.agent.lane)) return false;
   const Record& record = open.now.record;
 
-  if (record.strand == Strand::kAlone && open.now.op && record.writes())
+  if (record.strand == Strand::kIndependent && open.now.op && record.writes())
     open.now.op->unsignalled |= LanesOf(record, event);
   const uint64_t offset = ref.address - (ref.allocation ? ref.allocation->address : 0);
   world_.ShadowOf(ref).ForRange(offset, event.size,
@@ -58,7 +58,7 @@ Accesses::Open& Accesses::OpenFor(const AccessEvent& event) {
   const bool continues = same_issue(open);
   if (continues && open->lanes & Bit(agent.lane) && open->now.space == event.ref.space &&
       open->now.record.order.proxy == event.order.proxy && open->owner == event.ref.cta &&
-      !open->now.warp->behind()) {
+      !open->now.warp->acquire_pending()) {
     return *open;
   }
   if (!continues && !same_issue(other)) {
@@ -67,10 +67,10 @@ Accesses::Open& Accesses::OpenFor(const AccessEvent& event) {
   }
   const auto op = agent.op ? world_.ops.find(agent.op) : world_.ops.end();
   WarpState& warp = *world_.Of(agent.warp.cta).warps[agent.warp.index];
-  if (warp.behind()) {
+  if (warp.acquire_pending()) {
     if (agent.op || writes || !warp.Repeats(agent.inst, event.ref.storage())) {
       Close();
-      warp.CatchUp();
+      warp.FinishAcquire();
     } else if (open && open->lanes & Bit(agent.lane) && continues) {
       return *open;
     }
@@ -106,13 +106,13 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
         op->strand == Strand::kBulkWrite && !record.writes() ? Strand::kBulkRead : op->strand;
     record.epoch = {record.strand == op->strand ? op->epoch.actor : warp.ActorOf(record.strand),
                     op->epoch.time};
-    record.collective |= op->strand == Strand::kAlone && !record.writes();
+    record.collective |= op->strand == Strand::kIndependent && !record.writes();
     const uint64_t pipeline = agent.op->pipeline * 0x9E3779B97F4A7C15;
     record.detail =
         event.order.proxy == Proxy::kTensorMap ? warp.ActorOf(Strand::kBulkRead) : pipeline >> 32;
   } else if (record.remote && record.Is(Role::kTensorAlloc)) {
     // The store of a pair's address to the other CTA completes with that CTA's own alloc.
-    record.strand = Strand::kAlone;
+    record.strand = Strand::kIndependent;
     record.epoch.actor = world_.actors.Take(warp.time);
     record.epoch.time = warp.time;
     world_.Of(*event.ref.cta).peer_stores.push_back(record.epoch);

@@ -21,7 +21,7 @@ class Accesses {
   void Close() {
     if (open_[0] || open_[1]) CloseOpen();
   }
-  uint8_t* TakeStandIn() { return strong_.TakeStandIn(); }
+  uint8_t* TakeStaleBytes() { return strong_.TakeStaleBytes(); }
   // Notes what was written, before the shadows are dropped.
   void KeepWritten();
 

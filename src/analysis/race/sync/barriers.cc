@@ -60,7 +60,7 @@ void SynchronizeWarp(World& world, const BarrierEvent& event, const Source& sour
   LogFullBarrier(world, EdgeEnd::kSignal, source, event.lanes, object, 0);
   Past past;
   source.warp.Publish(event.lanes, source.warp.Tick(), past);
-  source.warp.Leave(event.lanes, past);
+  source.warp.LeaveBarrier(event.lanes, past);
   LogFullBarrier(world, EdgeEnd::kWait, source, event.lanes, object, 0);
 }
 
@@ -96,7 +96,7 @@ void OnCtaBarrier(World& world, const BarrierEvent& event, const Source& source)
       return;
     case BarrierEvent::kResume:
       state.unwaited &= ~bit;
-      warp.Leave(event.lanes, state.completed);
+      warp.LeaveBarrier(event.lanes, state.completed);
       warp.execution.Join(state.completed_execution);
       return LogFullBarrier(world, EdgeEnd::kWait, source, event.lanes, state.id, event.round);
   }

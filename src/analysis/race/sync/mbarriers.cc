@@ -173,7 +173,7 @@ void MBarriers::SignalFromWork(const MBarrierEvent& event, const Source& source,
                                MBarrierState& state) {
   OpState& op = *source.op;
   Mask lanes = event.lanes;
-  if (op.strand == Strand::kAlone) {
+  if (op.strand == Strand::kIndependent) {
     // A multicast writes and signals its receivers in the same order.
     lanes = op.unsignalled ? Bit(FirstLane(op.unsignalled)) : kAllLanes;
     op.unsignalled &= ~lanes;
@@ -198,7 +198,8 @@ void MBarriers::SignalFromWork(const MBarrierEvent& event, const Source& source,
   released.clocks[kCausality].Raise(op.epoch, lanes);
   sequence.execution.Join(op.execution);
   sequence.execution.executed.Raise({source.warp.actor(), op.epoch.time});
-  sequence.execution.executed.Raise(op.epoch, op.strand == Strand::kAlone ? kAllLanes : lanes);
+  sequence.execution.executed.Raise(op.epoch,
+                                    op.strand == Strand::kIndependent ? kAllLanes : lanes);
   world_.edges.Add(std::move(end));
 }
 

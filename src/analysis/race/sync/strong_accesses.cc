@@ -72,7 +72,7 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
   const bool written = conflicts.CheckCells(end) | conflicts.CheckLocations(end);
   if (depth) {
     stale_.Add(world_, open.now, event.agent.lane, event.ref, *WriteAt(*elements[0], depth - 1));
-    stand_in_ = bytes_.data();
+    stale_bytes_ = bytes_.data();
   }
   for (uint32_t i = 0; i < elements.size(); ++i) {
     Location& location = *elements[i];
@@ -288,7 +288,7 @@ void StrongAccesses::Finish() {
   if (observations_.size() == 1 && observations_[0].sequence) {
     warp_->AcquireLater(std::move(observations_[0]));
   } else if (!observations_.empty()) {
-    warp_->CatchUp();
+    warp_->FinishAcquire();
     for (const Observation& observation : observations_) warp_->Acquire(observation);
     warp_->Coalesce();
   }

@@ -17,7 +17,7 @@ class StrongAccesses {
   void Overwrite(Page& page, uint32_t begin, uint32_t end, const Record& write, bool changes);
   // Must follow the last lane of an instruction. Only now do its lanes acquire.
   void Finish();
-  uint8_t* TakeStandIn() { return std::exchange(stand_in_, nullptr); }
+  uint8_t* TakeStaleBytes() { return std::exchange(stale_bytes_, nullptr); }
 
  private:
   // How many writes back from the newest the access goes, the same for each element of a vector.
@@ -45,7 +45,7 @@ class StrongAccesses {
   uint32_t depth_ = 0;  // Of the last lane, and the lanes that know just what it does.
   Mask alike_ = 0;
   std::array<uint8_t, 32> bytes_;  // What a stale load returns, or a late store leaves.
-  uint8_t* stand_in_ = nullptr;
+  uint8_t* stale_bytes_ = nullptr;
 };
 
 }  // namespace sim::race
