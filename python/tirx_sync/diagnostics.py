@@ -7,8 +7,8 @@ import linecache
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -46,6 +46,13 @@ class Finding:
         What to change, if the message does not already say.
     seed
         For a finding of the simulator, the seed that replays it.
+    kind, fields
+        For a finding of the simulator, the data that its words are made of. A kind is the rule, or
+        ``rule/variant``. Both may change between releases.
+    survives_proof
+        Whether ``verify`` may still say "proved", if this is a warning or is ignored.
+    effects
+        The findings that follow from this one, and are not listed by themselves.
     """
 
     rule: str
@@ -54,6 +61,10 @@ class Finding:
     location: Location | None = None
     fix: str = ""
     seed: int | None = None
+    kind: str = field(default="", compare=False, repr=False)
+    fields: Mapping[str, int | str] = field(default_factory=dict, compare=False, repr=False)
+    survives_proof: bool = field(default=False, compare=False, repr=False)
+    effects: tuple[Finding, ...] = field(default=(), compare=False, repr=False)
 
     def __str__(self) -> str:
         lines = [f"{self.severity}: {self.message} [{self.rule}]"]
@@ -63,6 +74,9 @@ class Finding:
                 lines.append(f"    {source}")
         if self.fix:
             lines.append(f"  fix: {self.fix}")
+        if self.effects:
+            places = (f"{e.rule} at {e.location}" if e.location else e.rule for e in self.effects)
+            lines += [f"  leads to: {place}" for place in dict.fromkeys(places)]
         if self.seed is not None:
             lines.append(f"  replay: seed={self.seed}")
         return "\n".join(lines)

@@ -153,9 +153,12 @@ class ExtentCheck : public Observer {
     if (auto state = launches_.extract(&launch)) {
       for (const auto& [inst, visits] : state.mapped().visits) {
         if (!visits.overrun || visits.reported) continue;
-        launch.machine.notes.insert(Str(
-            Where(*inst), ": the extent of ", visits.overrun->buffer, " was not enforced, since ",
-            visits.excuse ? visits.excuse : "NVRTC may have moved an access out of a loop"));
+        launch.machine.AddNote(
+            {"note/extent-not-enforced",
+             {{"line", Where(*inst)},
+              {"buffer", visits.overrun->buffer},
+              {"reason",
+               visits.unsure ? visits.unsure : "NVRTC may have moved an access out of a loop"}}});
       }
     }
     last_ = {};
@@ -188,7 +191,7 @@ class ExtentCheck : public Observer {
     bool was_inside = false;          // With all the bytes of some access.
     std::optional<Overrun> straddle;  // Its first access that ran off a buffer's end.
     std::optional<Overrun> overrun;   // Its first access outside.
-    const char* excuse = nullptr;     // Why that may be no fault of its line.
+    const char* unsure = nullptr;     // Why that may be no fault of its line.
     uint64_t buffers = kAll;          // Those of its line that hold all of its accesses so far.
     uint64_t address = 0;             // Of the last of these.
   };
@@ -225,7 +228,7 @@ class ExtentCheck : public Observer {
     if (last_.inst != &agent.inst || last_.launch != &launch) last_ = Find(agent.inst, launch);
     if (!last_.reach || (ref.space != Space::kShared && ref.space != Space::kGlobal)) return;
     Visits& visits = *last_.visits;
-    if (visits.reported || visits.excuse) return;
+    if (visits.reported || visits.unsure) return;
     const std::vector<uint32_t>& buffers = reads ? last_.reach->reads : last_.reach->writes;
     uint64_t hits = Hits(buffers, ref, size);
     if (!hits && Nearest(buffers, kAll, ref, size)) {
@@ -248,11 +251,10 @@ class ExtentCheck : public Observer {
                : DescribeOverrun(buffers, hits, ref + (visits.address - ref.address), size);
     }
     if (!visits.overrun) return;
-    if (!visits.excuse) visits.excuse = Excuse(agent);
-    if (visits.excuse || !visits.certain) return;
+    if (!visits.unsure) visits.unsure = ReasonToDoubt(agent);
+    if (visits.unsure || !visits.certain) return;
     visits.reported = true;
-    Flag(agent, "out-of-bounds", visits.overrun->message,
-         "check the index, or declare the buffer with its full size");
+    Flag(agent, "out-of-bounds/extent", visits.overrun->message);
   }
 
   // A vector that NVRTC has made of two buffers' neighbouring elements has a fixed address. So one
@@ -282,11 +284,11 @@ class ExtentCheck : public Observer {
     }
     if (!visits.straddle || !(visits.was_inside || agent.op)) return;
     visits.overrun = visits.straddle;
-    if (reads && !agent.op) visits.excuse = "NVRTC may have widened a load";
+    if (reads && !agent.op) visits.unsure = "NVRTC may have widened a load";
   }
 
   // Why an access outside the buffers of its line may be no fault, or null.
-  const char* Excuse(const Agent& agent) {
+  const char* ReasonToDoubt(const Agent& agent) {
     if (agent.op) return "an asynchronous copy may span several buffers";
     const Kernel& kernel = *agent.warp.cta.launch.kernel;
     const auto [it, is_new] = dataflow_.try_emplace(&kernel);

@@ -12,8 +12,7 @@ bool WholeWarp(Warp& warp, const Inst& inst, Mask lanes, const char* rule) {
   if (!warp.Converge(inst, lanes)) return false;
   if (lanes != kAllLanes) {
     Fail({warp, FirstLane(lanes), inst}, rule,
-         Str("only lanes ", LaneList(lanes), " execute it, and it needs the whole warp"),
-         "guard it by warp, not by thread");
+         Str("only lanes ", LaneList(lanes), " execute it, and it needs the whole warp"));
   }
   return true;
 }
@@ -113,10 +112,9 @@ Receivers::Receivers(const Agent& agent, Cta& destination, size_t barrier_op, bo
   uint64_t mask = multicast ? warp.Get(ops[1], agent.lane) : Bit(destination.rank);
   uint32_t free_bit = pair ? 1 : 0;
   if (!multicast && (destination.rank | free_bit) != (barrier.cta->rank | free_bit)) {
-    Fail(agent, "mbarrier-space",
+    Fail(agent, "mbarrier-space/receiver",
          Str("the data goes to ", Describe(destination), ", but the mbarrier is in ",
-             Describe(*barrier.cta)),
-         "signal an mbarrier of the CTA that receives the data, or its peer's with cta_group::2");
+             Describe(*barrier.cta)));
   }
   for (uint32_t rank : MulticastRanks(agent, mask)) {
     ctas.push_back(destination.cluster.ctas[rank].get());

@@ -16,7 +16,7 @@ void Swizzle::CheckStart(const Agent& agent, uint32_t address) const {
   Flag(agent, "swizzle-alignment",
        Str("the tile at shared address ", Hex{address}, " starts ", skew, " bytes into its ", span,
            "-byte swizzle pattern, which follows the address and not the tile"),
-       Str("align the tile to ", period(), " bytes"));
+       {{"alignment", period()}});
 }
 
 MatrixDescriptor::MatrixDescriptor(const Agent& agent, uint64_t bits)

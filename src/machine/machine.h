@@ -123,9 +123,8 @@ class Machine {
   GlobalMemory memory;
   Observers observers;
   Extensions state;
-  std::vector<Finding> findings;
-  std::set<std::string> notes;  // What the verdict assumes, or could not see.
-  std::string output;           // Of printf.
+  std::vector<Finding> findings;  // With the notes.
+  std::string output;             // Of printf.
 
   uint64_t steps = 0;    // Warp instructions executed.
   uint64_t changes = 0;  // Rises when an mbarrier, an allocation or a queue of work changes.
@@ -145,8 +144,11 @@ class Machine {
   // Refuses to go on if `bytes` more would pass `config.max_memory`.
   void CheckMemoryLimit(uint64_t bytes, std::string_view what) const;
 
-  // Whether `rule` has not yet been reported at the source line of `inst`. Asking marks it so.
-  bool FirstReport(const std::string& rule, const Inst& inst, bool downgraded = false);
+  // Whether the rule of `kind` has not yet been reported at the source line of `inst`. Asking marks
+  // it so.
+  bool FirstReport(std::string_view kind, const Inst& inst, bool is_idiom = false);
+  // Says what the verdict assumes or could not see, unless the same note is already there.
+  void AddNote(Finding note);
   void ForgetReports() { reported_.clear(); }
 
  private:

@@ -32,14 +32,12 @@ MBarrier* Find(const Agent& agent, const Ref& ref) {
   auto it = live.find(ref.address);
   if (it == live.end()) {
     Flag(agent, "mbarrier-uninitialized",
-         Str("the mbarrier at ", Describe(ref), " is not initialized"),
-         "put mbarrier.init, then a CTA or cluster barrier, before its first use");
+         Str("the mbarrier at ", Describe(ref), " is not initialized"));
     return nullptr;
   }
   if (Load<uint64_t>(ref.storage()) != Stamp(it->second)) {
     Fail(agent, "mbarrier-overwritten",
-         Str("an ordinary write has destroyed the mbarrier at ", Describe(ref)),
-         "give the barrier 8 bytes that no other buffer overlaps");
+         Str("an ordinary write has destroyed the mbarrier at ", Describe(ref)));
   }
   return &it->second;
 }
@@ -88,8 +86,7 @@ void MBarrierInit(const Agent& agent, const Ref& ref, uint32_t count) {
   // Repeating an init that nothing has used yet, as every lane of a warp might, changes nothing.
   const MBarrier initial{count, static_cast<int32_t>(count), 0, 0};
   if (!fresh && barrier != initial) {
-    Flag(agent, "mbarrier-reinit", Str("the mbarrier at ", Describe(ref), " is already live"),
-         "invalidate it first, or initialize it once and track its phase");
+    Flag(agent, "mbarrier-reinit", Str("the mbarrier at ", Describe(ref), " is already live"));
   }
   barrier = initial;
   Store(ref.storage(), Stamp(barrier));
@@ -112,8 +109,7 @@ MBarrier MBarrierArrive(const Agent& agent, const Ref& ref, uint32_t count, Orde
   if (count > static_cast<uint32_t>(barrier->pending)) {
     Fail(agent, "mbarrier-surplus-arrival",
          Str(count, " more arrived on the mbarrier at ", Describe(ref), ", whose phase ",
-             barrier->phase, " lacks only ", barrier->pending, " of ", barrier->expected),
-         "arrive from one elected thread, or initialize the barrier with the number that arrive");
+             barrier->phase, " lacks only ", barrier->pending, " of ", barrier->expected));
   }
   const MBarrier before = *barrier;
   barrier->pending -= count;

@@ -13,8 +13,7 @@ namespace {
 
 SIM_RARE [[noreturn]] void OutOfBounds(const Agent& agent, uint64_t size,
                                        const std::string& where) {
-  Fail(agent, "out-of-bounds", Str("the ", size, " bytes at ", where),
-       "check the index, and guard the threads that have no element");
+  Fail(agent, "out-of-bounds", Str("the ", size, " bytes at ", where));
 }
 
 bool Fits(uint64_t offset, uint64_t size, uint64_t limit) {
@@ -29,8 +28,7 @@ SIM_RARE [[noreturn]] void BadGlobal(const Agent& agent, uint64_t address, uint6
   }
   const std::string where = DescribeAddress(*buffer, address, agent.warp.cta.launch.id);
   if (!buffer->replicas.empty()) {
-    Fail(agent, "multimem-address", Str(where, " is a multicast address"),
-         "use a multimem instruction, or one GPU's own address");
+    Fail(agent, "multimem-address/multicast", Str(where, " is a multicast address"));
   }
   if (!buffer->data) OutOfBounds(agent, size, Str(where, " have been freed"));
   OutOfBounds(agent, size,
@@ -65,8 +63,7 @@ SIM_RARE Cta& OtherCta(const Agent& agent, Space space, uint32_t address) {
        : is_mbarrier ? "mbarrier-remote-wait"
                      : "remote-address",
        Str("the address ", Hex{address}, " belongs to rank ", rank,
-           ", but this form reaches only the CTA's own shared memory, at rank ", own.rank),
-       "use the .shared::cluster form, or this CTA's own address");
+           ", but this form reaches only the CTA's own shared memory, at rank ", own.rank));
   return own;
 }
 
@@ -111,8 +108,7 @@ Ref ResolvePrivate(const Agent& agent, Space space, uint64_t address, uint64_t s
 }
 
 SIM_RARE [[noreturn]] void Misaligned(const Agent& agent, const Ref& ref, uint32_t align) {
-  Fail(agent, "misaligned-access", Str(Describe(ref), " is not aligned to ", align, " bytes"),
-       "align the buffer and the index, or use a narrower access");
+  Fail(agent, "misaligned-access", Str(Describe(ref), " is not aligned to ", align, " bytes"));
 }
 
 SIM_RARE [[noreturn]] void ReadOnly(const Agent& agent, const Ref& ref) {
@@ -120,8 +116,7 @@ SIM_RARE [[noreturn]] void ReadOnly(const Agent& agent, const Ref& ref) {
 }
 
 SIM_RARE void OwnerExited(const Agent& agent, const Ref& ref) {
-  Flag(agent, "exited-cta", Str(Describe(ref), " is gone: that block has exited"),
-       "end the kernel with a cluster barrier, or have the block wait for this access");
+  Flag(agent, "exited-cta", Str(Describe(ref), " is gone: that block has exited"));
 }
 
 // Checks and announces an access to chunks. Returns where offset zero of `cta` would be.

@@ -1,14 +1,18 @@
 #include "machine/report.h"
 
 #include "machine/machine.h"
+#include "program/kernel.h"
 
 namespace sim {
 namespace {
 
-Finding Blame(const Agent& agent, std::string rule, const std::string& message, std::string fix) {
-  std::string text = Str(agent.inst.origin->opcode, " by ", Describe(agent), ": ", message);
-  Finding finding = MakeFinding(agent.inst, std::move(rule), std::move(text), std::move(fix));
+Finding Blame(const Agent& agent, std::string kind, const std::string& detail, Fields fields) {
+  fields.insert(
+      fields.end(),
+      {{"opcode", agent.inst.origin->opcode}, {"thread", Describe(agent)}, {"detail", detail}});
+  Finding finding = MakeFinding(agent.inst, std::move(kind), std::move(fields));
   const Warp& warp = agent.warp;
+  finding.kernel = warp.cta.launch.kernel->name();
   finding.site = {warp.cta.launch.device, warp.cta.id, warp.index, warp.machine.steps};
   return finding;
 }
@@ -26,26 +30,21 @@ std::string Describe(const Agent& agent) {
   return Str("thread ", thread, " of ", Describe(cta));
 }
 
-void Fail(const Agent& agent, std::string rule, const std::string& message, std::string fix) {
-  throw Fault{Blame(agent, std::move(rule), message, std::move(fix))};
+void Fail(const Agent& agent, std::string kind, const std::string& detail, Fields fields) {
+  throw Fault{Blame(agent, std::move(kind), detail, std::move(fields))};
 }
 
-void Flag(const Agent& agent, std::string rule, const std::string& message, std::string fix) {
+void Flag(const Agent& agent, std::string kind, const std::string& detail, Fields fields) {
   Machine& machine = agent.warp.machine;
-  if (!machine.FirstReport(rule, agent.inst)) return;
-  machine.findings.push_back(Blame(agent, std::move(rule), message, std::move(fix)));
+  if (!machine.FirstReport(kind, agent.inst)) return;
+  machine.findings.push_back(Blame(agent, std::move(kind), detail, std::move(fields)));
 }
 
-void Flag(const Agent& agent, const Idiom& idiom, const std::string& message, std::string fix) {
+void Flag(const Agent& agent, const Idiom& idiom, const std::string& detail, Fields fields) {
   Machine& machine = agent.warp.machine;
-  if (!machine.FirstReport(idiom.rule, agent.inst, /*downgraded=*/true)) return;
-  Downgrade(machine.findings.emplace_back(Blame(agent, idiom.rule, message, std::move(fix))),
-            idiom);
-}
-
-void Downgrade(Finding& finding, const Idiom& idiom) {
-  finding.downgraded = true;
-  finding.message += Excuse(idiom);
+  if (!machine.FirstReport(idiom.rule, agent.inst, /*is_idiom=*/true)) return;
+  machine.findings.push_back(Blame(agent, idiom.rule, detail, std::move(fields)));
+  machine.findings.back().idiom = &idiom;
 }
 
 }  // namespace sim

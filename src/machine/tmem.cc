@@ -29,20 +29,17 @@ void Tmem::Release(const Agent& agent, Cta& cta, uint32_t column, uint32_t colum
                    bool exclusive) {
   auto block = std::ranges::find(blocks, column, &Block::column);
   if (block == blocks.end()) {
-    Fail(agent, "tmem-double-free", Str("no live allocation starts at column ", column),
-         "free the address that tcgen05.alloc wrote, once, from one warp");
+    Fail(agent, "tmem-double-free", Str("no live allocation starts at column ", column));
   }
   if (block->columns != columns) {
     Fail(agent, "tmem-free-size",
          Str("frees ", columns, " columns of the ", block->columns, " allocated at ",
-             Where(*block->alloc)),
-         "free as many columns as were allocated");
+             Where(*block->alloc)));
   }
   if (block->exclusive != exclusive) {
-    Fail(agent, "tmem-free-size",
+    Fail(agent, "tmem-free-size/exclusive",
          Str("the allocation at ", Where(*block->alloc), exclusive ? " is not" : " is",
-             " exclusive"),
-         "give .exclusive to both tcgen05.alloc and tcgen05.dealloc, or to neither");
+             " exclusive"));
   }
   blocks.erase(block);
   held_ &= ~UnitsOf(column, columns);
@@ -55,9 +52,8 @@ void Tmem::OnCtaExit(Cta& cta) {
   if (blocks.empty()) return;
   const Block& block = blocks.front();
   throw Fault{MakeFinding(*block.alloc, "tmem-leak",
-                          Str(Describe(cta), " exits while it holds ", block.columns,
-                              " columns of TMEM, from column ", block.column),
-                          "free every allocation with tcgen05.dealloc before the CTA exits")};
+                          {{"detail", Str(Describe(cta), " exits while it holds ", block.columns,
+                                          " columns of TMEM, from column ", block.column)}})};
 }
 
 TmemColumns::TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns)
@@ -72,12 +68,10 @@ TmemColumns::TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t
   }
   Tmem::Units units = Tmem::UnitsOf(column, columns);
   if (units & ~(tmem.held_ | tmem.freed_)) {
-    Fail(agent, "out-of-bounds", Str(range(), " are not all allocated"),
-         "allocate more columns, and offset the address that tcgen05.alloc wrote");
+    Fail(agent, "out-of-bounds/tmem", Str(range(), " are not all allocated"));
   }
   if (units & tmem.freed_) {
-    Flag(agent, "tmem-free-under-access", Str(range(), " were already freed"),
-         "put a barrier between every warp's last access and tcgen05.dealloc");
+    Flag(agent, "tmem-free-under-access", Str(range(), " were already freed"));
   }
 }
 
@@ -90,15 +84,13 @@ CtaGroup::CtaGroup(const Agent& agent, int size) : size(size) {
   Cta& cta = agent.warp.cta;
   int& used = Tmem::Of(cta).cta_group;
   if (used && used != size) {
-    Fail(agent, "cta-group-mixed", Str("the kernel has already used cta_group::", used),
-         "give every tcgen05 instruction of a kernel the same cta_group");
+    Fail(agent, "cta-group-mixed", Str("the kernel has already used cta_group::", used));
   }
   used = size;
   auto& cluster = cta.cluster.ctas;
   if (cluster.size() % size) {
     Fail(agent, "cta-pair-cluster",
-         Str("a pair needs a cluster with an even number of CTAs, not ", cluster.size()),
-         "launch the kernel in clusters of two");
+         Str("a pair needs a cluster with an even number of CTAs, not ", cluster.size()));
   }
   for (int i = 0; i < size; ++i) ctas[i] = cluster[cta.rank / size * size + i].get();
 }

@@ -8,11 +8,10 @@ std::string Where(const Inst& inst) {
   return Str(origin.file.substr(origin.file.rfind('/') + 1), ":", origin.line);
 }
 
-Finding MakeFinding(const Inst& inst, std::string rule, std::string message, std::string fix) {
+Finding MakeFinding(const Inst& inst, std::string kind, Fields fields) {
   const Origin& origin = *inst.origin;
-  if (origin.file.empty()) message = Str(Where(inst), ": ", message);
-  Finding finding{std::move(rule), std::move(message), std::string(origin.file), origin.line,
-                  std::move(fix)};
+  if (origin.file.empty()) fields.emplace_back("ptx_line", origin.ptx_line);
+  Finding finding{std::move(kind), std::move(fields), std::string(origin.file), origin.line};
   finding.inst = &inst;
   return finding;
 }

@@ -66,6 +66,6 @@ struct Inst {
 std::string Where(const Inst& inst);
 
 // A finding at `inst`, with the user's line if the PTX gives it.
-Finding MakeFinding(const Inst& inst, std::string rule, std::string message, std::string fix = "");
+Finding MakeFinding(const Inst& inst, std::string kind, Fields fields);
 
 }  // namespace sim

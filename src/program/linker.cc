@@ -46,7 +46,7 @@ Linker::Symbol FindInBlock(const ptx::Block& block, std::string_view name) {
 void Linker::Refuse(const char* rule, const std::string& reason) const {
   Inst inst;
   inst.origin = &kernel_.origins.back();
-  throw Fault{MakeFinding(inst, rule, Str(inst.origin->opcode, ": ", reason))};
+  throw Fault{MakeFinding(inst, rule, {{"detail", Str(inst.origin->opcode, ": ", reason)}})};
 }
 
 void Linker::Invalid(const std::string& reason) const { Refuse("invalid-ptx", reason); }

@@ -125,7 +125,7 @@ bool Runtime::Ignores(const Finding& finding) const {
   return std::ranges::any_of(kernels_, [&](const auto& item) {
     const auto& [kernel, annotations] = item;
     const Inst *first = kernel->code.data(), *end = first + kernel->code.size();
-    return annotations && annotations->ignored.contains(finding.rule) &&
+    return annotations && annotations->ignored.contains(std::string(RuleOf(finding.kind))) &&
            std::less_equal()(first, finding.inst) && std::less()(finding.inst, end);
   });
 }

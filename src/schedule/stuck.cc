@@ -76,14 +76,15 @@ void AddOthers(std::vector<Waiter>& waiters, const std::vector<Warp*>& warps) {
   SortByThread(waiters.begin() + known, waiters.end());
 }
 
-[[noreturn]] void Stop(const char* rule, const std::string& headline,
-                       const std::vector<Waiter>& waiters, std::string fix) {
-  if (waiters.empty()) Reject(rule, headline, std::move(fix));
+[[noreturn]] void Stop(std::string kind, Fields fields, const std::vector<Waiter>& waiters) {
+  if (waiters.empty()) throw Fault{{std::move(kind), std::move(fields)}};
+  fields.emplace_back("waiters", List(waiters));
   const Origin& origin = *waiters[0].inst->origin;
   const Warp& warp = *waiters[0].warp;
-  const Site site{warp.cta.launch.device, warp.cta.id, warp.index, warp.machine.steps};
-  throw Fault{{rule, Str(headline, ":", List(waiters)), std::string(origin.file), origin.line,
-               std::move(fix), false, site}};
+  Finding finding{std::move(kind), std::move(fields), std::string(origin.file), origin.line};
+  finding.kernel = warp.cta.launch.kernel->name();
+  finding.site = {warp.cta.launch.device, warp.cta.id, warp.index, warp.machine.steps};
+  throw Fault{std::move(finding)};
 }
 
 }  // namespace
@@ -91,30 +92,26 @@ void AddOthers(std::vector<Waiter>& waiters, const std::vector<Warp*>& warps) {
 void FailDeadlocked(const std::vector<Warp*>& warps, std::vector<Waiter> waiters) {
   AddOthers(waiters, warps);
   const Launch& launch = waiters.at(0).warp->cta.launch;
-  std::string headline = Str("deadlock in ", launch.kernel->name());
-  std::string fix =
-      "find the arrival or store that each wait lacks: check counts, phases and guards";
+  Fields fields{{"kernel", launch.kernel->name()}};
   for (const auto& other : launch.machine.launches) {
     if (!other->begun || other->unstarted.empty()) continue;
     uint64_t resident = 0;
     for (const Cluster& cluster : launch.machine.clusters) {
       resident += cluster.launch.device == other->device ? cluster.ctas.size() : 0;
     }
-    headline += Str(", where ", other->unstarted.size() * other->cluster.Count(), " blocks",
-                    other.get() == &launch ? "" : Str(" of a launch of ", other->kernel->name()),
-                    " cannot start until one of the ", resident, " resident ones exits");
-    fix += "; blocks start in any order, so one may wait for another only if both are resident";
-    break;
+    fields.emplace_back("unstarted", other->unstarted.size() * other->cluster.Count());
+    fields.emplace_back("resident", resident);
+    if (other.get() != &launch) fields.emplace_back("other_kernel", other->kernel->name());
+    Stop("deadlock/no-room", std::move(fields), waiters);
   }
-  Stop("deadlock", headline, waiters, fix);
+  Stop("deadlock", std::move(fields), waiters);
 }
 
 void FailStepLimit(const Machine& machine, const std::vector<Warp*>& warps) {
   std::vector<Waiter> waiters;
   AddOthers(waiters, warps);
   std::ranges::stable_partition(waiters, [](const Waiter& w) { return w.what == "running"; });
-  Stop("step-limit", Str("the run passed its limit of ", machine.config.max_steps, " steps"),
-       waiters, "look for a loop that never ends, or raise max_steps");
+  Stop("step-limit", {{"limit", machine.config.max_steps}}, waiters);
 }
 
 }  // namespace sim

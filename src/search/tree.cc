@@ -64,8 +64,8 @@ std::vector<uint8_t> Tree::Recording() const {
 
 void Tree::Diverged() {
   if (scripted_) {
-    Reject("invalid-launch", "this seed records an execution of other launches or other inputs",
-           "replay it with the same arguments, options and release");
+    Reject("invalid-launch/seed",
+           "this seed records an execution of other launches or other inputs");
   }
   doubts.insert("the scenario does not repeat itself under the same choices");
   nodes_.resize(depth_);

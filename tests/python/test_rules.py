@@ -8,9 +8,11 @@ from tvm.script import tirx as T
 import tirx_sync
 from tirx_sync import SyncError, rules
 from tirx_sync.sim import Report
+from tirx_sync.sim.findings import catalogue
 
 ROOT = Path(__file__).parents[2]
-HYPHENATED = re.compile(r'"([a-z][a-z0-9]*(?:-[a-z0-9]+)+)"')
+HYPHENATED = re.compile(r'"([a-z][a-z0-9]*(?:-[a-z0-9]+)+)(?:/[a-z0-9-]+)?"')
+KIND = re.compile(r'"([a-z0-9-]+/[a-z0-9-]+)"')
 FIRST_ARGUMENT = re.compile(r'\b(?:finding|rule|Reject)\(\s*"([a-z0-9-]+)"')
 NOT_RULES = {"tirx-kernels", "utf-16", "tirx-sync", "utf-8"}
 
@@ -31,7 +33,13 @@ def test_every_rule_in_the_sources_is_in_the_catalogue():
 
 def test_every_rule_in_the_catalogue_is_in_the_sources():
     text = "".join(sources().values())
-    assert [name for name in rules.RULES if f'"{name}"' not in text] == []
+    assert [name for name in rules.RULES if not re.search(f'"{name}["/]', text)] == []
+
+
+def test_the_core_and_the_catalogue_of_words_have_the_same_kinds():
+    core = "".join(path.read_text("utf-8") for path in ROOT.glob("src/**/*.cc"))
+    worded = {*catalogue.CONFLICTS, *catalogue.FINDINGS, *catalogue.NOTES}
+    assert set(KIND.findall(core)) == {kind for kind in worded if "/" in kind}
 
 
 def test_the_manual_has_each_rule_once_and_as_the_catalogue_has_it():

@@ -2,12 +2,40 @@
 
 from __future__ import annotations
 
+import collections
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..diagnostics import Finding
 from .trace import Timeline
+
+
+class Note(str):
+    """A line of ``Report.notes``, with ``kind``, ``fields`` and ``survives_proof`` as a finding."""
+
+    kind: str
+    fields: Mapping[str, int | str]
+    survives_proof: bool
+
+    def __new__(
+        cls,
+        text: str,
+        kind: str = "note",
+        fields: Mapping[str, int | str] | None = None,
+        survives_proof: bool = False,
+    ) -> Note:
+        note = super().__new__(cls, text)
+        note.kind, note.fields, note.survives_proof = kind, fields or {}, survives_proof
+        return note
+
+
+def count_generated(findings: Iterable[Finding]) -> str:
+    """The one line that stands for ``Report.generated``."""
+    counts = collections.Counter(finding.rule for finding in findings)
+    listed = ", ".join(f"{count} {rule}" for rule, count in counts.most_common())
+    return f"idioms in code that Triton generates, which a kernel cannot change: {listed}"
 
 
 @dataclass
@@ -28,6 +56,8 @@ class Report:
         From :func:`verify`: ``"proved"``, ``"faulty"`` or ``"inconclusive"``. Otherwise ``None``.
     executions
         How many :func:`verify` has searched.
+    generated
+        The idioms in code that Triton's compiler generates, as warnings. They print as one line.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -37,6 +67,18 @@ class Report:
     notes: list[str] = field(default_factory=list)
     verdict: Literal["proved", "faulty", "inconclusive"] | None = None
     executions: int = 0
+    generated: list[Finding] = field(default_factory=list)
+    _ignored: list[Finding] = field(default_factory=list, repr=False, compare=False)
+
+    def obstacles(self) -> list[str]:
+        """Why no proof can rest on this run. A note that is a plain string counts as one."""
+        found = [f for finding in self.findings for f in (finding, *finding.effects)]
+        found += [*self.generated, *self._ignored]
+        rules = sorted({finding.rule for finding in found if not finding.survives_proof})
+        return [
+            *(f"there is a finding of {rule}, whose outcomes are not searched" for rule in rules),
+            *(note for note in self.notes if not getattr(note, "survives_proof", False)),
+        ]
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the run's waits, arrivals and asynchronous work as JSON that Perfetto opens.
@@ -58,4 +100,5 @@ class Report:
         if self.verdict:
             searched = f"{self.executions} execution{'s' * (self.executions != 1)}"
             findings = f"{self.verdict}, after a search of {searched}\n{findings}"
-        return "\n".join([findings, *(f"note: {note}" for note in self.notes)])
+        notes = [*self.notes, count_generated(self.generated)] if self.generated else self.notes
+        return "\n".join([findings, *(f"note: {note}" for note in notes)])

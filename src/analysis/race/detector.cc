@@ -28,7 +28,7 @@ class RaceDetector : public Detector {
 
   uint64_t bytes() const override { return std::max<int64_t>(bytes_, 0); }
   uint8_t* TakeStaleBytes() override { return parts_->accesses.TakeStaleBytes(); }
-  std::vector<std::string> TakeStaleReads() override { return stale_.Take(); }
+  std::vector<Finding> TakeStaleReads() override { return stale_.Take(); }
 
   void OnLaunchBegin(Launch& launch) override {
     if (!parts_) parts_.emplace(machine_, written_, stale_);
@@ -200,11 +200,8 @@ class RaceDetector : public Detector {
     bytes_ += std::exchange(allocated_bytes, 0);
     const uint64_t limit = machine_.config.max_memory, buffers = machine_.memory.owned_bytes();
     if (bytes() + buffers <= limit) return;
-    Reject(
-        "memory-limit",
-        Str("the race detector's history takes ", bytes(), " bytes, beside ", buffers,
-            " in buffers; the simulator may use ", limit),
-        "raise max_memory, shrink the problem, synchronize between launches, or pass detect=False");
+    Reject("memory-limit", Str("the race detector's history takes ", bytes(), " bytes, beside ",
+                               buffers, " in buffers; the simulator may use ", limit));
   }
 
   void Forget() {

@@ -4,16 +4,17 @@
 
 #include <memory>
 
+#include "base/finding.h"
 #include "machine/observer.h"
 
 namespace sim::race {
 
-// It adds what it finds to `machine.findings` and `machine.notes`. Since it knows what precedes
+// It adds what it finds to `machine.findings`. Since it knows what precedes
 // each load, it also decides which older values a load may return.
 class Detector : public Observer {
  public:
   // Describes the stale reads since the last call, the likeliest cause of a failure first.
-  virtual std::vector<std::string> TakeStaleReads() = 0;
+  virtual std::vector<Finding> TakeStaleReads() = 0;
 };
 
 std::unique_ptr<Detector> MakeDetector(Machine& machine);

@@ -151,7 +151,7 @@ Hazard ClassifyOrder(const Record& earlier, Mask& lanes, const Current& now, int
   Hazard hazard = Hazard::kNone;
   const Mask unordered = lanes & ~ForAllLanes(now, base).Before(lane);
   Mask rest = unordered, concerned = lanes;
-  auto excuse = [&](Hazard weaker, Mask covered) {
+  auto weaken = [&](Hazard weaker, Mask covered) {
     if (!(rest & covered)) return;
     hazard = weaker;
     concerned = rest & covered;
@@ -162,15 +162,15 @@ Hazard ClassifyOrder(const Record& earlier, Mask& lanes, const Current& now, int
       return Known(past, relation, earlier, later);
     });
   };
-  excuse(Hazard::kExit, via(kViaExit));
-  excuse(Hazard::kRelayedFence, via(kViaRelayedFence));
-  if (NeedsNoScope(earlier, now)) excuse(Hazard::kUnscopedArrival, via(kViaUnscopedArrival));
-  excuse(Hazard::kConvergedWarp, ForAnyLane(earlier, now, lane, base));
+  weaken(Hazard::kExit, via(kViaExit));
+  weaken(Hazard::kRelayedFence, via(kViaRelayedFence));
+  if (NeedsNoScope(earlier, now)) weaken(Hazard::kUnscopedArrival, via(kViaUnscopedArrival));
+  weaken(Hazard::kConvergedWarp, ForAnyLane(earlier, now, lane, base));
   if (earlier.order.proxy == Proxy::kTensorMap) {
     Record as_store = earlier;
     as_store.strand = Strand::kBulkRead;
     as_store.epoch.actor = earlier.detail;
-    excuse(Hazard::kMapReadWaited, ForAnyLane(as_store, now, lane, [&](const ThreadPast& past) {
+    weaken(Hazard::kMapReadWaited, ForAnyLane(as_store, now, lane, [&](const ThreadPast& past) {
              return Base(past, as_store, now);
            }));
   }

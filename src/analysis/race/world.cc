@@ -8,12 +8,9 @@ namespace {
 // One missing barrier can show at hundreds of places.
 constexpr size_t kMostFindingsPerRule = 8;
 
-constexpr Rule kExitedCta{
-    "exited-cta", "End the kernel with a cluster barrier, or wait for every remote arrival."};
-constexpr Rule kPairLeavesArrival{idiom::kPairLeavesArrival, kExitedCta.fix};
-constexpr Rule kStoreInFlight{
-    idiom::kExitUnderBulkStore,
-    "Put cp.async.bulk.commit_group and wait_group.read before the exit."};
+constexpr Rule kExitedCta{"exited-cta/remote-access"};
+constexpr Rule kPairLeavesArrival{kExitedCta.kind, &idiom::kPairLeavesArrival};
+constexpr Rule kStoreInFlight{"exited-cta/bulk-store", &idiom::kExitUnderBulkStore};
 
 }  // namespace
 
@@ -124,10 +121,7 @@ void World::SweepIfDue() {
 bool World::MayFollow(const ExecutionOrder& order, Epoch epoch) {
   if (order.executed.Has(epoch)) return true;
   if (!order.executed.Has(ExecutionOrder::kIncomplete)) return false;
-  machine.notes.insert(
-      "some warps use the results of relaxed atomics whose lanes go to many places; those warps "
-      "were "
-      "not checked for lapped phases, surplus arrivals, lost signals or early exits");
+  machine.AddNote({"note/execution-order-unknown"});
   return true;
 }
 
@@ -168,8 +162,7 @@ void World::AddRemoteAccess(const Source& source, Epoch epoch, CtaState& owner) 
 void World::CheckExit(CtaState& cta) {
   for (const auto& [warp, store] : cta.bulk_stores) {
     if (AnyWarpMayFollow(cta, store.epoch) || !Fresh(kStoreInFlight, *store.inst)) continue;
-    Report(kStoreInFlight, store,
-           Str(Name(store), " reads shared memory, and nothing keeps its CTA from exiting first"));
+    Report(kStoreInFlight, store, {});
   }
   PruneRemoteAccesses(cta);
   for (const Event& access : cta.remote_accesses) {
@@ -177,9 +170,7 @@ void World::CheckExit(CtaState& cta) {
         access.inst->traits.role == Role::kMBarrier && access.block->grid->facts.frees_pair();
     const Rule& rule = idiom ? kPairLeavesArrival : kExitedCta;
     if (!Fresh(rule, *access.inst)) continue;
-    Report(rule, access,
-           Str(Name(access), " targets the memory of ", Describe(cta.cta),
-               ", and nothing keeps that CTA from exiting first"));
+    Report(rule, access, {{"target", Describe(cta.cta)}});
   }
 }
 
@@ -189,21 +180,41 @@ bool World::Fresh(const Rule& rule, const Inst& inst) {
   const std::pair<const void*, int> place{
       origin.file.empty() ? static_cast<const void*>(&inst) : origin.file.data(), origin.line};
   auto& places = reported_[&rule];
-  if (places.size() < kMostFindingsPerRule) return places.insert(place).second;
-  if (!places.contains(place) && !rule.is_note()) {
-    machine.notes.insert(Str("more lines break the rule ", rule.name, " than the ",
-                             kMostFindingsPerRule, " that are listed"));
+  if (rule.idiom || places.size() < kMostFindingsPerRule) return places.insert(place).second;
+  if (!places.contains(place)) {
+    machine.AddNote(
+        {"note/more-lines", {{"rule", RuleOf(rule.kind)}, {"listed", kMostFindingsPerRule}}});
   }
   return false;
 }
 
-void World::Report(const Rule& rule, const Event& at, std::string message) {
+void World::Report(const Rule& rule, const Event& at, Fields fields) {
   // The machine may have reported the same, where the schedule showed it.
-  if (!rule.idiom && !machine.FirstReport(rule.name, *at.inst)) return;
-  Finding finding = MakeFinding(*at.inst, rule.name, std::move(message), rule.fix);
+  if (!rule.idiom && !machine.FirstReport(rule.kind, *at.inst)) return;
+  fields.emplace_back("access", Name(at));
+  fields.emplace_back("opcode", at.inst->origin->opcode);
+  Finding finding = MakeFinding(*at.inst, rule.kind, std::move(fields));
+  finding.kernel = at.block->grid->facts.kernel.name();
+  finding.idiom = rule.idiom;
   finding.site = {at.block->grid->device, at.block->id, at.warp, machine.steps};
-  if (rule.idiom) Downgrade(finding, *rule.idiom);
   machine.findings.push_back(std::move(finding));
+}
+
+void World::Widen(const Inst& inst, Span span) {
+  Span& widest = widest_[&inst];
+  if (span <= widest) return;
+  widest = span;
+  for (Finding& finding : machine.findings) {
+    const bool same_line =
+        finding.line ? finding.line == inst.origin->line && finding.file == inst.origin->file
+                     : finding.inst == &inst;
+    if (!same_line || finding.idiom) continue;
+    for (Field& field : finding.fields) {
+      if (field.name != "span") continue;
+      const auto known = std::ranges::find(kSpanNames, std::get<std::string>(field.value));
+      field = {"span", *std::max(known, kSpanNames.begin() + int(span))};
+    }
+  }
 }
 
 std::string World::NameThread(const Block& block, int warp, int lane) const {

@@ -1,6 +1,7 @@
 // What the detector keeps until the host has waited for every launch.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <map>
 #include <set>
@@ -12,17 +13,16 @@
 
 namespace sim::race {
 
-// One kind of fault. Several may share a rule of the catalogue, and differ in their fix or idiom.
+// One kind of finding of the catalogue, and the idiom that lowers its grade, if any.
 struct Rule {
-  const char* name;
-  const char* fix;
+  const char* kind;
   const Idiom* idiom = nullptr;
-
-  constexpr Rule(const char* name, const char* fix) : name(name), fix(fix) {}
-  constexpr Rule(const Idiom& idiom, const char* fix = "")
-      : name(idiom.rule), fix(fix), idiom(&idiom) {}
-  bool is_note() const { return idiom && idiom->grade == Idiom::kNote; }
 };
+
+// What must be ordered to mend a race, which decides the fix. `kOneStore` is a store that several
+// threads of a CTA make to one place, which no barrier mends.
+enum class Span : uint8_t { kWarp, kCta, kOneStore, kCluster, kGrid };
+constexpr std::array<std::string_view, 5> kSpanNames{"warp", "cta", "store", "cluster", "grid"};
 
 // A past event, for a check of order and for its message.
 struct Event {
@@ -161,7 +161,11 @@ class World {
 
   // Whether to report `rule` at `inst`. Copies of a line that unrolling made count as one.
   bool Fresh(const Rule& rule, const Inst& inst);
-  void Report(const Rule& rule, const Event& at, std::string message);
+  // Adds the field `access`, which names `at`.
+  void Report(const Rule& rule, const Event& at, Fields fields);
+  // Raises the `span` of the race that was reported at the line of `inst`, so that its fix also
+  // mends the races that the line has had since.
+  void Widen(const Inst& inst, Span span);
   // "st.global.u32 by thread (3, 0, 0) of block (1, 0, 0)".
   std::string Name(const Event& event) const;
   // "thread (3, 0, 0) of block (1, 0, 0)".
@@ -181,6 +185,7 @@ class World {
   CtaState* last_cta_ = nullptr;
   std::pair<const Allocation*, Shadow*> last_buffer_{};
   std::set<std::pair<const Inst*, const Rule*>> asked_;
+  std::unordered_map<const Inst*, Span> widest_;
   std::map<const Rule*, std::set<std::pair<const void*, int>>> reported_;  // By source line.
 };
 

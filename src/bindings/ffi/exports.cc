@@ -11,8 +11,16 @@
 namespace sim {
 
 // Text that a kernel supplied need not be UTF-8, so it travels as bytes.
-List ToList(const Finding& f) {
-  return {f.rule, f.downgraded, ffi::Bytes(f.message), ffi::Bytes(f.file), f.line, f.fix};
+List ToList(const Finding& finding) {
+  List fields, idiom;
+  for (const auto& [name, value] : finding.fields) {
+    const std::string* text = std::get_if<std::string>(&value);
+    fields.push_back(std::string(name));
+    fields.push_back(text ? ffi::Any(ffi::Bytes(*text)) : ffi::Any(std::get<int64_t>(value)));
+  }
+  if (const Idiom* used = finding.idiom)
+    idiom = {used->grade == Idiom::kNote, int(used->proof), used->shipped_by};
+  return {finding.kind, fields, ffi::Bytes(finding.file), finding.line, finding.kernel, idiom};
 }
 
 namespace {
@@ -147,7 +155,7 @@ ffi::Optional<List> Run(void* machine, Integers event, ffi::Optional<ffi::Functi
   } catch (const Fault& fault) {
     return ToResult(system, fault.finding);
   } catch (const std::bad_alloc&) {
-    return ToResult(system, {"memory-limit", "the host is out of memory"});
+    return ToResult(system, {"memory-limit/host"});
   }
 }
 
@@ -157,24 +165,22 @@ void Abort(void* machine) {
   system.Abort();
 }
 
-// The findings, notes and printed text since the last call, and the steps since the start.
+// The findings with the notes, and the printed text, since the last call, and the steps since the
+// start.
 List TakeResults(void* handle) {
   Machine& machine = AsMachine(handle);
-  List findings, notes;
+  List findings;
   for (const Finding& finding : std::exchange(machine.findings, {})) {
     findings.push_back(ToResult(AsSystem(handle), finding));
   }
-  for (const std::string& note : std::exchange(machine.notes, {}))
-    notes.push_back(ffi::Bytes(note));
-  return {findings, notes, ffi::Bytes(std::exchange(machine.output, {})), machine.steps};
+  return {findings, ffi::Bytes(std::exchange(machine.output, {})), machine.steps};
 }
 
 List TakeStaleReads(void* machine) {
-  List texts;
-  for (const std::string& text : AsSystem(machine).detector->TakeStaleReads()) {
-    texts.push_back(ffi::Bytes(text));
-  }
-  return texts;
+  List reads;
+  for (const Finding& read : AsSystem(machine).detector->TakeStaleReads())
+    reads.push_back(ToList(read));
+  return reads;
 }
 
 // The packed spans since the last call, the names that they index, and how many were dropped.

@@ -58,7 +58,7 @@ List Attempt(Body body) {
   } catch (const Fault& fault) {
     return {nullptr, ToList(fault.finding)};
   } catch (const std::bad_alloc&) {
-    return {nullptr, ToList({"memory-limit", "the host is out of memory"})};
+    return {nullptr, ToList({"memory-limit/host"})};
   }
 }
 

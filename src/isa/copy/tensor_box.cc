@@ -90,8 +90,7 @@ TensorBox::TensorBox(const Agent& agent, const BoxOperands& operands)
     : map_ref_(Resolve(agent, Space::kGeneric, operands.map_address, TensorMap::kSize,
                        TensorMap::kAlign)) {
   if (map_ref_.space != Space::kGlobal && map_ref_.space != Space::kParam) {
-    Fail(agent, "tensor-map", Str("a tensor map cannot be used from ", Describe(map_ref_)),
-         "keep it in a __grid_constant__ parameter, or in global or constant memory");
+    Fail(agent, "tensor-map/space", Str("a tensor map cannot be used from ", Describe(map_ref_)));
   }
   Peek(map_ref_, &map, sizeof map);
   if (map.is_im2col) Peek(map_ref_ + sizeof map, &pixel_box, sizeof pixel_box);

@@ -109,10 +109,9 @@ class TensorStore : public AsyncOp {
   void RoundRowsUp() {
     if (box_.runs.empty() || box_.map.padded() || box_.runs[0].size % kChunk == 0) return;
     uint32_t size = AlignUp(box_.runs[0].size, kChunk);
-    Flag(
-        agent(), "tma-ragged-store",
-        Str("it also writes the ", size - box_.runs[0].size, " bytes after each row of the tensor"),
-        "make the tensor's innermost size a multiple of 16 bytes, or keep nothing there");
+    Flag(agent(), "tma-ragged-store",
+         Str("it also writes the ", size - box_.runs[0].size,
+             " bytes after each row of the tensor"));
     for (TensorBox::Run& run : box_.runs) {
       const Allocation& buffer = *run.global.allocation;
       uint64_t room = buffer.address + buffer.size - run.global.address;

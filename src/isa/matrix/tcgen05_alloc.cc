@@ -99,8 +99,7 @@ void Alloc(Warp& warp, const Inst& inst, Mask lanes) {
   const uint32_t columns = ColumnCount(agent, inst.ops[1]);
   if (tmem.relinquished_at) {
     Fail(agent, "tmem-alloc-after-relinquish",
-         Str("the CTA gave up its right to allocate at ", Where(*tmem.relinquished_at)),
-         "relinquish after the last allocation");
+         Str("the CTA gave up its right to allocate at ", Where(*tmem.relinquished_at)));
   }
   const Ref slot = ResolveIn(agent, Space::kShared, warp.Address(inst.ops[0], 0), 4, 4);
   if (&warp.cta != group.ctas[0]) {
@@ -141,8 +140,7 @@ void Dealloc(Warp& warp, const Inst& inst, Mask lanes) {
   for (Cta* cta : group) {
     if (std::ranges::count(Tmem::Of(*cta).unclaimed, column, &Tmem::Block::column)) {
       Fail(agent, "tmem-free-before-peer",
-           Str(Describe(*cta), " has not yet executed its tcgen05.alloc"),
-           "put a cluster barrier between the pair's alloc and its dealloc");
+           Str(Describe(*cta), " has not yet executed its tcgen05.alloc"));
     }
   }
   // A pair's even CTA waits for the columns of both SMs.

@@ -52,9 +52,8 @@ uint32_t FirstTmemLane(const Agent& agent, TmemAddress address, uint32_t lanes) 
     const std::string message =
         Str("TMEM lanes ", address.lane, " to ", address.lane + lanes - 1, " are outside lanes ",
             quarter, " to ", quarter + 31, ", the quarter of warp ", agent.warp.index);
-    const char* fix = "warp w reaches only the 32 lanes from 32 * (w % 4) on";
-    if (outside) Fail(agent, "tmem-lane", message, fix);
-    Flag(agent, idiom::kImpliedTmemQuarter, message, fix);
+    if (outside) Fail(agent, "tmem-lane", message);
+    Flag(agent, idiom::kImpliedTmemQuarter, message);
   }
   if (address.lane % 16) {
     Fail(agent, "misaligned-access", Str("TMEM lane ", address.lane, " is not a multiple of 16"));

@@ -24,9 +24,8 @@ uint64_t Descriptor(Warp& warp, const Inst& inst, Trailing operand) {
   const uint64_t* row = warp.U64(At(inst, operand));
   const int other = std::find_if(row, row + kWarpSize, [&](auto x) { return x != row[0]; }) - row;
   if (other < kWarpSize) {
-    Fail({warp, other, inst}, "mma-descriptor",
-         Str("its matrix descriptor is ", Hex{row[other]}, ", but lane 0 has ", Hex{row[0]}),
-         "give every thread of the warpgroup the same descriptor");
+    Fail({warp, other, inst}, "mma-descriptor/divergent",
+         Str("its matrix descriptor is ", Hex{row[other]}, ", but lane 0 has ", Hex{row[0]}));
   }
   return row[0];
 }
@@ -159,8 +158,9 @@ void Issue(Warp& warp, const Inst& inst, Mask lanes) {
   step.b_descriptor = Descriptor(warp, inst, kDescriptorB);
   const Mask keep_d = warp.Pred(At(inst, kKeepD));
   if (keep_d && keep_d != kAllLanes) {
-    Fail({warp, 0, inst}, "mma-descriptor", Str("scale-d holds only in lanes ", LaneList(keep_d)),
-         kOneScaleD);
+    // An H100 does not apply each thread's scale-d to that thread's elements.
+    Fail({warp, 0, inst}, "mma-descriptor/scale-d",
+         Str("scale-d holds only in lanes ", LaneList(keep_d)));
   }
   step.keep_d = keep_d;
   JoinWarpgroup(warp, step);

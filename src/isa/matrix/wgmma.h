@@ -36,9 +36,6 @@ struct WarpgroupStep {
   bool keep_d = false;
 };
 
-// Where they differ, an H100 does not apply each thread's scale-d to that thread's elements.
-constexpr const char* kOneScaleD = "give every thread of the warpgroup the same scale-d";
-
 // Faults unless the other warps of the warpgroup take the same step here, earlier or later.
 void JoinWarpgroup(Warp& warp, const WarpgroupStep& step);
 

@@ -10,8 +10,6 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr Mask kAllWarps = LowBits(kWarps);
-constexpr const char* kFix =
-    "guard it by the warpgroup's index alone, so that all 128 threads run it";
 
 // "warps 5-7", for a mask of the warps in `warp`'s warpgroup.
 std::string WarpList(const Warp& warp, Mask members) {
@@ -37,9 +35,8 @@ struct Warpgroup {
 };
 
 [[noreturn]] void FailWithout(Warp& warp, const Inst& inst, int missing) {
-  Fail({warp, 0, inst}, "partial-warp",
-       Str(WarpList(warp, Bit(missing)), " exits without it, and it needs the whole warpgroup"),
-       kFix);
+  Fail({warp, 0, inst}, "partial-warp/warpgroup",
+       Str(WarpList(warp, Bit(missing)), " exits without it, and it needs the whole warpgroup"));
 }
 
 struct Warpgroups : Extension {
@@ -143,10 +140,9 @@ void JoinWarpgroup(Warp& warp, const WarpgroupStep& step) {
   const Agent agent{warp, 0, *step.inst};
   const int self = warp.index % kWarps;
   if (const size_t size = warp.cta.warps.size() - (warp.index - self); size < kWarps) {
-    Fail(agent, "partial-warp",
+    Fail(agent, "partial-warp/block",
          Str("the block has only ", WarpList(warp, LowBits(size)),
-             " of this warpgroup, and it needs all four"),
-         "run it in warps 4n to 4n + 3 of the block");
+             " of this warpgroup, and it needs all four"));
   }
   Warpgroup& group = GroupOf(warp);
   const auto next = group.Next(self);
@@ -159,21 +155,19 @@ void JoinWarpgroup(Warp& warp, const WarpgroupStep& step) {
   }
   const WarpgroupStep& first = next->step;
   if (!AreAlike(*first.inst, *step.inst)) {
-    Fail(agent, "partial-warp",
+    Fail(agent, "partial-warp/warpgroup",
          Str("in its place, ", WarpList(warp, next->taken_by), " of the same warpgroup ran ",
-             first.inst->origin->opcode, " at ", Where(*first.inst)),
-         kFix);
+             first.inst->origin->opcode, " at ", Where(*first.inst)));
   }
   for (auto field : {&WarpgroupStep::a_descriptor, &WarpgroupStep::b_descriptor}) {
     if (step.*field == first.*field) continue;
-    Fail(agent, "mma-descriptor",
+    Fail(agent, "mma-descriptor/divergent",
          Str("its matrix descriptor is ", Hex{step.*field}, ", but ",
-             WarpList(warp, next->taken_by), " of the same warpgroup gave ", Hex{first.*field}),
-         "give every thread of the warpgroup the same descriptor: each warp finds its own rows");
+             WarpList(warp, next->taken_by), " of the same warpgroup gave ", Hex{first.*field}));
   }
   if (step.keep_d != first.keep_d) {
-    Fail(agent, "mma-descriptor",
-         Str("its scale-d differs from that of ", WarpList(warp, next->taken_by)), kOneScaleD);
+    Fail(agent, "mma-descriptor/scale-d",
+         Str("its scale-d differs from that of ", WarpList(warp, next->taken_by)));
   }
   next->taken_by |= Bit(self);
   if (group.open.front().taken_by == kAllWarps) group.open.pop_front();

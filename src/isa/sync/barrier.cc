@@ -29,8 +29,7 @@ bool GatherWarp(Warp& warp, const Inst& inst, Mask lanes, uint64_t key, Parties&
   if (parties.count > 1 && (inst.mode & kAligned)) {
     Flag({warp, FirstLane(lanes), inst}, idiom::kBarrierInBothBranches,
          Str("this barrier is .aligned, but lanes ", LaneList(parties.party[1].lanes),
-             " of the warp came to the one at ", Where(*parties.party[1].inst)),
-         "move the barrier out of the branch");
+             " of the warp came to the one at ", Where(*parties.party[1].inst)));
   }
   return true;
 }
@@ -114,11 +113,10 @@ void CheckArrival(const Agent& agent, const NamedBarrier& barrier, uint32_t id, 
         Str("the thread count of barrier ", id, " must be a positive multiple of 32, got ", count));
   }
   if (barrier.arrived && (count ? count : all) != (barrier.expected ? barrier.expected : all)) {
-    Fail(agent, "named-barrier-count",
+    Fail(agent, "named-barrier-count/shared-id",
          Str("barrier ", id, " is given ", count ? count : all, " threads here, but ",
              barrier.Needed(cta), " by warps ", LaneList(barrier.warps),
-             ", which are already there"),
-         "give barriers that are in use at the same time different ids");
+             ", which are already there"));
   }
 }
 
@@ -237,8 +235,7 @@ void ClusterArrive(Warp& warp, const Inst& inst, Mask lanes) {
   ClusterBarrier::WarpState& state = barrier.Of(warp);
   if (const Mask twice = parties.lanes & (state.arrived | state.passed)) {
     Fail({warp, FirstLane(twice), inst}, "cluster-barrier-order",
-         "the thread arrives again without having waited",
-         "follow each barrier.cluster.arrive with one barrier.cluster.wait");
+         "the thread arrives again without having waited");
   }
   state.arrived |= parties.lanes;
   barrier.in_use = true;

@@ -44,9 +44,8 @@ void ForReplicas(const Agent& agent, const Operand& operand, Visit visit) {
   uint64_t address = agent.warp.Address(operand, agent.lane);
   const Allocation* object = agent.warp.machine.memory.Find(address);
   if (!object || object->replicas.empty()) {
-    Fail(agent, "multimem-address",
-         Str(object ? object->name + " at " : "", Hex{address}, " is not a multicast address"),
-         "pass the multicast address of the buffer, not one GPU's own");
+    Fail(agent, "multimem-address/ordinary",
+         Str(object ? object->name + " at " : "", Hex{address}, " is not a multicast address"));
   }
   const size_t count = object->replicas.size();
   const uint32_t* order = m.rounds ? SumOrder(agent.warp.machine, count).data() : nullptr;

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,8 +11,8 @@ from typing import Any
 
 import tvm_ffi
 
-from ... import rules
-from ...diagnostics import Finding, Location, SyncError
+from ...diagnostics import SyncError
+from ..findings.wording import Fact
 
 
 def _load(name: str) -> Any:
@@ -36,23 +35,11 @@ def shim() -> Any:
     return _load("tirx_sync_shim")
 
 
-def to_finding(fields: Sequence[Any], seed: int | None = None) -> Finding:
-    rule, downgraded, message, file, line, fix, *_ = fields
-    return rules.finding(
-        str(rule),
-        bytes(message).decode(errors="backslashreplace"),
-        Location(os.fsdecode(bytes(file)), line) if file else None,
-        fix=str(fix),
-        downgraded=downgraded,
-        seed=seed,
-    )
-
-
 def unwrap(attempt: Sequence[Any]) -> Any:
     """The result of a core function that returns either that or a fault."""
     result, fault = attempt
     if fault is not None:
-        raise SyncError(to_finding(fault))
+        raise SyncError(Fact.unpack(fault, {}).finding())
     return result
 
 

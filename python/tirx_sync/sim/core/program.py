@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from ...arch import Arch
+from ..findings.languages import Language, language_of
 from .native import core, unwrap
 
 Source = str | bytes | os.PathLike[str]
@@ -64,8 +65,11 @@ class Parameter:
 
 
 class Program:
-    def __init__(self, ptx: str | bytes) -> None:
+    """Fixes are worded in ``language``, which the text itself tells if it is not given."""
+
+    def __init__(self, ptx: str | bytes, language: Language | None = None) -> None:
         text = ptx.encode(errors="backslashreplace") if isinstance(ptx, str) else ptx
+        self.language = language or language_of(text)
         self.handle = unwrap(core().parse_program(text))
         weakref.finalize(self, core().free_program, self.handle)
         self._declarations = {str(a): str(b) for a, b in core().kernel_names(self.handle)}

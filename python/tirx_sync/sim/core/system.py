@@ -16,13 +16,15 @@ import numpy as np
 
 from ... import diagnostics, rules
 from ...diagnostics import Finding, Location, SyncError
-from ..report import Report
+from ..findings.languages import Language
+from ..findings.wording import Fact
+from ..report import Note, Report
 from ..trace import Site, Timeline
 from . import daemons, host_access, seeds
 from .arrays import HostArray, Region
 from .callers import Callers
 from .mappings import Mappings
-from .native import callback, core, to_finding, unwrap
+from .native import callback, core, unwrap
 from .program import Program
 
 Extent = int | Sequence[int]
@@ -97,7 +99,6 @@ class System:
         recording = seeds.decode(seed)
         drawn = check_integer("seed", seed, 0, 2**63 - 1) if recording is None else 1
         self.seed = drawn if recording is None else seeds.RecordedSeed(seed)
-        self.ignored: set[str] = set()  # The rules whose findings were dropped.
         self._ignore = rules.validate(ignore)
         self.handle = core().new_machine(
             drawn,
@@ -125,6 +126,7 @@ class System:
         self._stream_gpus = list(range(self.gpus))
         self._freed: list[int] = []
         self._notes: list[str] = []
+        self._languages: dict[str, Language] = {}  # By the name of a kernel.
         self._stale_reads: list[str] = []
         self._has_history = False  # Whether launches have run that the host has not waited for.
         self._steps = 0
@@ -241,6 +243,7 @@ class System:
             core().name_arrays(self.handle, names, launch)
         if self._detect and (note := program.notes.get(kernel)) and note not in self._notes:
             self._notes.append(note)
+        self._languages[kernel] = program.language
         self.launches += 1
         self.callers.launched(stream, launch)
 
@@ -350,44 +353,60 @@ class System:
         core().abort(self.handle)
         self._has_history = False
 
-    def _result(self, fields: Sequence[Any]) -> _Result:
-        finding = to_finding(fields, self.seed)
-        site = Site(*fields[6]) if fields[6] else None
-        return _Result(finding, site, fields[7] or finding.rule in self._ignore)
+    def _result(self, packed: Sequence[Any]) -> _Result:
+        finding = Fact.unpack(packed, self._languages).finding(self.seed)
+        site = Site(*packed[6]) if packed[6] else None
+        return _Result(finding, site, packed[7] or finding.rule in self._ignore)
+
+    def _sort(self, flagged: Iterable[Sequence[Any]], report: Report) -> list[_Result]:
+        """Add the notes and the generated idioms to ``report``, and return the findings to show."""
+        shown: list[_Result] = []
+        for packed in flagged:
+            fact = Fact.unpack(packed, self._languages)
+            if fact.is_generated:
+                report.generated.append(fact.finding(self.seed))
+            elif fact.is_note:
+                report.notes.append(fact.note())
+            elif (result := self._result(packed)).ignored:
+                report._ignored.append(result.finding)
+            else:
+                shown.append(result)
+        report.notes = [*sorted(set(report.notes)), *self._notes]
+        self._notes = []
+        if names := ", ".join(sorted({finding.rule for finding in report._ignored})):
+            text = f"findings of {names} were ignored"
+            report.notes.append(Note(text, "note/ignored", {"rules": names}, survives_proof=True))
+        return shown
 
     def _take_results(self, stopped_by: _Result | None) -> tuple[Report, Finding | None]:
-        flagged, notes, printed, steps = core().take_results(self.handle)
-        steps, self._steps = steps - self._steps, steps
-        output = _decode(printed)
-        results = [self._result(fields) for fields in flagged]
-        notes, self._notes = [*map(_decode, notes), *self._notes], []
-        if ignored := sorted({result.finding.rule for result in results if result.ignored}):
-            self.ignored.update(ignored)
-            notes.append(f"findings of {', '.join(ignored)} were ignored")
+        flagged, printed, steps = core().take_results(self.handle)
+        report = Report(output=_decode(printed), steps=steps - self._steps)
+        self._steps = steps
+        shown = [(result.finding, result.site) for result in self._sort(flagged, report)]
         if self._detect:
-            stale = [*map(_decode, core().take_stale_reads(self.handle)), *self._stale_reads]
-            self._stale_reads = list(dict.fromkeys(stale))[:_STALE_READS]
+            reads = core().take_stale_reads(self.handle)
+            stale = [Fact.unpack(read, self._languages).stale_read() for read in reads]
+            self._stale_reads = list(dict.fromkeys([*stale, *self._stale_reads]))[:_STALE_READS]
         else:
-            notes.append(
+            report.notes.append(
                 "detect=False: races, reads of poison and buffer extents were not checked, "
                 "and every load saw the newest value"
             )
-        shown = [(result.finding, result.site) for result in results if not result.ignored]
         fault = None
         if stopped_by:
-            fault = self.blame_stale_reads(stopped_by.explain(output))
+            fault = self.blame_stale_reads(stopped_by.explain(report.output))
             self._stale_reads = []
             shown.append((fault, stopped_by.site))
-        timeline = None
+        report.findings = [finding for finding, _ in shown]
         if self._detect:
             spans, names, dropped = core().take_timeline(self.handle)
-            timeline = Timeline(bytes(spans), names, dropped, self._steps, shown)
+            report._timeline = Timeline(bytes(spans), names, dropped, self._steps, shown)
         if self.done():
             self._mappings.let_go(idle=not self._has_history)
             self.callers.forget_finished()
             while self._freed:
                 self.free(self._freed.pop())
-        return Report([finding for finding, _ in shown], output, steps, timeline, notes), fault
+        return report, fault
 
 
 @dataclass(frozen=True)

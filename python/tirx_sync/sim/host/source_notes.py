@@ -21,7 +21,7 @@ _NOTES = re.compile(re.escape(NOTES_MARK) + r"(\{.*\})")
 
 def load(ptx: str, cuda: str) -> dict[str, Program]:
     """The program of each kernel in ``ptx``, which was compiled from ``cuda``."""
-    shared = Program(ptx)
+    shared = Program(ptx, "tirx")
     programs = dict.fromkeys(shared.kernels, shared)
     heads = list(_KERNEL.finditer(cuda))
     for head, end in zip(heads, [*(head.start() for head in heads[1:]), len(cuda)], strict=False):
@@ -30,7 +30,7 @@ def load(ptx: str, cuda: str) -> dict[str, Program]:
         notes = json.loads(found[1])
         # A program reports a rule once for each line, which its kernels may have in common.
         if notes["ignore"] and len(programs) > 1:
-            programs[head[1]] = Program(ptx)
+            programs[head[1]] = Program(ptx, "tirx")
         _annotate(programs[head[1]], head[1], re.findall(r"(\w+)(?:,|$)", head[2]), notes)
     return programs
 

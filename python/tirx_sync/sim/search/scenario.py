@@ -33,7 +33,6 @@ class Run:
     seed: int
     reports: list[Report]
     results: list[results.Result] = field(default_factory=list)
-    ignored: set[str] = field(default_factory=set)
     stale_reads: str = ""  # To follow the message of a wrong result.
 
     @property
@@ -73,7 +72,7 @@ class Scenario:
             if (key := (view.address, view.nbytes)) not in placed:
                 placed[key] = results.Result(name, view, arrays.snapshot(view), not run.reports)
 
-        system.on_map, run.ignored = remember, system.ignored
+        system.on_map = remember
         prepare(system)
         try:
             machine.launch(self._func, *args) if self._is_kernel else self._func(machine, *args)
@@ -131,6 +130,7 @@ class Summary:
         self._ignores_results = "nondeterministic-result" in ignore
         self._findings: dict[Hashable, Finding] = {}
         self._notes: dict[Hashable, str] = {}
+        self._generated: dict[Hashable, Finding] = {}
         self._shown = Report()
         self._steps = 0
 
@@ -154,6 +154,8 @@ class Summary:
                 self._notes.setdefault(note, note)
             for finding in report.findings:
                 self._findings.setdefault(_identity(finding), finding)
+            for finding in report.generated:
+                self._generated.setdefault(_identity(finding), finding)
         for difference in differences:
             if difference.required and not self._ignores_results:
                 rule = "nondeterministic-result"
@@ -167,9 +169,9 @@ class Summary:
         return not self._shown._timeline or gravity(report) > gravity(self._shown)
 
     def report(self) -> Report:
-        notes = list(self._notes.values())
+        notes, generated = list(self._notes.values()), list(self._generated.values())
         return dataclasses.replace(
-            self._shown, findings=self.findings, steps=self._steps, notes=notes
+            self._shown, findings=self.findings, steps=self._steps, notes=notes, generated=generated
         )
 
 
@@ -178,8 +180,8 @@ def gravity(report: Report) -> int:
 
 
 def _identity(finding: Finding) -> Hashable:
-    # Without a location, a message starts with its line of PTX.
-    return finding.rule, finding.severity, finding.location or finding.message.partition(":")[0]
+    place = finding.location or finding.fields.get("ptx_line") or finding.message.partition(":")[0]
+    return finding.rule, finding.severity, place
 
 
 class Meter:

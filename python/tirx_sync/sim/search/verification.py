@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import numbers
-import re
 import time
 import weakref
 from collections.abc import Callable
@@ -24,15 +23,6 @@ if TYPE_CHECKING:
     import tvm
 
 _UNDECIDED = (*LIMITS, "unsupported")
-# As warnings, or ignored, these leave a proof standing: the steps that the search does reorder fix
-# the order of the accesses concerned.
-_ORDERED = frozenset(
-    "alias-fence divergent-barrier lost-signal mbarrier-init-fence mbarrier-missed-phase "
-    "overtaken-wait poison-read proxy-fence swizzle-alignment tcgen05-fence tma-ragged-store "
-    "tmem-address-race tmem-growing-size tmem-lane".split()
-)
-# Any other note tells of something that a run could not see.
-_HARMLESS_NOTE = re.compile(r"outside the ISA, but in use|^findings of .* were ignored$")
 _SAMPLES = 100  # Random schedules. Where the search is long, they reach its far corners first.
 _EXECUTIONS_PER_SAMPLE = 8
 _REDUCES = True  # Tests turn it off, to compare the search with plain enumeration.
@@ -168,14 +158,12 @@ class _Search:
 
     def _judge(self, run: Run) -> None:
         self.stopped = any(finding.severity == "error" for finding in self._summary.findings)
-        for rule in sorted({*run.ignored, *(finding.rule for finding in run.findings)}):
-            if rule in _UNDECIDED:
-                self.doubt(f"an execution was stopped by {rule}")
-            elif rule not in _ORDERED:
-                self.doubt(f"there is a finding of {rule}, and weak accesses are not reordered")
-        for note in (note for report in run.reports for note in report.notes):
-            if not _HARMLESS_NOTE.search(note):
-                self.doubt(note)
+        if limits := [finding.rule for finding in run.findings if finding.rule in _UNDECIDED]:
+            self.doubt(f"an execution was stopped by {limits[0]}")
+            return
+        for report in run.reports:
+            for obstacle in report.obstacles():
+                self.doubt(obstacle)
 
     def _core_notes(self) -> list[list[str]]:
         lists = core().search_notes(self._handle)

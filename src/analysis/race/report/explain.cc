@@ -3,74 +3,56 @@
 namespace sim::race {
 namespace {
 
-constexpr Rule kNoEdge{"data-race",
-                       "Put a barrier between them, or a release that the other side acquires."};
-constexpr Rule kNoLaunchOrder{"data-race",
-                              "Order the launches by a stream or an event, or hand the data over "
-                              "with a release and an acquire."};
-constexpr Rule kNoGridWait{
-    "data-race",
-    "Put griddepcontrol.wait before the first access to memory that the launch before uses."};
-constexpr Rule kSameWarp{"data-race", "Put T.cuda.warp_sync() between them."};
-constexpr Rule kNoRelease{
-    "data-race", "Signal with release semantics, or put a release fence before the signal."};
-constexpr Rule kNoAcquire{"data-race",
-                          "Wait with acquire semantics, or put an acquire fence after the wait."};
-constexpr Rule kUnfinished{
-    "data-race",
-    "Wait for the asynchronous work, on its mbarrier or its group, and then synchronize."};
-constexpr Rule kNarrowScope{"narrow-scope",
-                            "Give the signal and the wait a scope that includes both threads."};
-constexpr Rule kMixedSize{"mixed-size", "Access a flag with one size everywhere."};
-
-constexpr Rule kExit{idiom::kExitBeforeBarrier};
-constexpr Rule kRelayedFence{idiom::kRelayedFence};
-constexpr Rule kUnscopedArrival{idiom::kUnscopedArrival};
-constexpr Rule kSameStore{idiom::kOneValueOneStore};
-constexpr Rule kPackedElements{idiom::kPackedElements};
-constexpr Rule kMixedSizeAtomics{idiom::kMixedSizeAtomics};
-constexpr Rule kBulkReduction{idiom::kBulkReductionBesideAtomics};
-constexpr Rule kConvergedWarp{idiom::kConvergedWarp};
-constexpr Rule kSameValue{idiom::kOneValue, "Let one thread write, or order the two writes."};
-
-constexpr const char* kProxyFix =
-    "Put fence.proxy.async after the ordinary accesses, before the barrier that hands them over.";
-constexpr Rule kProxyFence{"proxy-fence", kProxyFix};
-constexpr Rule kProxyFenceOmitted{idiom::kNoProxyFence, kProxyFix};
-constexpr Rule kAliasFence{idiom::kNoAliasFence,
-                           "Put fence.proxy.alias between them: T.ptx.fence.proxy_alias()."};
-constexpr Rule kMapFence{"proxy-fence",
-                         "Put fence.proxy.tensormap::generic.release after the writes to the map, "
-                         "and its .acquire form before the copy."};
-constexpr Rule kMapInUse{
-    idiom::kMapRewrittenUnderLoad,
-    "Wait on the load's mbarrier before rewriting its map, or alternate between two maps."};
-constexpr const char* kNonCoherentFix =
-    "Use a coherent load: drop .nc, or the __restrict__ that lets the compiler choose it.";
-constexpr Rule kStaleLoad{"non-coherent-load", kNonCoherentFix};
-constexpr Rule kWriteAfterLoad{idiom::kWriteAfterNonCoherentLoad, kNonCoherentFix};
-
-constexpr Rule kFenceBefore{idiom::kNoTensorFence,
-                            "Put tcgen05.fence::before_thread_sync before the barrier or arrival."};
-constexpr Rule kFenceAfter{idiom::kNoTensorFence,
-                           "Put tcgen05.fence::after_thread_sync after the barrier or wait."};
-constexpr const char* kWaitFix =
-    "Complete the earlier access first: tcgen05.wait::ld, wait::st, or a commit that is waited "
-    "for.";
-constexpr Rule kTensorWait{"tcgen05-wait", kWaitFix};
-constexpr Rule kTensorWaitOmitted{idiom::kNoTensorWait, kWaitFix};
-constexpr Rule kTensorInOrder{idiom::kTensorWorkInOrder, kWaitFix};
-constexpr Rule kFreeUnderAccess{
-    "tmem-free-under-access",
-    "Let every warp of the CTA or pair wait for its accesses and pass a barrier before dealloc."};
-constexpr Rule kFreeUnderPeer{idiom::kPairFreesApart,
-                              "Pass a cluster barrier before the pair's dealloc."};
-constexpr Rule kAddressRace{"tmem-address-race",
-                            "Put a barrier between tcgen05.alloc and other warps' use of its word: "
-                            "a cluster barrier, for a pair."};
-
+// Races, by where the chain of edges between the two accesses ends.
+constexpr Rule kNoEdge{"data-race/no-edge"};
+constexpr Rule kNoEdgeOut{"data-race/no-edge-out"};
+constexpr Rule kShortChain{"data-race/short-chain"};
+constexpr Rule kSameWarp{"data-race/same-warp"};
+constexpr Rule kNoLaunchOrder{"data-race/no-launch-order"};
+constexpr Rule kNoGridWait{"data-race/no-grid-wait"};
+constexpr Rule kNoRelease{"data-race/no-release"};
+constexpr Rule kEarlyFence{"data-race/early-fence"};
+constexpr Rule kNoAcquire{"data-race/no-acquire"};
+constexpr Rule kUnfinished{"data-race/unfinished"};
+constexpr Rule kIssuedFirst{"data-race/issued-first"};
+constexpr Rule kNarrowRelease{"narrow-scope/release"};
+constexpr Rule kNarrowAcquire{"narrow-scope/acquire"};
+constexpr Rule kNarrowScopes{"narrow-scope/both"};
+constexpr Rule kMixedSize{"mixed-size"};
 // Stands for whichever rule `ExplainChain` picks, so that each instruction is traced once.
-constexpr Rule kChain{"data-race", ""};
+constexpr Rule kChain{"data-race"};
+
+constexpr Rule kExit{"data-race/exit", &idiom::kExitBeforeBarrier};
+constexpr Rule kRelayedFence{"data-race/relayed-fence", &idiom::kRelayedFence};
+constexpr Rule kUnscopedArrival{"narrow-scope/arrival", &idiom::kUnscopedArrival};
+constexpr Rule kSameStore{"data-race/same-value", &idiom::kOneValueOneStore};
+constexpr Rule kSameValue{kSameStore.kind, &idiom::kOneValue};
+constexpr Rule kPackedElements{"mixed-size/packed", &idiom::kPackedElements};
+constexpr Rule kMixedSizeAtomics{"mixed-size/atomics", &idiom::kMixedSizeAtomics};
+constexpr Rule kBulkReduction{"data-race/bulk-reduction", &idiom::kBulkReductionBesideAtomics};
+constexpr Rule kConvergedWarp{"data-race/converged-warp", &idiom::kConvergedWarp};
+
+constexpr Rule kProxyFence{"proxy-fence/async"};
+constexpr Rule kRefillAfterLoads{kProxyFence.kind, &idiom::kRefillAfterLoads};
+constexpr Rule kProxyFenceOmitted{kProxyFence.kind, &idiom::kNoProxyFence};
+constexpr Rule kProxyFenceAfterSetup{"proxy-fence/after-setup", &idiom::kNoProxyFenceAfterSetup};
+constexpr Rule kAliasFence{"alias-fence", &idiom::kNoAliasFence};
+constexpr Rule kMapFence{"proxy-fence/map-not-released"};
+constexpr Rule kMapInUse{"data-race/map-in-use", &idiom::kMapRewrittenUnderLoad};
+constexpr Rule kStaleLoad{"non-coherent-load"};
+constexpr Rule kWriteAfterLoad{kStaleLoad.kind, &idiom::kWriteAfterNonCoherentLoad};
+
+constexpr Rule kFenceBefore{"tcgen05-fence/before", &idiom::kNoTensorFence};
+constexpr Rule kFenceAfter{"tcgen05-fence/after", &idiom::kNoTensorFence};
+constexpr Rule kTensorRace{"data-race/tmem"};
+constexpr Rule kTensorWait{"tcgen05-wait/unfinished"};
+constexpr Rule kTensorWaitOmitted{kTensorWait.kind, &idiom::kNoTensorWait};
+constexpr Rule kResultUsed{"tcgen05-wait/result-used", &idiom::kNoTensorWait};
+constexpr Rule kNotPipelined{"tcgen05-wait/not-pipelined"};
+constexpr Rule kTensorInOrder{kNotPipelined.kind, &idiom::kTensorWorkInOrder};
+constexpr Rule kFreeUnderAccess{"tmem-free-under-access/unordered"};
+constexpr Rule kFreeUnderPeer{"tmem-free-under-access/peer", &idiom::kPairFreesApart};
+constexpr Rule kAddressRace{"tmem-address-race"};
 
 std::string NameEnd(const World& world, const EdgeEnd& end) {
   const bool is_barrier = end.inst->traits.collective && end.kind != EdgeEnd::kCompletion;
@@ -83,78 +65,63 @@ std::string NameEnd(const World& world, const EdgeEnd& end) {
              world.NameThread(*end.block, end.warp, FirstLane(end.lanes)), lanes);
 }
 
-Explanation ExplainDefect(const Chain& chain) {
-  const std::string at = Where(*chain.broken->inst);
-  const std::string_view needed = ScopeName(chain.needed);
+Span SpanBetween(const Block& a, const Block& b, bool same_warp) {
+  if (&a == &b) return same_warp ? Span::kWarp : Span::kCta;
+  return Distance(a, b) == Scope::kCluster ? Span::kCluster : Span::kGrid;
+}
+
+Span SpanBetween(const Record& earlier, const Record& later) {
+  if (earlier.block == later.block && earlier.inst == later.inst && !later.async())
+    return Span::kOneStore;
+  return SpanBetween(*earlier.block, *later.block, earlier.issuer == later.issuer);
+}
+
+Explanation ExplainDefect(const World& world, const Chain& chain) {
+  Fields fields{{"broken", Where(*chain.broken->inst)}, {"needed", ScopeName(chain.needed)}};
+  if (chain.last) fields.emplace_back("reached", NameEnd(world, *chain.last));
   switch (chain.defect) {
     case Chain::kEarlyFence:
-      return {&kNoRelease, Str("the signal at ", at, " has no release of scope ", needed,
-                               " for it: its fence comes too early")};
+      return {&kEarlyFence, fields};
     case Chain::kNoAcquire:
-      return {&kNoAcquire, Str("the wait at ", at, " sees the release, but no acquire of scope ",
-                               needed, " follows it in that thread")};
+      return {&kNoAcquire, fields};
     case Chain::kNarrowAcquire:
-      return {&kNarrowScope, Str("the wait at ", at, " acquires with scope ",
-                                 ScopeName(chain.broken->acquires), ", and needs ", needed)};
+      fields.emplace_back("scope", ScopeName(chain.broken->acquires));
+      return {&kNarrowAcquire, fields};
     default:
-      return {chain.defect == Chain::kNarrowRelease ? &kNarrowScope : &kNoRelease,
-              Str("the signal at ", at, " has no release of scope ", needed)};
+      return {chain.defect == Chain::kNarrowRelease ? &kNarrowRelease : &kNoRelease, fields};
   }
 }
 
-// The rule for a conflict, and the reason where that needs no search.
+// The rule for a conflict, as far as that needs no search of the log of edges.
 class Diagnosis {
  public:
   Diagnosis(const Conflict& conflict, const Current& now)
       : conflict_(conflict), earlier_(conflict.earlier), later_(now.record), now_(now) {}
 
-  std::pair<const Rule*, const char*> Make() const {
+  const Rule& Make() const {
     switch (conflict_.hazard) {
-      case Hazard::kExit:
-        return {&kExit, "only a thread's exit, in place of its arrival at a barrier, orders them"};
-      case Hazard::kRelayedFence:
-        return {&kRelayedFence,
-                "only a fence.sc in another thread than the one that signals or waits orders them"};
-      case Hazard::kUnscopedArrival:
-        return {
-            &kUnscopedArrival,
-            "only an arrival or a wait that is relaxed, or has too narrow a scope, orders them"};
+        // clang-format off
+      case Hazard::kExit:              return kExit;
+      case Hazard::kRelayedFence:      return kRelayedFence;
+      case Hazard::kUnscopedArrival:   return kUnscopedArrival;
+      case Hazard::kPackedElements:    return kPackedElements;
+      case Hazard::kMixedSizeAtomics:  return kMixedSizeAtomics;
+      case Hazard::kBulkReduction:     return kBulkReduction;
+      case Hazard::kConvergedWarp:     return kConvergedWarp;
+      case Hazard::kMapReadWaited:     return kMapInUse;
+      case Hazard::kProxyFence:        return ProxyRule();
+      case Hazard::kAliasFence:        return kAliasFence;
+      case Hazard::kTensorMapFence:    return kMapFence;
+      case Hazard::kTensorFenceBefore: return kFenceBefore;
+      case Hazard::kTensorFenceAfter:  return kFenceAfter;
+      case Hazard::kNonCoherent:       return later_.writes() ? kWriteAfterLoad : kStaleLoad;
+        // clang-format on
       case Hazard::kSameValue:
-        return {earlier_.inst->exec == later_.inst->exec ? &kSameStore : &kSameValue,
-                "nothing orders them, but both write the same value"};
-      case Hazard::kPackedElements:
-        return {&kPackedElements, "they cover the same bytes with elements of different sizes"};
-      case Hazard::kMixedSizeAtomics:
-        return {&kMixedSizeAtomics,
-                "they are atomic with each other, but differ in size and so do not synchronize"};
-      case Hazard::kBulkReduction:
-        return {&kBulkReduction, "both are atomic, but they are in different proxies"};
-      case Hazard::kConvergedWarp:
-        return {&kConvergedWarp,
-                "only the convergence of a warp, with no bar.warp.sync, orders them"};
-      case Hazard::kMapReadWaited:
-        return {&kMapInUse,
-                "a wait for a bulk group lies between them, but a load is in no such group"};
-      case Hazard::kProxyFence:
-        return {&ProxyRule(), "no fence.proxy.async lies between the two proxies"};
-      case Hazard::kAliasFence:
-        return {&kAliasFence,
-                "no fence.proxy.alias lies between the multicast address and the ordinary one"};
-      case Hazard::kTensorMapFence:
-        return {&kMapFence, "no fence.proxy.tensormap releases the write"};
-      case Hazard::kTensorFenceBefore:
-        return {&kFenceBefore, "no tcgen05.fence::before_thread_sync follows the earlier one"};
-      case Hazard::kTensorFenceAfter:
-        return {&kFenceAfter, "no tcgen05.fence::after_thread_sync follows the wait between them"};
-      case Hazard::kNonCoherent:
-        return {later_.writes() ? &kWriteAfterLoad : &kStaleLoad,
-                "a non-coherent load needs memory that nothing writes during its launch"};
+        return earlier_.inst->exec == later_.inst->exec ? kSameStore : kSameValue;
       case Hazard::kNotPipelined:
-        return {!earlier_.writes() || earlier_.inst->traits.role == later_.inst->traits.role
-                    ? &kTensorInOrder
-                    : &kTensorWait,
-                "they are not a pair that runs in the order of issue, and no wait for a "
-                "tcgen05.commit lies between them"};
+        return !earlier_.writes() || earlier_.inst->traits.role == later_.inst->traits.role
+                   ? kTensorInOrder
+                   : kNotPipelined;
       default:
         return Race();
     }
@@ -163,45 +130,35 @@ class Diagnosis {
  private:
   // Hardware gives wrong results when the async proxy misses an ordinary store to shared memory.
   const Rule& ProxyRule() const {
-    const bool stored = earlier_.writes() && !earlier_.async() &&
-                        !earlier_.Is(Role::kTensorAlloc) && !earlier_.Is(Role::kMBarrier);
-    return stored && now_.space == Space::kShared ? kProxyFence : kProxyFenceOmitted;
+    if (earlier_.Is(Role::kTensorAlloc) || earlier_.Is(Role::kMBarrier))
+      return kProxyFenceAfterSetup;
+    if (earlier_.async() || now_.space != Space::kShared) return kProxyFenceOmitted;
+    return earlier_.writes() ? kProxyFence : kRefillAfterLoads;
   }
 
-  std::pair<const Rule*, const char*> Race() const {
+  const Rule& Race() const {
     const bool same_warp = earlier_.issuer == later_.issuer;
     const bool issued =
         same_warp || now_.execution().executed.Has({earlier_.issuer, earlier_.epoch.time});
     if (issued && earlier_.strand == Strand::kTensorLoad &&
         earlier_.block->grid->facts.UsesResultFirst(*earlier_.inst)) {
-      return {&kTensorWaitOmitted,
-              "no tcgen05.wait::ld completes the earlier one, and the use of its result orders no "
-              "memory access"};
+      return kResultUsed;
     }
     if (earlier_.Is(Role::kTensorFree) || later_.Is(Role::kTensorFree)) {
       const Record& access = earlier_.Is(Role::kTensorFree) ? later_ : earlier_;
       const bool by_peer = earlier_.block != later_.block && access.strand != Strand::kTensor;
-      return {by_peer ? &kFreeUnderPeer : &kFreeUnderAccess,
-              "the access is not known to be complete before the free"};
+      return by_peer ? kFreeUnderPeer : kFreeUnderAccess;
     }
-    if (earlier_.Is(Role::kTensorAlloc) || later_.Is(Role::kTensorAlloc))
-      return {&kAddressRace, "no barrier lies between them"};
-    if (now_.space == Space::kTensor) return TensorRace(same_warp, issued);
+    if (earlier_.Is(Role::kTensorAlloc) || later_.Is(Role::kTensorAlloc)) return kAddressRace;
+    if (now_.space == Space::kTensor) {
+      if (!issued) return kTensorRace;
+      const bool omitted =
+          same_warp && later_.strand == Strand::kTensorStore && earlier_.strand != Strand::kTensor;
+      return omitted ? kTensorWaitOmitted : kTensorWait;
+    }
     if (earlier_.element && later_.element)
-      return {ScopesMeet(earlier_, later_) ? &kMixedSize : &kNarrowScope, nullptr};
-    return {&kChain, nullptr};
-  }
-
-  std::pair<const Rule*, const char*> TensorRace(bool same_warp, bool issued) const {
-    if (!issued) return {&kNoEdge, "no barrier or mbarrier orders them"};
-    const bool omitted =
-        same_warp && later_.strand == Strand::kTensorStore && earlier_.strand != Strand::kTensor;
-    return {omitted ? &kTensorWaitOmitted : &kTensorWait,
-            earlier_.strand == Strand::kTensorLoad
-                ? "no tcgen05.wait::ld completes the earlier one first"
-            : earlier_.strand == Strand::kTensorStore
-                ? "no tcgen05.wait::st completes the earlier one first"
-                : "no wait for a tcgen05.commit completes the earlier one first"};
+      return ScopesMeet(earlier_, later_) ? kMixedSize : kNarrowScopes;
+    return kChain;
   }
 
   const Conflict& conflict_;
@@ -209,95 +166,88 @@ class Diagnosis {
   const Current& now_;
 };
 
+// The fields that only the words of `rule` need.
+Fields Particulars(const Rule& rule, const Record& earlier, const Record& later) {
+  if (&rule == &kMixedSize) return {{"size", later.element}, {"other_size", earlier.element}};
+  if (&rule == &kNarrowScopes) {
+    return {{"scope", ScopeName(later.order.scope)},
+            {"other_scope", ScopeName(earlier.order.scope)},
+            {"needed", ScopeName(Distance(*earlier.block, *later.block))}};
+  }
+  if (&rule != &kTensorWait && &rule != &kTensorWaitOmitted) return {};
+  return {{"wait", earlier.strand == Strand::kTensorLoad    ? "tcgen05.wait::ld"
+                   : earlier.strand == Strand::kTensorStore ? "tcgen05.wait::st"
+                                                            : "wait for a tcgen05.commit"}};
+}
+
+Field SpanField(std::string_view name, Span span) { return {name, kSpanNames[int(span)]}; }
+
+}  // namespace
+
 std::string_view Verb(const Record& record) {
   if (record.Is(Role::kTensorFree)) return "frees";
   return record.updates() ? "updates" : record.writes() ? "writes" : "reads";
 }
 
-std::string NameLaunches(const Record& earlier, const Record& later) {
-  const Grid &first = *earlier.block->grid, &second = *later.block->grid;
-  if (&first == &second) return "";
-  return Str("they are of different launches (", second.facts.kernel.name(), " and ",
-             first.facts.kernel.name(), "), and ");
+std::string_view SpaceName(Space space) {
+  return space == Space::kShared ? "shared" : space == Space::kTensor ? "tensor" : "global";
 }
-
-}  // namespace
 
 Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const Current& now,
                          int lane) {
   const Record& later = now.record;
   const int earlier_lane = EventOf(earlier, lanes).lane;
   const Chain chain = world.edges.Trace(earlier, earlier_lane, later, lane);
-  if (chain.arrives) {
-    Explanation explanation = ExplainDefect(chain);
-    if (chain.last)
-      explanation.why = Str("edges lead from the earlier one to ", NameEnd(world, *chain.last),
-                            "; then ", explanation.why);
-    return explanation;
-  }
+  if (chain.arrives) return ExplainDefect(world, chain);
   const Grid& grid = *later.block->grid;
-  if (earlier.block->grid != later.block->grid && !chain.last) {
-    if (!grid.dependent && !earlier.block->grid->dependent)
-      return {&kNoLaunchOrder, "no stream, event or flag orders them"};
-    return {&kNoGridWait, "the dependent one may start early: no griddepcontrol.wait orders them"};
-  }
+  if (earlier.block->grid != later.block->grid && !chain.last)
+    return {grid.dependent || earlier.block->grid->dependent ? &kNoGridWait : &kNoLaunchOrder};
   const bool same_warp = earlier.issuer == later.issuer;
-  const bool complete = now.execution().executed.Has(earlier.epoch);
-  if (earlier.async() && !complete)
-    return {&kUnfinished, "the earlier one is asynchronous, and not known to be complete"};
-  if (now.op && same_warp && !earlier.async() && earlier.epoch.time > later.epoch.time) {
-    return {&kUnfinished,
-            "this one is asynchronous and was issued first, and nothing waits for it in between"};
-  }
-  if (same_warp && earlier_lane != lane && !earlier.async())
-    return {&kSameWarp, "they are different lanes of a warp, and no bar.warp.sync orders them"};
-  if (!chain.known) return {&kNoEdge, "no barrier, and no release and acquire, orders them"};
-  const char* thread = now.op ? "the thread that issued this one" : "this thread";
+  if (earlier.async() && !now.execution().executed.Has(earlier.epoch)) return {&kUnfinished};
+  if (now.op && same_warp && !earlier.async() && earlier.epoch.time > later.epoch.time)
+    return {&kIssuedFirst};
+  Fields fields{SpanField("span", SpanBetween(earlier, later))};
+  if (same_warp && earlier_lane != lane && !earlier.async()) return {&kSameWarp, fields};
+  if (!chain.known) return {&kNoEdge, fields};
   if (chain.last) {
-    const bool in_warp = chain.last->block == later.block && chain.last->warp == later.warp;
-    return {in_warp && !now.op ? &kSameWarp : &kNoEdge,
-            Str("edges lead from the earlier one as far as ", NameEnd(world, *chain.last),
-                ", and none from there to ", thread)};
+    // A barrier of one warp is advised only where no other warp can lack the edge too.
+    const bool one_warp = grid.block.Count() <= kWarpSize;
+    fields = {SpanField("gap", SpanBetween(*chain.last->block, *later.block, one_warp)),
+              {"reached", NameEnd(world, *chain.last)}};
+  } else if (chain.latest_wait) {
+    fields.emplace_back("wait", Where(*chain.latest_wait->inst));
   }
-  std::string why =
-      "no edge leaves the earlier one: its thread has since passed no barrier and released nothing";
-  if (chain.latest_wait)
-    why += Str(", and so the wait at ", Where(*chain.latest_wait->inst), " in ", thread,
-               " does not cover it");
-  return {&kNoEdge, why};
+  fields.emplace_back("asynchronous", now.op != nullptr);
+  return {chain.last ? &kShortChain : &kNoEdgeOut, fields};
 }
 
 void Report(World& world, const Conflict& conflict, const Current& now) {
   const Record &earlier = conflict.earlier, &later = now.record;
-  auto [rule, reason] = Diagnosis(conflict, now).Make();
-  if (!world.Fresh(*rule, *later.inst)) return;
-  if (rule->is_note()) {
-    // Threads and addresses are left out, so that every schedule gives the same note.
-    world.machine.notes.insert(Str(Where(*later.inst), ": ", later.inst->origin->opcode,
-                                   " conflicts with ", earlier.inst->origin->opcode, " at ",
-                                   Where(*earlier.inst), ": ", reason, Excuse(*rule->idiom), " [",
-                                   rule->name, "]"));
+  const Rule& diagnosed = Diagnosis(conflict, now).Make();
+  if (!world.Fresh(diagnosed, *later.inst)) {
+    if (&diagnosed == &kChain) world.Widen(*later.inst, SpanBetween(earlier, later));
     return;
   }
-  std::string why = reason ? reason : "";
-  if (rule == &kChain) {
-    Explanation explanation =
-        ExplainChain(world, earlier, conflict.earlier_lanes, now, conflict.lane);
-    rule = explanation.rule;
-    why = std::move(explanation.why);
-  } else if (rule == &kMixedSize) {
-    why = Str("accesses of ", later.element, " and ", earlier.element, " bytes do not synchronize");
-  } else if (rule == &kNarrowScope) {
-    why = Str("their scopes are ", ScopeName(later.order.scope), " and ",
-              ScopeName(earlier.order.scope), ", and both must be at least ",
-              ScopeName(Distance(*earlier.block, *later.block)));
+  auto [rule, fields] =
+      &diagnosed == &kChain
+          ? ExplainChain(world, earlier, conflict.earlier_lanes, now, conflict.lane)
+          : Explanation{&diagnosed, Particulars(diagnosed, earlier, later)};
+  fields.insert(fields.end(), {{"verb", Verb(later)},
+                               {"place", Describe(conflict.ref)},
+                               {"space", SpaceName(now.space)},
+                               {"one_cta", earlier.block == later.block},
+                               {"line", Where(*later.inst)},
+                               {"other", world.Cite(EventOf(earlier, conflict.earlier_lanes))},
+                               {"other_verb", Verb(earlier)},
+                               {"other_opcode", earlier.inst->origin->opcode},
+                               {"other_line", Where(*earlier.inst)}});
+  if (earlier.block->grid != later.block->grid) {
+    fields.emplace_back("kernel", later.block->grid->facts.kernel.name());
+    fields.emplace_back("other_kernel", earlier.block->grid->facts.kernel.name());
   }
   Event at = EventOf(later, Bit(conflict.lane));
   at.lane = conflict.lane;
-  world.Report(*rule, at,
-               Str(world.Name(at), " ", Verb(later), " ", Describe(conflict.ref), ", which ",
-                   world.Cite(EventOf(earlier, conflict.earlier_lanes)), " ", Verb(earlier), ": ",
-                   NameLaunches(earlier, later), why));
+  world.Report(*rule, at, std::move(fields));
 }
 
 }  // namespace sim::race

@@ -1,4 +1,4 @@
-// Turns a hazard into a finding: its rule, what is missing, and how to add it.
+// Turns a hazard into a finding: its kind, and the fields that say what is missing.
 #pragma once
 
 #include "analysis/race/world.h"
@@ -18,9 +18,14 @@ void Report(World& world, const Conflict& conflict, const Current& now);
 // Why `lanes` of `earlier` do not precede `lane` of `now`.
 struct Explanation {
   const Rule* rule;
-  std::string why;
+  Fields fields = {};
 };
 Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const Current& now,
                          int lane);
+
+// "reads", "writes", "updates" or "frees".
+std::string_view Verb(const Record& record);
+// "global", "shared" or "tensor".
+std::string_view SpaceName(Space space);
 
 }  // namespace sim::race

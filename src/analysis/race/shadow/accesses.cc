@@ -7,8 +7,7 @@
 namespace sim::race {
 namespace {
 
-constexpr Rule kPoisonRead{"poison-read",
-                           "Write the memory first, or wait for the work that writes it."};
+constexpr Rule kPoisonRead{"poison-read"};
 
 constexpr uint32_t kLeastReadLog = 1024;
 
@@ -337,8 +336,7 @@ void Accesses::CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t si
   if (!world_.Fresh(kPoisonRead, event.agent.inst)) return;
   const Current& now = open_[event.kind != AccessKind::kRead]->now;
   const Event read = Source{event.agent, *now.warp, now.op}.Now();
-  world_.Report(kPoisonRead, read,
-                Str(world_.Name(read), " reads ", Describe(ref), ", which nothing has written"));
+  world_.Report(kPoisonRead, read, {{"place", Describe(ref)}});
 }
 
 void Accesses::KeepWritten() {

@@ -5,9 +5,7 @@
 namespace sim::race {
 namespace {
 
-constexpr Rule kArrivedTwice{
-    "named-barrier-double-arrival",
-    "Before a warp arrives again, let it wait for a sign that the last round has ended."};
+constexpr Rule kArrivedTwice{"named-barrier-double-arrival"};
 
 EdgeEnd MakeEnd(EdgeEnd::Kind kind, const Source& source, Mask lanes, uint64_t object,
                 uint32_t first, uint32_t last) {
@@ -47,11 +45,8 @@ void CheckRound(World& world, const BarrierEvent& event, const Source& source,
   for (const Event& other : state.previous_arrivals) {
     if (world.Follows(source, other)) continue;
     if (!world.Fresh(kArrivedTwice, event.inst)) return;
-    return world.Report(
-        kArrivedTwice, source.Now(),
-        Str(world.Name(source.Now()), " arrives on barrier ", event.id, " in no order with ",
-            world.Cite(other),
-            " in the round before: a warp can be counted twice in one round, in place of another"));
+    return world.Report(kArrivedTwice, source.Now(),
+                        {{"id", event.id}, {"other", world.Cite(other)}});
   }
 }
 

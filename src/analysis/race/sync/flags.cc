@@ -2,30 +2,29 @@
 
 #include <ranges>
 
+#include "analysis/race/report/explain.h"
 #include "analysis/race/sync/sequences.h"
 
 namespace sim::race {
 namespace {
 
-constexpr const char* kLostSignalFix =
-    "Order the reset before the peer can signal, or count upwards and never reset.";
-constexpr Rule kLostCount{"lost-signal", kLostSignalFix};
-constexpr Rule kLostStore{idiom::kUnorderedFlagStores, kLostSignalFix};
-constexpr Rule kOvertaken{"overtaken-wait",
-                          "Wait for at least the value, or let the writer wait for the waiter."};
-
-constexpr const char* kGone = "that loop waits for one value, which can be gone before it looks";
+constexpr Rule kLostCount{"lost-signal"};
+constexpr Rule kLostStore{kLostCount.kind, &idiom::kUnorderedFlagStores};
+constexpr Rule kOvertaken{"overtaken-wait"};
 
 // A lock is taken from under those who wait for it, by design.
 bool MayOvertake(const Record& write) { return !write.updates() || write.inst->traits.counts; }
 
 void ReportPair(World& world, const Rule& rule, const Record& write, Mask lanes, const Ref& ref,
-                const Event& other, const char* verb, const char* why) {
+                const Record& other, Mask other_lanes) {
   if (!world.Fresh(rule, *write.inst)) return;
   const Event at = EventOf(write, lanes);
   world.Report(rule, at,
-               Str(world.Name(at), write.updates() ? " updates " : " writes ", Describe(ref),
-                   ", which ", world.Cite(other), " ", verb, ": ", why));
+               {{"verb", Verb(write)},
+                {"place", Describe(ref)},
+                {"space", SpaceName(ref.space)},
+                {"other", world.Cite(EventOf(other, other_lanes))},
+                {"other_verb", Verb(other)}});
 }
 
 // An atom may be a poll, or a try for a lock. A red can only be a signal.
@@ -39,14 +38,13 @@ void CheckStaleWait(World& world, const Entry& write, const Current& now, const 
                     const Ref& ref) {
   const Record& missed = world.records[write.record];
   if (missed.issuer == now.record.issuer || missed.async() || !MayOvertake(missed)) return;
-  ReportPair(world, kOvertaken, missed, write.lanes, ref, EventOf(now.record, Bit(agent.lane)),
-             "reads", kGone);
+  ReportPair(world, kOvertaken, missed, write.lanes, ref, now.record, Bit(agent.lane));
 }
 
 void CheckFlagWrite(World& world, Location& location, const Current& now, const Agent& agent,
                     const Ref& ref, bool changes) {
   const Record& later = now.record;
-  auto check = [&](const Entry& entry, const Rule& rule, const char* verb, const char* why) {
+  auto check = [&](const Entry& entry, const Rule& rule) {
     const Record& earlier = world.records[entry.record];
     if (earlier.issuer == later.issuer || earlier.async() || later.async() ||
         Finished(earlier, later) || !ScopesMeet(earlier, later) ||
@@ -54,15 +52,14 @@ void CheckFlagWrite(World& world, Location& location, const Current& now, const 
         world.MayFollow(now.execution(), earlier.epoch)) {
       return;
     }
-    ReportPair(world, rule, later, Bit(agent.lane), ref, EventOf(earlier, entry.lanes), verb, why);
+    ReportPair(world, rule, later, Bit(agent.lane), ref, earlier, entry.lanes);
   };
 
   if (changes && MayOvertake(later)) {
-    for (const Entry& poll : location.awaited) check(poll, kOvertaken, "reads", kGone);
+    for (const Entry& poll : location.awaited) check(poll, kOvertaken);
   }
   if (changes) location.awaited.clear();
 
-  constexpr const char* kErases = "nothing orders them, so the store can erase the signal";
   if (!NewestWrite(location) || (later.updates() && !Signals(later))) return;
   const auto head =
       location.head == location.version
@@ -70,13 +67,13 @@ void CheckFlagWrite(World& world, Location& location, const Current& now, const 
           : std::ranges::lower_bound(location.writes, location.head, {}, &StrongAccess::version);
   const Record& first = world.records[head->record];
   if (later.updates()) {
-    if (!first.updates()) check(*head, kLostCount, "writes", kErases);
+    if (!first.updates()) check(*head, kLostCount);
     return;
   }
   if (changes && !first.updates() && (Releases(first.order.sem) || Releases(later.order.sem)))
-    check(*head, kLostStore, "writes", kErases);
+    check(*head, kLostStore);
   for (const StrongAccess& write : std::span(head, location.writes.end())) {
-    if (Signals(world.records[write.record])) check(write, kLostCount, "updates", kErases);
+    if (Signals(world.records[write.record])) check(write, kLostCount);
   }
 }
 

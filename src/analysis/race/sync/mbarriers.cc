@@ -7,27 +7,15 @@
 namespace sim::race {
 namespace {
 
-constexpr Rule kInitRace{"mbarrier-init-race",
-                         "Put a barrier between mbarrier.init and the first use: a cluster "
-                         "barrier, if other CTAs use it."};
-constexpr Rule kInitFence{
-    "mbarrier-init-fence",
-    "Put fence.mbarrier_init after the init, or arrive on the cluster barrier with .release."};
-constexpr Rule kStillInUse{
-    "data-race", "Put a barrier between every thread's last use of the mbarrier and its reuse."};
-constexpr Rule kReadsBarrier{"mbarrier-overwritten",
-                             "Give the mbarrier 8 bytes that no other buffer overlaps."};
-constexpr Rule kWarpSurplus{
-    "mbarrier-surplus-arrival",
-    "Arrive from one elected thread, or count every thread in mbarrier.init."};
-constexpr Rule kSurplus{"mbarrier-surplus-arrival",
-                        "Match the count and the expected bytes to the arrivals, and start a phase "
-                        "only after the last has been waited for."};
-constexpr const char* kPhaseFix =
-    "Let the producer wait until every waiter has seen a phase, and let waiters skip none.";
-constexpr Rule kLapped{"mbarrier-missed-phase", kPhaseFix};
-constexpr Rule kAmbiguous{"mbarrier-missed-phase", kPhaseFix};
-constexpr Rule kUnwaited{idiom::kUnwaitedPhase, kPhaseFix};
+constexpr Rule kInitRace{"mbarrier-init-race"};
+constexpr Rule kInitFence{"mbarrier-init-fence"};
+constexpr Rule kStillInUse{"data-race/mbarrier-in-use"};
+constexpr Rule kReadsBarrier{"mbarrier-overwritten/read"};
+constexpr Rule kWarpSurplus{"mbarrier-surplus-arrival/one-instruction"};
+constexpr Rule kSurplus{"mbarrier-surplus-arrival/either-phase"};
+constexpr Rule kLapped{"mbarrier-missed-phase/lapped"};
+constexpr Rule kAmbiguous{"mbarrier-missed-phase/skipped"};
+constexpr Rule kUnwaited{"mbarrier-missed-phase/unwaited", &idiom::kUnwaitedPhase};
 
 constexpr uint64_t kBarrierBytes = 8;
 
@@ -101,8 +89,7 @@ void MBarriers::CheckAccess(const AccessEvent& event, CtaState& owner) {
     }
     if (state.init && world_.Fresh(kReadsBarrier, event.agent.inst)) {
       world_.Report(kReadsBarrier, source.Now(),
-                    Str(world_.Name(source.Now()), " reads ", Describe(event.ref), ", which ",
-                        world_.Cite(state.init), " has overwritten with an mbarrier"));
+                    {{"place", Describe(event.ref)}, {"other", world_.Cite(state.init)}});
     }
     return;
   }
@@ -112,8 +99,7 @@ void MBarriers::CheckUsers(const Source& source, const Ref& ref, const MBarrierS
   for (const Event& use : state.users) {
     if (world_.Follows(source, use) || !world_.Fresh(kStillInUse, source.agent.inst)) continue;
     world_.Report(kStillInUse, source.Now(),
-                  Str(world_.Name(source.Now()), " writes ", Describe(ref), ", which ",
-                      world_.Cite(use), " uses as an mbarrier: no barrier orders them"));
+                  {{"place", Describe(ref)}, {"other", world_.Cite(use)}});
   }
 }
 
@@ -148,11 +134,7 @@ void MBarriers::CheckInit(const MBarrierEvent& event, const Source& source,
   if (!world_.Fresh(rule, event.agent.inst)) return;
   Event use = source.Now();
   use.lane = FirstLane(races ? unordered & ~signalled : unordered);
-  world_.Report(
-      rule, use,
-      Str(world_.Name(use), " uses ", Describe(event.ref), ", which ", world_.Cite(init),
-          " initializes: ",
-          races ? "no barrier lies between them" : "only relaxed signals lie between them"));
+  world_.Report(rule, use, {{"place", Describe(event.ref)}, {"other", world_.Cite(init)}});
 }
 
 void MBarriers::Signal(const MBarrierEvent& event, const Source& source, MBarrierState& state) {
@@ -214,10 +196,9 @@ void MBarriers::ContinueArrival(const MBarrierEvent& event, MBarrierState& state
     CheckInit(event, source, state);
   if (arrival_.phase != event.barrier.phase && world_.Fresh(kWarpSurplus, event.agent.inst)) {
     world_.Report(kWarpSurplus, source.Now(),
-                  Str(world_.Name(source.Now()), " arrives on ", Describe(event.ref),
-                      " after lanes ", LaneList(arrival_.lanes),
-                      " of the same instruction completed its phase: the barrier expects ",
-                      event.barrier.expected));
+                  {{"place", Describe(event.ref)},
+                   {"lanes", LaneList(arrival_.lanes)},
+                   {"count", event.barrier.expected}});
   }
   arrival_.lanes |= event.lanes;
 }
@@ -240,9 +221,9 @@ void MBarriers::ReportAmbiguous(const MBarrierEvent& event, MBarrierState& state
   auto [signal, completer] = std::exchange(state.ambiguous, {});
   if (!world_.Fresh(kSurplus, *signal.inst)) return;
   world_.Report(kSurplus, signal,
-                Str(world_.Name(signal), " signals ", Describe(event.ref), ", which expects ",
-                    event.barrier.expected, " per phase, in no order with ", world_.Cite(completer),
-                    ", which completed the phase before: either can count toward either phase"));
+                {{"place", Describe(event.ref)},
+                 {"count", event.barrier.expected},
+                 {"other", world_.Cite(completer)}});
 }
 
 void MBarriers::CompletePhase(const MBarrierEvent& event, MBarrierState& state) {
@@ -250,11 +231,8 @@ void MBarriers::CompletePhase(const MBarrierEvent& event, MBarrierState& state) 
   const ExecutionOrder& arrivals = state.open.sequence.Mutable().execution;
   for (const Event& waiter : state.waiters) {
     if (world_.MayFollow(arrivals, waiter.epoch) || !world_.Fresh(kLapped, *waiter.inst)) continue;
-    world_.Report(
-        kLapped, waiter,
-        Str(world_.Name(waiter), " waits on ", Describe(event.ref), ", and ",
-            world_.Cite(state.latest),
-            " completes the next phase in no order with that wait: the waiter can be lapped"));
+    world_.Report(kLapped, waiter,
+                  {{"place", Describe(event.ref)}, {"other", world_.Cite(state.latest)}});
   }
   state.waiters.clear();
   state.completers = {state.latest, state.completers[0]};
@@ -268,12 +246,11 @@ void MBarriers::PassPhase(const MBarrierEvent& event, const Source& source, MBar
         !world_.Follows(source, skipped) && !world_.Follows(source, state.completers[0]);
     const Rule& rule = ambiguous ? kAmbiguous : kUnwaited;
     if ((ambiguous || state.awaited + 1 < phases) && world_.Fresh(rule, event.agent.inst)) {
-      world_.Report(
-          rule, source.Now(),
-          Str(world_.Name(source.Now()), " passes phase ", phases - 1, " of ", Describe(event.ref),
-              ", but ", ambiguous ? "this warp never saw phase " : "no wait saw phase ", phases - 2,
-              ", which ", world_.Cite(skipped),
-              " completed: a parity cannot tell phases two apart"));
+      world_.Report(rule, source.Now(),
+                    {{"place", Describe(event.ref)},
+                     {"phase", phases - 1},
+                     {"skipped", phases - 2},
+                     {"other", world_.Cite(skipped)}});
     }
   }
   state.awaited = phases;

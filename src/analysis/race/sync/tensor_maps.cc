@@ -5,11 +5,9 @@
 namespace sim::race {
 namespace {
 
-constexpr const char* kFix =
-    "Put fence.proxy.tensormap::generic.acquire on the map before the copy, in each CTA that uses "
-    "it.";
-constexpr Rule kNotAcquired{"proxy-fence", kFix};
-constexpr Rule kNotAcquiredInLaunch{idiom::kMapRewrittenBetweenLaunches, kFix};
+constexpr Rule kNotAcquired{"proxy-fence/map-not-acquired"};
+constexpr Rule kNotAcquiredInLaunch{"proxy-fence/map-of-earlier-launch",
+                                    &idiom::kMapRewrittenBetweenLaunches};
 
 std::string BytesAt(const Ref& ref) { return {ref.storage(), ref.storage() + sizeof(TensorMap)}; }
 
@@ -59,11 +57,7 @@ void TensorMaps::OnRead(World& world, const AccessEvent& event) {
   if (acquired.bytes == bytes && std::ranges::any_of(acquired.fences, precedes)) return;
   const Rule& rule = written ? kNotAcquired : kNotAcquiredInLaunch;
   if (!world.Fresh(rule, event.agent.inst)) return;
-  world.Report(rule, source.Now(),
-               Str(world.Name(source.Now()), " uses the tensor map at ", Describe(ref),
-                   ", which has been rewritten ",
-                   written ? "during this launch" : "since an earlier launch used it",
-                   ": no fence.proxy.tensormap in this CTA has acquired it since"));
+  world.Report(rule, source.Now(), {{"place", Describe(ref)}, {"space", "global"}});
 }
 
 }  // namespace sim::race

@@ -7,10 +7,8 @@
 namespace sim::race {
 namespace {
 
-constexpr Rule kFreeBeforePeer{"tmem-free-before-peer",
-                               "Put a cluster barrier between the pair's alloc and its dealloc."};
-constexpr Rule kAllocBeforePeer{idiom::kPairAllocAtStart,
-                                "Put a cluster barrier before the pair's first tcgen05.alloc."};
+constexpr Rule kFreeBeforePeer{"tmem-free-before-peer/unordered"};
+constexpr Rule kAllocBeforePeer{"tmem-address-race/peer-not-started", &idiom::kPairAllocAtStart};
 
 uint64_t Offset(uint32_t lane, uint32_t column) { return 4 * (lane * kTmemColumns + column); }
 
@@ -39,9 +37,7 @@ void Free(World& world, Accesses& accesses, const TensorAllocEvent& event, CtaSt
   const Source source = world.Of(agent);
   if (peers.alloc && !world.Follows(source, peers.alloc) &&
       world.Fresh(kFreeBeforePeer, agent.inst)) {
-    world.Report(kFreeBeforePeer, source.Now(),
-                 Str(world.Name(source.Now()), " frees the pair's columns in no order with ",
-                     world.Cite(peers.alloc)));
+    world.Report(kFreeBeforePeer, source.Now(), {{"other", world.Cite(peers.alloc)}});
   }
 }
 
@@ -61,9 +57,7 @@ void BeforeAddressStore(World& world, const AccessEvent& event) {
   if (std::ranges::none_of(peer.starts, known) &&
       !world.MayFollow(source.warp.execution, peer.starts[0]) &&
       world.Fresh(kAllocBeforePeer, event.agent.inst)) {
-    world.Report(kAllocBeforePeer, source.Now(),
-                 Str(world.Name(source.Now()), " allocates for the pair, and nothing shows that ",
-                     Describe(peer.cta), " has started"));
+    world.Report(kAllocBeforePeer, source.Now(), {{"target", Describe(peer.cta)}});
   }
   if (cta.peer_stores.empty()) return;
   const Epoch store = cta.peer_stores.front();

@@ -64,27 +64,24 @@ void StaleReads::Add(World& world, const Current& now, int lane, const Ref& ref,
   const int rank = signalled                                                         ? 0
                    : later.block->grid->facts.kernel.exit_tests.contains(later.inst) ? 2
                                                                                      : 1;
-  std::string cure =
-      "no edge orders them. A release and an acquire between them forbid it, and so does a "
-      "fence.sc "
-      "in each of the two threads, after its store and before its next access";
+  Finding read{"data-race/no-fence"};
   if (signalled) {
-    const auto [rule, why] = ExplainChain(world, write, missed.lanes, now, lane);
-    cure = Str(why, ". ", rule->fix);
-    cure.pop_back();
+    auto [rule, fields] = ExplainChain(world, write, missed.lanes, now, lane);
+    read = {rule->kind, std::move(fields)};
   }
-  Event at = EventOf(later, Bit(lane));
-  texts_.emplace(rank, Str(world.Cite(at), later.writes() ? " wrote " : " read an old value of ",
-                           Describe(ref),
-                           later.writes() ? ", and was overwritten by the earlier " : ", missing ",
-                           world.Cite(EventOf(write, missed.lanes)), ": ", cure));
+  read.kernel = later.block->grid->facts.kernel.name();
+  read.fields.insert(read.fields.end(), {{"access", world.Cite(EventOf(later, Bit(lane)))},
+                                         {"writes", later.writes()},
+                                         {"place", Describe(ref)},
+                                         {"other", world.Cite(EventOf(write, missed.lanes))}});
+  ranked_.emplace(rank, std::move(read));
 }
 
-std::vector<std::string> StaleReads::Take() {
-  std::vector<std::string> texts;
-  for (auto& [rank, text] : texts_) texts.push_back(std::move(text));
+std::vector<Finding> StaleReads::Take() {
+  std::vector<Finding> reads;
+  for (auto& [rank, read] : ranked_) reads.push_back(std::move(read));
   *this = {};
-  return texts;
+  return reads;
 }
 
 }  // namespace sim::race

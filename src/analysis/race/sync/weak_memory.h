@@ -24,11 +24,11 @@ class StaleReads {
  public:
   void Add(World& world, const Current& now, int lane, const Ref& ref, const StrongAccess& missed);
   // The likeliest causes first.
-  std::vector<std::string> Take();
+  std::vector<Finding> Take();
 
  private:
   std::set<std::pair<const Inst*, const Inst*>> known_;
-  std::multimap<int, std::string> texts_;
+  std::multimap<int, Finding> ranked_;
 };
 
 }  // namespace sim::race

@@ -71,7 +71,8 @@ class Launcher:
 
     def _launch(self, grid: list[int], stream: int, args: tuple[Any, ...]) -> None:
         metadata = self._metadata
-        code = _load(metadata.hash, self._source.name, _file_of(self._source))
+        gluon = self._source.language.name == "GLUON"
+        code = _load(metadata.hash, self._source.name, _file_of(self._source), gluon)
         layouts = iter(getattr(metadata, "tensordesc_meta", None) or ())
         values = [
             leaf
@@ -103,12 +104,13 @@ class Launcher:
 
 
 @functools.lru_cache(maxsize=256)
-def _load(key: str, name: str, source_file: str | None) -> program.Program:
+def _load(key: str, name: str, source_file: str | None, gluon: bool) -> program.Program:
     """Triton hands its driver only the cubin, and keeps the PTX beside it in its cache."""
     for file, path in (get_cache_manager(key).get_group(f"{name[:150]}.json") or {}).items():
         if file.endswith(".ptx"):
             ptx = _with_users_lines(Path(path).read_text())
-            return program.Program(_moved_to(source_file, ptx) if source_file else ptx)
+            ptx = _moved_to(source_file, ptx) if source_file else ptx
+            return program.Program(ptx, "gluon" if gluon else "triton")
     raise RuntimeError(f"Triton kept no PTX of {name}; unset TRITON_STORE_BINARY_ONLY")
 
 
