@@ -23,7 +23,7 @@ Expr: TypeAlias = Any
 """A TVM expression, or a Python number that stands for one."""
 Code: TypeAlias = Any
 """A statement, a call, ``None``, or a list of these. Or one expression, the call's value."""
-Request = Literal["cooperative", "no_restrict", "shared_scratch", "strict_tmem"]
+Request = Literal["cooperative", "no_restrict", "setmaxnreg", "shared_scratch", "strict_tmem"]
 """What a rule may ask of the kernel as a whole."""
 
 STOCK_PTX = PTXNamespace()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import tvm
 from tvm import tirx
 from tvm.tirx.compilation_pipeline import PIPELINE_MAP, register_tir_pipeline
 
-from . import options, source_lines, tensor_maps
+from . import kernel_attributes, options, source_lines, tensor_maps
 from .lowering import lower_func, requests_of, target_arch
 from .tmem_buffers import resolve_loaded_addresses
 
@@ -30,18 +29,6 @@ def _prepare(func: tirx.PrimFunc, check: Check) -> tirx.PrimFunc:
     return resolve_loaded_addresses(source_lines.add_marks(func))
 
 
-def _drop_restrict(mod: tvm.IRModule, hosts: list[str]) -> tvm.IRModule:
-    """Keep the compiler from reading synchronized data through the non-coherent cache.
-
-    TVM marks every kernel pointer ``__restrict__`` when it splits ``hosts`` from their kernels.
-    """
-    kernel_name = re.compile(f"({'|'.join(map(re.escape, hosts))})_kernel(_\\d+)?")
-    for name, func in mod.functions_items():
-        if kernel_name.fullmatch(name.name_hint):
-            mod[name] = func.without_attr("tirx.noalias")
-    return mod
-
-
 @tvm.transform.module_pass(opt_level=0, name="tirx_sync.Pipeline")
 class _Pass:
     def __init__(self, stock: tvm.transform.Pass, check: Check) -> None:
@@ -49,17 +36,15 @@ class _Pass:
         self.check = check
 
     def transform_module(self, mod: tvm.IRModule, _: Any) -> tvm.IRModule:
-        aliased = []
+        hosts = {}
         for name, func in mod.functions_items():
             if not isinstance(func, tirx.PrimFunc):
                 continue
             if not (prepared := _prepare(func, self.check)).same_as(func):
                 mod = mod.clone()
                 mod[name] = prepared
-            if "no_restrict" in (requests_of(prepared) or ()):
-                aliased.append(str(func.attrs.get("global_symbol", name.name_hint)))
-        mod = self.stock(mod)
-        return _drop_restrict(mod, aliased) if aliased else mod
+            hosts[str(func.attrs.get("global_symbol", name.name_hint))] = prepared
+        return kernel_attributes.apply(self.stock(mod), hosts)
 
 
 class _Pipeline(_Pass):

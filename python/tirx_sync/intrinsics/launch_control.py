@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..arch import BLACKWELL_SPECIFIC, SETMAXNREG, SM100
 from ..compiler import stock
-from ..compiler.expansion import Code, Expr, dotted, ptx, require
+from ..compiler.expansion import Code, Expr, dotted, ptx, request, require
 from ..compiler.operands import address, choice, flag, integer
 from ..compiler.registry import intrinsic
 from .bulk import COMPLETE_TX
@@ -73,7 +73,8 @@ def query_cancel(handle: Expr, *, use_ld_acquire: bool = True) -> Code:
 def setmaxnreg(inc: bool, reg_count: int) -> Code:
     """Raise, or if not ``inc`` lower, each thread's registers to ``reg_count``.
 
-    A whole warpgroup calls it. Raising blocks until others have given up enough.
+    A whole warpgroup calls it. Raising blocks until others have given up enough. The kernel is
+    compiled for one block on an SM, unless it sets its own launch bounds or register limit.
 
     Examples
     --------
@@ -81,4 +82,5 @@ def setmaxnreg(inc: bool, reg_count: int) -> Code:
     """
     integer("reg_count", reg_count, "int32", _REGISTER_COUNTS, "setmaxnreg")
     count = choice("reg_count", reg_count, _REGISTER_COUNTS, "setmaxnreg")  # Also a constant.
+    request("setmaxnreg")
     return ptx(f"setmaxnreg.{'inc' if flag('inc', inc) else 'dec'}.sync.aligned.u32", count)
