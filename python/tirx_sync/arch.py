@@ -1,15 +1,67 @@
-"""Which GPU target has which feature: plain data, with no TVM import."""
+"""Each GPU target's features and limits: plain data, with no TVM import."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 
-# The suffixes that each chip has. CUDA 13 compiles for sm_75 and later.
-_CHIPS = {
-    **dict.fromkeys((50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 88, 89), ("",)),
-    90: ("", "a"),
-    **dict.fromkeys((100, 101, 103, 107, 110, 120, 121), ("", "a", "f")),
+
+@dataclass(frozen=True)
+class Chip:
+    """One compute capability. Sizes are in bytes, and agree with CCCL's ``arch_traits.h``.
+
+    Attributes
+    ----------
+    shared_per_sm, threads_per_sm, blocks_per_sm, registers_per_sm
+        What the blocks that are resident on one SM share.
+    shared_per_block
+        The most static and dynamic shared memory that a block can opt in to.
+    reserved_shared
+        What the driver adds to each block's shared memory.
+    suffixes
+        Those that its targets may have beside none, as in ``sm_90a``.
+    sm_count
+        The SMs that a simulated GPU has by default. Boards differ in this.
+    """
+
+    shared_per_sm: int
+    shared_per_block: int
+    reserved_shared: int
+    threads_per_sm: int
+    blocks_per_sm: int
+    suffixes: str = ""
+    sm_count: int = 80
+    threads_per_block: int = 1024
+    static_shared: int = 48 << 10
+    registers_per_sm: int = 1 << 16
+
+
+_K = 1024
+
+# CUDA 13 compiles for sm_75 and later. sm_101 is the earlier name of sm_110.
+CHIPS = {
+    50: Chip(64 * _K, 48 * _K, 0, 2048, 32),
+    52: Chip(96 * _K, 48 * _K, 0, 2048, 32),
+    53: Chip(64 * _K, 48 * _K, 0, 2048, 32),
+    60: Chip(64 * _K, 48 * _K, 0, 2048, 32),
+    61: Chip(96 * _K, 48 * _K, 0, 2048, 32),
+    62: Chip(64 * _K, 48 * _K, 0, 2048, 32),
+    70: Chip(96 * _K, 96 * _K, 0, 2048, 32),
+    72: Chip(96 * _K, 96 * _K, 0, 2048, 32),
+    75: Chip(64 * _K, 64 * _K, 0, 1024, 16),
+    80: Chip(164 * _K, 163 * _K, _K, 2048, 32, sm_count=108),
+    86: Chip(100 * _K, 99 * _K, _K, 1536, 16),
+    87: Chip(164 * _K, 163 * _K, _K, 1536, 16),
+    88: Chip(100 * _K, 99 * _K, _K, 1536, 16),
+    89: Chip(100 * _K, 99 * _K, _K, 1536, 24),
+    90: Chip(228 * _K, 227 * _K, _K, 2048, 32, "a", sm_count=132),
+    100: Chip(228 * _K, 227 * _K, _K, 2048, 32, "af", sm_count=148),
+    101: Chip(228 * _K, 227 * _K, _K, 1536, 24, "af", sm_count=148),
+    103: Chip(228 * _K, 227 * _K, _K, 2048, 32, "af", sm_count=148),
+    107: Chip(228 * _K, 227 * _K, _K, 1024, 16, "af", sm_count=148),
+    110: Chip(228 * _K, 227 * _K, _K, 1536, 24, "af", sm_count=148),
+    120: Chip(100 * _K, 99 * _K, _K, 1536, 24, "af"),
+    121: Chip(100 * _K, 99 * _K, _K, 1536, 24, "af"),
 }
 
 
@@ -35,9 +87,10 @@ class Arch:
         if match is None:
             raise ValueError(f"arch must be a name like 'sm_90a' or 'sm_100a', got {name!r}")
         sm, suffix = int(match[1]), match[2]
-        if not any_chip and suffix not in _CHIPS.get(sm, ()):
-            known = [f"sm_{sm}{each}" for each in _CHIPS.get(sm, ())]
-            known = known or [f"sm_{chip}" for chip in _CHIPS if chip >= 75]
+        suffixes = ("", *CHIPS[sm].suffixes) if sm in CHIPS else ()
+        if not any_chip and suffix not in suffixes:
+            known = [f"sm_{sm}{each}" for each in suffixes]
+            known = known or [f"sm_{chip}" for chip in CHIPS if chip >= 75]
             raise UnknownArchError(
                 f"arch {name!r} is no known target; there are {', '.join(known)}"
             )
@@ -45,6 +98,11 @@ class Arch:
 
     def __str__(self) -> str:
         return f"sm_{self.sm}{self.suffix}"
+
+    @property
+    def chip(self) -> Chip:
+        """Its limits. A chip that this package does not know gets those of the one before it."""
+        return CHIPS[max((sm for sm in CHIPS if sm <= self.sm), default=min(CHIPS))]
 
     def includes(self, other: Arch) -> bool:
         """Whether code for this target may use everything that ``other`` has."""

@@ -7,15 +7,14 @@
 
 namespace sim {
 
-Launch::Launch(Machine& machine, std::shared_ptr<const Kernel> code, const LaunchConfig& config,
-               GpuModel gpu)
-    : LaunchConfig(config),
-      machine(machine),
-      kernel(std::move(code)),
-      gpu(gpu),
-      id(++machine.next_id) {}
+Launch::Launch(Machine& machine, std::shared_ptr<const Kernel> code, const LaunchConfig& config)
+    : LaunchConfig(config), machine(machine), kernel(std::move(code)), id(++machine.next_id) {}
 
 uint32_t Launch::shared_bytes() const { return kernel->dynamic_shared_start + dynamic_shared; }
+
+uint32_t Launch::occupied_shared() const {
+  return std::max(shared_bytes() - kSharedStart + gpu.reserved_shared, 1u);
+}
 
 uint64_t Launch::cluster_bytes() const {
   const uint64_t warp = sizeof(Warp) + kernel->register_bytes + kernel->local_bytes * kWarpSize;

@@ -57,10 +57,11 @@ struct Cluster {
   bool exited() const;
 };
 
-// The sizes of the GPU that a module's `.target` stands for.
+// The sizes of the GPU that a module's `.target` stands for: its row of the table in arch.py.
 struct GpuModel {
-  uint32_t sm_count, threads_per_sm, ctas_per_sm;
-  uint32_t shared_per_sm;  // With the KiB that each CTA reserves.
+  uint32_t sm_count, threads_per_sm, ctas_per_sm, registers_per_sm;
+  uint32_t shared_per_sm, shared_per_cta;
+  uint32_t reserved_shared;  // What each CTA takes of `shared_per_sm` beside its own.
 };
 
 struct LaunchConfig {
@@ -70,15 +71,14 @@ struct LaunchConfig {
   bool explicit_cluster = false;
   bool cooperative = false;
   std::shared_ptr<const Annotations> annotations = nullptr;
+  GpuModel gpu = {};
 };
 
 struct Launch : LaunchConfig {
-  Launch(Machine& machine, std::shared_ptr<const Kernel> kernel, const LaunchConfig& config,
-         GpuModel gpu);
+  Launch(Machine& machine, std::shared_ptr<const Kernel> kernel, const LaunchConfig& config);
 
   Machine& machine;
   const std::shared_ptr<const Kernel> kernel;
-  GpuModel gpu;
   uint64_t id = 0;  // Unique in the machine.
   // The launches that have ended when it starts: by its stream's order, an event, or the host's
   // wait. What preceded those need not be listed.
@@ -99,6 +99,8 @@ struct Launch : LaunchConfig {
   Dim3 clusters() const { return {grid.x / cluster.x, grid.y / cluster.y, grid.z / cluster.z}; }
   Dim3 CtaId(Dim3 cluster_id, uint32_t rank) const;
   uint32_t shared_bytes() const;
+  // What one CTA takes of its SM's shared memory, and at least one byte.
+  uint32_t occupied_shared() const;
   // The host memory that one resident cluster takes.
   uint64_t cluster_bytes() const;
   // Removes a cluster that has not started, which the strategy picks, and returns its index.

@@ -10,7 +10,6 @@ namespace {
 
 constexpr uint64_t kMaxCtas = 1 << 22;
 constexpr uint32_t kMaxClusterSize = 16;
-constexpr uint32_t kRegistersPerSm = 1 << 16;
 
 template <class... Parts>
 void Require(const Launch& launch, bool condition, const Parts&... parts) {
@@ -44,9 +43,10 @@ void CheckShape(const Launch& l) {
           "the kernel requires the cluster ", needs.required_cluster.value_or(l.cluster), ", got ",
           l.cluster);
   Require(l, l.explicit_cluster || !needs.explicit_cluster, "the kernel needs a cluster size");
-  const uint64_t shared = uint64_t{l.kernel->dynamic_shared_start} + l.dynamic_shared;
-  Require(l, shared <= l.gpu.shared_per_sm, "a block may have ", l.gpu.shared_per_sm - kSharedStart,
-          " bytes of shared memory on sm_", l.kernel->module->sm, ", got ", shared - kSharedStart);
+  const uint64_t shared =
+      uint64_t{l.kernel->dynamic_shared_start} + l.dynamic_shared - kSharedStart;
+  Require(l, shared <= l.gpu.shared_per_cta, "a block may have ", l.gpu.shared_per_cta,
+          " bytes of shared memory on sm_", l.kernel->module->sm, ", got ", shared);
 }
 
 // Threads and shared memory bound how many CTAs an SM holds. Registers do if the kernel names them.
@@ -56,21 +56,15 @@ uint32_t ResidentCtas(const Launch& launch) {
   const uint32_t registers = std::max(launch.kernel->attributes().max_registers, 1u) * threads;
   return launch.gpu.sm_count *
          std::min({launch.gpu.ctas_per_sm, launch.gpu.threads_per_sm / threads,
-                   launch.gpu.shared_per_sm / launch.shared_bytes(),
-                   std::max(kRegistersPerSm / registers, 1u)});
+                   launch.gpu.shared_per_sm / launch.occupied_shared(),
+                   std::max(launch.gpu.registers_per_sm / registers, 1u)});
 }
 
 }  // namespace
 
-GpuModel ModelOf(int sm) {
-  if (sm >= 90 && sm < 120) return {sm == 90 ? 132u : 148u, 2048, 32, 228 << 10};
-  if (sm == 80) return {108, 2048, 32, 164 << 10};
-  return {80, 1536, 16, 100 << 10};
-}
-
 std::unique_ptr<Launch> MakeLaunch(Machine& machine, std::shared_ptr<const Kernel> kernel,
                                    const LaunchConfig& config) {
-  auto launch = std::make_unique<Launch>(machine, kernel, config, ModelOf(kernel->module->sm));
+  auto launch = std::make_unique<Launch>(machine, kernel, config);
   Launch& l = *launch;
   if (machine.config.sm_count) l.gpu.sm_count = machine.config.sm_count;
   if (!l.explicit_cluster && kernel->attributes().required_cluster) {

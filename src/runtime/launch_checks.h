@@ -5,8 +5,6 @@
 
 namespace sim {
 
-GpuModel ModelOf(int sm);
-
 // Throws a `Fault` if the GPU would refuse it.
 std::unique_ptr<Launch> MakeLaunch(Machine& machine, std::shared_ptr<const Kernel> kernel,
                                    const LaunchConfig& config);

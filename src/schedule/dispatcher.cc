@@ -5,11 +5,6 @@
 #include "program/kernel.h"
 
 namespace sim {
-namespace {
-
-constexpr uint32_t kRegistersPerSm = 1 << 16;
-
-}  // namespace
 
 void Dispatcher::Resources::Add(const Resources& other, int times) {
   ctas += other.ctas * times;
@@ -22,7 +17,7 @@ void Dispatcher::Resources::Add(const Resources& other, int times) {
 Dispatcher::Resources Dispatcher::NeedsOf(const Launch& launch) {
   const uint32_t threads = AlignUp(launch.block.Count(), kWarpSize);
   const uint32_t registers = std::max(launch.kernel->attributes().max_registers, 1u) * threads;
-  return {1, threads, launch.shared_bytes(), std::min(registers, kRegistersPerSm)};
+  return {1, threads, launch.occupied_shared(), std::min(registers, launch.gpu.registers_per_sm)};
 }
 
 uint32_t Dispatcher::Room(const GpuModel& model, const Resources& used, const Resources& needs) {
@@ -32,7 +27,7 @@ uint32_t Dispatcher::Room(const GpuModel& model, const Resources& used, const Re
   return std::min({times(model.ctas_per_sm, used.ctas, needs.ctas),
                    times(model.threads_per_sm, used.threads, needs.threads),
                    times(model.shared_per_sm, used.shared, needs.shared),
-                   times(kRegistersPerSm, used.registers, needs.registers)});
+                   times(model.registers_per_sm, used.registers, needs.registers)});
 }
 
 bool Dispatcher::HasRoom(const Launch& launch, uint64_t ctas) const {

@@ -83,6 +83,7 @@ List Enqueue(void* machine, void* program, std::string name, int device, Integer
   return Attempt([&] {
     const Program::Entry& entry = AsProgram(program).Get(name);
     config.annotations = entry.annotations;
+    config.gpu = AsProgram(program).gpu;
     return AsSystem(machine).Enqueue(entry.kernel, config, bytes, stream, dependent);
   });
 }

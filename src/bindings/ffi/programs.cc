@@ -1,11 +1,11 @@
 // Parsing PTX, and what Python knows of a kernel's source.
 #include <cxxabi.h>
+#include <tvm/ffi/container/map.h>
 
 #include <cstdlib>
 
 #include "analysis/extents.h"
 #include "bindings/ffi/system.h"
-#include "runtime/launch_checks.h"
 
 namespace sim {
 
@@ -85,9 +85,17 @@ List Annotate(void* program, std::string name, ffi::Array<List> buffers, ffi::Ar
   });
 }
 
-List DescribeModel(int sm) {
-  const GpuModel gpu = ModelOf(sm);
-  return {gpu.sm_count, gpu.shared_per_sm - kSharedStart};
+int TargetSm(void* program) { return AsProgram(program).module->sm; }
+
+void SetGpuModel(void* program, ffi::Map<ffi::String, int64_t> chip) {
+  auto get = [&](const char* field) { return uint32_t(chip.at(field)); };
+  AsProgram(program).gpu = {.sm_count = get("sm_count"),
+                            .threads_per_sm = get("threads_per_sm"),
+                            .ctas_per_sm = get("blocks_per_sm"),
+                            .registers_per_sm = get("registers_per_sm"),
+                            .shared_per_sm = get("shared_per_sm"),
+                            .shared_per_cta = get("shared_per_block"),
+                            .reserved_shared = get("reserved_shared")};
 }
 
 }  // namespace
@@ -98,4 +106,5 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(free_program, sim::FreeProgram)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_names, sim::KernelNames)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_parameters, sim::KernelParameters)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(annotate, sim::Annotate)
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(describe_model, sim::DescribeModel)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(target_sm, sim::TargetSm)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(set_gpu_model, sim::SetGpuModel)

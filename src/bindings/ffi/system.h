@@ -28,6 +28,7 @@ struct Program {
   };
 
   std::shared_ptr<const ptx::Module> module;
+  GpuModel gpu = {};
   std::map<std::string, Entry> kernels = {};
   std::mutex mutex = {};  // Machines on several threads share a program, and run without the GIL.
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import functools
+import json
 import numbers
 import os
 import re
@@ -21,6 +21,11 @@ from .native import core, unwrap
 Source = str | bytes | os.PathLike[str]
 
 _FLOAT_FORMATS = {2: "<e", 4: "<f", 8: "<d"}
+# The fields of a Chip that the core's GpuModel has.
+_GPU_MODEL = (
+    *("sm_count", "threads_per_sm", "blocks_per_sm", "registers_per_sm"),
+    *("shared_per_sm", "shared_per_block", "reserved_shared"),
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ class Program:
         self.language = language or language_of(text)
         self.handle = unwrap(core().parse_program(text))
         weakref.finalize(self, core().free_program, self.handle)
+        chip = Arch(core().target_sm(self.handle)).chip
+        core().set_gpu_model(self.handle, {key: getattr(chip, key) for key in _GPU_MODEL})
         self._declarations = {str(a): str(b) for a, b in core().kernel_names(self.handle)}
         self._parameters: dict[str, list[Parameter]] = {}
         self.kernels = list(self._declarations)
@@ -131,15 +138,12 @@ def _spellings(declaration: str) -> set[str]:
     }
 
 
-def text_of(ptx: Source) -> str | bytes:
+def text_of(ptx: Source) -> str:
     """The text of a module, given that or its file."""
     if isinstance(ptx, os.PathLike):
         ptx = Path(ptx).read_bytes()
     if isinstance(ptx, bytes):
-        # Windows PowerShell writes UTF-16 where output is redirected.
-        if ptx.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return ptx.decode("utf-16", errors="replace")
-        return ptx.removeprefix(codecs.BOM_UTF8)
+        return ptx.decode(json.detect_encoding(ptx), errors="backslashreplace")
     if not isinstance(ptx, str):
         raise TypeError(f"ptx must be text or a Path, got {type(ptx).__name__}")
     if ptx.endswith(".ptx") and "\n" not in ptx:
@@ -147,10 +151,9 @@ def text_of(ptx: Source) -> str | bytes:
     return ptx.removeprefix("\ufeff")
 
 
-def target_of(ptx: str | bytes) -> Arch | None:
+def target_of(ptx: str) -> Arch | None:
     """What the module's ``.target`` names."""
-    text = ptx if isinstance(ptx, str) else ptx.decode(errors="replace")
-    found = re.search(r"^\s*(?:\.version\s+\S+\s+)?\.target\s+(sm_\d{2,3}[af]?)\b", text, re.M)
+    found = re.search(r"^\s*(?:\.version\s+\S+\s+)?\.target\s+(sm_\d{2,3}[af]?)\b", ptx, re.M)
     return Arch.parse(found[1], any_chip=True) if found else None
 
 

@@ -5,10 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ....arch import Arch
-from ...core.native import core
 from ...core.system import MAX_MEMORY
-
-_RESERVED_SHARED = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -17,10 +14,13 @@ class Model:
 
     sm_count: int
     shared_per_block: int
+    shared_per_sm: int
+    reserved_shared: int
+    static_shared: int
+    threads_per_block: int
     threads_per_sm: int
-    threads_per_block: int = 1024
-    static_shared: int = 48 << 10
-    registers: int = 1 << 16
+    blocks_per_sm: int
+    registers: int
     memory: int = MAX_MEMORY
     l2_cache: int = 50 << 20
     clock_khz: int = 1_000_000
@@ -28,10 +28,15 @@ class Model:
 
     @staticmethod
     def of(arch: Arch, sm_count: int | None) -> Model:
-        default_sm_count, shared = core().describe_model(arch.sm)
-        threads = 2048 if arch.sm == 80 or 90 <= arch.sm < 120 else 1536
-        return Model(sm_count or default_sm_count, shared, threads)
-
-    @property
-    def shared_per_sm(self) -> int:
-        return self.shared_per_block + _RESERVED_SHARED
+        chip = arch.chip
+        return Model(
+            sm_count=sm_count or chip.sm_count,
+            shared_per_block=chip.shared_per_block,
+            shared_per_sm=chip.shared_per_sm,
+            reserved_shared=chip.reserved_shared,
+            static_shared=chip.static_shared,
+            threads_per_block=chip.threads_per_block,
+            threads_per_sm=chip.threads_per_sm,
+            blocks_per_sm=chip.blocks_per_sm,
+            registers=chip.registers_per_sm,
+        )
