@@ -11,6 +11,7 @@ captured in a CUDA graph.
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import warnings
@@ -21,9 +22,9 @@ import torch
 import torch.distributed as dist
 
 from . import kernels
-from .kernels import _ops, _torch
+from .kernels import _checks, _ops, _torch
 from .kernels.collectives import api as collectives
-from .kernels.collectives import calls, symmetric
+from .kernels.collectives import calls, signatures, symmetric
 from .kernels.collectives.symmetric import SymmetricMemory
 from .kernels.gemm import api as gemm
 from .protocols import SymmetricLayout
@@ -198,7 +199,8 @@ class _OnOneHost:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         if group.size() not in calls.WORLDS:
             raise ValueError(f"a collective takes up to 8 ranks on one host, got {group.size()}")
-        self._memory = _allocate(kernels.all_reduce_bytes(group.size()), group, device)
+        nbytes = kernels.all_reduce_bytes(group.size())
+        self._memory = _torch.lasting(lambda: _allocate(nbytes, group, device), device)
         self._stream = torch.cuda.current_stream(device)
 
     def run(self, name: str, *tensors: torch.Tensor, **options: Any) -> Any:
@@ -220,21 +222,21 @@ class _ThroughBackend:
 
     def all_reduce(self, tensor: torch.Tensor, *, algorithm: str | None = None) -> None:
         collectives.check_all_reduce(tensor, algorithm=algorithm)
-        if self._world == 1:
-            return
-        if algorithm is not None:
+        if algorithm is not None and self._world > 1:
             message = f"algorithm={algorithm!r} has no effect on a group that spans hosts"
             warnings.warn(message, stacklevel=6)
-        dist.all_reduce(wide := tensor.float(), group=self._group())
-        _round_into(tensor, wide)
+        self._compare("all_reduce", tensor, tensor.numel())
+        self._add_up(tensor)
 
     def all_gather(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         collectives.check_all_gather(out, tensor, self._world)
+        self._compare("all_gather", tensor, tensor.numel())
         whole, part = _torch.flat_bytes(out), _torch.flat_bytes(tensor).clone()
         dist.all_gather(list(whole.view(self._world, len(part))), part, self._group())
 
     def reduce_scatter(self, out: torch.Tensor, tensor: torch.Tensor) -> None:
         collectives.check_reduce_scatter(out, tensor, self._world)
+        self._compare("reduce_scatter", tensor, tensor.numel())
         parts = tensor.float().view(self._world, *out.shape)
         dist.reduce_scatter(wide := torch.empty_like(parts[0]), list(parts), group=self._group())
         _round_into(out, wide)
@@ -243,15 +245,38 @@ class _ThroughBackend:
         self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, *, eps: float = 1e-6
     ) -> None:
         collectives.check_all_reduce_rms_norm(x, residual, weight, eps=eps)
-        self.all_reduce(x)
+        self._compare("all_reduce_rms_norm", x, x.shape[-1], math.prod(x.shape[:-1]))
+        self._add_up(x)
         residual += x
         x.copy_(torch.nn.functional.rms_norm(residual.float(), weight.shape, weight.float(), eps))
 
     def gemm_all_reduce(
         self, A: torch.Tensor, B: torch.Tensor, *, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        self.all_reduce(C := gemm.gemm_sm100(A, B, out))
+        C = gemm.gemm_sm100(A, B, out)
+        self._compare("gemm_all_reduce", C, C.shape[1], len(C))
+        self._add_up(C)
         return C
+
+    def _add_up(self, tensor: torch.Tensor) -> None:
+        if self._world > 1:
+            dist.all_reduce(wide := tensor.float(), group=self._group())
+            _round_into(tensor, wide)
+
+    def _compare(self, call: str, tensor: torch.Tensor, columns: int, rows: int = 1) -> None:
+        """Stop ranks that disagree before the backend moves their data."""
+        if self._world == 1:
+            return
+        group, dtype = self._group(), _checks.dtype_name(tensor.dtype)
+        mine, gathered = (tensor.new_empty(s, dtype=torch.int64) for s in (3, (self._world, 3)))
+        for i, word in enumerate(signatures.encode(call, dtype, "backend", rows, columns)):
+            mine[i].fill_(word)  # A copy from the host would wait for the stream.
+        dist.all_gather(list(gathered), mine, group)
+        if "cuda:gloo" in dist.get_backend_config(group):  # Gloo has made the host wait anyway.
+            signatures.raise_if_different(gathered.tolist(), dist.get_rank(group))
+        else:
+            compare = _torch.launcher(signatures.comparing_kernel(), _torch.arch_of(tensor.device))
+            compare(mine, gathered, dist.get_rank(group))
 
 
 def _round_into(tensor: torch.Tensor, wide: torch.Tensor) -> None:

@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tvm
 
@@ -16,6 +16,8 @@ from ..toolchain import gpu
 
 if TYPE_CHECKING:
     import torch
+
+_T = TypeVar("_T")
 
 
 def arch_of(device: torch.device) -> str:
@@ -70,14 +72,26 @@ def launch_state(owner: str, words: int, device: torch.device) -> torch.Tensor:
     stream = torch._C._cuda_getCurrentRawStream(index)  # A Stream object takes microseconds.
     key = owner, words, index, stream, stream and _capture_id(stream)  # 0 cannot be captured.
     if (state := _states.get(key)) is None:
-        if "torch._inductor.cudagraph_trees" in sys.modules:
-            # torch.compile claims this thread's allocations for its graphs, and lets none last.
-            with ThreadPoolExecutor(1) as other_thread:
-                state = other_thread.submit(_zeros, words, device).result()
-        else:
-            state = _zeros(words, device)
-        _states[key] = state
+        state = _states[key] = lasting(lambda: _zeros(words, device), device)
     return state
+
+
+def lasting(allocate: Callable[[], _T], device: torch.device) -> _T:
+    """``allocate()``, for GPU memory that outlives the call.
+
+    torch.compile claims the calling thread's allocations for its CUDA graphs and lets none of them
+    last, so another thread makes it.
+    """
+    import torch
+
+    def on_the_device() -> _T:
+        with torch.cuda.device(device):
+            return allocate()
+
+    if "torch._inductor.cudagraph_trees" not in sys.modules or device.type != "cuda":
+        return allocate()
+    with ThreadPoolExecutor(1) as other_thread:
+        return other_thread.submit(on_the_device).result()
 
 
 def _zeros(words: int, device: torch.device) -> torch.Tensor:

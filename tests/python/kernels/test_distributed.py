@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from tirx_sync import distributed
+from tirx_sync import SyncError, distributed, sim
+from tirx_sync.kernels.collectives import signatures
 from tirx_sync.toolchain import gpu
 
 TESTS = Path(__file__).parents[1]
@@ -83,11 +85,32 @@ def test_every_collective_passes_opcheck_and_compiles_whole():
     under_torchrun("as_ops")
 
 
-@pytest.mark.requires_gpu("sm_90", count=2)  # Processes that trap on one GPU may never return.
-def test_ranks_that_disagree_trap_with_both_sides():
-    output = under_torchrun("disagree")
+@pytest.mark.requires_gpu("sm_90")
+def test_a_groups_first_collective_may_be_compiled_into_a_cuda_graph():
+    under_torchrun("first_call_under_cuda_graphs")
+
+
+def test_the_kernel_that_compares_calls_across_hosts_traps_with_both_sides():
+    calls = np.array([signatures.encode("all_reduce", "float16", "backend", 1, 8)] * 40)
+    sim.run(signatures.comparing_kernel(), calls[3].copy(), calls, 3)
+    calls[37] = signatures.encode("all_reduce", "bfloat16", "backend", 1, 8)
+    with pytest.raises(SyncError, match=r"(?s)rank 3 called .* 8 float16.*rank 37 .* 8 bfloat16"):
+        sim.run(signatures.comparing_kernel(), calls[3].copy(), calls, 3)
+
+
+def assert_both_sides(output):
     assert "rank 0 called all_reduce on 1024 float32" in output
     assert "rank 1 called all_reduce on 1023 float32" in output
+
+
+@pytest.mark.requires_gpu("sm_90", count=2)  # Of two processes on one GPU, one may miss its trap.
+def test_ranks_that_disagree_trap_with_both_sides():
+    assert_both_sides(under_torchrun("disagree"))
+
+
+@pytest.mark.requires_gpu("sm_90")
+def test_ranks_that_disagree_as_two_streams_of_one_gpu():
+    assert_both_sides(run_all([([str(TESTS / "support" / "disagreeing_streams.py")], {})], 1))
 
 
 @pytest.mark.requires_gpu("sm_90")

@@ -51,6 +51,7 @@ def between_hosts():
         for group in [None, part] if dist.get_rank() else [None]:
             torch.manual_seed(0)
             across(group, "cpu")
+            disagree_across(group, "cpu")
     with pytest.raises(ValueError, match="needs a group on one host"):
         distributed.symmetric_memory(64)
 
@@ -75,6 +76,20 @@ def across(group=None, device="cuda"):
         0 if world == 4 else 4e4
     )
     assert summed([448.0] * world, E4M3) == [448, 448]
+
+
+def disagree_across(group, device):
+    """Each rank is told its own call and one that differs, and the group can go on."""
+    odd = dist.get_rank(group) == 1
+    for mine, words in [
+        (torch.ones(8, dtype=F16 if odd else BF16), r"rank 1 called all_reduce on 8 float16"),
+        (torch.ones(8 + odd), r"rank 1 called all_reduce on 9 float32"),
+    ]:
+        with pytest.raises(RuntimeError, match=f"the ranks disagree: {words}"):
+            distributed.all_reduce(mine.to(device), group)
+    x, residual = torch.ones(2, *((2, 8) if odd else (4, 4)), device=device)
+    with pytest.raises(RuntimeError, match="rank 1 called all_reduce_rms_norm on 2 x 8 float32"):
+        distributed.all_reduce_rms_norm(x, residual, x[0].clone(), group)
 
 
 def on_gpus():
@@ -165,6 +180,16 @@ def as_ops():
     inputs = [calls.tensors(world, s, BF16, "cuda")[rank] for s in [(world, 512)] * 2 + [(512,)]]
     compiled = torch.compile(layer, fullgraph=True)
     torch.testing.assert_close(compiled(*inputs), layer(*inputs), rtol=0, atol=0)
+
+
+def first_call_under_cuda_graphs():
+    @torch.compile(fullgraph=True, mode="reduce-overhead")
+    def layer(x):
+        return distributed.all_reduce(2 * x) + 1
+
+    for value in range(4):
+        result = layer(torch.full((512,), float(value), device="cuda"))
+        assert (result == 2 * value * dist.get_world_size() + 1).all()
 
 
 def disagree():

@@ -4,10 +4,11 @@ The signature leaves when the kernel starts, beside the first data, from threads
 else to do then. So it adds no round trip, and no kernel ends before it has seen every rank's.
 """
 
-from __future__ import annotations
-
+import functools
+from collections.abc import Sequence
 from typing import Any
 
+import tvm
 from tvm.script import tirx as T
 
 from ...compiler.expansion import Expr
@@ -18,7 +19,7 @@ CHANNEL = Channel("int64", lanes=1, count=3, depth=2)
 
 _ON_MATRICES = ("all_reduce_rms_norm", "gemm_all_reduce")
 _CALLS = (*_ON_MATRICES, "all_reduce", "all_gather", "reduce_scatter")
-_ALGORITHMS = ("one_shot", "two_shot", "multimem")
+_ALGORITHMS = ("one_shot", "two_shot", "multimem", "backend")
 DTYPES = (
     *("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float64", "bool"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -32,6 +33,7 @@ def _table(name: str, words: tuple[str, ...]) -> str:
     return f"__device__ const char tirx_sync_{name}[][{max(map(len, words)) + 1}] = {{{entries}}};"
 
 
+_CALLED = "the ranks disagree: rank %d called %s on"
 _REPORT = f"""
 {_table("calls", _CALLS)}
 {_table("algorithms", _ALGORITHMS)}
@@ -43,13 +45,13 @@ __noinline__ __device__ void tirx_sync_describe_call(
   const char* dtype = tirx_sync_dtypes[kind >> 8 & 255];
   const char* algorithm = tirx_sync_algorithms[kind >> 16 & 255];
   if (call >= {len(_ON_MATRICES)}) {{
-    printf("error: the ranks disagree: rank %d called %s on %lld %s (%s)\\n",
+    printf("error: {_CALLED} %lld %s (%s)\\n",
            rank, name, columns, dtype, algorithm);
   }} else if (sms == 0) {{
-    printf("error: the ranks disagree: rank %d called %s on %lld x %lld %s (%s)\\n",
+    printf("error: {_CALLED} %lld x %lld %s (%s)\\n",
            rank, name, rows, columns, dtype, algorithm);
   }} else {{
-    printf("error: the ranks disagree: rank %d called %s on %lld x %lld %s (%s, %d SMs)\\n",
+    printf("error: {_CALLED} %lld x %lld %s (%s, %d SMs)\\n",
            rank, name, rows, columns, dtype, algorithm, sms);
   }}
 }}
@@ -71,9 +73,51 @@ def compare(team: PeerGroup, layout: SymmetricLayout, rank: Expr, peer: Expr, *w
         for i, word in enumerate(words):
             T.buffer_store(mine, word, [i])
         team.exchange(layout.signatures, 0, peer=peer).all_gather(theirs, mine)
-        with when(T.Or(mine[0] != theirs[0], T.Or(mine[1] != theirs[1], mine[2] != theirs[2]))):
-            emit(_describe(rank, mine), _describe(peer, theirs))
-            emit(T.cuda.trap_when_assert_failed(False))
+        _trap_if_different(rank, mine, peer, theirs)
+
+
+@functools.cache
+def comparing_kernel() -> tvm.tirx.PrimFunc:
+    """Traps if a row of ``gathered``, which has every rank's signature, differs from ``mine``."""
+
+    @T.prim_func
+    def compare_calls(
+        mine: T.Buffer((3,), "int64", align=8),  # type: ignore[valid-type]
+        gathered: T.handle,
+        rank: T.int32,
+    ) -> None:
+        world = T.int32()
+        rows = T.match_buffer(gathered, (world, 3), "int64", align=8)
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([32])
+        theirs = T.alloc_local((3,), "int64")
+        for peer in T.serial(tid, world, step=32):
+            for i in T.unroll(3):
+                theirs[i] = rows[peer, i]
+            _trap_if_different(rank, mine, peer, theirs)
+
+    return compare_calls
+
+
+def raise_if_different(gathered: Sequence[Sequence[int]], rank: int) -> None:
+    """What :func:`comparing_kernel` does, on the host."""
+
+    def describe(rank: int) -> str:
+        kind, rows, columns = gathered[rank]
+        call, dtype, algorithm, _ = kind.to_bytes(4, "little")
+        size = f"{rows} x {columns}" if _CALLS[call] in _ON_MATRICES else columns
+        return f"{_CALLED % (rank, _CALLS[call])} {size} {DTYPES[dtype]} ({_ALGORITHMS[algorithm]})"
+
+    for peer, theirs in enumerate(gathered):
+        if theirs != gathered[rank]:
+            raise RuntimeError(f"{describe(rank)}\n{describe(peer)}")
+
+
+def _trap_if_different(rank: Expr, mine: Any, peer: Expr, theirs: Any) -> None:
+    with when(T.Or(mine[0] != theirs[0], T.Or(mine[1] != theirs[1], mine[2] != theirs[2]))):
+        emit(_describe(rank, mine), _describe(peer, theirs))
+        emit(T.cuda.trap_when_assert_failed(False))
 
 
 def _describe(rank: Expr, words: Any) -> Expr:
