@@ -24,6 +24,7 @@ from tirx_sync import (
     sim,
 )
 from tirx_sync.kernels.gemv import kernel as gemv_kernel
+from tirx_sync.kernels.gemv.tiling import Tiling
 
 
 def relay(func, parties, rounds, state_words=1024):
@@ -290,7 +291,8 @@ def integers(*shape, dtype=torch.bfloat16):
 
 def gemv(launches):
     W, x = integers(8, 3072), integers(3072)
-    func, expected = gemv_kernel.gemv_kernel(8, True), (W.float() @ x.float()).to(W.dtype)
+    func = gemv_kernel.gemv_kernel(Tiling(8, 32, 1, 4, split=True), True)
+    expected = (W.float() @ x.float()).to(W.dtype)
 
     def scenario(machine):
         state = torch.zeros(gemv_kernel.STATE_WORDS, dtype=torch.int32)

@@ -12,6 +12,7 @@ from tvm.script import tirx as T
 from tirx_sync import sim
 from tirx_sync.kernels import gemm_sm100_plan
 from tirx_sync.kernels.gemv import kernel as gemv
+from tirx_sync.kernels.gemv.tiling import Tiling
 
 SCHEDULES = 12
 
@@ -25,12 +26,14 @@ def without_its_wait(func):
     return tvm.script.from_source("\n".join(lines), extra_vars={"T": T, "TypeVar": TypeVar})
 
 
+def split_gemv():
+    return gemv.gemv_kernel(Tiling(8, 32, 1, 4, split=True), True)
+
+
 def gemv_chain(func):
     """y = W x, then the head of x = W x, then y = W x again."""
     n, k = 8, 8192
     W = np.random.default_rng(0).integers(-1, 2, (n, k)).astype(ml_dtypes.bfloat16)
-    splits = gemv.split_count(n, k)
-    assert splits > 1
 
     def scenario(machine):
         x, y = np.zeros((2, k), W.dtype)
@@ -39,20 +42,20 @@ def gemv_chain(func):
         for buffer in x, y:
             machine.address(buffer)
         for source, target in (x, y), (y, x), (x, y):
-            machine.launch(func, W, source, target[:n], state, splits)
+            machine.launch(func, W, source, target[:n], state, 8)
         machine.synchronize()
         expected = np.linalg.matrix_power(W[:, :n].astype(float), 3).sum(1)
-        assert func is not gemv.gemv_kernel(8, True) or (y[:n] == expected).all()
+        assert func is not split_gemv() or (y[:n] == expected).all()
 
     return sim.explore(scenario, arch="sm_90a", schedules=SCHEDULES).findings
 
 
 def test_gemvs_are_clean_back_to_back():
-    assert gemv_chain(gemv.gemv_kernel(8, True)) == []
+    assert gemv_chain(split_gemv()) == []
 
 
 def test_the_gemvs_do_overlap():
-    findings = gemv_chain(without_its_wait(gemv.gemv_kernel(8, True)))
+    findings = gemv_chain(without_its_wait(split_gemv()))
     assert "error" in [finding.severity for finding in findings]
 
 

@@ -1,6 +1,5 @@
 import itertools
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -10,25 +9,43 @@ from tirx_sync import sim
 from tirx_sync.arch import Arch
 from tirx_sync.kernels import splitk_gemv
 from tirx_sync.kernels.gemv import kernel as gemv
+from tirx_sync.kernels.gemv import tiling
 
 on_gpu = pytest.mark.requires_gpu("sm_80")
 
 
-def problem(n, k):
+def problem(n, k, dtype="bfloat16", *, like=None):
+    """``like`` is another number of rows, whose kernel is taken."""
     rng = np.random.default_rng(n * k)
-    W, x = (rng.standard_normal(shape).astype(ml_dtypes.bfloat16) for shape in ((n, k), k))
+    W, x = (rng.standard_normal(shape).astype(dtype) for shape in ((n, k), k))
     state = np.zeros(gemv.STATE_WORDS, "int32")
-    func, splits = gemv.plan(n, k, k % 8 == 0, Arch.parse("sm_90a"))
+    func, splits = gemv.plan(like or n, k, k % 8 == 0, Arch.parse("sm_90a"), dtype)
     return func, (W, x, np.full(n, np.nan, W.dtype), state, splits)
 
 
 @pytest.mark.parametrize(
-    ("n", "k"), [(1, 1), (40, 72), (17, 512), (9, 1001), (13, 8200), (3, 5001), (8, 70000)]
+    ("n", "k", "dtype", "like"),
+    [
+        *((1, 1, "bfloat16", None), (70, 72, "float16", None), (17, 512, "bfloat16", None)),
+        *((9, 1001, "float16", None), (13, 8200, "float16", None), (3, 5001, "bfloat16", None)),
+        *((8, 70000, "float16", None), (37, 896, "bfloat16", 151936), (5, 4099, "float16", 4096)),
+    ],
 )
-def test_it_matches_numpy_in_the_simulator(n, k):
-    func, (W, x, y, state, splits) = problem(n, k)
+def test_it_matches_numpy_in_the_simulator(n, k, dtype, like):
+    func, (W, x, y, state, splits) = problem(n, k, dtype, like=like)
     sim.run(func, W, x, y, state, splits, arch="sm_90a")
     np.testing.assert_allclose(y.astype("d"), W.astype("d") @ x.astype("d"), rtol=2**-8, atol=1e-3)
+
+
+def test_every_split_fits_the_state():
+    sizes = sorted({max(2**e + d, 1) for e in range(21) for d in (-8, -1, 0, 1, 8)})
+    for n, k, aligned in itertools.product(sizes, sizes, (False, True)):
+        chosen, splits = tiling.choose(n, k, aligned)
+        assert 1 <= splits <= (tiling.MAX_SPLITS if chosen.split else 1)
+        if chosen.split:
+            assert chosen.lanes >= 32
+            assert chosen.tile_rows <= tiling.MAX_SPLIT_ROWS
+            assert -(-n // chosen.tile_rows) * splits <= tiling.CTAS
 
 
 def test_a_load_past_a_rows_end_adds_nothing_even_to_an_infinity():
@@ -40,7 +57,7 @@ def test_a_load_past_a_rows_end_adds_nothing_even_to_an_infinity():
 
 
 def test_the_bits_depend_on_no_schedule_and_no_reset_even_with_one_cta_resident():
-    func, (W, x, y, state, splits) = problem(11, 16384)
+    func, (W, x, y, state, splits) = problem(11, 33000)
     assert splits > 2
     results = set()
     for seed in range(8):
@@ -52,20 +69,23 @@ def test_the_bits_depend_on_no_schedule_and_no_reset_even_with_one_cta_resident(
 
 
 def test_it_is_clean_under_check_and_explore():
-    func, arguments = problem(9, 6400)
+    func, arguments = problem(5, 3075)
     assert tirx_sync.check(func, "sm_90a") == []
     assert sim.explore(func, *arguments, arch="sm_90a", schedules=200).findings == []
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
 def test_it_assembles_with_no_spills(arch):
-    assert tirx_sync.emit(gemv.gemv_kernel(8, arch != "sm_80"), arch).resources.stack_bytes == 0
+    for n, k in (4096, 4096), (8, 65536), (4096, 4099):
+        func, _ = gemv.plan(n, k, k % 8 == 0, Arch.parse(arch))
+        assert tirx_sync.emit(func, arch).resources.stack_bytes == 0
 
 
 def test_bad_tensors_are_refused():
     W, x = torch.ones(4, 8, dtype=torch.bfloat16), torch.ones(8, dtype=torch.bfloat16)
     for arguments, message in [
-        ((W.float(), x), "W must be bfloat16, got torch.float32"),
+        ((W.float(), x), "W must be float16 or bfloat16, got torch.float32"),
+        ((W.half(), x), "x must be float16, got torch.bfloat16"),
         ((W[0], x), "W must be 2-dimensional"),
         ((W, x[:7]), "W's 8 columns, got 7"),
         ((W, x, x), r"of shape \(4,\), got shape \(8,\)"),
@@ -76,8 +96,8 @@ def test_bad_tensors_are_refused():
             splitk_gemv(*arguments)
 
 
-def operands(n, k):
-    return (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((n, k), k))
+def operands(n, k, dtype=torch.bfloat16):
+    return (torch.randn(shape, device="cuda", dtype=dtype) for shape in ((n, k), k))
 
 
 def assert_product(y, W, x):
@@ -89,11 +109,12 @@ def assert_product(y, W, x):
     ("n", "k"),
     [
         *((256, 65536), (4096, 14336), (1, 1), (7, 100003), (1001, 8200), (0, 8), (8, 0)),
-        *((16385, 128), (999, 264), (4096, 2880), (100, 1001)),
+        *((16385, 128), (999, 264), (4096, 2880), (100, 1001), (20001, 896), (2001, 4099)),
     ],
 )
-def test_it_matches_torch_with_the_same_bits_every_time(n, k):
-    W, x = operands(n, k)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_it_matches_torch_with_the_same_bits_every_time(n, k, dtype):
+    W, x = operands(n, k, dtype)
     first = splitk_gemv(W, x)
     assert_product(first, W, x)
     assert all(torch.equal(splitk_gemv(W, x), first) for _ in range(200))

@@ -22,7 +22,7 @@ _plans: dict[tuple[Any, ...], tuple[Callable[..., None], int]] = {}
 
 
 def splitk_gemv(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-    """``W @ x`` in bfloat16, accumulated in float32, with the same bits on every run.
+    """``W @ x`` in float16 or bfloat16, accumulated in float32, with the same bits on every run.
 
     It runs on the current stream and can be captured in a CUDA graph.
 
@@ -62,7 +62,7 @@ def _run(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> t
             return W.new_zeros(shape[0]) if out is None else out.zero_()
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        plan = _plans[key] = _plan(shape[0], shape[1], addresses, device)
+        plan = _plans[key] = _plan(W, addresses)
     if out is None:
         out = W.new_empty(shape[0])
     else:
@@ -74,20 +74,21 @@ def _run(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> t
     return out
 
 
-def _plan(n: int, k: int, addresses: int, device: torch.device) -> tuple[Callable[..., None], int]:
-    arch = _torch.arch_of(device)
-    func, splits = gemv_kernel.plan(n, k, (2 * k | addresses) % 16 == 0, Arch.parse(arch))
+def _plan(W: torch.Tensor, addresses: int) -> tuple[Callable[..., None], int]:
+    (n, k), arch, dtype = W.shape, _torch.arch_of(W.device), _checks.dtype_name(W.dtype)
+    func, splits = gemv_kernel.plan(n, k, (2 * k | addresses) % 16 == 0, Arch.parse(arch), dtype)
     return _torch.launcher(func, arch), splits
 
 
 def _check(W: Any, x: Any, out: Any) -> None:
-    _checks.check_tensor("W", W, ("bfloat16",), 2)
-    _checks.check_tensor("x", x, ("bfloat16",), 1)
+    _checks.check_tensor("W", W, ("float16", "bfloat16"), 2)
+    dtype = (_checks.dtype_name(W.dtype),)
+    _checks.check_tensor("x", x, dtype, 1)
     (n, k), length = W.shape, x.shape[0]
     if length != k:
         raise ValueError(f"x must have one element for each of W's {k} columns, got {length}")
     if out is not None:
-        _checks.check_output(out, ("bfloat16",), (n,))
+        _checks.check_output(out, dtype, (n,))
     _checks.common_device(W=W, x=x, out=out)
 
 
