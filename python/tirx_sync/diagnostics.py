@@ -13,8 +13,12 @@ from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from .sim.report import Report
+    from .sink import Sink
 
 Severity = Literal["error", "warning"]
+
+sink: Sink | None = None
+"""Takes every finding, in a process of ``tirx-sync run`` or ``pytest --tirx-sim``."""
 
 
 @dataclass(frozen=True, order=True)
@@ -119,13 +123,22 @@ def _depth_of_user() -> int:
     return 1 + sum(1 for _ in ours)
 
 
+def warn(finding: Finding) -> None:
+    warnings.warn(SyncWarning(finding), stacklevel=_depth_of_user())
+
+
 def report(findings: Iterable[Finding], *, strict: bool) -> None:
-    """Raise the errors among ``findings`` if ``strict``, and warn of everything else."""
+    """Raise the errors among ``findings`` if ``strict``, and warn of everything else.
+
+    Where there is a sink, it gets them all, in place of the warnings.
+    """
     errors = []
     for finding in findings:
-        if strict and finding.severity == "error":
+        if fatal := strict and finding.severity == "error":
             errors.append(finding)
-        else:
-            warnings.warn(SyncWarning(finding), stacklevel=_depth_of_user())
+        if sink is not None:
+            sink.add(finding, fatal=fatal)
+        elif not fatal:
+            warn(finding)
     if errors:
         raise SyncError(*errors)

@@ -1,36 +1,118 @@
-"""The pytest plugin: the ``requires_gpu`` marker and the ``--tirx-gpu`` option.
+"""The pytest plugin: its options, its markers and the ``device`` fixture.
 
 pytest loads this in every run, so it imports neither TVM nor CUDA until a test needs them.
 """
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import os
+import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import pytest
 
 from ..arch import Arch
 from ..toolchain import gpu
+from .device import Device, find_device
 
-pytest_plugins = ["tirx_sync.testing.sim_plugin", "tirx_sync.testing.run_plugin"]
+if TYPE_CHECKING:
+    from .._run.leader import Leader
+    from .._run.member import Member
+
+# Errors that TVM's own Blackwell tests have, and that hardware forgives.
+_TOLERATED = ("mbarrier-init-race", "mbarrier-uninitialized", "tmem-free-under-access")
+_LEADER: pytest.StashKey[Leader] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("tirx_sync").addoption(
+    add = parser.getgroup("tirx_sync").addoption
+    add(
         "--tirx-gpu",
         action="store_true",
         help="run only the tests marked requires_gpu, and fail if there is no GPU",
     )
+    add(
+        "--tirx-sim",
+        metavar="ARCH",
+        help="make tvm.cuda(0) a simulated GPU of this architecture, such as sm_100a",
+    )
+    add(
+        "--tirx-sim-strict",
+        action="store_true",
+        help=f"with --tirx-sim, fail on {', '.join(_TOLERATED)} too",
+    )
+    add(
+        "--tirx-sim-seed",
+        metavar="SEED",
+        type=int,
+        default=0,
+        help="the schedule that --tirx-sim and the device fixture follow (default: 0)",
+    )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "requires_gpu(*archs, count=1, multicast=False): skip unless that many GPUs can run one "
         "of the targets; 'sm_90' admits later GPUs too, 'sm_100f' its family, 'sm_90a' one chip",
     )
+    config.addinivalue_line(
+        "markers",
+        "device_arch(*archs): the targets on which the device fixture may run the test, spelled "
+        "as for requires_gpu; the simulator takes the first (default: sm_100a or its family)",
+    )
+    if not 0 <= config.getoption("tirx_sim_seed") < 2**63:
+        raise pytest.UsageError("--tirx-sim-seed must be in 0..2**63 - 1")
+    # A process that is part of a run has imported this already.
+    member = getattr(sys.modules.get("tirx_sync._run.member"), "current", None)
+    if config.getoption("tirx_sim") is None:
+        if config.getoption("tirx_sim_strict"):
+            raise pytest.UsageError("--tirx-sim-strict needs --tirx-sim=ARCH")
+    elif member is None:
+        member = _lead_run(config)
+    elif not member.settings.tvm_only:
+        raise pytest.UsageError("--tirx-sim and `tirx-sync run` each simulate the GPU; use one")
+    elif member.settings.arch != config.getoption("tirx_sim"):
+        raise pytest.UsageError(f"--tirx-sim: tvm.cuda(0) is a {member.settings.arch} already")
+    if member is not None:
+        from .checked_tests import CheckedTests
+
+        config.pluginmanager.register(CheckedTests(member, config))
     if config.getoption("tirx_gpu") and not gpu.visible():
         raise pytest.UsageError("--tirx-gpu needs a GPU and found none; see `tirx-sync doctor`")
+
+
+def _lead_run(config: pytest.Config) -> Member:
+    from .._run import leader, member
+    from .._run.settings import Settings
+
+    try:
+        Arch.parse(arch := config.getoption("tirx_sim"))
+    except ValueError as error:
+        raise pytest.UsageError(f"--tirx-sim: {error}") from None
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)  # pytest.main() may be called again.
+    settings = Settings(
+        arch,
+        stack.enter_context(leader.new_journal()),
+        leader=os.getpid(),
+        seed=config.getoption("tirx_sim_seed"),
+        tolerate=() if config.getoption("tirx_sim_strict") else _TOLERATED,
+        tvm_only=True,
+    )
+    config.stash[_LEADER] = leader.Leader(settings)
+    return member.join(settings)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """An error outside any test, as while a module is imported, fails the session."""
+    if (leader := session.config.stash.get(_LEADER, None)) and leader.conclude():
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -45,6 +127,20 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     for marker in item.iter_markers("requires_gpu"):
         if reason := _unmet(_gpus(item.config), *marker.args, **marker.kwargs):
             item.add_marker(pytest.mark.skip(reason=reason))  # pytest then names the test's line.
+
+
+@pytest.fixture(params=["sim", pytest.param("gpu", marks=pytest.mark.requires_gpu)])
+def device(request: pytest.FixtureRequest) -> Device:
+    """Runs a test twice: on the simulator, and on the GPU if there is one that is capable."""
+    marker = request.node.get_closest_marker("device_arch")
+    archs = marker.args if marker else ("sm_100a", "sm_100f")
+    if request.param == "sim":
+        return Device(str(Arch.parse(archs[0])), True, request.config.getoption("tirx_sim_seed"))
+    if request.config.getoption("tirx_sim"):
+        pytest.skip("needs a real GPU, which --tirx-sim hides")
+    if (found := find_device(*archs)).simulated:
+        pytest.skip(f"needs a GPU for {' or '.join(archs)}; found {gpu.visible()[0]}")
+    return found
 
 
 def _gpus(config: pytest.Config) -> Sequence[gpu.Gpu]:

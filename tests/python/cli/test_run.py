@@ -23,6 +23,20 @@ def overrun(out):
 def zeros():
     return torch.zeros(4, device="cuda", dtype=torch.int32)
 """
+# A finding as the checker reports it, without the seconds that importing TVM takes.
+LEAKING = """
+import os, subprocess, sys, warnings
+from tirx_sync import SyncError, SyncWarning, rules
+from tirx_sync.diagnostics import report, sink
+
+LEAKING = [sys.executable, __file__]
+
+def leak(rule="tmem-leak", strict=False):
+    report([rules.finding(rule, "a fault")], strict=strict)
+
+if __name__ == "__main__":
+    leak()
+"""
 
 
 def test_the_tests_written_for_a_gpu_pass():
@@ -75,14 +89,76 @@ def test_under_pytest_an_error_fails_each_test_that_causes_it(tmp_path):
     assert "2 passed" in result.stdout and "test_it.py:6: error:" in result.stdout
 
 
-def test_a_pytest_xdist_worker_gets_a_gpu_of_its_own(pytester, monkeypatch):
-    monkeypatch.setenv("TIRX_SYNC_RUN", '["sm_90", 0, []]')
-    monkeypatch.setenv("PYTEST_XDIST_WORKER", "gw0")
-    pytester.makepyfile(
-        "import torch\nGPU = torch.cuda.get_device_name()\n"
-        "def test_it(): assert GPU == 'simulated sm_90a'"
+def test_no_way_of_starting_or_ending_a_process_loses_a_race(tmp_path):
+    ways = "forked", "pooled", "spawned", "at_exit"
+    (tmp_path / "program.py").write_text(
+        "import os; os.environ['TRITON_INTERPRET'] = '1'\n"
+        "import atexit, multiprocessing, torch, triton, triton.language as tl\n"
+        + "".join(f"@triton.jit\ndef {way}(x):\n    tl.store(x, tl.program_id(0))\n" for way in ways)
+        + """
+def race(name):
+    globals()[name][(2,)](torch.zeros(1, device="cuda", dtype=torch.int32))
+
+if __name__ == "__main__":
+    for method, name in ("fork", "forked"), ("spawn", "spawned"):
+        (child := multiprocessing.get_context(method).Process(target=race, args=[name])).start()
+        child.join()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(race, ["pooled"])
+    atexit.register(lambda: (race("at_exit"), os._exit(0)))
+"""
     )
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    result = tirx_sync_run("program.py", cwd=tmp_path)
+    assert result.returncode == 1 and "TRITON_INTERPRET is ignored" in result.stderr
+    lines = re.findall(r"program.py:(\d+): error: .*\[data-race\]", result.stderr)
+    assert sorted(map(int, lines)) == [5, 8, 11, 14], result.stderr
+    assert result.stderr.endswith("4 launches on a simulated sm_100a, 4 errors\n")
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "last_line"),
+    [
+        ("pass", 0, "no kernel was checked"),
+        ("sys.exit(7)", 7, "no kernel was checked"),
+        ("warnings.simplefilter('ignore'); leak()", 1, "no kernel was checked, 1 error"),
+        ("leak(); os.execv('/bin/true', ['true'])", 1, "1 error"),
+        ("subprocess.run(LEAKING, env={}, capture_output=True); leak()", 1, "1 error"),
+        ("subprocess.Popen(LEAKING)", 1, "1 error"),
+        ("sink.launched(); os._exit(0)", 1, "1 error"),
+        ("os.kill(os.getpid(), 9)", 137, "no kernel was checked"),
+    ],
+)
+def test_the_status_outlives_the_program(tmp_path, body, status, last_line):
+    (tmp_path / "leaking.py").write_text(LEAKING)
+    (tmp_path / "program.py").write_text(f"from leaking import *\n{body}")
+    result = tirx_sync_run("program.py", cwd=tmp_path)
+    assert result.returncode == status and result.stderr.endswith(f"{last_line}\n"), result.stderr
+    assert ("[tmem-leak]" in result.stderr) == ("leak" in body.lower())
+
+
+def test_only_a_test_that_names_our_class_answers_for_an_error(tmp_path):
+    tests = {
+        "xfail": ("@pytest.mark.xfail", "leak(); assert False"),
+        "skip": ("", "leak(); pytest.skip()"),
+        "filter": ("@pytest.mark.filterwarnings('ignore')", "leak()"),
+        "caught": ("", "with pytest.raises(Exception): leak(strict=True)"),
+        "child": ("", "subprocess.run(LEAKING)"),
+        "other": ("", "with pytest.warns(SyncWarning, match='trap'): leak(); leak('trap')"),
+        "fine_raises": ("", "with pytest.raises(SyncError, match='leak'): leak(strict=True)"),
+        "fine_warns": ("", "with pytest.warns(SyncWarning, match='leak'): leak()"),
+        "fine_xfail": ("@pytest.mark.xfail(raises=SyncError)", "leak(strict=True)"),
+    }
+    (tmp_path / "leaking.py").write_text(LEAKING)
+    (tmp_path / "test_it.py").write_text(
+        "import pytest\nfrom leaking import *\n"
+        + "".join(f"{mark}\ndef test_{name}():\n {body}\n" for name, (mark, body) in tests.items())
+    )
+    result = tirx_sync_run("-m", "pytest", "-q", "-n1", cwd=tmp_path)
+    failed = re.findall(r"^FAILED test_it.py::test_(\w+)", result.stdout, re.MULTILINE)
+    assert failed == [name for name in tests if "fine" not in name], result.stdout
+    assert "2 passed, 1 xfailed" in result.stdout
+    result = tirx_sync_run("-m", "pytest", "-q", "-kfine", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize(
@@ -91,7 +167,8 @@ def test_a_pytest_xdist_worker_gets_a_gpu_of_its_own(pytester, monkeypatch):
         ([], "give a PROGRAM.py"),
         (["missing.py"], "no such file: missing.py"),
         (["-m", "missing"], "no module named missing"),
-        (["--seed=-1", __file__], "--seed must be in"),
+        (["--seed=-1", __file__], "--seed: must be in"),
+        (["--max-memory=lots", __file__], "a size such as"),
         (["--ignore=data-rice", __file__], "choose from data-race"),
     ],
 )

@@ -1,4 +1,4 @@
-"""``tirx-sync run`` changes its whole process, so tests start another."""
+"""``tirx-sync run``, with the output of all its processes."""
 
 import os
 import subprocess
@@ -8,7 +8,6 @@ import sys
 def tirx_sync_run(*args, cwd):
     command = "import sys; from tirx_sync.cli import main; sys.exit(main())"
     environment = os.environ | {"TRITON_DEFAULT_FP_FUSION": "1"}
-    environment.pop("PYTEST_XDIST_WORKER", None)
     return subprocess.run(
         [sys.executable, "-c", command, "run", *map(str, args)],
         cwd=cwd,

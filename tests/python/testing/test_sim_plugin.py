@@ -56,6 +56,16 @@ def test_hazard():
     a = tvm.runtime.tensor(np.ones(1, "uint32"), tvm.cuda(0))
     build(early)(a)
     assert a.numpy()[0] == 0
+
+@T.prim_func
+def racy(A: T.Buffer((64,), "float32")):
+    T.device_entry()
+    T.cta_id([1])
+    tx = T.thread_id([64])
+    A[tx] = A[63 - tx]
+
+def test_race():
+    build(racy)(arrays()[0])
 """
 
 
@@ -65,11 +75,11 @@ def only_our_plugin(monkeypatch):
     monkeypatch.setenv("PYTEST_PLUGINS", "tirx_sync.testing.plugin")
 
 
-def test_gpu_tests_run_unedited_and_hazards_are_warnings(pytester):
+def test_gpu_tests_run_unedited_and_only_forgiven_hazards_are_warnings(pytester):
     pytester.makepyfile(WRITTEN_FOR_A_GPU)
     result = pytester.runpytest_subprocess("--tirx-sim=sm_100a")
-    result.assert_outcomes(passed=3)
-    result.stdout.fnmatch_lines(["*SyncWarning*mbarrier-uninitialized*"])
+    result.assert_outcomes(passed=3, failed=1)
+    result.stdout.fnmatch_lines(["*error:*data-race*", "*SyncWarning*mbarrier-uninitialized*"])
 
 
 def test_strict_mode_fails_on_a_hazard(pytester):
@@ -77,7 +87,7 @@ def test_strict_mode_fails_on_a_hazard(pytester):
     options = "--tirx-sim=sm_100a", "--tirx-sim-strict", "--tirx-sim-seed=7", "-ktest_hazard"
     result = pytester.runpytest_subprocess(*options)
     result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["E*SyncError*mbarrier-uninitialized*", "E*replay: seed=7"])
+    result.stdout.fnmatch_lines(["*error:*mbarrier-uninitialized*", "*replay: seed=7"])
 
 
 @pytest.mark.parametrize(

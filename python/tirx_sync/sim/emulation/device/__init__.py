@@ -2,8 +2,7 @@
 
 from .gpu import Device
 from .graph import Graph
-from .log import Log
 from .memory import Access, Origin, user_location
 from .stream import Event, Stream
 
-__all__ = ["Access", "Device", "Event", "Graph", "Log", "Origin", "Stream", "user_location"]
+__all__ = ["Access", "Device", "Event", "Graph", "Origin", "Stream", "user_location"]

@@ -11,7 +11,7 @@ from typing import Any
 from ....arch import Arch
 from ....diagnostics import SyncError
 from ...core.system import Launches, LaunchShape, System
-from .log import Log
+from ....sink import Sink
 from .memory import Memory
 from .model import Model
 from .stream import Stream
@@ -39,7 +39,7 @@ class Device:
         arch: str,
         *,
         strict: bool = True,
-        log: Log | None = None,
+        log: Sink | None = None,
         blocking: bool = False,
         **options: Any,
     ) -> None:
@@ -142,6 +142,8 @@ class Device:
                 self._simulate(until, order)
             finally:
                 self.reclaim()
+                if self.log is not None and self.system.done():
+                    self.log.checked()
 
     def _simulate(self, until: Launches | None, order: bool) -> None:
         if self.log is None:

@@ -72,6 +72,8 @@ class Stream:
             device.begin_work(self)
             device.system.enqueue(code, name, 0, shape, args, self.id, arrays)
             device.launches += 1
+            if device.log is not None:
+                device.log.launched()
             if device.blocking:
                 device.synchronize()
 

@@ -1,0 +1,196 @@
+"""One process of a checked run, from its start to whichever way it ends."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import fcntl
+import functools
+import inspect
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType, ModuleType, TracebackType
+from typing import TYPE_CHECKING, Any
+
+import wrapt
+
+from .. import diagnostics
+from ..diagnostics import SyncError
+from ..sink import Journal, Sink
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from ..sim.emulation.device import Device
+
+# The modules that get a simulated GPU. `sim.emulation.process` says how.
+_CLIENTS = ("cuda.bindings.driver", "cuda.bindings.runtime", "torch", "triton", "tvm")
+# The emulation imports these, so it cannot be loaded while one of them is half imported.
+_FOUNDATIONS = ("torch", "tvm_ffi", "tirx_sync.sim")
+_LIBRARIES = ("runpy", "threading", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi")
+
+current: Member | None = None
+
+
+def join_inherited() -> None:
+    if (settings := Settings.inherited()) and os.path.exists(settings.journal):
+        join(settings)
+
+
+def join(settings: Settings) -> Member:
+    """Make this process part of a run. It cannot be undone."""
+    global current
+    current = Member(settings)
+    current.watch_imports()
+    return current
+
+
+class Member:
+    """Sends the findings to the journal, and runs what is queued before the process ends.
+
+    Attributes
+    ----------
+    device
+        None until the program imports a library that can use it.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.device: Device | None = None
+        self.sink = diagnostics.sink = Sink(
+            Journal(settings.journal),
+            ignore=settings.ignore,
+            tolerate=settings.tolerate,
+            prints=settings.leader == (os.getpid() if settings.tvm_only else os.getppid()),
+        )
+        self.sink.tester = settings.tester
+        self.sink.on_busy = self._outlast_termination
+        self._inherits_queue = False
+        self._imported: set[str] = set()
+        self._waiting: list[str] = []
+        # The leader waits until no process holds this lock.
+        self._presence = os.open(settings.journal, os.O_RDONLY)
+        fcntl.flock(self._presence, fcntl.LOCK_SH)
+        atexit.register(self.finish)  # The first to be registered runs last.
+        os.register_at_fork(after_in_child=self._forked)
+        os._exit = self._after_finishing(os._exit)
+        wrapt.wrap_function_wrapper(subprocess.Popen, "__init__", self._start_child)
+        sys.excepthook = functools.partial(self.describe, sys.excepthook)
+
+    def watch_imports(self) -> None:
+        names = {*_FOUNDATIONS, *(["tvm"] if self.settings.tvm_only else _CLIENTS)}
+        self._imported = names & sys.modules.keys()
+        for name in sorted(names):
+            wrapt.register_post_import_hook(self._on_import, name)
+        if not self.settings.tvm_only:
+            wrapt.register_post_import_hook(self._keep_triton_compiling, "triton.knobs")
+
+    def become_tester(self) -> None:
+        """Have the processes that start from now on report to this one's tests."""
+        self.settings = dataclasses.replace(self.settings, tester=os.getpid())
+        self.sink.tester, self.sink.warns = os.getpid(), True
+        os.environ.update(self.settings.variables(os.environ))
+
+    def finish(self) -> None:
+        """Run what is queued. What that finds goes to the sink."""
+        if self.device is not None and (self.sink.queued or not self._inherits_queue):
+            with contextlib.suppress(SyncError):
+                self.device.finish()
+
+    def describe(
+        self,
+        otherwise: Callable[..., object],
+        kind: type[BaseException],
+        error: BaseException,
+        trace: TracebackType | None,
+    ) -> None:
+        """An exception hook. It prints a finding only once, and then the program's own frames."""
+        if not isinstance(error, SyncError):
+            otherwise(kind, error, trace)
+            return
+        for finding in error.findings:
+            self.sink.add(finding, fatal=True)
+        frames = traceback.StackSummary.extract(
+            (frame, line)
+            for frame, line in traceback.walk_tb(trace)
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+            and os.path.isfile(frame.f_code.co_filename)
+        )
+        self.sink.write("".join(["The program stopped at:\n", *frames.format()]).rstrip())
+
+    def _on_import(self, module: ModuleType) -> None:
+        name = module.__name__
+        self._imported.add(name)
+        if name == "tvm" or (name in _CLIENTS and not self.settings.tvm_only):
+            self._waiting.append(name)
+        if any(base in sys.modules and base not in self._imported for base in _FOUNDATIONS):
+            return
+        if not self._waiting:
+            return
+        waiting, self._waiting = self._waiting, []
+        from ..sim.emulation import process
+
+        self.device = process.installed or process.install(self.settings, self.sink)
+        for name in waiting:
+            process.serve(name, self.settings)
+
+    def _keep_triton_compiling(self, knobs: Any) -> None:
+        """Triton's interpreter would run the kernels without the simulator."""
+
+        def interpret(*_args: object) -> bool:
+            if asked.get():
+                self.sink.note("TRITON_INTERPRET is ignored, so that the kernels are checked")
+            return False
+
+        asked = inspect.getattr_static(knobs.runtime, "interpret")
+        type(knobs.runtime).interpret = property(interpret, interpret, interpret)  # type: ignore[arg-type]
+
+    def _forked(self) -> None:
+        """The parent answers for the launches that it had queued."""
+        self.sink.queued, self.sink.prints, self._inherits_queue = 0, False, True
+        self.sink.stop_collecting()
+        self._outlast_termination(False)
+
+    def _after_finishing(self, exit: Callable[[int], Any]) -> Any:
+        def finish_and_exit(status: int) -> None:
+            try:
+                self.finish()
+            finally:
+                exit(status)
+
+        return finish_and_exit
+
+    def _outlast_termination(self, busy: bool) -> None:
+        """A pool ends its workers with SIGTERM, whether or not they have waited for the GPU."""
+        if self.sink.prints or threading.current_thread() is not threading.main_thread():
+            return
+        if signal.getsignal(signal.SIGTERM) in (signal.SIG_DFL, self._terminate):
+            signal.signal(signal.SIGTERM, self._terminate if busy else signal.SIG_DFL)
+
+    def _terminate(self, number: int, frame: FrameType | None) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        callers = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
+        try:
+            if not any(name.startswith("tirx_sync.") for name in callers):
+                self.finish()
+        finally:
+            signal.raise_signal(number)
+
+    def _start_child(self, start: Any, _process: object, args: Any, kwargs: Any) -> None:
+        """A child joins the run even with an environment of its own, and the leader awaits it."""
+        call = inspect.signature(start).bind(*args, **kwargs)
+        given = call.arguments
+        environment = os.environ if given.get("env") is None else given["env"]
+        environment = {os.fsdecode(key): os.fsdecode(value) for key, value in environment.items()}
+        settings = Settings.inherited(environment) or self.settings  # It may start another run.
+        given["env"] = environment | settings.variables(environment)
+        command = given["args"]
+        is_python = isinstance(command, list | tuple) and sys.executable in command[:1]
+        if is_python and given.get("close_fds", True):
+            given["pass_fds"] = (*given.get("pass_fds", ()), self._presence)
+        start(*call.args, **call.kwargs)

@@ -1,0 +1,209 @@
+"""Where every finding goes under ``tirx-sync run`` and ``pytest --tirx-sim``.
+
+Each process has a :class:`Sink`. All of them append to one :class:`Journal`, from which the exit
+status is read, so no warning filter, handler or early exit can lose an error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from .diagnostics import Finding, warn
+
+_SOURCE_LINE = re.compile(r"[^\s:]+:\d+")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A finding in the journal.
+
+    Attributes
+    ----------
+    key
+        The same for each repetition of one fault.
+    severity
+        The finding's, or ``"ignored"``.
+    shown
+        Whether the process that found it has shown it to the user.
+    tester
+        The id of the pytest process whose test started that process, or 0.
+    """
+
+    key: str
+    severity: str
+    text: str
+    shown: bool
+    tester: int
+
+
+class Journal:
+    """A file of JSON lines. The attributes sum up the lines that :meth:`read` has returned.
+
+    Attributes
+    ----------
+    launches
+        How many kernels have run.
+    busy
+        How many processes have launches queued.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.launches = self.busy = 0
+        self._severities: dict[str, str] = {}
+        self._offset = 0
+
+    def append(self, **fields: Any) -> None:
+        with contextlib.suppress(FileNotFoundError):  # This process has outlived the run.
+            file = os.open(self.path, os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(file, json.dumps(fields).encode() + b"\n")
+            finally:
+                os.close(file)
+
+    def read(self) -> list[Entry]:
+        """The findings since the last call."""
+        with open(self.path, "rb") as file:
+            file.seek(self._offset)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._offset += sum(map(len, lines))
+        entries = []
+        for fields in map(json.loads, lines):
+            self.launches += fields.get("launches", 0)
+            self.busy += fields.get("busy", 0)
+            if "entry" in fields:
+                entries.append(entry := Entry(**fields["entry"]))
+                self._severities[entry.key] = entry.severity
+        return entries
+
+    def counts(self) -> Counter[str]:
+        """How many distinct findings there are of each severity."""
+        return Counter(self._severities.values())
+
+
+class Sink:
+    """Takes the findings of the checker, ptxas and the simulator, and records each fault once.
+
+    Parameters
+    ----------
+    ignore, tolerate
+        The rules whose findings are dropped, and those whose errors count as warnings.
+    prints
+        Whether this process shows its findings. If not, the journal's reader does.
+
+    Attributes
+    ----------
+    tester
+        See :class:`Entry`.
+    warns
+        Whether a warning is shown as a ``SyncWarning``, which pytest gathers for its summary.
+    on_busy
+        Is told when this process comes to have launches queued, and when it ceases to.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        *,
+        ignore: Iterable[str] = (),
+        tolerate: Iterable[str] = (),
+        prints: bool = True,
+    ) -> None:
+        self.journal = journal
+        self.prints = prints
+        self.tester = 0
+        self.warns = False
+        self.on_busy: Callable[[bool], object] = lambda busy: None
+        self.queued = 0  # Launches since nothing was last queued.
+        self._terminal = os.dup(2)  # pytest would hold back what goes to sys.stderr.
+        self._ignore, self._tolerate = frozenset(ignore), frozenset(tolerate)
+        self._seen: set[object] = set()
+        self._collected: list[Finding] | None = None
+
+    def add(self, finding: Finding, *, fatal: bool = False) -> None:
+        """A ``fatal`` finding is raised as well, and so can be neither ignored nor tolerated."""
+        if finding.rule in self._ignore and not fatal:
+            self._append(finding, "ignored", shown=True)
+            return
+        if finding.rule in self._tolerate and not fatal:
+            finding = dataclasses.replace(finding, severity="warning")
+        if self._collected is None:
+            if self._append(finding, finding.severity, self.prints) and self.prints:
+                self.write(str(finding))
+        elif _identity(finding) not in map(_identity, self._collected):
+            self._collected.append(finding)
+            if self.warns and finding.severity == "warning":
+                warn(finding)
+
+    @contextlib.contextmanager
+    def collect(self) -> Iterator[list[Finding]]:
+        """Hand the findings of a block to the caller, who then answers for them."""
+        outer, self._collected = self._collected, []
+        try:
+            yield self._collected
+        finally:
+            self._collected = outer
+
+    def stop_collecting(self) -> None:
+        """For a forked child, which never returns to the block that collects."""
+        self._collected = None
+
+    def count(self, finding: Finding) -> None:
+        """Record a collected finding that the caller shows."""
+        self._append(finding, finding.severity, shown=True)
+
+    def launched(self) -> None:
+        """A kernel has been queued. Until :meth:`checked`, the run cannot end well."""
+        self.queued += 1
+        if self.queued == 1:
+            self.journal.append(busy=1)
+            self.on_busy(True)
+
+    def checked(self) -> None:
+        """No launch is queued any more."""
+        if self.queued:
+            self.journal.append(busy=-1, launches=self.queued)
+            self.queued = 0
+            self.on_busy(False)
+
+    def note(self, text: str) -> None:
+        """Say, once, how the run differs from one on a GPU."""
+        if self._first(text):
+            self.tell(f"note: {text}")
+
+    def tell(self, text: str) -> None:
+        """Show a line of progress."""
+        self.write(f"tirx-sync: {text}")
+
+    def write(self, text: str) -> None:
+        """Show text at once, even while the output is captured."""
+        with contextlib.suppress(OSError, ValueError):  # The program may have closed it.
+            sys.stdout.flush()
+        os.write(self._terminal, f"{text}\n".encode(errors="backslashreplace"))
+
+    def _append(self, finding: Finding, severity: str, shown: bool) -> bool:
+        if new := self._first(key := f"{severity} {_identity(finding)}"):
+            entry = Entry(key, severity, str(finding), shown, self.tester)
+            self.journal.append(entry=dataclasses.asdict(entry))
+        return new
+
+    def _first(self, key: object) -> bool:
+        first = key not in self._seen
+        self._seen.add(key)
+        return first
+
+
+def _identity(finding: Finding) -> object:
+    """The rule and the lines of a fault. Threads and addresses vary from launch to launch."""
+    if finding.location is None:
+        return finding.rule, finding.severity, re.sub(r"\b(0x[0-9a-f]+|\d+)\b", "", finding.message)
+    lines = [f"{finding.location}", *_SOURCE_LINE.findall(finding.message)]
+    return finding.rule, finding.severity, sorted({line.rpartition("/")[2] for line in lines})

@@ -1,0 +1,128 @@
+"""pytest in a checked run: an error fails the test that caused it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import pytest
+
+from .._run.member import Member
+from ..diagnostics import Finding, SyncError, SyncWarning, warn
+from ..sink import Journal
+
+
+class CheckedTests:
+    """The hooks that the plugin adds under ``tirx-sync run`` and with ``--tirx-sim``."""
+
+    def __init__(self, member: Member, config: pytest.Config) -> None:
+        self._member, self._sink = member, member.sink
+        self._journal = Journal(member.settings.journal)
+        self._found: list[Finding] = []  # In the phase of a test that has just ended.
+        member.become_tester()
+        patch = pytest.MonkeyPatch()
+        patch.setattr(pytest, "raises", self._able_to_expect(pytest.raises, SyncError))
+        patch.setattr(pytest, "warns", self._able_to_expect(pytest.warns, SyncWarning))
+        config.add_cleanup(patch.undo)
+
+    def pytest_report_header(self) -> str:
+        settings = self._member.settings
+        name = "tvm.cuda(0)" if settings.tvm_only else "cuda:0"
+        return f"tirx_sync: {name} is a simulated {settings.arch}"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self) -> Generator[None, Any, Any]:
+        if (device := self._member.device) is not None:
+            # A test then follows the same schedule whichever others ran before it.
+            device.system.reseed(self._member.settings.seed)
+        with self._collecting() as self._found:
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, Any, Any]:
+        with self._collecting() as self._found:
+            return (yield)
+
+    pytest_runtest_teardown = pytest_runtest_call
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """This comes after ``xfail`` and ``skip`` have had their say, and overrules them."""
+        report = yield
+        found, self._found = self._found, []
+        raised = _findings_of(call.excinfo and call.excinfo.value)
+        if any(mark.kwargs.get("raises") is SyncError for mark in item.iter_markers("xfail")):
+            found = [finding for finding in found if finding not in raised]
+        for finding in found:
+            self._sink.count(finding)
+        shown = raised if report.failed else ()
+        errors = [str(each) for each in found if each.severity == "error" and each not in shown]
+        errors += [
+            entry.text
+            for entry in self._journal.read()
+            if entry.severity == "error" and entry.tester == os.getpid() and not entry.shown
+        ]
+        if errors:
+            earlier = f"\n\nThe test also failed:\n{report.longrepr}" if report.failed else ""
+            report.outcome, report.longrepr = "failed", "\n".join(errors) + earlier
+            vars(report).pop("wasxfail", None)
+        return report
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[list[Finding]]:
+        """The findings of a block, and of the launches that it leaves queued."""
+        with self._sink.collect() as found:
+            try:
+                yield found
+            except (Exception, pytest.fail.Exception, pytest.skip.Exception):
+                self._member.finish()
+                raise
+            self._member.finish()
+
+    def _able_to_expect(self, check: Any, ours: type) -> Callable[..., Any]:
+        """``pytest.raises`` or ``pytest.warns``. Naming our class, it answers for an error."""
+
+        @functools.wraps(check)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if not args or ours not in (args[0] if isinstance(args[0], tuple) else args[:1]):
+                return check(*args, **kwargs)
+            if len(args) == 1:
+                return self._expecting(check(*args, **kwargs), ours)
+            with self._expecting(check(args[0]), ours) as caught:
+                result = args[1](*args[2:], **kwargs)
+            return caught if ours is SyncError else result
+
+        return call
+
+    @contextlib.contextmanager
+    def _expecting(self, checker: Any, ours: type) -> Iterator[Any]:
+        found: list[Finding] = []
+        expected: list[Finding] = []
+        try:
+            with checker as caught:
+                with self._collecting() as found:
+                    yield caught
+                errors = [finding for finding in found if finding.severity == "error"]
+                if ours is SyncError and errors:
+                    raise SyncError(*errors)
+                for error in errors:
+                    warn(error)
+            if ours is SyncError:
+                expected = _findings_of(caught.value)
+            else:
+                matching = filter(checker.matches, caught)
+                expected = [getattr(each.message, "finding", None) for each in matching]  # type: ignore[misc]
+        finally:
+            for finding in found:
+                if finding.severity == "error" and finding not in expected:
+                    self._sink.add(finding, fatal=True)
+
+
+def _findings_of(error: object) -> list[Finding]:
+    return error.findings if isinstance(error, SyncError) else []
