@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import linecache
 import sys
@@ -112,6 +113,14 @@ class SyncWarning(UserWarning):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
         self.finding = finding
+
+
+def count_generated(rules: Iterable[str]) -> str:
+    """The one line that stands for ``Report.generated``, given the rule of each."""
+    listed = ", ".join(
+        f"{count} {rule}" for rule, count in collections.Counter(rules).most_common()
+    )
+    return f"idioms in code that Triton generates, which a kernel cannot change: {listed}"
 
 
 def _depth_of_user() -> int:

@@ -12,7 +12,6 @@ import json
 import os
 import re
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -30,7 +29,7 @@ class Entry:
     key
         The same for each repetition of one fault.
     severity
-        The finding's, or ``"ignored"``.
+        The finding's, or ``"ignored"``, or ``"generated"`` for one of ``Report.generated``.
     shown
         Whether the process that found it has shown it to the user.
     tester
@@ -38,6 +37,7 @@ class Entry:
     """
 
     key: str
+    rule: str
     severity: str
     text: str
     shown: bool
@@ -58,7 +58,7 @@ class Journal:
     def __init__(self, path: str) -> None:
         self.path = path
         self.launches = self.busy = 0
-        self._severities: dict[str, str] = {}
+        self._entries: dict[str, Entry] = {}
         self._offset = 0
 
     def append(self, **fields: Any) -> None:
@@ -81,12 +81,11 @@ class Journal:
             self.busy += fields.get("busy", 0)
             if "entry" in fields:
                 entries.append(entry := Entry(**fields["entry"]))
-                self._severities[entry.key] = entry.severity
+                self._entries[entry.key] = entry
         return entries
 
-    def counts(self) -> Counter[str]:
-        """How many distinct findings there are of each severity."""
-        return Counter(self._severities.values())
+    def distinct(self, severity: str) -> list[Entry]:
+        return [entry for entry in self._entries.values() if entry.severity == severity]
 
 
 class Sink:
@@ -143,6 +142,10 @@ class Sink:
             if self.warns and finding.severity == "warning":
                 warn(finding)
 
+    def add_generated(self, finding: Finding) -> None:
+        """Take an idiom of a compiler's own code, which the journal's reader sums up."""
+        self._append(finding, "generated", shown=True)
+
     @contextlib.contextmanager
     def collect(self) -> Iterator[list[Finding]]:
         """Hand the findings of a block to the caller, who then answers for them."""
@@ -191,7 +194,7 @@ class Sink:
 
     def _append(self, finding: Finding, severity: str, shown: bool) -> bool:
         if new := self._first(key := f"{severity} {_identity(finding)}"):
-            entry = Entry(key, severity, str(finding), shown, self.tester)
+            entry = Entry(key, finding.rule, severity, str(finding), shown, self.tester)
             self.journal.append(entry=dataclasses.asdict(entry))
         return new
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from .. import rules
+from ..diagnostics import count_generated
 from ..sink import Journal
 from .settings import Settings
 
@@ -36,7 +37,8 @@ def new_journal() -> Iterator[str]:
 
 
 class Leader:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, show_generated: bool = False) -> None:
+        self._show_generated = show_generated
         self._settings = settings
         self._journal = Journal(settings.journal)
         self._shown: set[str] = set()
@@ -73,7 +75,12 @@ class Leader:
         if self._journal.busy:
             message = "a process ended before its queued launches had run"
             _show(str(rules.finding("unchecked-launch", message)))
-        return bool(self._journal.busy or self._journal.counts()["error"])
+        generated = self._journal.distinct("generated")
+        if generated and self._show_generated:
+            _show("\n".join(entry.text for entry in generated))
+        elif generated:
+            _show(f"tirx-sync: {count_generated(entry.rule for entry in generated)}")
+        return bool(self._journal.busy or self._journal.distinct("error"))
 
     def _show_news(self) -> None:
         entries = self._journal.read()
@@ -96,9 +103,11 @@ class Leader:
 
     def _summary(self) -> str:
         journal, settings = self._journal, self._settings
-        counts = journal.counts()
+        counts = {kind: len(journal.distinct(kind)) for kind in ("error", "warning", "ignored")}
         counts["error"] += bool(journal.busy)
-        verdicts = [_count(counts[kind], kind, "s") for kind in ("error", "warning") if counts[kind]]
+        verdicts = [
+            _count(counts[kind], kind, "s") for kind in ("error", "warning") if counts[kind]
+        ]
         if journal.launches:
             gpu = f"simulated {settings.arch}"
             gpus = f"a {gpu}" if settings.gpus == 1 else f"{settings.gpus} {gpu} GPUs"

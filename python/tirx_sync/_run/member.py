@@ -76,7 +76,7 @@ class Member:
         # The leader waits until no process holds this lock.
         self._presence = os.open(settings.journal, os.O_RDONLY)
         fcntl.flock(self._presence, fcntl.LOCK_SH)
-        atexit.register(self.finish)  # The first to be registered runs last.
+        atexit.register(self._leave)  # The first to be registered runs last.
         os.register_at_fork(after_in_child=self._forked)
         os._exit = self._after_finishing(os._exit)
         wrapt.wrap_function_wrapper(subprocess.Popen, "__init__", self._start_child)
@@ -156,10 +156,18 @@ class Member:
         self.sink.stop_collecting()
         self._outlast_termination(False)
 
+    def _leave(self) -> None:
+        """Python's exit status ignores an exception here, so the journal must not."""
+        try:
+            self.finish()
+        except BaseException:
+            self.sink.journal.append(busy=1)
+            raise
+
     def _after_finishing(self, exit: Callable[[int], Any]) -> Any:
         def finish_and_exit(status: int) -> None:
             try:
-                self.finish()
+                self._leave()
             finally:
                 exit(status)
 
@@ -177,7 +185,7 @@ class Member:
         callers = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
         try:
             if not any(name.startswith("tirx_sync.") for name in callers):
-                self.finish()
+                self._leave()
         finally:
             signal.raise_signal(number)
 

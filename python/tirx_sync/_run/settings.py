@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 _VARIABLE = "TIRX_SYNC_RUN"
 _SITE = os.path.join(os.path.dirname(__file__), "site")
@@ -39,7 +40,7 @@ class Settings:
     seed: int = 0
     gpus: int = 1
     multicast: bool = True
-    limits: Mapping[str, int] = field(default_factory=dict)
+    limits: Mapping[str, Any] = field(default_factory=dict)
     max_configs: int | None = None
     ignore: Sequence[str] = ()
     tolerate: Sequence[str] = ()

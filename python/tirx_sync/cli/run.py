@@ -38,6 +38,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         help="the most warp instructions for which the host waits at a time",
     )
     add("--max-memory", type=_size, metavar="SIZE", help="the memory of a GPU, such as 16G")
+    add("--show-generated", action="store_true", help="list the idioms in Triton's own code")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("program", nargs=argparse.REMAINDER, help="the file, and its arguments")
     parser.set_defaults(run=run)
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
             limits=limits,
             ignore=ignore,
         )
-        return Leader(settings).supervise(command)
+        return Leader(settings, show_generated=args.show_generated).supervise(command)
 
 
 def _command(args: argparse.Namespace) -> list[str]:

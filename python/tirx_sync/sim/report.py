@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..diagnostics import Finding
+from ..diagnostics import Finding, count_generated
 from .trace import Timeline
 
 
@@ -29,13 +28,6 @@ class Note(str):
         note = super().__new__(cls, text)
         note.kind, note.fields, note.survives_proof = kind, fields or {}, survives_proof
         return note
-
-
-def count_generated(findings: Iterable[Finding]) -> str:
-    """The one line that stands for ``Report.generated``."""
-    counts = collections.Counter(finding.rule for finding in findings)
-    listed = ", ".join(f"{count} {rule}" for rule, count in counts.most_common())
-    return f"idioms in code that Triton generates, which a kernel cannot change: {listed}"
 
 
 @dataclass
@@ -100,5 +92,9 @@ class Report:
         if self.verdict:
             searched = f"{self.executions} execution{'s' * (self.executions != 1)}"
             findings = f"{self.verdict}, after a search of {searched}\n{findings}"
-        notes = [*self.notes, count_generated(self.generated)] if self.generated else self.notes
+        notes = (
+            [*self.notes, count_generated(finding.rule for finding in self.generated)]
+            if self.generated
+            else self.notes
+        )
         return "\n".join([findings, *(f"note: {note}" for note in notes)])

@@ -94,7 +94,9 @@ def test_no_way_of_starting_or_ending_a_process_loses_a_race(tmp_path):
     (tmp_path / "program.py").write_text(
         "import os; os.environ['TRITON_INTERPRET'] = '1'\n"
         "import atexit, multiprocessing, torch, triton, triton.language as tl\n"
-        + "".join(f"@triton.jit\ndef {way}(x):\n    tl.store(x, tl.program_id(0))\n" for way in ways)
+        + "".join(
+            f"@triton.jit\ndef {way}(x):\n    tl.store(x, tl.program_id(0))\n" for way in ways
+        )
         + """
 def race(name):
     globals()[name][(2,)](torch.zeros(1, device="cuda", dtype=torch.int32))

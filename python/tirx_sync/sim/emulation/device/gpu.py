@@ -10,8 +10,8 @@ from typing import Any
 
 from ....arch import Arch
 from ....diagnostics import SyncError
-from ...core.system import Launches, LaunchShape, System
 from ....sink import Sink
+from ...core.system import Launches, LaunchShape, System
 from .memory import Memory
 from .model import Model
 from .stream import Stream
@@ -154,6 +154,8 @@ class Device:
         sys.stdout.write(report.output)
         for finding in report.findings:
             self.log.add(finding, fatal=finding is fault)
+        for finding in report.generated:
+            self.log.add_generated(finding)
         for note in report.notes:
             self.log.note(note)
         if fault is not None:
