@@ -90,6 +90,12 @@ class Member:
         if not self.settings.tvm_only:
             wrapt.register_post_import_hook(self._keep_triton_compiling, "triton.knobs")
 
+    def ensure_device(self) -> Device:
+        from ..sim.emulation import process
+
+        self.device = process.installed or process.install(self.settings, self.sink)
+        return self.device
+
     def become_tester(self) -> None:
         """Have the processes that start from now on report to this one's tests."""
         self.settings = dataclasses.replace(self.settings, tester=os.getpid())
@@ -135,7 +141,7 @@ class Member:
         waiting, self._waiting = self._waiting, []
         from ..sim.emulation import process
 
-        self.device = process.installed or process.install(self.settings, self.sink)
+        self.ensure_device()
         for name in waiting:
             process.serve(name, self.settings)
 
