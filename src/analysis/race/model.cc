@@ -36,8 +36,9 @@ LaneOrder Base(const ThreadPast& past, const Record& earlier, const Current& now
   if (now.space != Space::kShared) return order;
   const Clocks& clocks = past.common.clocks;
   if (clocks[kAnyShared]) order = order | Known(past, kAnyShared, earlier, later);
-  return earlier.remote || !clocks[kOwnShared] ? order
-                                               : order | Known(past, kOwnShared, earlier, later);
+  // A copy into another CTA is known only through that CTA's mbarrier, so that CTA releases it.
+  if (!clocks[kOwnShared] || (earlier.remote && !earlier.async())) return order;
+  return order | Known(past, kOwnShared, earlier, later);
 }
 
 // The proxy fence that must lie between the two (8.6), or `kCausality` if none. The completion of
