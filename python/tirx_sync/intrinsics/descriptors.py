@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import tvm
 from tvm import tirx
 
-from ..compiler import stock
+from ..compiler import stock, swizzles
 from ..compiler.expansion import BrokenRule, Code, Expr, assign
-from ..compiler.operands import address, choice, element_at, flag, integer
+from ..compiler.operands import Address, address, choice, element_at, flag, integer
 from ..compiler.registry import intrinsic
 from .mma_kinds import Types, check_shape, check_transposed_b
 from .tcgen05 import CtaGroup, tmem_address
@@ -44,34 +45,59 @@ def _store(desc: Expr, bits: int) -> Code:
 
 
 def matrix_operands(
-    desc: Expr, addr: Expr, ldo: Expr, sdo: Expr, swizzle: Expr, swizzles: range
+    desc: Expr, addr: Expr, fields: tuple[Expr, Expr, Expr], trans: bool, modes: range
 ) -> list[Expr]:
     """The checked operands of an encoder of shared-memory descriptors."""
     tile = address("addr", addr, "shared")
     if not tile.is_pointer:
         raise BrokenRule("addr must be a pointer, got a 32-bit shared address")
+    ldo, sdo, swizzle = fields
+    if all(field is None for field in fields):
+        ldo, sdo, swizzle = swizzles.descriptor_fields(_first_element(tile), flag("trans", trans))
+    elif any(field is None for field in fields):
+        raise BrokenRule("give all of ldo, sdo and swizzle, or none")
     return [
         tirx.address_of(element_at("desc", desc, "uint64")),
         tile.expr,
         integer("ldo", ldo, "int32", _OFFSETS),
         integer("sdo", sdo, "int32", _OFFSETS),
-        integer("swizzle", swizzle, "int32", swizzles),
+        integer("swizzle", swizzle, "int32", modes),
     ]
 
 
+def _first_element(tile: Address) -> tvm.ir.TensorLoad:
+    element = tile.expr.args[0] if isinstance(tile.expr, tvm.ir.Call) else None
+    if not isinstance(element, tvm.ir.TensorLoad):
+        raise BrokenRule(
+            "addr names no buffer to take the swizzle from",
+            fix="pass buffer.ptr_to([...]), or give ldo, sdo and swizzle",
+        )
+    return element
+
+
 @intrinsic("tcgen05.encode_matrix_descriptor")
-def encode_matrix_descriptor(desc: Expr, addr: Expr, ldo: Expr, sdo: Expr, swizzle: Expr) -> Code:
+def encode_matrix_descriptor(
+    desc: Expr,
+    addr: Expr,
+    ldo: Expr = None,
+    sdo: Expr = None,
+    swizzle: Expr = None,
+    *,
+    trans: bool = False,
+) -> Code:
     """Write to ``desc``, a uint64, the descriptor of the shared-memory tile at ``addr``.
 
-    ``ldo`` and ``sdo`` are the leading and stride offsets in units of 16 bytes. ``swizzle`` is 0
-    for none, 1, 2 or 3 for 32, 64 or 128 bytes, and 4 for 128 bytes in atoms of 32.
+    The layout of the tile's buffer gives the other fields, for an MN-major tile if ``trans``.
+    Given by hand, ``ldo`` and ``sdo`` are the leading and stride offsets in units of 16 bytes, and
+    ``swizzle`` is 0 for none, 1, 2 or 3 for 32, 64 or 128 bytes, or 4 for 128 in atoms of 32.
 
     Examples
     --------
     >>> desc = T.alloc_local((1,), "uint64")
-    >>> T.ptx.tcgen05.encode_matrix_descriptor(desc.data, A.ptr_to([0, 0]), 1, 64, swizzle=3)
+    >>> T.ptx.tcgen05.encode_matrix_descriptor(desc.data, A.ptr_to([0, 0]))
     """
-    return stock.encode_matrix_descriptor(*matrix_operands(desc, addr, ldo, sdo, swizzle, range(5)))
+    fields = ldo, sdo, swizzle
+    return stock.encode_matrix_descriptor(*matrix_operands(desc, addr, fields, trans, range(5)))
 
 
 @intrinsic("tcgen05.encode_instr_descriptor")

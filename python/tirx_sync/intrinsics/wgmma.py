@@ -237,14 +237,24 @@ def noop_barrier(reg: Expr) -> Code:
 
 
 @intrinsic("wgmma.encode_matrix_descriptor")
-def encode_matrix_descriptor(desc: Expr, addr: Expr, ldo: Expr, sdo: Expr, swizzle: Expr) -> Code:
+def encode_matrix_descriptor(
+    desc: Expr,
+    addr: Expr,
+    ldo: Expr = None,
+    sdo: Expr = None,
+    swizzle: Expr = None,
+    *,
+    trans: bool = False,
+) -> Code:
     """Write to ``desc``, a uint64, the descriptor of the shared-memory tile at ``addr``.
 
-    ``ldo`` and ``sdo`` are the leading and stride offsets in units of 16 bytes. ``swizzle`` is 0
-    for none, or 1, 2 or 3 for 32, 64 or 128 bytes.
+    The layout of the tile's buffer gives the other fields, for an MN-major tile if ``trans``.
+    Given by hand, ``ldo`` and ``sdo`` are the leading and stride offsets in units of 16 bytes, and
+    ``swizzle`` is 0 for none, or 1, 2 or 3 for 32, 64 or 128 bytes.
 
     Examples
     --------
-    >>> T.ptx.wgmma.encode_matrix_descriptor(T.address_of(a), A.data, 1, 64, swizzle=3)
+    >>> T.ptx.wgmma.encode_matrix_descriptor(T.address_of(a), A.ptr_to([stage, 0, 16]))
     """
-    return stock.encode_wgmma_descriptor(*matrix_operands(desc, addr, ldo, sdo, swizzle, range(4)))
+    fields = ldo, sdo, swizzle
+    return stock.encode_wgmma_descriptor(*matrix_operands(desc, addr, fields, trans, range(4)))
