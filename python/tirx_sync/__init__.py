@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from .protocols import NamedBarrier as NamedBarrier
     from .protocols import PeerFlags as PeerFlags
     from .protocols import PeerGroup as PeerGroup
+    from .protocols import Pipeline as Pipeline
+    from .protocols import StoreRing as StoreRing
     from .protocols import SymmetricLayout as SymmetricLayout
     from .protocols import TileCounters as TileCounters
     from .protocols import TmemAllocator as TmemAllocator
@@ -39,6 +41,8 @@ _EXPORTS = {
     "NamedBarrier": "protocols",
     "PeerFlags": "protocols",
     "PeerGroup": "protocols",
+    "Pipeline": "protocols",
+    "StoreRing": "protocols",
     "SymmetricLayout": "protocols",
     "SyncError": "diagnostics",
     "SyncWarning": "diagnostics",

@@ -326,6 +326,10 @@ _GROUPS = {
         _error("grid-barrier-order",
             "`GridBarrier.arrive` and `wait` do not alternate.",
             "Follow each `arrive` by one `wait`."),
+        _error("pipeline-order",
+            "A call of a `Pipeline` or a `StoreRing` is out of turn, or is missing.",
+            "Follow each `acquire` by `commit` and each `wait` by `release`. End wgmma with "
+            "`drain`, and the producer with `tail`."),
         _warning("state-overlap",
             "A buffer in symmetric memory covers a `PeerGroup`'s state.",
             "Start it after `PeerGroup.state_bytes(world, slots)`, or use a `SymmetricLayout`."),

@@ -23,6 +23,7 @@ EXAMPLES = {
     "deadlock.py": "lacks 124 of 128 arrivals",
     "demo.py": "The MMA is within",
     "gemm_reduce_scatter.py": "holds its rows of the sum",
+    "hopper_gemm.py": "match NumPy",
     "mlp_stack.py": "layers in one launch are within",
     "mma.py": "The MMA is within",
     "pipeline.py": "add up as in NumPy",

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import tvm_ffi
 from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script.builder.frame import IfFrame, PrimFuncFrame
+from tvm.tirx.script.builder.frame import ForFrame, IfFrame, PrimFuncFrame, WhileFrame
 
 from .expansion import BrokenRule
 
@@ -32,6 +33,23 @@ class Place:
                 return isinstance(self.frames[depth - 1], IfFrame)
         return False
 
+    def is_loop(self) -> bool:
+        return isinstance(self.frames[-1], ForFrame | WhileFrame)
+
+    def is_passed_before(self, later: Place) -> bool:
+        """Whether no branch leads to ``later`` around this block. Loops are taken to run."""
+        return not any(isinstance(frame, IfFrame) for frame in self._beyond(later))
+
+    def may_skip_a_trip(self, start: Place) -> bool:
+        """Whether this block is under a branch, within a loop that begins after ``start``."""
+        loops = [isinstance(frame, ForFrame | WhileFrame) for frame in self._beyond(start)]
+        inside = self._beyond(start)[loops.index(True) :] if any(loops) else ()
+        return any(isinstance(frame, IfFrame) for frame in inside)
+
+    def _beyond(self, other: Place) -> tuple[Any, ...]:
+        """The frames that enclose this block and not ``other``."""
+        return tuple(frame for frame in self.frames if frame not in other.frames)
+
 
 def place() -> Place:
     """The block that is being traced."""
@@ -42,8 +60,36 @@ def place() -> Place:
 
 def kernel_state(key: Hashable, make: Callable[[], _T]) -> _T:
     """The object under ``key`` of the prim_func that is being traced. ``make`` makes the first."""
-    func = next(frame for frame in place().frames if isinstance(frame, PrimFuncFrame))
-    return _state_of(func).setdefault(key, make())
+    return _state_of(_function()).setdefault(key, make())
+
+
+def check_at_end(check: Callable[[], Exception | None]) -> None:
+    """Once the whole prim_func is traced, raise the error that ``check`` then returns, if any."""
+
+    def run() -> None:
+        if (error := check()) is not None:
+            _raised[str(id(error))] = error
+            raise _DeferredError(id(error))
+
+    _function().add_callback(run)
+
+
+_raised: dict[str, Exception] = {}
+
+
+@tvm_ffi.register_error
+class _DeferredError(Exception):
+    """Carries the key of an error in ``_raised`` through TVM's C++, which keeps only a text.
+
+    tvm-ffi makes the exception anew from that text, and so gets the error itself.
+    """
+
+    def __new__(cls, key: str | int) -> Any:
+        return _raised.pop(key) if isinstance(key, str) else super().__new__(cls, key)
+
+
+def _function() -> PrimFuncFrame:
+    return next(frame for frame in place().frames if isinstance(frame, PrimFuncFrame))
 
 
 @functools.lru_cache(maxsize=16)  # Traces may nest, and TVM gives no word when one has ended.

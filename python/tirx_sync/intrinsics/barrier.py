@@ -44,6 +44,12 @@ def release_shared() -> Code:
     return asm("fence.release.sync_restrict::shared::cta.cluster", "")
 
 
+@intrinsic("_fence.acquire_shared", needs=SM90)
+def acquire_shared() -> Code:
+    """Acquire from the cluster the accesses to shared memory, and leave L1 as it is."""
+    return asm("fence.acquire.sync_restrict::shared::cluster.cluster", "")
+
+
 @intrinsic("fence.proxy_async", needs=SM90)
 def proxy_async(space: Literal["", "global", "shared::cta", "shared::cluster"] = "") -> Code:
     """Order this thread's ordinary accesses to ``space`` against those of TMA and the MMA.

@@ -93,6 +93,10 @@ def _wait(bar: Expr, phase: Expr, scope: str) -> Code:
         return stock.mbarrier_wait(pointer.expr, _parity(phase, "int32"))
     else:
         poll = "test_wait.parity"
+    return _poll(poll, pointer, phase)
+
+
+def _poll(poll: str, pointer: Address, phase: Expr) -> Code:
     done = scratch("uint32")[0]
     attempt = ptx(f"mbarrier.{poll}.shared::cta.b64", done, pointer.expr, _parity(phase))
     return spin(attempt, tirx.EQ(done, tirx.const(0, "uint32")))
@@ -242,6 +246,12 @@ def wait(bar: Expr, phase: Expr, pred: Expr = True, *, scope: Scope = "cta") -> 
     >>> T.ptx.mbarrier.wait(full.ptr_to([stage]), k // STAGES % 2)
     """
     return when(guard(pred), _wait(bar, phase, scope))
+
+
+@intrinsic("_mbarrier.wait_relaxed", needs=SM90)
+def wait_relaxed(bar: Expr, phase: Expr) -> Code:
+    """Block until the phase is complete, at cluster scope, and acquire nothing."""
+    return _poll("try_wait.parity.relaxed.cluster", barrier_address(bar), phase)
 
 
 @intrinsic("mbarrier.try_wait", needs=SM90)

@@ -7,6 +7,8 @@ from .layout import PeerFlags, SymmetricLayout
 from .mbarriers import MBarriers
 from .named_barrier import NamedBarrier
 from .peer_group import PeerGroup
+from .pipeline import Pipeline
+from .store_ring import StoreRing
 from .tile_counters import TileCounters
 from .tmem_allocator import TmemAllocator
 
@@ -18,6 +20,8 @@ __all__ = [
     "NamedBarrier",
     "PeerFlags",
     "PeerGroup",
+    "Pipeline",
+    "StoreRing",
     "SymmetricLayout",
     "TileCounters",
     "TmemAllocator",

@@ -22,6 +22,10 @@ def thread_index() -> Expr:
     return groups.thread_index().astype("int32")
 
 
+def lane() -> Expr:
+    return _special("laneid")
+
+
 def cluster_rank() -> Expr:
     return _special("cluster_ctarank")
 

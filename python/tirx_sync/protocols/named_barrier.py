@@ -5,7 +5,7 @@ from __future__ import annotations
 from tvm.script import tirx as T
 
 from ..compiler import tracing
-from ..compiler.expansion import BrokenRule
+from ..compiler.expansion import BrokenRule, Expr
 from ..intrinsics import kernel
 from ..intrinsics.group import BARRIER_THREADS
 from . import _args
@@ -30,37 +30,51 @@ class NamedBarrier(tuple):
     id
         An id from 1 to 15 to reserve, for one that the kernel also writes by hand. By default, one
         that no other ``NamedBarrier`` of this kernel has.
+    groups, index
+        For several groups that run the same code, such as warpgroups: how many there are, and
+        which this thread is in. Each gets an id of its own, from ``id`` up.
 
     Examples
     --------
     >>> epilogue = NamedBarrier(128)
     >>> if warp >= 4:
     ...     epilogue.sync()
+    >>> NamedBarrier(128, groups=2, index=warpgroup).sync()
     """
 
     @_args.checked
-    def __new__(cls, threads: int, *, id: int | None = None) -> NamedBarrier:
+    def __new__(
+        cls, threads: int, *, id: int | None = None, groups: int = 1, index: Expr = None
+    ) -> NamedBarrier:
         threads = _args.static("threads", threads, BARRIER_THREADS, "named-barrier-count")
+        groups = _args.static("groups", groups, range(1, 16), "named-barrier-id")
+        if index is None and groups > 1:
+            raise BrokenRule(f"index= must say which of the {groups} groups this thread is in")
+        index = _args.index("index", 0 if index is None else index, range(groups))
         taken: set[int] = tracing.kernel_state(cls, set)
         if id is None:
-            id = next((free for free in _AUTOMATIC_IDS if free not in taken), None)
+            free = set(_AUTOMATIC_IDS) - taken
+            id = next((i for i in _AUTOMATIC_IDS if free.issuperset(range(i, i + groups))), None)
             if id is None:
                 raise BrokenRule(
-                    f"this kernel already has {len(taken)} named barriers, and no id is left",
+                    f"this kernel already has {len(taken)} named barriers, and no id is left"
+                    + f" for {groups} in a row" * (groups > 1),
                     "named-barrier-id",
                     fix="let warps that never meet at the same time share a NamedBarrier",
                 )
-        id = _args.static("id", id, range(1, 16), "named-barrier-id")
-        if id in taken:
+        id = _args.static("id", id, range(1, 17 - groups), "named-barrier-id")
+        if clashes := taken.intersection(range(id, id + groups)):
             raise BrokenRule(
-                f"id {id} belongs to another NamedBarrier of this kernel",
+                f"id {min(clashes)} belongs to another NamedBarrier of this kernel",
                 "named-barrier-id",
                 fix="make the barriers with a chosen id first",
             )
-        taken.add(id)
-        return super().__new__(cls, (id, threads))
+        taken.update(range(id, id + groups))
+        return super().__new__(cls, (id if groups == 1 else id + index, threads))
 
-    def __init__(self, threads: int, *, id: int | None = None) -> None:
+    def __init__(
+        self, threads: int, *, id: int | None = None, groups: int = 1, index: Expr = None
+    ) -> None:
         self.id, self.threads = self
         emit(kernel.no_restrict())  # Or the compiler may move a global load across the barrier.
 
