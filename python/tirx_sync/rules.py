@@ -236,7 +236,7 @@ _GROUPS = {
             "Shrink the problem, or raise the limit."),
         _error("unchecked-launch",
             "A process ends, or a `Machine` is dropped, with launches queued.",
-            "Synchronize first."),
+            "Call `synchronize()` first."),
         _error("invalid-ptx",
             "The text is not valid PTX."),
         _error("unsupported",

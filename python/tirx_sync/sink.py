@@ -53,11 +53,13 @@ class Journal:
         How many kernels have run.
     busy
         How many processes have launches queued.
+    left_out
+        How many configurations of autotuned kernels were not run.
     """
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self.launches = self.busy = 0
+        self.launches = self.busy = self.left_out = 0
         self._entries: dict[str, Entry] = {}
         self._offset = 0
 
@@ -79,6 +81,7 @@ class Journal:
         for fields in map(json.loads, lines):
             self.launches += fields.get("launches", 0)
             self.busy += fields.get("busy", 0)
+            self.left_out += fields.get("left_out", 0)
             if "entry" in fields:
                 entries.append(entry := Entry(**fields["entry"]))
                 self._entries[entry.key] = entry
@@ -176,6 +179,9 @@ class Sink:
             self.journal.append(busy=-1, launches=self.queued)
             self.queued = 0
             self.on_busy(False)
+
+    def leave_out(self, configurations: int) -> None:
+        self.journal.append(left_out=configurations)
 
     def note(self, text: str) -> None:
         """Say, once, how the run differs from one on a GPU."""

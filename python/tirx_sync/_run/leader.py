@@ -116,7 +116,10 @@ class Leader:
         else:
             ran = "no kernel was checked"
         ignored = f" ({counts['ignored']} ignored)" if counts["ignored"] else ""
-        return f"tirx-sync: {', '.join(filter(None, [ran, ' and '.join(verdicts)]))}{ignored}"
+        parts = [ran, " and ".join(verdicts) + ignored]
+        if journal.left_out:
+            parts.append(f"{_count(journal.left_out, 'configuration', 's')} left out")
+        return f"tirx-sync: {', '.join(filter(None, parts))}"
 
 
 @contextlib.contextmanager

@@ -143,7 +143,7 @@ class Member:
 
         self.ensure_device()
         for name in waiting:
-            process.serve(name, self.settings)
+            process.serve(name, self.settings, self.sink)
 
     def _keep_triton_compiling(self, knobs: Any) -> None:
         """Triton's interpreter would run the kernels without the simulator."""

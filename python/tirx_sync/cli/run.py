@@ -38,6 +38,12 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         help="the most warp instructions for which the host waits at a time",
     )
     add("--max-memory", type=_size, metavar="SIZE", help="the memory of a GPU, such as 16G")
+    add(
+        "--max-configs",
+        type=_between(1),
+        metavar="N",
+        help="autotune over N configurations, which the seed picks; default: all",
+    )
     add("--show-generated", action="store_true", help="list the idioms in Triton's own code")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("program", nargs=argparse.REMAINDER, help="the file, and its arguments")
@@ -61,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
             leader=os.getpid(),
             seed=args.seed,
             limits=limits,
+            max_configs=args.max_configs,
             ignore=ignore,
         )
         return Leader(settings, show_generated=args.show_generated).supervise(command)

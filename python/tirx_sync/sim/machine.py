@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .. import diagnostics, rules
 from ..arch import Arch
 from .core import arrays, program
 from .core.system import MAX_MEMORY, MAX_STEPS, Extent, Launches, LaunchShape, System, check_integer
@@ -27,6 +29,19 @@ class Multicast:
 
     address: int
     _like: arrays.HostArray = field(repr=False, compare=False)
+
+
+def _warn_of_queued(system: System) -> None:
+    if not system.lock.acquire(blocking=False):  # Python is exiting while a thread runs it.
+        return
+    try:
+        queued = not system.done()
+    finally:
+        system.lock.release()
+    if queued:
+        message = "a Machine was dropped with launches queued, which never ran and were not checked"
+        finding = rules.finding("unchecked-launch", message, downgraded=True)
+        diagnostics.report([finding], strict=False)
 
 
 class Machine:
@@ -100,6 +115,7 @@ class Machine:
         self._sm_count = None if sm_count is None else int(sm_count)
         self._resident_ctas = None if resident_ctas is None else int(resident_ctas)
         self._named: set[tuple[int, int]] = set()  # Ranges that keep their name in every launch.
+        self._on_drop = weakref.finalize(self, _warn_of_queued, self._system)
 
     @property
     def gpus(self) -> int:

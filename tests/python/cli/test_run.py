@@ -63,6 +63,31 @@ def test_a_race_is_printed_once_the_program_ends_and_the_status_is_1(tmp_path):
     assert result.stderr.endswith("tirx-sync: 3 launches on a simulated sm_90a, 1 error\n")
 
 
+def test_max_configs_keeps_some_that_fit_and_max_steps_stops_a_kernel(tmp_path):
+    (tmp_path / "program.py").write_text(
+        f"""{KERNELS}
+@triton.autotune([triton.Config({{"N": n}}) for n in range(9)], key=[])
+@triton.jit
+def count(out, N: tl.constexpr):
+    tl.static_assert(N % 3 == 0)
+    tl.atomic_add(out + N // 3, 1)
+
+@triton.jit
+def endless(out):
+    while tl.atomic_add(out, 2) != 1:
+        pass
+
+count[(1,)](out := zeros())
+print(out.count_nonzero().item())
+endless[(1,)](zeros())
+"""
+    )
+    result = tirx_sync_run("--max-configs=2", "--max-steps=5000", "program.py", cwd=tmp_path)
+    assert result.stdout == "2\n" and "[step-limit]" in result.stderr, result.stderr
+    (left_out,) = re.findall(r"count: (\d) of 9 configurations are left out", result.stderr)
+    assert re.search(rf"1 error, {left_out} configurations? left out$", result.stderr)
+
+
 def test_a_fault_stops_the_program_and_an_ignored_rule_is_silent(tmp_path):
     (tmp_path / "program.py").write_text(
         f"{KERNELS}\neveryone_writes[(2,)](zeros())\noverrun[(1,)](out := zeros())\nprint(out)\n"

@@ -138,3 +138,14 @@ def test_a_stream_and_an_event_belong_to_their_machine_and_gpu():
         machine.stream().wait(machine.stream())
     with pytest.raises(TypeError, match=r"Machine\.stream"):
         launch(machine, "bump", ints(1), stream=0)
+
+
+def test_a_machine_dropped_with_launches_queued_warns(recwarn):
+    finished, dropped = sim.Machine(), sim.Machine()
+    for machine in finished, dropped:
+        launch(machine, "bump", ints(1))
+    finished.synchronize()
+    del finished, machine
+    assert not recwarn
+    del dropped
+    assert [warning.message.finding.rule for warning in recwarn] == ["unchecked-launch"]

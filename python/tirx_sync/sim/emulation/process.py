@@ -25,7 +25,7 @@ def install(settings: Settings, sink: Sink) -> Device:
     return installed
 
 
-def serve(client: str, settings: Settings) -> None:
+def serve(client: str, settings: Settings, sink: Sink) -> None:
     """Give the installed device to a module that has been imported. It cannot be undone."""
     match client:
         case "cuda.bindings.driver":
@@ -36,6 +36,7 @@ def serve(client: str, settings: Settings) -> None:
             _front_end("torch").install(installed)
         case "triton":
             _front_end("triton.driver").install(installed)
+            _front_end("triton.autotuning").install(sink, settings.seed, settings.max_configs)
         case "tvm":
             _front_end("tvm.device").install(installed)
             importlib.import_module("tirx_sync.compiler.source_lines").mark_by_default()

@@ -105,6 +105,7 @@ class _QuietMachine(Machine):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.reports: list[Report] = []
+        self._on_drop.detach()
 
     def _finish(self, until: Launches | None) -> Report:
         report, fault = self._system.run(until)

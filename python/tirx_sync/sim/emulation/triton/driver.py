@@ -167,5 +167,3 @@ def install(device: Device) -> None:
     config._default = Driver(device)
     config.reset_active()
     nvidia.cublas.CublasLt = _CublasLt
-    # The autotuner's files would hand instruction counts to a real GPU as timings, or skip runs.
-    triton.runtime.Autotuner.check_disk_cache = lambda _self, _key, _configs, tune: tune()
