@@ -13,7 +13,7 @@ Launch::Launch(Machine& machine, std::shared_ptr<const Kernel> code, const Launc
 uint32_t Launch::shared_bytes() const { return kernel->dynamic_shared_start + dynamic_shared; }
 
 uint32_t Launch::occupied_shared() const {
-  return std::max(shared_bytes() - kSharedStart + gpu.reserved_shared, 1u);
+  return shared_bytes() - kSharedStart + gpu.reserved_shared;
 }
 
 uint64_t Launch::cluster_bytes() const {

@@ -99,7 +99,7 @@ struct Launch : LaunchConfig {
   Dim3 clusters() const { return {grid.x / cluster.x, grid.y / cluster.y, grid.z / cluster.z}; }
   Dim3 CtaId(Dim3 cluster_id, uint32_t rank) const;
   uint32_t shared_bytes() const;
-  // What one CTA takes of its SM's shared memory, and at least one byte.
+  // What one CTA takes of its SM's shared memory.
   uint32_t occupied_shared() const;
   // The host memory that one resident cluster takes.
   uint64_t cluster_bytes() const;

@@ -144,18 +144,31 @@ Allocation& GlobalMemory::Add(Allocation allocation, uint64_t skew) {
     Reject("memory-limit", Str(allocation.name, " has ", allocation.size,
                                " bytes; a buffer must be smaller than 32 GiB"));
   }
-  allocation.address = kBase + (slots_.size() << kSlotShift) + skew;
-  return *slots_.emplace_back(std::make_unique<Allocation>(std::move(allocation)));
+  if (!allocation.unified) allocation.address = kBase + (slots_.size() << kSlotShift) + skew;
+  Allocation& added = *slots_.emplace_back(std::make_unique<Allocation>(std::move(allocation)));
+  if (added.unified) unified_[added.address] = &added;
+  return added;
 }
 
-Allocation& GlobalMemory::Allocate(std::string name, int device, uint64_t size) {
+// A short overrun still names its buffer.
+Allocation* GlobalMemory::FindUnified(uint64_t address) const {
+  constexpr uint64_t kOverrun = 4096;
+  const auto next = unified_.upper_bound(address);
+  if (next == unified_.begin()) return nullptr;
+  Allocation* buffer = std::prev(next)->second;
+  return address - buffer->address < buffer->size + kOverrun ? buffer : nullptr;
+}
+
+Allocation& GlobalMemory::Allocate(std::string name, int device, uint64_t size, bool unified) {
   Allocation allocation;
+  allocation.unified = unified;
   allocation.name = std::move(name);
   allocation.device = device;
   allocation.size = size;
   allocation.poisoned = true;
   allocation.storage = std::make_unique_for_overwrite<uint8_t[]>(size);
   allocation.data = allocation.storage.get();
+  if (unified) allocation.address = reinterpret_cast<uint64_t>(allocation.data);
   std::memset(allocation.data, kPoison, size);
   owned_bytes_ += size;
   return Add(std::move(allocation));
@@ -164,6 +177,7 @@ Allocation& GlobalMemory::Allocate(std::string name, int device, uint64_t size) 
 void GlobalMemory::Free(uint64_t address) {
   Allocation* allocation = Find(address);
   if (!allocation) return;
+  if (allocation->unified) unified_.erase(allocation->address);
   if (allocation->storage) owned_bytes_ -= allocation->size;
   allocation->storage.reset();
   allocation->data = nullptr;

@@ -1,6 +1,7 @@
 // The address spaces, and the operations by which instructions reach them.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -19,6 +20,7 @@ struct Allocation {
   int device = 0;
   bool poisoned = false;  // Whether it began as poison, and not as the host's data.
   bool read_only = false;
+  bool unified = false;  // It keeps the host's `address`, as managed and pinned memory do.
   std::vector<uint64_t> replicas;  // The addresses behind a multicast address, one per GPU.
   std::unique_ptr<uint8_t[]> storage;
   // The host's arrays may overlap. Each has its own addresses and bounds, and is a window onto a
@@ -38,10 +40,13 @@ class GlobalMemory {
   // Gives `allocation` an address, `skew` bytes past a boundary of any alignment.
   Allocation& Add(Allocation allocation, uint64_t skew = 0);
   // A new buffer of poison.
-  Allocation& Allocate(std::string name, int device, uint64_t size);
+  Allocation& Allocate(std::string name, int device, uint64_t size, bool unified = false);
   void Free(uint64_t address);
   // The buffer whose slot holds `address`, which may still be out of its bounds; or null.
   Allocation* Find(uint64_t address) const {
+    if (!unified_.empty()) [[unlikely]] {
+      if (Allocation* buffer = FindUnified(address)) return buffer;
+    }
     uint64_t slot = (address - kBase + (uint64_t{1} << (kSlotShift - 1))) >> kSlotShift;
     return slot < slots_.size() ? slots_[slot].get() : nullptr;
   }
@@ -50,7 +55,10 @@ class GlobalMemory {
   std::vector<Allocation*> named_by_launches;  // Those with names to drop when the host is idle.
 
  private:
+  Allocation* FindUnified(uint64_t address) const;
+
   std::vector<std::unique_ptr<Allocation>> slots_;
+  std::map<uint64_t, Allocation*> unified_;  // By address, until they are freed.
   uint64_t owned_bytes_ = 0;
 };
 

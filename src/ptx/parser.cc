@@ -154,6 +154,11 @@ class Parser {
       } else if (lexer_.At(".ptr") || (pointer && kind_here() < std::ssize(kKinds))) {
         pointer = true;
         lexer_.Take();
+      } else if (lexer_.Accept(".attribute")) {
+        lexer_.Expect("(");
+        if (!lexer_.Accept(".managed")) Unsupported(Str("the attribute ", lexer_.Peek().text));
+        lexer_.Expect(")");
+        variable.is_managed = true;
       } else if (lexer_.At(".v2") || lexer_.At(".v4")) {
         variable.vector = lexer_.Take().text[2] - '0';
       } else if (!type && (type = ParseType(lexer_.Peek().text.substr(1)))) {

@@ -49,6 +49,7 @@ struct Variable {
   uint64_t size = 0;  // In bytes.
   bool is_array = false;
   bool is_extern = false;
+  bool is_managed = false;
   std::vector<Value> initializer;  // One scalar each.
   int line = 0;
 };

@@ -49,18 +49,21 @@ void CheckShape(const Launch& l) {
           " bytes of shared memory on sm_", l.kernel->module->sm, ", got ", shared);
 }
 
-// Threads and shared memory bound how many CTAs an SM holds. Registers do if the kernel names them.
 uint32_t ResidentCtas(const Launch& launch) {
   if (launch.machine.config.resident_ctas) return launch.machine.config.resident_ctas;
-  const uint32_t threads = AlignUp(launch.block.Count(), kWarpSize);
-  const uint32_t registers = std::max(launch.kernel->attributes().max_registers, 1u) * threads;
-  return launch.gpu.sm_count *
-         std::min({launch.gpu.ctas_per_sm, launch.gpu.threads_per_sm / threads,
-                   launch.gpu.shared_per_sm / launch.occupied_shared(),
-                   std::max(launch.gpu.registers_per_sm / registers, 1u)});
+  return launch.gpu.sm_count * CtasPerSm(launch.gpu, launch.block.Count(),
+                                         launch.kernel->attributes().max_registers,
+                                         launch.occupied_shared());
 }
 
 }  // namespace
+
+uint32_t CtasPerSm(const GpuModel& gpu, uint32_t threads, uint32_t registers, uint32_t shared) {
+  threads = AlignUp(threads, kWarpSize);
+  return std::min({gpu.ctas_per_sm, gpu.threads_per_sm / threads,
+                   gpu.shared_per_sm / std::max(shared, 1u),
+                   std::max(gpu.registers_per_sm / (std::max(registers, 1u) * threads), 1u)});
+}
 
 std::unique_ptr<Launch> MakeLaunch(Machine& machine, std::shared_ptr<const Kernel> kernel,
                                    const LaunchConfig& config) {

@@ -24,9 +24,10 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_;
 };
 
-Allocation& AllocateZeros(Machine& machine, std::string name, int device, uint64_t size) {
+Allocation& AllocateZeros(Machine& machine, std::string name, int device, uint64_t size,
+                          bool unified = false) {
   machine.CheckMemoryLimit(size, name);
-  Allocation& allocation = machine.memory.Allocate(std::move(name), device, size);
+  Allocation& allocation = machine.memory.Allocate(std::move(name), device, size, unified);
   std::memset(allocation.data, 0, size);
   allocation.poisoned = false;
   return allocation;
@@ -53,15 +54,17 @@ void Initialize(const ptx::Module& module, const ptx::Variable& variable,
 
 }  // namespace
 
-const std::vector<uint64_t>& Runtime::Variables(const Kernel& kernel, int device) {
-  const auto key = std::pair(kernel.module, device);
+const std::vector<uint64_t>& Runtime::Variables(const std::shared_ptr<const ptx::Module>& loaded,
+                                                int device) {
+  const auto key = std::pair(loaded, device);
   if (auto it = variables_.find(key); it != variables_.end()) return it->second;
-  const ptx::Module& module = *kernel.module;
+  const ptx::Module& module = *loaded;
   std::vector<uint64_t> addresses(module.variables.size());
   for (size_t i = 0; i < addresses.size(); ++i) {
     const ptx::Variable& variable = module.variables[i];
     if (variable.kind == ptx::Variable::kShared || variable.is_extern) continue;
-    Allocation& allocation = AllocateZeros(machine, Str(variable.name), device, variable.size);
+    Allocation& allocation =
+        AllocateZeros(machine, Str(variable.name), device, variable.size, variable.is_managed);
     allocation.read_only = variable.kind == ptx::Variable::kConst;
     addresses[i] = allocation.address;
     Initialize(module, variable, addresses, allocation.data);
@@ -85,7 +88,7 @@ uint64_t Runtime::Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConf
     }
     std::copy(args[i].begin(), args[i].end(), launch->params.begin() + offset);
   }
-  launch->variables = Variables(*kernel, config.device);
+  launch->variables = Variables(kernel->module, config.device);
   if (config.cooperative) {
     launch->grid_workspace = AllocateZeros(machine, "the grid's barrier", config.device, 8).address;
     grid_barriers_.push_back(launch->grid_workspace);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "machine/machine.h"
+#include "ptx/syntax.h"
 #include "runtime/streams.h"
 #include "schedule/sampler.h"
 #include "schedule/scheduler.h"
@@ -29,11 +30,14 @@ class Runtime {
   // Drops every launch that has not ended.
   void Abort();
 
+  // The address of each of a module's variables on a GPU, or zero. The first call allocates them.
+  const std::vector<uint64_t>& Variables(const std::shared_ptr<const ptx::Module>& loaded,
+                                         int device);
+
   // Whether the kernel in which `finding` lies asks to ignore its rule.
   bool Ignores(const Finding& finding) const;
 
  private:
-  const std::vector<uint64_t>& Variables(const Kernel& kernel, int device);
   void BecomeIdle();
 
   // Kept alive, since findings and observers point into them.

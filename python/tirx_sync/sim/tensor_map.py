@@ -41,11 +41,18 @@ _INTERLEAVES = [0, 16, 32]  # The bytes of a slice, in the order of CUtensorMapI
 # The span and the atom in bytes, in the order of the driver's CUtensorMapSwizzle.
 _SWIZZLES = [(0, 16), (32, 16), (64, 16), (128, 16), (128, 32), None, (128, 64)]
 _ATOMICITY = {16: 0, 32: 1, 64: 3}
-# The fields of ``struct TensorMap`` and ``struct PixelBox`` in src/runtime/tensor_map.h.
-_LAYOUT = struct.Struct("<Q5I20s5B5B6B3h3hH50x")
-_IS_IM2COL = 0x80
+# The hardware's layout: the address, the modes, the strides' low words and their high nibbles, the
+# sizes, the steps, the box, the pixels, the box's bytes and the swizzle's period. The simulator
+# reads it in src/runtime/tensor_map.cc.
+_LAYOUT = struct.Struct("<QI4II5IHxBIII4xI52x")
+_TF32, _PACKED = 11, 13  # The first of these types' numbers.
 _MAX_RANK = 5
 _MAX_BOX_BYTES = 228 << 10
+_TVM_TYPES = (
+    *("int8", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "bfloat16"),
+    *("float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"),
+)
 TVM_ENCODER = "runtime.cuTensorMapEncodeTiled"
 
 
@@ -122,6 +129,9 @@ class TensorMap:
 
     def encode(self, address: int) -> bytes:
         """The 128 bytes, for a map kept in memory. ``address`` is from :meth:`Machine.address`."""
+        return self._encode(address, l2_promotion=0)
+
+    def _encode(self, address: int, l2_promotion: int) -> bytes:
         dtype = _element_name(self.dtype or self.array.dtype)
         _require(
             self.interleave in _INTERLEAVES,
@@ -144,32 +154,40 @@ class TensorMap:
         _require(address % align == 0, f"the tensor's address must be a multiple of {align} bytes")
         if self.im2col is None:
             _require_each("box size", self.box, rank, 1, 256)
-            box, pixel_box = self.box, [0] * 7
-            elements = math.prod(-(-size // step) for size, step in zip(box, steps, strict=True))
+            extents = list(zip(self.box, steps, strict=True))
+            elements = math.prod(-(-size // step) for size, step in extents)
+            whole_steps = math.prod(size // step for size, step in extents)
+            outer, pixels = _pack([size - 1 for size in self.box[:-1]], 8), 1
         else:
-            pixel_box = self._pixel_box(*self.im2col, shape)
-            box, elements = self.box[-1:], math.prod(self.box)
+            outer, pixels = self._corners(*self.im2col, shape), self.box[0]
+            elements = whole_steps = math.prod(self.box)
         self._check_packing(dtype, shape[-1])
-        self._check_box(8 if dtype in _PADDED else _ELEMENTS[dtype][1], elements)
+        bits = 8 if dtype in _PADDED else _ELEMENTS[dtype][1]
+        self._check_box(bits, elements)
         _require(self.fill in ("zero", "nan"), f"fill must be 'zero' or 'nan', not {self.fill!r}")
         _require(self.fill == "zero" or "float" in dtype, f"{dtype} has no NaN to fill with")
-
-        def less_one(sizes: Sequence[int]) -> list[int]:
-            return _innermost_first([size - 1 for size in sizes], _MAX_RANK)
-
+        modes = (
+            (self.im2col is not None)
+            | rank - 1 << 4
+            | _type_bits(_ELEMENTS[dtype][0])
+            | _INTERLEAVES.index(self.interleave) << 11
+            | _SWIZZLES.index((self.swizzle, 16)) << 13
+            | (self.fill == "nan") << 15
+            | l2_promotion << 17
+            | _ATOMICITY[self.swizzle_atom] << 19
+        )
         return _LAYOUT.pack(
             address,
-            *less_one(shape),
-            b"".join(int(stride).to_bytes(5, "little") for stride in reversed(strides)),
-            *less_one(box),
-            *less_one(steps),
-            rank - 1,
-            _ELEMENTS[dtype][0],
-            _INTERLEAVES.index(self.interleave),
-            _SWIZZLES.index((self.swizzle, 16)),
-            _ATOMICITY[self.swizzle_atom],
-            (self.fill == "nan") | (0 if self.im2col is None else _IS_IM2COL),
-            *pixel_box,
+            modes,
+            *_innermost_first([int(stride) // 16 % 2**32 for stride in strides], _MAX_RANK - 1),
+            _pack([int(stride) >> 36 for stride in strides], 4),
+            *_innermost_first([size - 1 for size in shape], _MAX_RANK),
+            _pack([step - 1 for step in steps], 3),
+            self.box[-1] - 1,
+            outer,
+            pixels - 1,
+            whole_steps * bits // 8,
+            8 * self.swizzle or 16,
         )
 
     def _geometry(self, bits: int) -> tuple[Sequence[int], Sequence[int]]:
@@ -189,14 +207,13 @@ class TensorMap:
             strides.pop()
         return shape, self.strides or strides
 
-    def _pixel_box(
-        self, lower: Sequence[int], upper: Sequence[int], shape: Sequence[int]
-    ) -> list[int]:
+    def _corners(self, lower: Sequence[int], upper: Sequence[int], shape: Sequence[int]) -> int:
         _require(len(self.box) == 2, f"an im2col box is (pixels, channels), not {tuple(self.box)}")
         _require_each("pixel count", self.box[:1], 1, 1, 1024)
         _require_each("channel count", self.box[1:], 1, 1, 256)
         sizes = shape[2:] if self.interleave else shape[1:-1]
-        limit = 2 ** (16 // len(sizes) - 1)
+        width = 16 // len(sizes)
+        limit = 2 ** (width - 1)
         _require_each("lower corner offset", lower, len(sizes), -limit, limit - 1)
         _require_each("upper corner offset", upper, len(sizes), -limit, limit - 1)
         for size, low, high in zip(sizes, lower, upper, strict=True):
@@ -204,7 +221,7 @@ class TensorMap:
                 low < size + high,
                 f"the corners {low} and {high} leave nothing of a dimension of size {size}",
             )
-        return [*_innermost_first(lower, 3), *_innermost_first(upper, 3), self.box[0]]
+        return _pack(lower, width) | _pack(upper, width) << 16
 
     def _check_packing(self, dtype: str, size: int) -> None:
         _require(
@@ -282,7 +299,7 @@ def encode_for_driver(
         strides=strides[::-1],
         im2col=corners and (corners[0][::-1], corners[1][::-1]),
         interleave=_INTERLEAVES[interleave],
-    ).encode(address)
+    )._encode(address, l2_promotion)
 
 
 def encode_for_tvm(out: Any, dtype: object, rank: int, tensor: Any, *numbers: int) -> None:
@@ -301,7 +318,9 @@ def encode_for_tvm(out: Any, dtype: object, rank: int, tensor: Any, *numbers: in
         modes = [next(rest) for _ in range(4)]
         # TVM asks this of interleaved maps too.
         _require(steps[0] == 1, f"the innermost step must be 1, not {steps[0]}")
-        if (forced := int(next(rest, -1))) != -1:
+        forced = int(next(rest, -1))
+        _require(str(dtype) in _TVM_TYPES, f"TVM encodes {', '.join(_TVM_TYPES)}, not {dtype}")
+        if forced != -1:
             dtype = _forced_type(str(dtype), _driver_type(forced))
         encoded = encode_for_driver(dtype, tensor.value, shape, strides, box, steps, modes)
     except SyncError as error:
@@ -358,6 +377,18 @@ def _integers(what: str, values: Any) -> tuple[int, ...]:
 
 def _innermost_first(values: Sequence[int], count: int) -> list[int]:
     return [*reversed(values), *[0] * (count - len(values))]
+
+
+def _pack(values: Sequence[int], width: int) -> int:
+    """The low ``width`` bits of each value, with the innermost dimension's lowest."""
+    return sum(value % 2**width << i * width for i, value in enumerate(reversed(values)))
+
+
+def _type_bits(number: int) -> int:
+    """The hardware counts a tf32 type as its f32 type, and has a bit that rounds."""
+    if number < _TF32:
+        return number << 7
+    return number - 2 << 7 if number >= _PACKED else number - 4 << 7 | 1 << 16
 
 
 def _dense_strides(shape: Sequence[int], bits: int) -> list[int]:

@@ -31,6 +31,19 @@ List MapBuffer(void* machine, std::string name, int device, int64_t host, int64_
       [&] { return AsMachine(machine).memory.Add(std::move(buffer), host % 16).address; });
 }
 
+// Memory that kernels reach at the program's own `address`. `host` may be another mapping of it.
+List MapUnified(void* machine, std::string name, int device, int64_t address, int64_t host,
+                int64_t size) {
+  Allocation buffer;
+  buffer.name = std::move(name);
+  buffer.device = device;
+  buffer.data = reinterpret_cast<uint8_t*>(host);
+  buffer.size = size;
+  buffer.address = address;
+  buffer.unified = true;
+  return Attempt([&] { return AsMachine(machine).memory.Add(std::move(buffer)).address; });
+}
+
 // Makes the buffer at `part` a window onto the one at `whole`, whose host memory includes its own.
 // The names that it had, there or in an earlier whole, move along.
 void Embed(void* machine, int64_t part, int64_t whole) {
@@ -74,6 +87,13 @@ int GpuOf(void* machine, int64_t address) {
   return AsMachine(machine).memory.Find(address)->device;
 }
 
+// The address, size and GPU of the buffer, live or freed, that holds `address`; or none.
+ffi::Any FindBuffer(void* machine, int64_t address) {
+  const Allocation* buffer = AsMachine(machine).memory.Find(address);
+  if (!buffer || address - buffer->address >= buffer->size) return nullptr;
+  return List{buffer->address, buffer->size, buffer->device};
+}
+
 // Where the host finds `size` bytes of global memory that it is about to read or write.
 List HostAddress(void* machine, int64_t address, int64_t size, bool write) {
   return Attempt([&] {
@@ -93,6 +113,8 @@ List HostAddress(void* machine, int64_t address, int64_t size, bool write) {
 }  // namespace sim
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(map_buffer, sim::MapBuffer)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(map_unified, sim::MapUnified)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(find_buffer, sim::FindBuffer)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(embed, sim::Embed)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(name_arrays, sim::NameArrays)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(map_multicast, sim::MapMulticast)

@@ -6,6 +6,7 @@
 
 #include "analysis/extents.h"
 #include "bindings/ffi/system.h"
+#include "runtime/launch_checks.h"
 
 namespace sim {
 
@@ -50,6 +51,34 @@ List KernelParameters(void* program, std::string name) {
           List{Str(variable->name), Str(scalar ? Info(variable->type).name : ""), variable->size});
     }
     return parameters;
+  });
+}
+
+// The fields of Python's `KernelNeeds`.
+List KernelNeeds(void* program, std::string name) {
+  return Attempt([&] {
+    const Kernel& kernel = *AsProgram(program).Get(name).kernel;
+    const ptx::Attributes& needs = kernel.attributes();
+    const Dim3 cluster = needs.required_cluster.value_or(Dim3{0, 0, 0});
+    return List{kernel.dynamic_shared_start - kSharedStart, kernel.local_bytes,
+                needs.required_block ? needs.required_block->Count() : needs.max_threads,
+                needs.max_registers, List{cluster.x, cluster.y, cluster.z}};
+  });
+}
+
+int Occupancy(void* program, int threads, int registers, int shared) {
+  return CtasPerSm(AsProgram(program).gpu, threads, registers, shared);
+}
+
+// The address and size of a global or constant variable on a GPU, or none if there is no such one.
+List FindVariable(void* machine, void* program, std::string name, int device) {
+  return Attempt([&]() -> ffi::Any {
+    const auto& module = AsProgram(program).module;
+    const auto found = module->variable_index.find(name);
+    if (found == module->variable_index.end()) return nullptr;
+    const uint64_t address = AsSystem(machine).Variables(module, device)[found->second];
+    if (!address) return nullptr;
+    return List{address, module->variables[found->second].size};
   });
 }
 
@@ -105,6 +134,9 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(parse_program, sim::ParseProgram)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(free_program, sim::FreeProgram)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_names, sim::KernelNames)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_parameters, sim::KernelParameters)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(kernel_needs, sim::KernelNeeds)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(occupancy, sim::Occupancy)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(find_variable, sim::FindVariable)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(annotate, sim::Annotate)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(target_sm, sim::TargetSm)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(set_gpu_model, sim::SetGpuModel)

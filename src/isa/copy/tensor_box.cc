@@ -46,7 +46,7 @@ void TensorBox::Validate(const Agent& agent, const BoxOperands& operands) const 
     if (!holds) Fail(agent, "tensor-map", Str(rule...));
   };
   if (map.last_axis >= TensorMap::kMaxRank || map.element > TensorMap::kB6Padded ||
-      map.interleave > 2 || map.swizzle > 4 || map.atomicity > 3 || map.fill > 1 || !map.address) {
+      map.interleave > 2 || map.swizzle > 4 || !map.address) {
     Fail(agent, "tensor-map", Str(Describe(map_ref_), " does not hold a tensor map"));
   }
   if (const char* feature = Unmodelled(map)) {
@@ -64,15 +64,14 @@ void TensorBox::Validate(const Agent& agent, const BoxOperands& operands) const 
           map.skips[0] + 1);
   const uint32_t align = map.padded() || map.interleave == 2 ? 32 : 16;
   require(map.address % align == 0, "the tensor's address is not a multiple of ", align);
-  uint64_t bytes = RowPitch(map) * (map.is_im2col ? pixel_box.pixels : 1);
+  uint64_t bytes = RowPitch(map) * (map.is_im2col ? map.pixels : 1);
   for (size_t axis = 0; axis < rank; ++axis) {
-    require(map.skips[axis] < 8, "dimension ", axis, " needs a traversal stride of 1 to 8");
     if (axis != map.channel_axis() && !map.is_im2col) {
       bytes *= map.last_in_box[axis] / (map.skips[axis] + 1) + 1;
     }
     if (axis == 0) continue;
-    require(map.stride(axis) % align == 0, "the stride of dimension ", axis, ", ", map.stride(axis),
-            " bytes, is not a multiple of ", align);
+    require(map.strides[axis] % align == 0, "the stride of dimension ", axis, ", ",
+            map.strides[axis], " bytes, is not a multiple of ", align);
   }
   require(bytes <= kMaxBoxBytes, "a box of ", bytes, " bytes does not fit in shared memory");
   require((map.last_in_box[0] + 1) * (map.padded() ? 8 : map.bits()) % 128 == 0,
@@ -92,8 +91,9 @@ TensorBox::TensorBox(const Agent& agent, const BoxOperands& operands)
   if (map_ref_.space != Space::kGlobal && map_ref_.space != Space::kParam) {
     Fail(agent, "tensor-map/space", Str("a tensor map cannot be used from ", Describe(map_ref_)));
   }
-  Peek(map_ref_, &map, sizeof map);
-  if (map.is_im2col) Peek(map_ref_ + sizeof map, &pixel_box, sizeof pixel_box);
+  uint8_t bytes[TensorMap::kUsedBytes];
+  Peek(map_ref_, bytes, sizeof bytes);
+  map = TensorMap::Decode(bytes);
   Validate(agent, operands);
   row_bytes_ = map.row_items() * map.item_bits() / 8;
   const std::span<const int32_t> start = operands.coordinates;
@@ -136,8 +136,8 @@ void TensorBox::AddPixels(const Agent& agent, const BoxOperands& operands) {
   int64_t index[TensorMap::kMaxRank], first[TensorMap::kMaxRank]{}, last[TensorMap::kMaxRank]{};
   std::ranges::copy(operands.coordinates, index);
   for (uint32_t i = 0, axis = w_axis; i < spatial; ++i, ++axis) {
-    first[axis] = pixel_box.lower[i];
-    last[axis] = int64_t{map.last_index[axis]} + pixel_box.upper[i];
+    first[axis] = map.lower[i];
+    last[axis] = int64_t{map.last_index[axis]} + map.upper[i];
     if (index[axis] < first[axis] || index[axis] > last[axis]) {
       Fail(agent, "out-of-bounds",
            Str("coordinate ", axis, ", ", index[axis], ", is outside the bounding box, ",
@@ -153,7 +153,7 @@ void TensorBox::AddPixels(const Agent& agent, const BoxOperands& operands) {
     first[axis] += offset;
     last[axis] += offset;
   }
-  while (rows_ < pixel_box.pixels) {
+  while (rows_ < map.pixels) {
     AddRow(agent, index);
     uint32_t axis = w_axis;
     for (; axis < w_axis + spatial; ++axis) {
@@ -170,7 +170,7 @@ void TensorBox::AddRow(const Agent& agent, const int64_t* index) {
   uint64_t address = map.address;
   for (uint32_t axis = 1; axis <= map.last_axis; ++axis) {
     if (index[axis] < 0 || index[axis] > map.last_index[axis]) return;
-    address += index[axis] * map.stride(axis);
+    address += index[axis] * map.strides[axis];
   }
   int64_t first = std::max<int64_t>(index[0], 0), bits = map.item_bits();
   int64_t last = std::min<int64_t>(index[0] + map.row_items() - 1, map.last_index[0]);
@@ -226,9 +226,8 @@ void TensorBox::Pack(std::vector<uint8_t>& bytes) const {
 }
 
 void TensorBox::DeclareMapRead(const Agent& agent) const {
-  uint8_t unused[TensorMap::kSize];
-  Read(agent, map_ref_, unused, sizeof map + (map.is_im2col ? sizeof pixel_box : 0),
-       {.proxy = Proxy::kTensorMap});
+  uint8_t unused[TensorMap::kUsedBytes];
+  Read(agent, map_ref_, unused, sizeof unused, {.proxy = Proxy::kTensorMap});
 }
 
 }  // namespace sim

@@ -46,7 +46,6 @@ class TensorBox {
   uint32_t bytes() const { return rows_ * row_bytes_; }
 
   TensorMap map;
-  PixelBox pixel_box{};
   std::vector<Run> runs;
 
  private:

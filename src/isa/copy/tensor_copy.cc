@@ -1,6 +1,5 @@
 // TMA: cp.async.bulk.tensor and its relatives, and the instructions that edit tensor maps.
 #include <algorithm>
-#include <cstddef>
 
 #include "isa/copy/tensor_box.h"
 #include "isa/issue.h"
@@ -72,7 +71,7 @@ class TensorStore : public AsyncOp {
     if (int32_t least = std::ranges::min(OperandsOf(agent(), 0).coordinates); least < 0) {
       Fail(agent(), "out-of-bounds", Str("a store cannot start at the coordinate ", least));
     }
-    if (std::ranges::min(box_.pixel_box.lower) < 0 || std::ranges::max(box_.pixel_box.upper) > 0) {
+    if (std::ranges::min(box_.map.lower) < 0 || std::ranges::max(box_.map.upper) > 0) {
       Fail(agent(), "tensor-map", "a store's bounding box must lie inside the tensor");
     }
     if (box_.map.element == TensorMap::kB4Padded) {
@@ -201,25 +200,20 @@ void DecodePrefetch(Decoder& d) {
   };
 }
 
-// Where tensormap.replace writes, and whether it stores the value less one.
+// What tensormap.replace writes. A field with a `count` has one value for each axis.
 struct Field {
   std::string_view name;
-  size_t offset, size, count;
-  bool less_one = false;
+  TensorMap::Field which;
+  uint64_t count = 1, axis = 0;
 };
 
 constexpr Field kFields[] = {
-    {"global_address", offsetof(TensorMap, address), 8, 1},
-    {"global_stride", offsetof(TensorMap, strides), 5, 4},
-    {"global_dim", offsetof(TensorMap, last_index), 4, 5, true},
-    {"box_dim", offsetof(TensorMap, last_in_box), 1, 5, true},
-    {"element_stride", offsetof(TensorMap, skips), 1, 5, true},
-    {"rank", offsetof(TensorMap, last_axis), 1, 1},
-    {"elemtype", offsetof(TensorMap, element), 1, 1},
-    {"interleave_layout", offsetof(TensorMap, interleave), 1, 1},
-    {"swizzle_mode", offsetof(TensorMap, swizzle), 1, 1},
-    {"swizzle_atomicity", offsetof(TensorMap, atomicity), 1, 1},
-    {"fill_mode", offsetof(TensorMap, atomicity) + 1, 1, 1},
+    {"global_address", TensorMap::kAddress},  {"global_stride", TensorMap::kStride, 4},
+    {"global_dim", TensorMap::kLastIndex, 5}, {"box_dim", TensorMap::kLastInBox, 5},
+    {"element_stride", TensorMap::kSkip, 5},  {"rank", TensorMap::kLastAxis},
+    {"elemtype", TensorMap::kElement},        {"interleave_layout", TensorMap::kInterleave},
+    {"swizzle_mode", TensorMap::kSwizzle},    {"swizzle_atomicity", TensorMap::kAtomicity},
+    {"fill_mode", TensorMap::kFill},
 };
 
 void Replace(Warp& warp, const Inst& inst, Mask lanes) {
@@ -228,13 +222,14 @@ void Replace(Warp& warp, const Inst& inst, Mask lanes) {
     Agent agent{warp, lane, inst};
     const Ref map = Resolve(agent, inst.space, warp.Address(inst.ops[0], lane), TensorMap::kSize,
                             TensorMap::kAlign);
-    uint64_t value = warp.Get(inst.ops[1], lane);
-    if (value > LowBits(8 * field.size) + field.less_one) {
-      Fail(agent, "tensor-map", Str(value, " is too large for this field"));
-    }
-    value -= field.less_one;
-    Update(agent, map, TensorMap::kSize, AccessKind::kWrite, {},
-           [&](uint8_t* bytes) { std::memcpy(bytes + field.offset, &value, field.size); });
+    const uint64_t value = warp.Get(inst.ops[1], lane);
+    Update(agent, map, TensorMap::kSize, AccessKind::kWrite, {}, [&](uint8_t* bytes) {
+      if (TensorMap::Replace(bytes, field.which, field.axis, value)) return;
+      const bool ragged = field.which == TensorMap::kStride && value % 16;
+      Fail(agent, "tensor-map",
+           ragged ? Str("the stride, ", value, " bytes, is not a multiple of 16")
+                  : Str(value, " is too large for this field"));
+    });
   }
 }
 
@@ -244,13 +239,12 @@ void DecodeReplace(Decoder& d) {
   auto found = std::ranges::find_if(kFields, [&](const Field& f) { return d.Accept(f.name); });
   if (found == std::end(kFields)) d.Refuse("it names no field of a tensor map");
   Field field = *found;
-  Type type = d.TakeType({field.size > 4 ? Type::kB64 : Type::kB32});
+  Type type = d.TakeType({field.which <= TensorMap::kStride ? Type::kB64 : Type::kB32});
   d.TakeSpace();
   d.Address();
   if (field.count > 1) {
-    uint64_t axis = d.Immediate();
-    if (axis >= field.count) d.Refuse(Str("the ordinal must be below ", field.count));
-    field.offset += axis * field.size;
+    field.axis = d.Immediate();
+    if (field.axis >= field.count) d.Refuse(Str("the ordinal must be below ", field.count));
   }
   d.Src(type);
   d.Attach(field);

@@ -9,13 +9,15 @@ constexpr Rule kNotAcquired{"proxy-fence/map-not-acquired"};
 constexpr Rule kNotAcquiredInLaunch{"proxy-fence/map-of-earlier-launch",
                                     &idiom::kMapRewrittenBetweenLaunches};
 
-std::string BytesAt(const Ref& ref) { return {ref.storage(), ref.storage() + sizeof(TensorMap)}; }
+std::string BytesAt(const Ref& ref) {
+  return {ref.storage(), ref.storage() + TensorMap::kUsedBytes};
+}
 
 // Whether a launch that had not ended when this one began wrote the map.
 bool WrittenMeanwhile(World& world, const Ref& map, const Grid& grid) {
   bool written = false;
   world.ShadowOf(map).ForRange(
-      map.address - map.allocation->address, sizeof(TensorMap),
+      map.address - map.allocation->address, TensorMap::kUsedBytes,
       [&](Page& page, uint32_t begin, uint32_t end, uint64_t) {
         for (uint32_t index = begin >> page.cell_bits;
              index < page.cells.size() && index << page.cell_bits < end; ++index) {
@@ -33,7 +35,7 @@ void TensorMaps::OnAcquire(World& world, const FenceEvent& event) {
   for (int lane : Lanes(event.lanes)) {
     const Agent agent{event.warp, lane, event.inst};
     const Ref ref = Resolve(agent, Space::kGeneric, event.warp.Address(event.inst.ops[0], lane),
-                            sizeof(TensorMap), 1);
+                            TensorMap::kUsedBytes, 1);
     if (!ref.allocation) continue;
     const Source source = world.Of(agent);
     auto& acquired = source.warp.cta.acquired_maps[ref.address];
