@@ -1,0 +1,214 @@
+"""The kernels of triton_interpreter.py. Prints the CPU seconds of each one's second launch."""
+
+import json
+import os
+import sys
+import time
+
+import torch
+import triton
+import triton.language as tl
+
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
+CASES = {}
+
+
+def case(make):
+    """`make` returns a launch, the tensor that it writes, and what that should hold."""
+    CASES[make.__name__] = make
+    return make
+
+
+def placed(*tensors):
+    return [tensor.to(DEVICE, copy=True) for tensor in tensors]
+
+
+@triton.jit
+def _axpy(x, y, out, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
+    tl.store(out + at, 2 * tl.load(x + at, inside) + tl.load(y + at, inside), inside)
+
+
+@case
+def axpy():
+    x, y = torch.randn(2, 1 << 21)
+    args = placed(x, y, x)
+    return lambda: _axpy[2048,](*args, x.numel(), 1024), args[-1], 2 * x + y
+
+
+@triton.jit
+def _swiglu(gate, up, out, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    g = tl.load(gate + at).to(tl.float32)
+    tl.store(out + at, g * tl.sigmoid(g) * tl.load(up + at))
+
+
+@case
+def swiglu():
+    gate, up = torch.randn(2, 1 << 22).half()
+    args = placed(gate, up, up)
+    return lambda: _swiglu[1024,](*args, 4096), args[-1], gate * gate.sigmoid() * up
+
+
+@triton.jit
+def _log_softmax(x, out, width, BLOCK: tl.constexpr):
+    column = tl.arange(0, BLOCK)
+    at = tl.program_id(0) * width + column
+    row = tl.load(x + at, column < width, float("-inf"))
+    row -= tl.max(row)
+    tl.store(out + at, row - tl.log(tl.sum(tl.exp(row))), column < width)
+
+
+@case
+def log_softmax():
+    x = torch.randn(1024, 1531)
+    args = placed(x, x)
+    return lambda: _log_softmax[1024,](*args, 1531, 2048), args[-1], x.log_softmax(1)
+
+
+@triton.jit
+def _layer_norm(x, weight, out, WIDTH: tl.constexpr):
+    column = tl.arange(0, WIDTH)
+    at = tl.program_id(0) * WIDTH + column
+    row = tl.load(x + at)
+    row -= tl.sum(row) / WIDTH
+    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + 1e-5) * tl.load(weight + column))
+
+
+@case
+def layer_norm():
+    x, weight = torch.randn(512, 4096), torch.randn(4096)
+    args = placed(x, weight, x)
+    return lambda: _layer_norm[512,](*args, 4096), args[-1], torch.layer_norm(x, [4096], weight)
+
+
+@triton.jit
+def _cumsum(x, out, WIDTH: tl.constexpr):
+    at = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(out + at, tl.cumsum(tl.load(x + at), 0))
+
+
+@case
+def cumsum():
+    x = torch.randn(1024, 1024)
+    args = placed(x, x)
+    return lambda: _cumsum[1024,](*args, 1024), args[-1], x.cumsum(1)
+
+
+@triton.jit
+def _gather(table, index, out, count, width, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(index + at // width, at < count, 0)
+    tl.store(out + at, tl.load(table + row * width + at % width), at < count)
+
+
+@case
+def gather():
+    table, index = torch.randn(5000, 50), torch.randint(5000, (20000,))
+    args = placed(table, index, torch.zeros(20000, 50))
+    return lambda: _gather[977,](*args, 10**6, 50, 1024), args[-1], table[index]
+
+
+@triton.jit
+def _column_sums(x, out, WIDTH: tl.constexpr, ROWS: tl.constexpr):
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    tl.atomic_add(out + column, tl.sum(tl.load(x + row[:, None] * WIDTH + column), 0))
+
+
+@case
+def column_sums():
+    x = torch.randn(16384, 128)
+    args = placed(x, torch.zeros(128))
+    return lambda: _column_sums[512,](*args, 128, 32), args[-1], 2 * x.sum(0)
+
+
+@triton.jit
+def _transpose(x, out, SIDE: tl.constexpr, TILE: tl.constexpr):
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    tile = tl.load(x + row[:, None] * SIDE + column)
+    tl.store(out + column[:, None] * SIDE + row, tile.T)
+
+
+@case
+def transpose():
+    x = torch.randn(2048, 2048)
+    args = placed(x, x)
+    return lambda: _transpose[32, 32](*args, 2048, 64), args[-1], x.T
+
+
+@triton.jit
+def _matmul(a, b, c, SIDE: tl.constexpr, M: tl.constexpr, K: tl.constexpr, INPUTS: tl.constexpr):
+    row = tl.program_id(0) * M + tl.arange(0, M)[:, None]
+    column = tl.program_id(1) * M + tl.arange(0, M)[None, :]
+    total = tl.zeros((M, M), tl.float32)
+    for start in range(0, SIDE, K):
+        k = start + tl.arange(0, K)
+        left, right = tl.load(a + row * SIDE + k), tl.load(b + k[:, None] * SIDE + column)
+        total = tl.dot(left, right, total, input_precision=INPUTS)
+    tl.store(c + row * SIDE + column, total)
+
+
+def _matmul_case(dtype, side, tile, k, precision):
+    a, b = (torch.randn(2, side, side) / 4).to(dtype)
+    args, grid = placed(a, b, torch.zeros(side, side)), (side // tile, side // tile)
+    return lambda: _matmul[grid](*args, side, tile, k, precision), args[-1], a.float() @ b.float()
+
+
+@case
+def matmul_f16():
+    return _matmul_case(torch.half, 1024, 128, 64, "tf32")
+
+
+@case
+def matmul_small():  # Tiles this small use mma.sync.
+    return _matmul_case(torch.half, 256, 32, 32, "tf32")
+
+
+@case
+def matmul_f32():  # Without the tensor core.
+    return _matmul_case(torch.float, 512, 64, 32, "ieee")
+
+
+@triton.jit
+def _attention(q, k, v, out, LENGTH: tl.constexpr, DEPTH: tl.constexpr, TILE: tl.constexpr):
+    tile = tl.arange(0, TILE)[:, None] * DEPTH + tl.arange(0, DEPTH)
+    tile += tl.program_id(1) * LENGTH * DEPTH
+    queries = tl.load(q + tile + tl.program_id(0) * TILE * DEPTH)
+    peak = tl.full((TILE, 1), float("-inf"), tl.float32)
+    weight, mixed = tl.zeros((TILE, 1), tl.float32), tl.zeros((TILE, DEPTH), tl.float32)
+    for start in range(0, LENGTH * DEPTH, TILE * DEPTH):
+        logits = tl.dot(queries, tl.load(k + tile + start).T) * DEPTH**-0.5
+        higher = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+        odds, decay = tl.exp(logits - higher), tl.exp(peak - higher)
+        weight = weight * decay + tl.sum(odds, 1, keep_dims=True)
+        mixed = tl.dot(odds.to(tl.float16), tl.load(v + tile + start), mixed * decay)
+        peak = higher
+    tl.store(out + tile + tl.program_id(0) * TILE * DEPTH, mixed / weight)
+
+
+@case
+def attention():
+    q, k, v = torch.randn(3, 8, 512, 64).half()
+    args = placed(q, k, v, v.float())
+    expected = torch.nn.functional.scaled_dot_product_attention(q.float(), k.float(), v.float())
+    return lambda: _attention[8, 8](*args, 512, 64, 64), args[-1], expected
+
+
+def main():
+    torch.manual_seed(0)
+    seconds = {}
+    for name in sys.argv[1:] or CASES:
+        launch, out, expected = CASES[name]()
+        for _ in range(2):
+            start = time.process_time()
+            launch()
+            out.view(-1)[0].item()  # Waits for the launch.
+            seconds[name] = time.process_time() - start
+        torch.testing.assert_close(out.cpu(), expected, atol=1e-2, rtol=1e-2)
+    print(json.dumps(seconds))
+
+
+if __name__ == "__main__":
+    main()
