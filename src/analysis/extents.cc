@@ -170,11 +170,21 @@ class ExtentCheck : public Observer {
   }
 
   void OnAccess(const AccessEvent& event) override {
-    Check(event.agent, event.ref, event.size, event.kind == AccessKind::kRead);
+    if (!Select(event.agent, event.ref)) return;
+    const bool reads = event.kind == AccessKind::kRead;
+    Mask lanes = event.lanes();
+    // Lanes in the same buffers get the same answers, so the first and the last stand for all.
+    if (event.spread && InSameBuffers(event, reads))
+      lanes = Bit(event.agent.lane) | std::bit_floor(lanes);
+    for (int lane : Lanes(lanes)) {
+      event.OfLane(lane,
+                   [&](const AccessEvent& one) { Check(one.agent, one.ref, one.size, reads); });
+    }
   }
 
   void OnMBarrier(const MBarrierEvent& event) override {
-    if (!event.agent.op) Check(event.agent, event.ref, sizeof(uint64_t), /*reads=*/false);
+    if (event.agent.op || !Select(event.agent, event.ref)) return;
+    Check(event.agent, event.ref, sizeof(uint64_t), /*reads=*/false);
   }
 
  private:
@@ -201,7 +211,7 @@ class ExtentCheck : public Observer {
     std::unordered_map<const Inst*, Visits> visits;
   };
 
-  // The instruction that was seen last, whose other lanes come next.
+  // The instruction that was seen last.
   struct Current {
     const Inst* inst = nullptr;
     const Launch* launch = nullptr;
@@ -222,11 +232,32 @@ class ExtentCheck : public Observer {
     return {&inst, &launch, &reach->second, &state, &state.visits[&inst]};
   }
 
+  // Makes the instruction of `agent` the current one. Returns whether its line names any buffer.
+  bool Select(const Agent& agent, const Ref& ref) {
+    const Launch& launch = agent.warp.cta.launch;
+    if (!launch.annotations || (ref.space != Space::kShared && ref.space != Space::kGlobal))
+      return false;
+    if (last_.inst != &agent.inst || last_.launch != &launch) last_ = Find(agent.inst, launch);
+    return last_.reach;
+  }
+
+  // Whether some buffer of the line holds every lane's bytes, and none holds only a part of them.
+  bool InSameBuffers(const AccessEvent& event, bool reads) const {
+    const auto [low, high] = event.spread->Hull(event.size);
+    const Ref start = event.ref + low;
+    bool held = false;
+    for (uint32_t buffer : reads ? last_.reach->reads : last_.reach->writes) {
+      for (const Instance& instance : last_.state->instances[buffer]) {
+        if (!instance.Overlaps(start, high - low)) continue;
+        if (!instance.Contains(start, high - low)) return false;
+        held = true;
+      }
+    }
+    return held;
+  }
+
   void Check(const Agent& agent, const Ref& ref, uint64_t size, bool reads) {
     Launch& launch = agent.warp.cta.launch;
-    if (!launch.annotations) return;
-    if (last_.inst != &agent.inst || last_.launch != &launch) last_ = Find(agent.inst, launch);
-    if (!last_.reach || (ref.space != Space::kShared && ref.space != Space::kGlobal)) return;
     Visits& visits = *last_.visits;
     if (visits.reported || visits.unsure) return;
     const std::vector<uint32_t>& buffers = reads ? last_.reach->reads : last_.reach->writes;

@@ -1,6 +1,7 @@
 // Vocabulary that every part of the simulator shares: lane masks, bit casts and message building.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -8,14 +9,6 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
-
-// Compiles a hot loop twice, and picks the AVX2 and FMA copy at load time where the CPU has them.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12 && \
-    !defined(__SANITIZE_ADDRESS__)
-#define SIM_VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
-#else
-#define SIM_VECTORIZED
-#endif
 
 namespace sim {
 
@@ -46,6 +39,22 @@ struct Lanes {
   void operator++() { rest &= rest - 1; }
   bool operator!=(Lanes other) const { return rest != other.rest; }
 };
+
+// `Bit(lane)` as a table, which a loop over lanes can vectorize on any CPU.
+constexpr std::array<Mask, kWarpSize> kLaneBits = [] {
+  std::array<Mask, kWarpSize> bits{};
+  for (int lane = 0; lane < kWarpSize; ++lane) bits[lane] = Bit(lane);
+  return bits;
+}();
+
+// The lanes for which `holds(lane)`, as one vectorized loop.
+template <class Predicate>
+[[gnu::always_inline]] inline Mask LanesWhere(Predicate holds) {
+  Mask lanes = 0;
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kWarpSize; ++lane) lanes |= kLaneBits[lane] & -Mask(holds(lane));
+  return lanes;
+}
 
 template <class T>
 T Load(const void* from) {

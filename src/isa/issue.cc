@@ -52,12 +52,16 @@ ReduceOp TakeReduceOp(Decoder& d) {
   return ReduceOp(d.ExpectOneOf({"add", "min", "max", "inc", "dec", "and", "or", "xor"}));
 }
 
-Ref ResolveIn(const Agent& agent, Space required, uint64_t address, uint64_t size, uint32_t align) {
-  Ref ref = Resolve(agent, agent.inst.space, address, size, align);
+void RequireSpace(const Agent& agent, const Ref& ref, Space required) {
   if (ref.space != required) {
     const char* name = required == Space::kShared ? "shared" : "global";
     Fail(agent, "out-of-bounds", Str(Describe(ref), " is not in ", name, " memory"));
   }
+}
+
+Ref ResolveIn(const Agent& agent, Space required, uint64_t address, uint64_t size, uint32_t align) {
+  Ref ref = Resolve(agent, agent.inst.space, address, size, align);
+  RequireSpace(agent, ref, required);
   return ref;
 }
 

@@ -61,6 +61,9 @@ bool TakeReceivers(Decoder& d);
 
 ReduceOp TakeReduceOp(Decoder& d);
 
+// Faults unless `ref` is in `required`, which is global or shared memory.
+void RequireSpace(const Agent& agent, const Ref& ref, Space required);
+
 // `Resolve` in the instruction's space, for an address that must turn out to be in `required`.
 Ref ResolveIn(const Agent& agent, Space required, uint64_t address, uint64_t size, uint32_t align);
 

@@ -20,12 +20,12 @@ template <class Word>
 
 }  // namespace
 
-SIM_VECTORIZED void Blend(uint32_t* to, const uint32_t* from, Mask lanes) {
-  BlendRow(to, from, lanes);
+void Blend(uint32_t* to, const uint32_t* from, Mask lanes) {
+  Vectorized<BlendRow<uint32_t>>()(to, from, lanes);
 }
 
-SIM_VECTORIZED void Blend(uint64_t* to, const uint64_t* from, Mask lanes) {
-  BlendRow(to, from, lanes);
+void Blend(uint64_t* to, const uint64_t* from, Mask lanes) {
+  Vectorized<BlendRow<uint64_t>>()(to, from, lanes);
 }
 
 }  // namespace sim

@@ -4,6 +4,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/simd.h"
 #include "machine/warp.h"
 #include "program/decoder.h"
 
@@ -108,7 +109,7 @@ struct Rows {
 };
 
 template <class F, class D, class... S>
-[[gnu::flatten]] SIM_VECTORIZED void RunRows(Warp& warp, const Inst& inst, Mask lanes) {
+[[gnu::always_inline]] inline void RunRows(Warp& warp, const Inst& inst, Mask lanes) {
   alignas(32) WordOf<D> result[kWarpSize];
   [[maybe_unused]] const Operand* next = inst.ops.data() + 1;
   Rows<F, D, S...>{result, Column<S>(warp, inst, next)...};  // Braces evaluate left to right.
@@ -118,8 +119,8 @@ template <class F, class D, class... S>
 }
 
 template <class F, class D, class... S>
-constexpr Handler RowsHandler(D (F::*)(S...) const) {
-  return RunRows<F, D, S...>;
+Handler RowsHandler(D (F::*)(S...) const) {
+  return Vectorized<RunRows<F, D, S...>>();
 }
 
 template <class F, size_t... kSource>
@@ -142,7 +143,7 @@ constexpr Handler EachHandler(D (F::*)(const Inst&, S...) const) {
 // The handler for `d = f(a, b, ...)`, as one vectorized loop. `f` captures nothing, and its types
 // say how wide each operand is. It also runs on inactive lanes, so no input may make it misbehave.
 template <class F>
-constexpr Handler Lanewise(F) {
+Handler Lanewise(F) {
   return detail::RowsHandler(&F::operator());
 }
 

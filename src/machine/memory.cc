@@ -5,7 +5,7 @@
 #include "machine/machine.h"
 #include "machine/places.h"
 
-// Keeps the building of messages out of `Access`, into which all else is inlined.
+// Keeps the building of messages out of the hot paths.
 #define SIM_RARE [[gnu::noinline, gnu::cold]]
 
 namespace sim {
@@ -185,6 +185,16 @@ void GlobalMemory::Free(uint64_t address) {
   if (allocation->names) allocation->names->lasting.clear();
 }
 
+std::pair<int32_t, int32_t> Spread::Hull(uint32_t size) const {
+  int32_t low = 0, high = 0;
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const int32_t offset = offsets[lane] & -int32_t((lanes & kLaneBits[lane]) != 0);
+    low = std::min(low, offset);
+    high = std::max(high, offset);
+  }
+  return {low, high + size};
+}
+
 Ref Resolve(const Agent& agent, Space space, uint64_t address, uint64_t size, uint32_t align) {
   // On hardware the parameters lie in global memory, and kernels copy tensor maps from there.
   const uint64_t window = address & -kWindowSize;
@@ -215,7 +225,7 @@ void CheckOwnerIsAlive(const Agent& agent, const Ref& ref) {
 }
 
 uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind,
-                        Order order, const void* value) {
+                        Order order, const void* value, const Spread* spread) {
   Machine& machine = agent.warp.machine;
   if (kind != AccessKind::kRead && (ref.space == Space::kParam || ref.read_only)) {
     ReadOnly(agent, ref);
@@ -226,16 +236,10 @@ uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, Acces
   } else if (order.sem != Sem::kWeak && !agent.op) {
     agent.warp.NotePoll(ref.storage(), size);
   }
-  machine.observers.Notify(&Observer::OnAccess,
-                           {agent, ref, size, kind, order, static_cast<const uint8_t*>(value)});
+  machine.observers.Notify(&Observer::OnAccess, {agent, ref, size, kind, order,
+                                                 static_cast<const uint8_t*>(value), spread});
   uint8_t* stale_bytes = order.sem == Sem::kWeak ? nullptr : machine.observers.TakeStaleBytes();
   return stale_bytes ? stale_bytes : ref.storage();
-}
-
-[[gnu::flatten]] uint8_t* detail::Access(const Agent& agent, Space space, uint64_t address,
-                                         uint64_t size, AccessKind kind, Order order,
-                                         const void* value) {
-  return Access(agent, Resolve(agent, space, address, size, size), size, kind, order, value);
 }
 
 void ReadChunks(const Agent& agent, const Cta& cta, std::span<const uint32_t> offsets, uint8_t* to,

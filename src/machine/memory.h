@@ -70,7 +70,7 @@ class Ref {
       const Allocation* allocation = nullptr)
       : space(space), address(address), cta(cta), allocation(allocation), storage_(storage) {}
 
-  Ref operator+(uint64_t bytes) const {
+  Ref operator+(int64_t bytes) const {
     Ref next = *this;
     next.storage_ += bytes;
     next.address += bytes;
@@ -92,6 +92,18 @@ class Ref {
   uint8_t* storage_ = nullptr;
 };
 
+// Where the lanes of one instruction go, in one memory.
+struct Spread {
+  Mask lanes;
+  Mask adjacent;  // Those whose bytes begin where the lane before's end.
+  Mask repeated;  // Those with the same bytes as the lane before.
+  // By lane, from the first one's bytes. The last is padding.
+  int32_t offsets[kWarpSize + 1];
+
+  // The offset of the lowest byte of any lane, and of the byte past the highest.
+  std::pair<int32_t, int32_t> Hull(uint32_t size) const;
+};
+
 // "A[3, 16]", or "shared bar[1] of block (1, 0, 0)".
 std::string Describe(const Ref& ref);
 
@@ -108,11 +120,9 @@ enum class AccessKind : uint8_t {
 Ref Resolve(const Agent& agent, Space space, uint64_t address, uint64_t size, uint32_t align);
 
 namespace detail {
-// Each tells the observers of an access, and returns the bytes to read or to change.
+// Tells the observers of an access, and returns the bytes to read or to change.
 uint8_t* Access(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind, Order order,
-                const void* value = nullptr);
-uint8_t* Access(const Agent& agent, Space space, uint64_t address, uint64_t size, AccessKind kind,
-                Order order, const void* value = nullptr);
+                const void* value = nullptr, const Spread* spread = nullptr);
 }  // namespace detail
 
 // The memory operations. Each moves a whole range.
@@ -136,11 +146,13 @@ void Update(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind, 
 // `Resolve` and `Read` or `Write` in one call, for a value that is aligned to its size.
 template <class T>
 T Read(const Agent& agent, Space space, uint64_t address, Order order = {}) {
-  return Load<T>(detail::Access(agent, space, address, sizeof(T), AccessKind::kRead, order));
+  T value;
+  Read(agent, Resolve(agent, space, address, sizeof(T), sizeof(T)), &value, sizeof(T), order);
+  return value;
 }
 template <class T>
 void Write(const Agent& agent, Space space, uint64_t address, const T& value, Order order = {}) {
-  Store(detail::Access(agent, space, address, sizeof(T), AccessKind::kWrite, order, &value), value);
+  Write(agent, Resolve(agent, space, address, sizeof(T), sizeof(T)), &value, sizeof(T), order);
 }
 
 // Moves the 16-byte chunks at `offsets` in the shared memory of `cta`, in that order.

@@ -9,7 +9,9 @@ namespace sim {
 
 struct Launch;
 
-// Sent before the bytes move.
+// Sent before the bytes move. It is of one thread or operation, or with a `spread`, of several
+// lanes that each access `size` bytes. `agent`, `ref` and `value` are then the first lane's, the
+// access is weak, and no two lanes write one byte.
 struct AccessEvent {
   const Agent& agent;
   const Ref& ref;
@@ -17,6 +19,27 @@ struct AccessEvent {
   AccessKind kind;
   Order order;
   const uint8_t* value = nullptr;  // What it leaves. Null for a bulk update, and for a tile.
+  const Spread* spread = nullptr;
+
+  Mask lanes() const { return spread ? spread->lanes : Bit(agent.lane); }
+  int32_t OffsetOf(int lane) const { return spread ? spread->offsets[lane] : 0; }
+  const uint8_t* ValueOf(int lane) const {
+    return value ? value + (lane - agent.lane) * size : nullptr;
+  }
+  // Calls `visit(event)` with the access of `lane` alone.
+  template <class Visit>
+  decltype(auto) OfLane(int lane, Visit visit) const {
+    return visit(AccessEvent{{agent.warp, lane, agent.inst, agent.op},
+                             ref + OffsetOf(lane),
+                             size,
+                             kind,
+                             order,
+                             ValueOf(lane)});
+  }
+  template <class Visit>
+  void ForEachLane(Visit visit) const {
+    for (int lane : Lanes(lanes())) OfLane(lane, visit);
+  }
 };
 
 enum class FenceKind : uint8_t {

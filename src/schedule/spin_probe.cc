@@ -172,7 +172,8 @@ void SpinProbe::OnLoop(const Warp& warp, Mask lanes, uint32_t pc) {
 }
 
 void SpinProbe::OnAccess(const AccessEvent& event) {
-  const auto& [agent, ref, size, kind, order, value] = event;
+  const auto& [agent, ref, size, kind, order, value, spread] = event;
+  if (spread) return event.ForEachLane([&](const AccessEvent& lane) { OnAccess(lane); });
   if (!watch_memory_ || bytes_.size() >= kMaxBytes) return;
   Slice* slice = watches_[&agent.warp].slice;
   const std::pair source(slice, agent.warp.PcOf(agent.inst));

@@ -64,8 +64,8 @@ class RaceDetector : public Detector {
     parts_->mbarriers.Close();
     if (event.agent.inst.traits.role == Role::kTensorAlloc) BeforeAddressStore(Settled(), event);
     if (event.order.proxy == Proxy::kTensorMap) maps_.OnRead(Settled(), event);
-    if (parts_->accesses.OnAccess(event) && space == Space::kShared)
-      parts_->mbarriers.OnAccess(event);
+    const Mask lanes = parts_->accesses.OnAccess(event);
+    if (space == Space::kShared) parts_->mbarriers.OnAccess(event, lanes);
     if (++accesses_ % kAccessesPerCount == 0) CountBytes();
   }
 
@@ -162,7 +162,7 @@ class RaceDetector : public Detector {
   }
 
  private:
-  static constexpr uint32_t kAccessesPerCount = 1024;
+  static constexpr uint32_t kAccessesPerCount = 256;
 
   struct Parts {
     Parts(Machine& machine, WrittenBytes& written, StaleReads& stale)

@@ -1,5 +1,6 @@
 // cp.async: each thread copies up to 16 bytes from global to shared memory.
 #include "isa/issue.h"
+#include "machine/warp_access.h"
 
 namespace sim {
 namespace {
@@ -8,36 +9,57 @@ namespace {
 class Copy : public AsyncOp {
  public:
   Copy(Warp& warp, const Inst& inst, Mask lanes) : AsyncOp(warp, lanes, inst) {
-    uint32_t size = inst.mode;
+    const uint32_t size = inst.mode;
     const Operand& limit = inst.ops[2];
-    for (int lane : Lanes(lanes)) {
-      Part& part = parts_[lane];
-      part.size = limit.bits > 1 ? warp.Get(limit, lane) : warp.Pred(limit) & Bit(lane) ? 0 : size;
-      if (part.size > size) {
+    const uint32_t* limits = warp.U32(limit);
+    const auto lanes_that_read = [&](uint32_t bytes) {
+      if (limit.bits == 1) return bytes ? ~warp.Pred(limit) : warp.Pred(limit);
+      return LanesWhere([&](int lane) { return limits[lane] == bytes; });
+    };
+    const Mask full = lanes & lanes_that_read(size), empty = lanes & lanes_that_read(0);
+    parts_.reserve(2);
+    for (Mask rest = lanes; rest;) rest &= ~Add(rest, Space::kShared, inst.ops[0], size);
+    for (Mask rest = full; rest;) rest &= ~Add(rest, Space::kGlobal, inst.ops[1], size);
+    for (int lane : Lanes(lanes & ~full & ~empty)) {
+      const uint32_t bytes = limits[lane];
+      if (bytes > size) {
         Fail(agent(lane), "out-of-bounds",
-             Str("the source size, ", part.size, ", is more than the ", size, " bytes copied"));
+             Str("the source size, ", bytes, ", is more than the ", size, " bytes copied"));
       }
-      part.to = Resolve(agent(lane), Space::kShared, warp.Address(inst.ops[0], lane), size, size);
-      if (part.size == 0) continue;
-      uint64_t source = warp.Address(inst.ops[1], lane);
-      part.from = Resolve(agent(lane), Space::kGlobal, source, part.size, size);
+      Add(Bit(lane), Space::kGlobal, inst.ops[1], bytes);
     }
   }
 
   void Complete() override {
-    for (int lane : Lanes(lanes)) {
-      const Part& part = parts_[lane];
-      uint8_t bytes[kChunk] = {};
-      if (part.size) Read(agent(lane), part.from, bytes, part.size);
-      Write(agent(lane), part.to, bytes, inst.mode);
+    uint8_t rows[kWarpSize * kChunk] = {};
+    // A lane that reads fewer bytes still puts them at the start of its whole row.
+    for (const Part& part : parts_) {
+      const int lane = FirstLane(part.where.spread.lanes);
+      if (part.is_source)
+        Read(agent(lane), part.where, rows + lane * (inst.mode - part.size), part.size);
+    }
+    for (const Part& part : parts_) {
+      if (!part.is_source)
+        Write(agent(FirstLane(part.where.spread.lanes)), part.where, rows, part.size);
     }
   }
 
  private:
   struct Part {
-    Ref from, to;
+    WarpRef where;
     uint32_t size;
-  } parts_[kWarpSize];
+    bool is_source;
+  };
+
+  // Returns the lanes of the new part.
+  Mask Add(Mask rest, Space space, const Operand& address, uint32_t size) {
+    Part& part = parts_.emplace_back(Part{{}, size, space == Space::kGlobal});
+    ResolveLanes(agent(FirstLane(rest)), rest, space, address, size, inst.mode,
+                 part.is_source ? AccessKind::kRead : AccessKind::kWrite, part.where);
+    return part.where.spread.lanes;
+  }
+
+  std::vector<Part> parts_;
 };
 
 void DecodeCopy(Decoder& d) {

@@ -1,5 +1,9 @@
 // ld, ldu and st, and the instructions that only advise the caches.
+#include <algorithm>
+
 #include "isa/transfer.h"
+#include "machine/warp_access.h"
+#include "program/kernel.h"
 
 namespace sim {
 namespace {
@@ -7,40 +11,91 @@ namespace {
 using enum Type;
 using Fit = Decoder::Fit;
 
-// The operands of ld are the elements, then the address.
+// Each lane's `kCount` elements, as they lie in memory.
 template <class T, size_t kCount>
-void LoadElements(Warp& warp, const Inst& inst, Mask lanes) {
-  using Vector = std::array<T, kCount>;
-  const Operand address = inst.ops[kCount];
-  // A named kernel parameter is the same for every lane and cannot change, so it is read once.
-  const bool uniform = inst.space == Space::kParam && address.bank == Operand::kConstants;
-  Vector elements{};
-  for (int lane : Lanes(lanes)) {
-    if (!uniform || lane == FirstLane(lanes)) {
-      elements =
-          Read<Vector>({warp, lane, inst}, inst.space, warp.Address(address, lane), inst.order);
+struct Elements {
+  alignas(32) T values[kWarpSize * kCount];
+
+  // The operands of ld are the elements, then the address. A register may be wider than `T`.
+  static void Load(Warp& warp, const Inst& inst, Mask lanes) {
+    Elements loaded;
+    ReadLanes(warp, inst, lanes, inst.ops[kCount], loaded.values, kCount * sizeof(T));
+    if (lanes == kAllLanes && FillRows(inst.ops.data())) {
+      Word* rows[kCount];
+      for (size_t i = 0; i < kCount; ++i) rows[i] = warp.Row<Word>(inst.ops[i]);
+      alignas(32) Word columns[kCount][kWarpSize];
+      for (int lane = 0; lane < kWarpSize; ++lane) {
+#pragma GCC unroll 8
+        for (size_t i = 0; i < kCount; ++i) columns[i][lane] = loaded.values[lane * kCount + i];
+      }
+      asm("" : "+m"(columns));  // As in `RunRows`.
+      for (size_t i = 0; i < kCount; ++i) CopyRow(rows[i], columns[i]);
+      return;
     }
-    for (size_t i = 0; i < kCount; ++i) SetWide(warp, inst.ops[i], lane, elements[i]);
+#pragma GCC unroll 1
+    for (size_t i = 0; i < kCount; ++i) {
+      const Operand to = inst.ops[i];
+      for (int lane : Lanes(lanes)) SetWide(warp, to, lane, loaded.values[lane * kCount + i]);
+    }
+  }
+
+  // The operands of st are the address, then the elements.
+  static void Store(Warp& warp, const Inst& inst, Mask lanes) {
+    Elements stored;
+    if (FillRows(&inst.ops[1]) && !std::has_single_bit(lanes)) {
+      const Word* rows[kCount];
+      for (size_t i = 0; i < kCount; ++i) rows[i] = warp.Row<Word>(inst.ops[1 + i]);
+      for (int lane = 0; lane < kWarpSize; ++lane) {
+#pragma GCC unroll 8
+        for (size_t i = 0; i < kCount; ++i) stored.values[lane * kCount + i] = T(rows[i][lane]);
+      }
+    } else {
+#pragma GCC unroll 1
+      for (size_t i = 0; i < kCount; ++i) {
+        const Operand from = inst.ops[1 + i];
+        for (int lane : Lanes(lanes))
+          stored.values[lane * kCount + i] = T(GetWide(warp, from, lane));
+      }
+    }
+    WriteLanes(warp, inst, lanes, inst.ops[0], stored.values, kCount * sizeof(T));
+  }
+
+ private:
+  using Word = detail::WordOf<T>;
+
+  // Whether the operands are rows of `Word`, which can move whole.
+  static bool FillRows(const Operand* ops) {
+    return sizeof(T) <= 8 && std::all_of(ops, ops + kCount, [](const Operand& op) {
+             return RowBytes(op.bits) == sizeof(Word) * kWarpSize;
+           });
+  }
+};
+
+// `make(Elements<T, count>{})`. No vector has more than 32 bytes.
+template <class T, size_t kCount = 1, class Make>
+Handler ForCount(uint32_t count, Make make) {
+  if constexpr (kCount < 8 && kCount * sizeof(T) < 32) {
+    if (count > kCount) return ForCount<T, 2 * kCount>(count, make);
+  }
+  return make(std::type_identity<Elements<T, kCount>>{});
+}
+
+// The same for the size of the instruction's type. Its mode is the count.
+template <class Make>
+Handler ForElements(const Inst& inst, Make make) {
+  switch (Bytes(inst.type)) {
+      // clang-format off
+    case 1:  return ForCount<uint8_t>(inst.mode, make);
+    case 2:  return ForCount<uint16_t>(inst.mode, make);
+    case 4:  return ForCount<uint32_t>(inst.mode, make);
+    case 8:  return ForCount<uint64_t>(inst.mode, make);
+    default: return ForCount<UInt128>(inst.mode, make);
+      // clang-format on
   }
 }
 
-// The operands of st are the address, then the elements.
-template <class T, size_t kCount>
-void StoreElements(Warp& warp, const Inst& inst, Mask lanes) {
-  for (int lane : Lanes(lanes)) {
-    std::array<T, kCount> elements;
-    for (size_t i = 0; i < kCount; ++i) elements[i] = T(GetWide(warp, inst.ops[1 + i], lane));
-    Write({warp, lane, inst}, inst.space, warp.Address(inst.ops[0], lane), elements, inst.order);
-  }
-}
-
-// By the logarithm of the number of elements, which is the instruction's mode.
-template <class T>
-constexpr Handler kLoads[] = {LoadElements<T, 1>, LoadElements<T, 2>, LoadElements<T, 4>,
-                              LoadElements<T, 8>};
-template <class T>
-constexpr Handler kStores[] = {StoreElements<T, 1>, StoreElements<T, 2>, StoreElements<T, 4>,
-                               StoreElements<T, 8>};
+constexpr auto kLoad = []<class E>(std::type_identity<E>) { return Vectorized<E::Load>(); };
+constexpr auto kStore = []<class E>(std::type_identity<E>) { return Vectorized<E::Store>(); };
 
 // Takes the state space, the vector size and the type.
 void TakeShape(Decoder& d) {
@@ -73,12 +128,10 @@ void TakeLoadOperands(Decoder& d) {
   d.inst.traits.polls = d.inst.order.sem != Sem::kWeak;
   d.DstVector(type, d.inst.mode, Fit::kWider);
   d.Address();
-  constexpr const Handler* kBySize[] = {kLoads<uint8_t>, kLoads<uint16_t>, kLoads<uint32_t>,
-                                        kLoads<uint64_t>, kLoads<UInt128>};
-  constexpr const Handler* kSigned[] = {kLoads<int8_t>, kLoads<int16_t>, kLoads<int32_t>,
-                                        kLoads<uint64_t>};
-  const int size = std::countr_zero(Bytes(type));
-  d.inst.exec = (IsSigned(type) ? kSigned[size] : kBySize[size])[std::countr_zero(d.inst.mode)];
+  d.inst.exec = type == kS8    ? ForCount<int8_t>(d.inst.mode, kLoad)
+                : type == kS16 ? ForCount<int16_t>(d.inst.mode, kLoad)
+                : type == kS32 ? ForCount<int32_t>(d.inst.mode, kLoad)
+                               : ForElements(d.inst, kLoad);
 }
 
 void DecodeLd(Decoder& d) {
@@ -104,9 +157,7 @@ void DecodeSt(Decoder& d) {
   d.Address();
   d.SrcVector(d.inst.type, d.inst.mode, Fit::kWider);
   TakeCacheHint(d);
-  constexpr const Handler* kBySize[] = {kStores<uint8_t>, kStores<uint16_t>, kStores<uint32_t>,
-                                        kStores<uint64_t>, kStores<UInt128>};
-  d.inst.exec = kBySize[std::countr_zero(Bytes(d.inst.type))][std::countr_zero(d.inst.mode)];
+  d.inst.exec = ForElements(d.inst, kStore);
 }
 
 // Advice about an address changes no result and faults on no address.

@@ -8,181 +8,263 @@
 #include <memory>
 
 #include "base/numeric.h"
+#include "base/simd.h"
 #include "isa/matrix/mma_math.h"
 #include "program/decoder.h"
 
 namespace sim {
 namespace {
 
-constexpr int kMaxTerms = 32;
-constexpr uint32_t kExponentField = 0x7F800000;
+// Exponents are 16-bit numbers. A factor's has a bias of 256, so a term's has twice that, and a
+// zero factor's makes that of any product negative.
+constexpr int32_t kFactorBias = 256, kTermBias = 2 * kFactorBias, kZeroFactor = -8192;
+constexpr int32_t kFloatBias = 127;
 
-// Where every factor is zero or within 2^±48, and the accumulator is zero or at least 2^-96, floats
-// hold the products and their scales exactly, and the sum is neither subnormal nor infinite.
-constexpr float kLeastFactor = 0x1p-48f, kGreatestFactor = 0x1p48f, kLeastTerm = 0x1p-96f;
+// Where the largest term's exponent is in this range, floats hold each product that counts and its
+// scale exactly, and the sum is neither subnormal nor infinite.
+constexpr int32_t kLeastExponent = kTermBias - 96, kGreatestExponent = kTermBias + 98;
 
-float PowerOfTwo(int exponent) { return std::bit_cast<float>(uint32_t(exponent + 127) << 23); }
+// What `Panel::MultiplyAdd` works on.
+struct Product {
+  const Arithmetic& f;
+  const Factor& a;
+  const float* b;
+  const uint32_t* b_exponents;
+  int k, n;     // Of B.
+  bool finite;  // Whether all of B is.
 
-// The power of two by which each value is aligned: zero for zero, and infinity if it is not finite.
-// Returns whether all but the zeros lie between `low` and `high`.
-[[gnu::always_inline]] inline bool FindPowers(const float* __restrict values, int count,
-                                              int min_exponent, float low, float high,
-                                              float* __restrict powers) {
-  const int32_t least = std::bit_cast<int32_t>(PowerOfTwo(min_exponent));
-  const int32_t from = std::bit_cast<int32_t>(low), to = std::bit_cast<int32_t>(high);
-  int32_t outside = 0;
-  for (int i = 0; i < count; ++i) {
-    const int32_t bits = Load<int32_t>(values + i), nonzero = -((bits & INT32_MAX) != 0);
-    const int32_t power = std::max<int32_t>(bits & kExponentField, least);
-    outside |= nonzero & ((power < from) | (power > to));
-    Store(powers + i, power & nonzero);
+  const float* RowOfB(int row, int term) const {
+    return b + n * (a.rows_of_b ? a.rows_of_b[row * Factor::kPitch + term] : term);
   }
-  return !outside;
-}
-
-// One row of A, and the rows of B that it multiplies.
-struct Terms {
-  int k, n;
-  const float* a;
-  const float* const* b;
-  float a_powers[kMaxTerms];
-  float c[Panel::kMaxN], c_powers[Panel::kMaxN];
 };
 
-// The bits of a double's fraction that an f32 result drops.
-uint64_t DroppedBits(const Arithmetic& f) { return LowBits(52 - std::min(f.fraction_bits, 23)); }
+// The bits of an f32 result that the arithmetic keeps.
+uint32_t KeptBits(const Arithmetic& f) { return ~LowBits(23 - std::min(f.fraction_bits, 23)); }
 
-// Column `j`, for any operands.
-uint32_t GeneralSum(const Arithmetic& f, const Terms& t, int j) {
-  double plain = t.c[j], largest = std::max<double>(t.c_powers[j], 0x1p-133);
-  for (int i = 0; i < t.k; ++i) {
-    plain += double{t.a[i]} * t.b[i][j];
-    largest = std::max(largest, double{t.a_powers[i]} * t.b[i][t.n + j]);
+// The power of two by which `value` is aligned, or zero for zero.
+double AlignmentOf(float value, const Element& element) {
+  const int exponent = int(std::bit_cast<uint32_t>(value) >> 23 & 0xFF) - kFloatBias;
+  const uint64_t biased = std::max(exponent, element.min_exponent) + 1023;
+  return value == 0 ? 0 : std::bit_cast<double>(biased << 52);
+}
+
+// The definition: one element of the result, for any operands. `c` is the accumulator.
+[[gnu::noinline]] uint32_t ExactSum(const Product& p, int row, int column, float c) {
+  const Arithmetic& f = p.f;
+  const float* a = p.a.values + row * p.a.k;
+  double plain = c, largest = std::max(AlignmentOf(c, f.d), 0x1p-133);
+  for (int i = 0; i < p.a.k; ++i) {
+    const float b = p.RowOfB(row, i)[column];
+    plain += double{a[i]} * b;
+    largest = std::max(largest, AlignmentOf(a[i], f.a) * AlignmentOf(b, f.b));
   }
   if (!std::isfinite(plain)) return EncodeFloat(f.d.type, plain);
-  const double scale = PowerOfTwo(f.fraction_bits) / largest;
-  auto total = static_cast<int64_t>(t.c[j] * scale);
-  for (int i = 0; i < t.k; ++i) total += static_cast<int64_t>(scale * t.a[i] * t.b[i][j]);
+  const double scale = (int64_t{1} << f.fraction_bits) / largest;
+  auto total = static_cast<int64_t>(c * scale);
+  for (int i = 0; i < p.a.k; ++i)
+    total += static_cast<int64_t>(scale * a[i] * p.RowOfB(row, i)[column]);
   const uint32_t sum = RoundSum(f.d.type, total / scale);
-  return f.d.type == Type::kF32 ? sum & ~(DroppedBits(f) >> 29) : sum;
+  return f.d.type == Type::kF32 ? sum & KeptBits(f) : sum;
 }
 
-using Floats = float __attribute__((vector_size(32), aligned(4), may_alias));
-using Ints = int32_t __attribute__((vector_size(32), aligned(4), may_alias));
+// The exponent of a factor. Raises `highest` to its magnitude's bits.
+[[gnu::always_inline]] inline uint16_t ExponentOf(float value, int min_exponent, int32_t& highest) {
+  const int32_t magnitude = std::bit_cast<int32_t>(value) & INT32_MAX;
+  highest = std::max(highest, magnitude);
+  const int32_t exponent = std::max((magnitude >> 23) - kFloatBias, min_exponent) + kFactorBias;
+  return magnitude ? exponent : kZeroFactor;
+}
 
-// The aligned terms of each column, in sums of eight, which an int32 holds.
-struct PartialSums {
-  float units[Panel::kMaxN];  // The weight of their last bit.
-  int32_t sums[kMaxTerms / 8][Panel::kMaxN];
+constexpr int32_t kInfinityBits = 0x7F800000;
+
+// Returns whether all of B is finite.
+[[gnu::always_inline]] inline bool FindExponents(const float* __restrict b, int k, int n,
+                                                 int min_exponent, uint32_t* __restrict exponents) {
+  int32_t highest = 0;
+  for (int i = 0; i < k; i += 2, b += 2 * n, exponents += n) {
+    for (int j = 0; j < n; ++j) {
+      exponents[j] = ExponentOf(b[j], min_exponent, highest) |
+                     uint32_t{ExponentOf(b[n + j], min_exponent, highest)} << 16;
+    }
+  }
+  return highest < kInfinityBits;
+}
+
+// One row of A, with an element for every row of B, and the rest of what `SumColumns` needs.
+struct Row {
+  const float *a, *b;
+  const uint16_t* a_exponents;
+  const uint32_t* b_exponents;
+  int k, n;
+  int32_t fraction_bits, kept_bits;
 };
 
-// Columns `first` onward, as many as `kVectors` hold.
-template <int kVectors>
-[[gnu::always_inline]] inline void AlignAndAdd(const Terms& t, int fraction_bits, int first,
-                                               PartialSums& out) {
-  auto at = [&](const float* row) { return reinterpret_cast<const Floats*>(row + first); };
-  Ints largest[kVectors], total[kVectors];  // Powers of two compare as their bits do.
+// What `ExactSum` gives for the columns from `first` on, as many as `kVectors` hold. `c` is both
+// accumulator and result. For f16 the result is a float that is rounded to odd, which leaves the
+// rounding to f16 correct. Returns false, and changes nothing, if a column is out of range.
+//
+// Conditions are kept in sign bits, since compilers lower comparisons of wide vectors poorly.
+template <int kBytes, int kVectors, bool kToHalf>
+[[gnu::always_inline]] inline bool SumColumns(const Row& row, int first, void* c) {
+  using Floats = typename Vectors<kBytes>::Floats;
+  using Ints = typename Vectors<kBytes>::Ints;
+  using Words = typename Vectors<kBytes>::Words;
+  using Shorts = typename Vectors<kBytes>::Shorts;
+  Floats* const sums = reinterpret_cast<Floats*>(static_cast<float*>(c) + first);
+  const int k = row.k, n = row.n;
+
+  Shorts largest[kVectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    const Ints magnitude = Ints(sums[v]) & INT32_MAX,
+               least = Ints{} + (kFloatBias + kHalf.min_exponent);
+    Ints exponent = magnitude >> 23;
+    if constexpr (kToHalf) exponent = exponent > least ? exponent : least;
+    largest[v] = Shorts((exponent + (kTermBias - kFloatBias)) & (-magnitude >> 31));
+  }
+  const uint32_t* b_exponents = row.b_exponents + first;
+  for (int i = 0; i < k; i += 2, b_exponents += n) {
+    const Shorts pair = Shorts(Words{} + Load<uint32_t>(row.a_exponents + i));
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      const Shorts term = pair + reinterpret_cast<const Shorts*>(b_exponents)[v], most = largest[v];
+      largest[v] = most > term ? most : term;
+    }
+  }
+
+  Ints bad = {};
   Floats scale[kVectors];
-  auto raise = [](Ints& most, const Ints& bits) { most = most > bits ? most : bits; };
+  Words total[kVectors] = {}, part[kVectors];
 #pragma GCC unroll 4
   for (int v = 0; v < kVectors; ++v) {
-    largest[v] = Ints{} + std::bit_cast<int32_t>(kLeastTerm);
-    raise(largest[v], Ints(at(t.c_powers)[v]));
+    const Shorts even = Shorts(Ints(largest[v]) & 0xFFFF), odd = Shorts(Words(largest[v]) >> 16);
+    const Shorts any = even > odd ? even : odd, least = Shorts(Ints{} + kLeastExponent);
+    const Ints exponent = Ints(any);  // Zero if all terms are.
+    bad |= (kGreatestExponent - exponent) | ((exponent - kLeastExponent) & -exponent);
+    scale[v] =
+        Floats(Words((kTermBias + kFloatBias + row.fraction_bits) - Ints(any > least ? any : least))
+               << 23);
+    part[v] = Words(__builtin_convertvector(sums[v] * scale[v], Ints));
   }
-  for (int i = 0; i < t.k; ++i) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) raise(largest[v], Ints(t.a_powers[i] * at(t.b[i] + t.n)[v]));
-  }
-#pragma GCC unroll 4
-  for (int v = 0; v < kVectors; ++v) {
-    const Ints unit = largest[v] - (fraction_bits << 23);
-    reinterpret_cast<Ints*>(out.units + first)[v] = unit;
-    scale[v] = Floats((254 << 23) - unit);
-    total[v] = __builtin_convertvector(at(t.c)[v] * scale[v], Ints);
-  }
-  for (int part = 0; part * 8 < t.k; ++part) {
-    for (int i = part * 8; i < std::min(part * 8 + 8, t.k); ++i) {
+  // An int32 holds the accumulator and eight aligned terms, and seldom fails to hold them all.
+  const float* b = row.b + first;
+  for (int i = 0; i < k;) {
+    const bool is_first = i == 0;
+    for (const int end = std::min(i + 8, k); i < end; ++i, b += n) {
+      const float a = row.a[i];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
-        total[v] += __builtin_convertvector(t.a[i] * at(t.b[i])[v] * scale[v], Ints);
+        part[v] += Words(
+            __builtin_convertvector(a * reinterpret_cast<const Floats*>(b)[v] * scale[v], Ints));
       }
     }
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      reinterpret_cast<Ints*>(out.sums[part] + first)[v] = total[v];
-      total[v] = Ints{};
+      if (is_first) {
+        total[v] = part[v];
+      } else {
+        const Words sum = total[v] + part[v];
+        bad |= Ints((total[v] ^ sum) & (part[v] ^ sum));
+        total[v] = sum;
+      }
+      part[v] = Words{};
     }
   }
+
+  Floats results[kVectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    const Words sign = Words(Ints(total[v]) >> 31), magnitude = (total[v] ^ sign) - sign;
+    bad |= Ints(magnitude);
+    // With the first bit that a float drops cleared, rounding to nearest truncates.
+    Words bits = Words(__builtin_convertvector(Ints(magnitude & ~(magnitude >> 24)), Floats));
+    if constexpr (kToHalf) {
+      bits |= (Words(__builtin_convertvector(Floats(bits), Ints)) - magnitude) >> 31;
+    } else {
+      bits &= uint32_t(row.kept_bits);
+    }
+    const Floats unit = Floats((2u * kFloatBias << 23) - Words(scale[v]));
+    results[v] = Floats(bits | sign << 31) * unit;
+  }
+  uint64_t pairs[kBytes / 8], any = 0;
+  std::memcpy(pairs, &bad, kBytes);
+  for (uint64_t pair : pairs) any |= pair;
+  if (any & 0x8000000080000000) return false;
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) sums[v] = results[v];
+  return true;
 }
 
-// What `GeneralSum` gives for every column, where the operands are moderate.
-[[gnu::always_inline]] inline void ModerateSums(const Arithmetic& f, const Terms& t,
-                                                uint32_t* __restrict d) {
-  PartialSums partial;
-  const int n = t.n;
-  int first = 0;
-  for (; first + 32 <= n; first += 32) AlignAndAdd<4>(t, f.fraction_bits, first, partial);
-  for (; first < n; first += 8) AlignAndAdd<1>(t, f.fraction_bits, first, partial);
-  double totals[Panel::kMaxN];
-  for (int j = 0; j < n; ++j) totals[j] = partial.sums[0][j];
-  for (int part = 1; part * 8 < t.k; ++part) {
-    for (int j = 0; j < n; ++j) totals[j] += partial.sums[part][j];
+// Sums the columns from `first` on, in as many whole blocks as there are. Returns where they end.
+template <int kBytes, int kVectors, bool kToHalf>
+[[gnu::always_inline]] inline int SumBlocks(const Product& p, const Row* terms, int row, int first,
+                                            uint32_t* c) {
+  constexpr int kColumns = kVectors * Vectors<kBytes>::kLanes;
+  for (; first + kColumns <= p.n; first += kColumns) {
+    if (terms && SumColumns<kBytes, kVectors, kToHalf>(*terms, first, c)) continue;
+#pragma GCC unroll 1
+    for (int j = first; j < first + kColumns; ++j) {
+      const uint32_t sum = ExactSum(p, row, j, std::bit_cast<float>(c[j]));
+      c[j] = kToHalf ? std::bit_cast<uint32_t>(F16ToFloat(sum)) : sum;
+    }
   }
-  auto result = [&](uint64_t bits, int j) {
-    return static_cast<float>(std::bit_cast<double>(bits)) * partial.units[j];
-  };
-  if (f.d.type == Type::kF32) {
-    const uint64_t kept = ~DroppedBits(f);
-    for (int j = 0; j < n; ++j) Store(d + j, result(Load<uint64_t>(totals + j) & kept, j));
-    return;
+  return first;
+}
+
+template <int kBytes, bool kToHalf>
+[[gnu::always_inline]] inline void FloatSums(const Product& p, uint32_t* d) {
+  const int m = p.a.m, k = p.a.rows_of_b ? p.k : p.a.k, n = p.n;
+  // A zero factor adds no term, so an A that skips rows of B is filled out with zeros.
+  float filled[Factor::kMaxM * Panel::kMaxFloatK];
+  const float* a = p.a.rows_of_b ? filled : p.a.values;
+  if (p.a.rows_of_b) {
+    std::fill_n(filled, m * k, 0);
+    for (int row = 0; row < m; ++row) {
+      for (int i = 0; i < p.a.k; ++i) {
+        filled[row * k + p.a.rows_of_b[row * Factor::kPitch + i]] = p.a.values[row * p.a.k + i];
+      }
+    }
   }
-  // Rounding to odd first leaves the rounding to f16 correct.
-  constexpr uint64_t kDropped = LowBits(29);
-  for (int j = 0; j < n; ++j) {
-    const uint64_t bits = Load<uint64_t>(totals + j);
-    const uint32_t half =
-        FloatToF16(result((bits | ((bits & kDropped) + kDropped)) & ~kDropped, j));
-    d[j] = half == 0x8000 ? 0 : half;
+  uint16_t exponents[Factor::kMaxM * Panel::kMaxFloatK];
+  int32_t highest = 0;
+  for (int i = 0, least = p.f.a.min_exponent; i < m * k; ++i)
+    exponents[i] = ExponentOf(a[i], least, highest);
+  const bool finite = p.finite && highest < kInfinityBits;
+
+  for (int i = 0; kToHalf && i < m * n; ++i) d[i] = std::bit_cast<uint32_t>(F16ToFloat(d[i]));
+  Row terms{a, p.b, exponents, p.b_exponents, k, n, p.f.fraction_bits, int32_t(KeptBits(p.f))};
+  for (int row = 0; row < m; ++row, terms.a += k, terms.a_exponents += k) {
+    const Row* usable = finite ? &terms : nullptr;
+    const int first = SumBlocks<kBytes, 4, kToHalf>(p, usable, row, 0, d + row * n);
+    SumBlocks<std::min(kBytes, 32), 1, kToHalf>(p, usable, row, first, d + row * n);
+  }
+  for (int i = 0; kToHalf && i < m * n; ++i) {
+    const uint32_t half = FloatToF16(std::bit_cast<float>(d[i]));
+    d[i] = half == 0x8000 ? 0 : half;
   }
 }
 
-SIM_VECTORIZED void FloatSums(const Arithmetic& f, const float* a, const float* const* b,
-                              bool moderate, int k, int n, uint32_t* __restrict d) {
-  Terms t;
-  t.k = k, t.n = n, t.a = a, t.b = b;
-  if (f.d.type == Type::kF16) {
-    for (int j = 0; j < n; ++j) t.c[j] = F16ToFloat(d[j]);
-  } else {
-    std::memcpy(t.c, d, n * sizeof(float));
-  }
-  moderate &= FindPowers(a, k, f.a.min_exponent, kLeastFactor, kGreatestFactor, t.a_powers);
-  moderate &= FindPowers(t.c, n, f.d.min_exponent, kLeastTerm, 0x1p127f, t.c_powers);
-  if (moderate) return ModerateSums(f, t, d);
-  for (int j = 0; j < n; ++j) d[j] = GeneralSum(f, t, j);
+template <bool kToHalf>
+auto FloatSumsForHost() {
+  return Vectorized<FloatSums<16, kToHalf>, FloatSums<32, kToHalf>, FloatSums<64, kToHalf>>();
 }
 
 // A sum of integer products stays below 2^24, so floats are exact.
-void IntegerSums(const Arithmetic& f, const float* a, const float* const* b, int k, int n,
-                 uint32_t* d) {
+void IntegerSums(const Product& p, int row, uint32_t* d) {
+  const int k = p.a.k;
+  const float *a = p.a.values + row * k, *b[Panel::kMaxK];
+  for (int i = 0; i < k; ++i) b[i] = p.RowOfB(row, i);
   float sums[Panel::kMaxN], weights[Panel::kMaxK];
   int64_t ones = 0;
-  if (f.exclusive_or) {  // a ^ b is a + (1 - 2a) * b.
+  if (p.f.exclusive_or) {  // a ^ b is a + (1 - 2a) * b.
     for (int i = 0; i < k; ++i) ones += a[i], weights[i] = 1 - 2 * a[i];
     a = weights;
   }
-  RowProduct(a, b, k, n, sums);
-  for (int j = 0; j < n; ++j) {
-    const int64_t total = static_cast<int64_t>(sums[j]) + ones + SignExtend(d[j], 32);
-    d[j] = f.saturate ? std::clamp<int64_t>(total, INT32_MIN, INT32_MAX) : total;
+  RowProduct(a, b, k, p.n, sums);
+  for (int j = 0, n = p.n; j < n; ++j) {
+    const int64_t total = static_cast<int32_t>(sums[j]) + ones + SignExtend(d[j], 32);
+    d[j] = p.f.saturate ? std::clamp<int64_t>(total, INT32_MIN, INT32_MAX) : total;
   }
-}
-
-SIM_VECTORIZED bool FindPowersOfRows(float* rows, int k, int n, int min_exponent) {
-  bool moderate = true;
-  for (float* row = rows; row < rows + 2 * k * n; row += 2 * n) {
-    moderate &= FindPowers(row, n, min_exponent, kLeastFactor, kGreatestFactor, row + n);
-  }
-  return moderate;
 }
 
 }  // namespace
@@ -221,21 +303,19 @@ Panel& Panel::Scratch() {
 }
 
 void Panel::Fill(const Element& element, const float* values, int k, int n, bool rows_of_n) {
-  n_ = n;
-  if (rows_of_n) {
-    for (int i = 0; i < k; ++i) std::copy_n(values + i * n, n, rows_ + 2 * i * n);
-  } else {
-    Transpose(values, n, k, rows_, 2 * n);
-  }
-  if (IsFloat(element.type)) moderate_ = FindPowersOfRows(rows_, k, n, element.min_exponent);
+  k_ = k, n_ = n;
+  if (!rows_of_n) Transpose(values, n, k, transposed_, n);
+  values_ = rows_of_n ? values : transposed_;
+  if (!IsFloat(element.type)) return;
+  finite_ = Vectorized<FindExponents, FindExponents, FindExponents>()(
+      values_, k, n, element.min_exponent, exponents_);
 }
 
-void Panel::MultiplyAdd(const Arithmetic& arithmetic, const float* a, const uint8_t* rows, int k,
-                        uint32_t* d) const {
-  const float* b[kMaxK];
-  for (int i = 0; i < k; ++i) b[i] = rows_ + 2 * n_ * (rows ? rows[i] : i);
-  if (arithmetic.d.type == Type::kS32) return IntegerSums(arithmetic, a, b, k, n_, d);
-  FloatSums(arithmetic, a, b, moderate_, k, n_, d);
+void Panel::MultiplyAdd(const Arithmetic& arithmetic, const Factor& a, uint32_t* d) const {
+  const Product product{arithmetic, a, values_, exponents_, k_, n_, finite_};
+  if (arithmetic.d.type == Type::kF32) return FloatSumsForHost<false>()(product, d);
+  if (arithmetic.d.type == Type::kF16) return FloatSumsForHost<true>()(product, d);
+  for (int row = 0; row < a.m; ++row) IntegerSums(product, row, d + row * n_);
 }
 
 }  // namespace sim

@@ -39,27 +39,39 @@ struct Arithmetic {
 // Truncates a sum to f32, or rounds it to f16. It may overflow, and a zero has no sign.
 uint32_t RoundSum(Type type, double sum);
 
+// A, as `m` rows of `k`.
+struct Factor {
+  static constexpr int kMaxM = 16, kPitch = 64;
+
+  const float* values;
+  int m, k;
+  // For each element, the row of B that it multiplies, in rows of `kPitch`. Null for the first `k`.
+  const uint8_t* rows_of_b = nullptr;
+};
+
 // B, as K rows of N.
 class Panel {
  public:
   static constexpr int kMaxK = 256, kMaxN = 256;
+  static constexpr int kMaxFloatK = 128;
 
   // The one that this thread reuses.
   static Panel& Scratch();
 
-  // `values` has `k` rows of `n`, or else `n` rows of `k`. `n` is a multiple of 8.
+  // `values` has `k` rows of `n`, or else `n` rows of `k`, and must last while the panel is used.
+  // `n` is a multiple of 8.
   void Fill(const Element& element, const float* values, int k, int n, bool rows_of_n);
 
-  // Adds `a[0] * B[rows[0]] + a[1] * B[rows[1]] + ...` to the N elements of `d`, one in each word.
-  // `rows` is null for the first `k`.
-  void MultiplyAdd(const Arithmetic& arithmetic, const float* a, const uint8_t* rows, int k,
-                   uint32_t* d) const;
+  // Adds A times B to `d`, which has M rows of N words with one element in each.
+  void MultiplyAdd(const Arithmetic& arithmetic, const Factor& a, uint32_t* d) const;
 
  private:
-  int n_ = 0;
-  bool moderate_ = false;
-  // Each row has its N values, then the power of two by which each is aligned.
-  alignas(64) float rows_[kMaxK * 2 * kMaxN];
+  int k_ = 0, n_ = 0;
+  bool finite_ = false;
+  const float* values_ = nullptr;
+  alignas(64) float transposed_[kMaxK * kMaxN];
+  // Of floats. Each word has the exponents of one column in two successive rows.
+  alignas(64) uint32_t exponents_[kMaxFloatK / 2 * kMaxN];
 };
 
 }  // namespace sim

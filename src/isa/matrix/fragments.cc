@@ -2,13 +2,16 @@
 
 #include <algorithm>
 
+#include "base/simd.h"
 #include "machine/report.h"
 #include "program/decoder.h"
 
 namespace sim {
 namespace {
 
-using Quad = uint32_t __attribute__((vector_size(16), aligned(4), may_alias));
+Quad* QuadsOf(const Warp& warp, const Operand& reg) {
+  return reinterpret_cast<Quad*>(warp.U32(reg));
+}
 
 // Each 4-bit code of the metadata picks two of four places. A tf32 element fills two places, and a
 // place holds two 4-bit elements.
@@ -42,13 +45,13 @@ void GatherAccumulators(const Warp& warp, const Operand* regs, const Element& el
   const bool halves = element.bits == 16;
   for (int column = 0; column < n; column += 8) {
     for (int first = 0; first < rows; first += 8, regs += halves ? 1 : 2) {
-      const Quad *evens = warp.Row<Quad>(regs[0]), *odds = warp.Row<Quad>(regs[!halves]);
+      const Quad *evens = QuadsOf(warp, regs[0]), *odds = QuadsOf(warp, regs[!halves]);
       for (int row = 0; row < 8; ++row) {
         const Quad even = halves ? evens[row] & 0xFFFF : evens[row];
         const Quad odd = halves ? odds[row] >> 16 : odds[row];
         Quad* cells = reinterpret_cast<Quad*>(to + (first + row) * n + column);
-        cells[0] = __builtin_shufflevector(even, odd, 0, 4, 1, 5);
-        cells[1] = __builtin_shufflevector(even, odd, 2, 6, 3, 7);
+        cells[0] = Pick<0, 4, 1, 5>(even, odd);
+        cells[1] = Pick<2, 6, 3, 7>(even, odd);
       }
     }
   }
@@ -59,11 +62,11 @@ void ScatterAccumulators(const Warp& warp, const Operand* regs, const Element& e
   const bool halves = element.bits == 16;
   for (int column = 0; column < n; column += 8) {
     for (int first = 0; first < rows; first += 8, regs += halves ? 1 : 2) {
-      Quad *evens = warp.Row<Quad>(regs[0]), *odds = warp.Row<Quad>(regs[!halves]);
+      Quad *evens = QuadsOf(warp, regs[0]), *odds = QuadsOf(warp, regs[!halves]);
       for (int row = 0; row < 8; ++row) {
         const Quad* cells = reinterpret_cast<const Quad*>(from + (first + row) * n + column);
-        const Quad even = __builtin_shufflevector(cells[0], cells[1], 0, 2, 4, 6);
-        const Quad odd = __builtin_shufflevector(cells[0], cells[1], 1, 3, 5, 7);
+        const Quad even = Pick<0, 2, 4, 6>(cells[0], cells[1]);
+        const Quad odd = Pick<1, 3, 5, 7>(cells[0], cells[1]);
         evens[row] = even;
         odds[row] = halves ? even | odd << 16 : odd;
       }

@@ -25,7 +25,7 @@ void ScatterAccumulators(const Warp& warp, const Operand* regs, const Element& e
 // Which rows of B the stored elements of a sparse A multiply.
 class Sparsity {
  public:
-  static constexpr int kRows = 16, kMaxStored = 64;
+  static constexpr int kRows = 16, kMaxStored = Factor::kPitch;
 
   // Takes the metadata operand, and returns the selector that follows it.
   static int TakeOperands(Decoder& d, const Element& a, int k);

@@ -3,6 +3,7 @@
 
 #include "isa/issue.h"
 #include "isa/shared_tile.h"
+#include "machine/warp_access.h"
 
 namespace sim {
 namespace {
@@ -42,18 +43,26 @@ void ForEachPart(Layout layout, int reg, uint32_t* values, Rows& rows, Move move
 constexpr auto kToRegister = [](uint8_t* reg, uint8_t* row, size_t n) { std::memcpy(reg, row, n); };
 constexpr auto kToRow = [](uint8_t* reg, uint8_t* row, size_t n) { std::memcpy(row, reg, n); };
 
-Ref SharedRow(const Agent& agent, const Operand& op) {
-  return ResolveIn(agent, Space::kShared, agent.warp.Address(op, agent.lane), kChunk, kChunk);
+// Reads or writes the rows of `registers` registers.
+void Transfer(Warp& warp, const Inst& inst, const Operand& address, int registers, AccessKind kind,
+              Rows& rows) {
+  WarpRef where;
+  for (Mask lanes = LowBits(8 * registers); lanes; lanes &= ~where.spread.lanes) {
+    const Agent first{warp, FirstLane(lanes), inst};
+    ResolveLanes(first, lanes, inst.space, address, kChunk, kChunk, kind, where);
+    RequireSpace(first, where.ref, Space::kShared);
+    kind == AccessKind::kRead ? Read(first, where, &rows, kChunk)
+                              : Write(first, where, &rows, kChunk);
+  }
 }
 
 void LoadMatrix(Warp& warp, const Inst& inst, Mask lanes) {
   if (!WholeWarp(warp, inst, lanes)) return;
   const auto& form = inst.Attached<MatrixForm>();
   Rows rows;
-  for (int row = 0; row < 8 * form.registers; ++row) {
-    const Agent agent{warp, row, inst};
-    Read(agent, SharedRow(agent, inst.ops.back()), &rows[row], kChunk);
-    if (form.source_bits != 8) SpreadChunk(rows[row].data(), form.source_bits);
+  Transfer(warp, inst, inst.ops.back(), form.registers, AccessKind::kRead, rows);
+  for (int row = 0; form.source_bits != 8 && row < 8 * form.registers; ++row) {
+    SpreadChunk(rows[row].data(), form.source_bits);
   }
   for (int reg = 0; reg < form.registers; ++reg) {
     ForEachPart(form.layout, reg, warp.U32(inst.ops[reg]), rows, kToRegister);
@@ -67,10 +76,7 @@ void StoreMatrix(Warp& warp, const Inst& inst, Mask lanes) {
   for (int reg = 0; reg < form.registers; ++reg) {
     ForEachPart(form.layout, reg, warp.U32(inst.ops[1 + reg]), rows, kToRow);
   }
-  for (int row = 0; row < 8 * form.registers; ++row) {
-    const Agent agent{warp, row, inst};
-    Write(agent, SharedRow(agent, inst.ops[0]), &rows[row], kChunk);
-  }
+  Transfer(warp, inst, inst.ops[0], form.registers, AccessKind::kWrite, rows);
 }
 
 void MoveMatrix(Warp& warp, const Inst& inst, Mask lanes) {

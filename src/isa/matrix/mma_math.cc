@@ -3,24 +3,87 @@
 #include <array>
 
 #include "base/numeric.h"
+#include "base/simd.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
 
 namespace sim {
 namespace {
 
-using Vector = float __attribute__((vector_size(32), aligned(4), may_alias));
-
 // Columns `first` onward, as many as `kVectors` accumulators hold.
-template <size_t kVectors>
+template <int kBytes, size_t kVectors>
 [[gnu::always_inline]] inline void Strip(const float* a, const float* const* b, size_t k,
                                          size_t first, float* sums) {
-  Vector total[kVectors] = {};
+  using Floats = typename Vectors<kBytes>::Floats;
+  Floats total[kVectors] = {};
   for (size_t i = 0; i < k; ++i) {
-    const Vector* row = reinterpret_cast<const Vector*>(b[i] + first);
+    const Floats* row = reinterpret_cast<const Floats*>(b[i] + first);
 #pragma GCC unroll 8
     for (size_t v = 0; v < kVectors; ++v) total[v] += a[i] * row[v];
   }
 #pragma GCC unroll 8
-  for (size_t v = 0; v < kVectors; ++v) reinterpret_cast<Vector*>(sums + first)[v] = total[v];
+  for (size_t v = 0; v < kVectors; ++v) reinterpret_cast<Floats*>(sums + first)[v] = total[v];
+}
+
+template <int kBytes>
+[[gnu::always_inline]] inline void Strips(const float* a, const float* const* b, size_t k, size_t n,
+                                          float* sums) {
+  constexpr size_t kLanes = Vectors<kBytes>::kLanes;
+  size_t j = 0;
+  for (; j + 8 * kLanes <= n; j += 8 * kLanes) Strip<kBytes, 8>(a, b, k, j, sums);
+  for (; j + 2 * kLanes <= n; j += 2 * kLanes) Strip<kBytes, 2>(a, b, k, j, sums);
+  for (; kLanes > 4 && j < n; j += 8) Strip<32, 1>(a, b, k, j, sums);
+}
+
+#if defined(__x86_64__)
+// These two return how many halves they have widened. They make a signalling NaN quiet, which no
+// result shows.
+[[SIM_AVX2]] size_t WidenByEights(const uint8_t* from, size_t count, float* to) {
+  for (size_t i = 0; i + 8 <= count; i += 8) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + 2 * i));
+    _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
+  }
+  return count / 8 * 8;
+}
+
+[[SIM_AVX512]] size_t WidenBySixteens(const uint8_t* from, size_t count, float* to) {
+  for (size_t i = 0; i + 16 <= count; i += 16) {
+    const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + 2 * i));
+    _mm512_storeu_ps(to + i, _mm512_maskz_cvtph_ps(0xFFFF, halves));
+  }
+  return count / 16 * 16;
+}
+#endif
+
+[[gnu::always_inline]] inline void WidenAny(Type type, unsigned bits,
+                                            const uint8_t* __restrict from, size_t count,
+                                            float* __restrict to) {
+  if (type == Type::kF16) {
+    for (size_t i = 0; i < count; ++i) to[i] = F16ToFloat(Load<uint16_t>(from + 2 * i));
+  } else if (type == Type::kBF16) {
+    for (size_t i = 0; i < count; ++i) to[i] = BF16ToFloat(Load<uint16_t>(from + 2 * i));
+  } else if (type == Type::kTF32) {
+    for (size_t i = 0; i < count; ++i) Store(to + i, Load<uint32_t>(from + 4 * i) & 0xFFFFE000u);
+  } else if (const float* values = ByteValues(type); bits == 8) {
+    for (size_t i = 0; i < count; ++i) to[i] = values[from[i]];
+  } else {
+    for (size_t i = 0; i < count; ++i) to[i] = values[from[i / 2] >> i % 2 * 4 & 15];
+  }
+}
+
+[[gnu::always_inline]] inline void AddScaled(Type type, const float* __restrict sums, float factor,
+                                             size_t n, uint32_t* __restrict d) {
+  uint32_t keep = factor == 0 ? 0 : ~0u;
+  if (type == Type::kF16) {
+    for (size_t j = 0; j < n; ++j) d[j] = FloatToF16(sums[j] + F16ToFloat(d[j] & keep) * factor);
+    return;
+  }
+  for (size_t j = 0; j < n; ++j) {
+    float value = sums[j] + std::bit_cast<float>(d[j] & keep) * factor;
+    d[j] = value == value ? std::bit_cast<uint32_t>(value) : 0x7FFFFFFF;
+  }
 }
 
 }  // namespace
@@ -41,59 +104,43 @@ const float* ByteValues(Type type) {
   return kTables[static_cast<size_t>(type)].data();
 }
 
-SIM_VECTORIZED void Widen(Type type, unsigned bits, const uint8_t* __restrict from, size_t count,
-                          float* __restrict to) {
-  if (type == Type::kF16) {
-    for (size_t i = 0; i < count; ++i) to[i] = F16ToFloat(Load<uint16_t>(from + 2 * i));
-  } else if (type == Type::kBF16) {
-    for (size_t i = 0; i < count; ++i) to[i] = BF16ToFloat(Load<uint16_t>(from + 2 * i));
-  } else if (type == Type::kTF32) {
-    for (size_t i = 0; i < count; ++i) Store(to + i, Load<uint32_t>(from + 4 * i) & 0xFFFFE000u);
-  } else if (const float* values = ByteValues(type); bits == 8) {
-    for (size_t i = 0; i < count; ++i) to[i] = values[from[i]];
-  } else {
-    for (size_t i = 0; i < count; ++i) to[i] = values[from[i / 2] >> i % 2 * 4 & 15];
+void Widen(Type type, unsigned bits, const uint8_t* from, size_t count, float* to) {
+#if defined(__x86_64__)
+  if (type == Type::kF16 && kHostSimd != Simd::kBaseline) {
+    const size_t done =
+        (kHostSimd == Simd::kAvx512 ? WidenBySixteens : WidenByEights)(from, count, to);
+    if (done == count) return;
+    from += 2 * done, to += done, count -= done;
   }
+#endif
+  Vectorized<WidenAny, WidenAny, WidenAny>()(type, bits, from, count, to);
 }
 
 void Transpose(const float* from, size_t rows, size_t columns, float* to, size_t pitch) {
-  using Quad = float __attribute__((vector_size(16)));
-  auto interleave = [](Quad& a, Quad& b) {
-    const Quad low = __builtin_shufflevector(a, b, 0, 4, 1, 5);
-    b = __builtin_shufflevector(a, b, 2, 6, 3, 7);
-    a = low;
-  };
-  for (size_t j = 0; j < columns; j += 4) {
-    for (size_t i = 0; i < rows; i += 4) {
-      Quad block[4];
-      for (int r = 0; r < 4; ++r) block[r] = Load<Quad>(from + (i + r) * columns + j);
-      interleave(block[0], block[2]);
-      interleave(block[1], block[3]);
-      interleave(block[0], block[1]);
-      interleave(block[2], block[3]);
-      for (int r = 0; r < 4; ++r) Store(to + (j + r) * pitch + i, block[r]);
+  for (size_t i = 0; i < rows; i += 4) {
+    for (size_t j = 0; j < columns; j += 4) {
+      const auto in = [&](size_t row) -> Quad {
+        return *reinterpret_cast<const Quad*>(from + (i + row) * columns + j);
+      };
+      const Quad a = Pick<0, 4, 1, 5>(in(0), in(2)), b = Pick<0, 4, 1, 5>(in(1), in(3));
+      const Quad c = Pick<2, 6, 3, 7>(in(0), in(2)), d = Pick<2, 6, 3, 7>(in(1), in(3));
+      const auto out = [&](size_t row, Quad quad) {
+        *reinterpret_cast<Quad*>(to + (j + row) * pitch + i) = quad;
+      };
+      out(0, Pick<0, 4, 1, 5>(a, b));
+      out(1, Pick<2, 6, 3, 7>(a, b));
+      out(2, Pick<0, 4, 1, 5>(c, d));
+      out(3, Pick<2, 6, 3, 7>(c, d));
     }
   }
 }
 
-SIM_VECTORIZED void RowProduct(const float* a, const float* const* b, size_t k, size_t n,
-                               float* sums) {
-  size_t j = 0;
-  for (; j + 64 <= n; j += 64) Strip<8>(a, b, k, j, sums);
-  for (; j < n; j += 8) Strip<1>(a, b, k, j, sums);
+void RowProduct(const float* a, const float* const* b, size_t k, size_t n, float* sums) {
+  Vectorized<Strips<16>, Strips<32>, Strips<64>>()(a, b, k, n, sums);
 }
 
-SIM_VECTORIZED void Accumulate(Type type, const float* __restrict sums, float factor, size_t n,
-                               uint32_t* __restrict d) {
-  uint32_t keep = factor == 0 ? 0 : ~0u;
-  if (type == Type::kF16) {
-    for (size_t j = 0; j < n; ++j) d[j] = FloatToF16(sums[j] + F16ToFloat(d[j] & keep) * factor);
-    return;
-  }
-  for (size_t j = 0; j < n; ++j) {
-    float value = sums[j] + std::bit_cast<float>(d[j] & keep) * factor;
-    d[j] = value == value ? std::bit_cast<uint32_t>(value) : 0x7FFFFFFF;
-  }
+void Accumulate(Type type, const float* sums, float factor, size_t n, uint32_t* d) {
+  Vectorized<AddScaled, AddScaled, AddScaled>()(type, sums, factor, n, d);
 }
 
 }  // namespace sim

@@ -24,18 +24,20 @@ void LoadFactor(const Warp& warp, const Operand* regs, const Element& element, i
   WidenElements(element, bytes, rows * k, to);
 }
 
-// Adds one row's products to `d` in two steps. Term `i` belongs to step `i / run % 2`.
-void InTwoSteps(const Arithmetic& f, const Panel& b, const float* a, const uint8_t* rows_of_b,
-                int k, int run, uint32_t* d) {
+// Adds the products to `d` in two steps. Term `i` belongs to step `i / run % 2`.
+void InTwoSteps(const Arithmetic& f, const Panel& b, const Factor& a, int run, uint32_t* d) {
+  const int k = a.k / 2;
   for (int step = 0; step < 2; ++step) {
-    float factors[16];
-    uint8_t rows[16];
-    for (int j = 0; j < k / 2; ++j) {
+    float values[kMaxM * Factor::kPitch];
+    uint8_t rows[kMaxM * Factor::kPitch];
+    for (int j = 0; j < k; ++j) {
       const int i = (j / run * 2 + step) * run + j % run;
-      factors[j] = a[i];
-      rows[j] = rows_of_b ? rows_of_b[i] : i;
+      for (int row = 0; row < a.m; ++row) {
+        values[row * k + j] = a.values[row * a.k + i];
+        rows[row * Factor::kPitch + j] = a.rows_of_b ? a.rows_of_b[row * Factor::kPitch + i] : i;
+      }
     }
-    b.MultiplyAdd(f, factors, rows, k / 2, d);
+    b.MultiplyAdd(f, {values, a.m, k, rows}, d);
   }
 }
 
@@ -73,19 +75,12 @@ void WarpProduct::MultiplyAdd(const Warp& warp, const Operand* a_regs, const Ope
   LoadFactors(warp, a_regs, b_regs, a, columns);
   Panel& b = Panel::Scratch();
   b.Fill(arithmetic.b, columns, k, kN, /*rows_of_n=*/false);
-  const int terms = stored_k();
-  for (int row = 0; row < m; ++row, d += kN) {
-    const uint8_t* rows_of_b = sparsity ? sparsity->RowsOfB(row) : nullptr;
-    if (steps == Steps::kOne) {
-      b.MultiplyAdd(arithmetic, a + row * terms, rows_of_b, terms, d);
-    } else if (steps == Steps::kHalves) {
-      InTwoSteps(arithmetic, b, a + row * terms, rows_of_b, terms, terms / 2, d);
-    } else {
-      uint32_t sums[kN] = {};
-      InTwoSteps(arithmetic, b, a + row * terms, rows_of_b, terms, 2, sums);
-      for (int j = 0; j < kN; ++j) d[j] = Reduce(ReduceOp::kAdd, arithmetic.d.type, d[j], sums[j]);
-    }
-  }
+  const Factor factor{a, m, stored_k(), sparsity ? sparsity->RowsOfB(0) : nullptr};
+  if (steps == Steps::kOne) return b.MultiplyAdd(arithmetic, factor, d);
+  if (steps == Steps::kHalves) return InTwoSteps(arithmetic, b, factor, factor.k / 2, d);
+  uint32_t sums[kMaxM * kN] = {};
+  InTwoSteps(arithmetic, b, factor, 2, sums);
+  for (int i = 0; i < m * kN; ++i) d[i] = Reduce(ReduceOp::kAdd, arithmetic.d.type, d[i], sums[i]);
 }
 
 void WarpProduct::MultiplyDoubles(const Warp& warp, const Operand* regs) const {

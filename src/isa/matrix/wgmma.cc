@@ -58,8 +58,16 @@ class Product {
     }
   }
 
-  // `shared` has the bytes of its chunks. Returns their end.
-  const uint8_t* Compute(const Warp& warp, const uint8_t* shared) const {
+  // Whether `next` adds to the same accumulators, which can then stay out of the registers.
+  bool Feeds(const Product& next) const {
+    return next.keep_d_ && form_.arithmetic.d == next.form_.arithmetic.d &&
+           std::ranges::equal(form_.D(inst_), next.form_.D(next.inst_), {}, &Operand::offset,
+                              &Operand::offset);
+  }
+
+  // `shared` has the bytes of its chunks. Returns their end. `fed` and `feeds` are what `Feeds`
+  // says of the product before and of the one after.
+  const uint8_t* Compute(const Warp& warp, const uint8_t* shared, bool fed, bool feeds) const {
     static thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
     Scratch& s = *scratch;
     const Arithmetic& arithmetic = form_.arithmetic;
@@ -70,16 +78,14 @@ class Product {
     Panel& b = Panel::Scratch();
     b.Fill(arithmetic.b, s.values, form_.k, n, form_.transpose_b);
 
-    if (keep_d_) {
-      GatherAccumulators(warp, inst_.ops.data(), arithmetic.d, kRows, n, s.d);
-    } else {
+    if (!keep_d_) {
       std::fill_n(s.d, kRows * n, 0);
+    } else if (!fed) {
+      GatherAccumulators(warp, inst_.ops.data(), arithmetic.d, kRows, n, s.d);
     }
-    for (int row = 0; row < kRows; ++row) {
-      const uint8_t* rows_of_b = sparsity_ ? sparsity_->RowsOfB(row) : nullptr;
-      b.MultiplyAdd(arithmetic, s.a + row * stored_k, rows_of_b, stored_k, s.d + row * n);
-    }
-    ScatterAccumulators(warp, inst_.ops.data(), arithmetic.d, kRows, n, s.d);
+    b.MultiplyAdd(arithmetic, {s.a, kRows, stored_k, sparsity_ ? sparsity_->RowsOfB(0) : nullptr},
+                  s.d);
+    if (!feeds) ScatterAccumulators(warp, inst_.ops.data(), arithmetic.d, kRows, n, s.d);
     return shared + form_.k * n * arithmetic.b.bits / 8;
   }
 
@@ -122,7 +128,11 @@ class Chain : public AsyncOp {
     const auto bytes = std::make_unique_for_overwrite<uint8_t[]>(tile_.bytes());
     tile_.Read(agent(), warp.cta, bytes.get());
     const uint8_t* next = bytes.get();
-    for (const Product& product : products_) next = product.Compute(warp, next);
+    bool fed = false;
+    for (size_t i = 0; i < products_.size(); ++i) {
+      const bool feeds = i + 1 < products_.size() && products_[i].Feeds(products_[i + 1]);
+      next = products_[i].Compute(warp, next, std::exchange(fed, feeds), feeds);
+    }
   }
 
  private:

@@ -76,14 +76,25 @@ class Checker {
       RequireFence(state.write, "wrote a register of its A");
       state = {op.reg, state.read, state.write, &inst, progress_.commits + 1, now_.fences};
     }
+    const Inst* same_shape = nullptr;  // A wgmma that needs no fence before this one.
     for (const Operand& op : form.D(inst)) {
       State& state = StateOf(op);
       if (InFlight(state) && !state.accumulates) FlagInFlight(state, "writes");
-      if (!state.write.inst || !HasShape(*state.write.inst, form)) {
-        RequireFence(state.write, "wrote one of its accumulators");
+      if (IsUnfenced(state.write) && state.write.inst != same_shape) {
+        if (HasShape(*state.write.inst, form)) {
+          same_shape = state.write.inst;
+        } else {
+          RequireFence(state.write, "wrote one of its accumulators");
+        }
       }
       RequireFence(state.read, "read one of its accumulators");
-      state = {op.reg, {}, now_, &inst, progress_.commits + 1, now_.fences, /*accumulates=*/true};
+      state.read = {};
+      state.write = now_;
+      state.wgmma = &inst;
+      state.group = progress_.commits + 1;
+      state.fences = now_.fences;
+      state.accumulates = true;
+      state.copied = false;
     }
   }
 
@@ -169,12 +180,15 @@ class Checker {
                          : ", which has been neither committed nor waited for");
   }
 
-  void FlagInFlight(const State& state, const char* verb) const {
+  [[gnu::noinline]] void FlagInFlight(const State& state, const char* verb) const {
     Flag(agent_, "wgmma-wait", InFlightMessage(state, verb));
   }
 
   void RequireFence(Access access, const char* what) const {
-    if (!IsUnfenced(access)) return;
+    if (IsUnfenced(access)) FlagUnfenced(access, what);
+  }
+
+  [[gnu::noinline]] void FlagUnfenced(Access access, const char* what) const {
     Flag(agent_, "wgmma-fence",
          Str(access.inst->origin->opcode, " at ", Where(*access.inst), " ", what,
              ", with no wgmma.fence in between"));

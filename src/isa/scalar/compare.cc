@@ -31,8 +31,8 @@ struct Integer {
 };
 
 template <class E>
-[[gnu::flatten]] SIM_VECTORIZED Mask TestRows(const Comparison& c, const void* a, const void* b,
-                                              int at) {
+[[gnu::always_inline]] inline Mask TestRows(const Comparison& c, const void* a, const void* b,
+                                            int at) {
   using Word = typename E::Word;
   auto when = [&](Outcome outcome) { return c.outcomes & outcome ? ~Word{0} : 0; };
   Word less = when(kLess), equal = when(kEqual), greater = when(kGreater), other = when(kUnordered);
@@ -49,16 +49,16 @@ template <class E>
 auto TestFor(Type type) {
   switch (Info(type).element) {
       // clang-format off
-    case kF16:  return &TestRows<F16>;
-    case kBF16: return &TestRows<BF16>;
-    case kF32:  return &TestRows<F32>;
-    case kF64:  return &TestRows<F64>;
-    case kS16:  return &TestRows<Integer<int16_t>>;
-    case kS32:  return &TestRows<Integer<int32_t>>;
-    case kS64:  return &TestRows<Integer<int64_t>>;
-    case kB16: case kU16: return &TestRows<Integer<uint16_t>>;
-    case kB32: case kU32: return &TestRows<Integer<uint32_t>>;
-    default:    return &TestRows<Integer<uint64_t>>;
+    case kF16:  return Vectorized<TestRows<F16>>();
+    case kBF16: return Vectorized<TestRows<BF16>>();
+    case kF32:  return Vectorized<TestRows<F32>>();
+    case kF64:  return Vectorized<TestRows<F64>>();
+    case kS16:  return Vectorized<TestRows<Integer<int16_t>>>();
+    case kS32:  return Vectorized<TestRows<Integer<int32_t>>>();
+    case kS64:  return Vectorized<TestRows<Integer<int64_t>>>();
+    case kB16: case kU16: return Vectorized<TestRows<Integer<uint16_t>>>();
+    case kB32: case kU32: return Vectorized<TestRows<Integer<uint32_t>>>();
+    default:    return Vectorized<TestRows<Integer<uint64_t>>>();
       // clang-format on
   }
 }

@@ -1,5 +1,6 @@
 // Float arithmetic on f16, bf16, f32 and f64, packed and mixed, and the approximate functions.
 #include <cfenv>
+#include <numbers>
 
 #include "isa/scalar/arithmetic.h"
 #include "isa/scalar/float_elements.h"
@@ -10,8 +11,7 @@ namespace {
 using enum Type;
 
 enum Flag : uint32_t {
-  kMaximum = kFirstFreeFlag,
-  kKeepNaN = kMaximum << 1,
+  kKeepNaN = kFirstFreeFlag,
   kAbsolute = kKeepNaN << 1,
   kXorSign = kAbsolute << 1,
   kNegate = kXorSign << 1,
@@ -20,9 +20,13 @@ enum Flag : uint32_t {
 template <int, class T>
 using Repeat = T;
 
-template <class E, class Word, class F, int... kSource>
+constexpr uint32_t kAnyMode = ~uint32_t{0};
+
+// The handler for instructions whose mode is `kMode`, so that the flags cost nothing.
+template <class E, class Word, class F, uint32_t kMode, int... kSource>
 Handler ElementRows(std::integer_sequence<int, kSource...>) {
-  return Lanewise([](Mode m, Repeat<kSource, Word>... x) {
+  return Lanewise([](Mode given, Repeat<kSource, Word>... x) {
+    const Mode m = kMode == kAnyMode ? given : Mode{kMode};
     Word result = 0;
 #pragma GCC unroll 2
     for (unsigned at = 0; at < 8 * sizeof(Word); at += E::kBits) {
@@ -33,25 +37,37 @@ Handler ElementRows(std::integer_sequence<int, kSource...>) {
 }
 
 // The handler for `f(mode, a, ...)` on each element of a word. A lone half runs as a pair, since
-// the rest of its word has no meaning.
+// the rest of its word has no meaning. `d` must have taken every flag.
 template <int kSources, class E, class Word = typename E::Word, class F>
-Handler Elementwise(F) {
-  return ElementRows<E, Word, F>(std::make_integer_sequence<int, kSources>{});
+Handler Elementwise(const Decoder& d, F) {
+  constexpr auto kSequence = std::make_integer_sequence<int, kSources>{};
+  if constexpr (!std::is_same_v<E, F64>) {
+    if (d.inst.mode == 0) return ElementRows<E, Word, F, 0>(kSequence);
+  }
+  if constexpr (std::is_same_v<E, F32> && sizeof(Word) == 4) {
+    if (d.inst.mode == kFlush) return ElementRows<E, Word, F, kFlush>(kSequence);
+  }
+  return ElementRows<E, Word, F, kAnyMode>(kSequence);
 }
 
 template <int kSources, class F>
-Handler ForAnyFloat(Type type, F f) {
-  if (type == kF32x2) return Elementwise<kSources, F32, uint64_t>(f);
-  return ForElement(type, [&]<class E>(E) { return Elementwise<kSources, E>(f); });
+Handler ForAnyFloat(const Decoder& d, F f) {
+  if (d.inst.type == kF32x2) return Elementwise<kSources, F32, uint64_t>(d, f);
+  return ForElement(d.inst.type, [&]<class E>(E) { return Elementwise<kSources, E>(d, f); });
 }
 
 template <int kSources, class F>
-Handler ForF32OrF64(Type type, F f) {
-  return type == kF32 ? Elementwise<kSources, F32>(f) : Elementwise<kSources, F64>(f);
+Handler ForF32OrF64(const Decoder& d, F f) {
+  return d.inst.type == kF32 ? Elementwise<kSources, F32>(d, f) : Elementwise<kSources, F64>(d, f);
 }
 
 bool IsHalf(Type type) { return Bits(Info(type).element) == 16; }
 bool IsF16(Type type) { return Info(type).element == kF16; }
+
+template <int kSources, class F>
+Handler ForHalf(const Decoder& d, F f) {
+  return IsF16(d.inst.type) ? Elementwise<kSources, F16>(d, f) : Elementwise<kSources, BF16>(d, f);
+}
 
 void TakeFlush(Decoder& d, Type type) {
   TakeFlag(d, IsF16(type) || Info(type).element == kF32, "ftz", kFlush);
@@ -111,13 +127,14 @@ void FmaOutOfBounds(Warp& warp, const Inst& inst, Mask lanes) {
   for (int lane : Lanes(lanes)) warp.U32(inst.ops[0])[lane] &= keep[lane];
 }
 
-Handler FmaHandler(Type type) {
+Handler FmaHandler(const Decoder& d) {
+  const Type type = d.inst.type;
   auto half = [](Mode, float a, float b, float c) { return FmaToOdd(a, b, c); };
   auto full = [](Mode m, auto a, auto b, auto c) {
     return FlushTiny(m, std::fma(a, b, c), std::fma(2 * a, b, 2 * c));
   };
-  if (IsHalf(type)) return IsF16(type) ? Elementwise<3, F16>(half) : Elementwise<3, BF16>(half);
-  return type == kF32x2 ? Elementwise<3, F32, uint64_t>(full) : ForF32OrF64<3>(type, full);
+  if (IsHalf(type)) return ForHalf<3>(d, half);
+  return type == kF32x2 ? Elementwise<3, F32, uint64_t>(d, full) : ForF32OrF64<3>(d, full);
 }
 
 template <class E>
@@ -148,10 +165,10 @@ void DecodeBasic(Decoder& d, Arithmetic op, Type type) {
   TakeFlag(d, op == kFma && IsHalf(type) && !saturates, "relu", kRelu);
   TakeOperands(d, type, op == kFma ? 3 : 2);
   SetRounded(d, type, op == kFma,
-             op == kAdd   ? ForAnyFloat<2>(type, [](Mode, auto a, auto b) { return a + b; })
-             : op == kSub ? ForAnyFloat<2>(type, [](Mode, auto a, auto b) { return a - b; })
-             : op == kMul ? ForAnyFloat<2>(type, kProduct)
-                          : FmaHandler(type));
+             op == kAdd   ? ForAnyFloat<2>(d, [](Mode, auto a, auto b) { return a + b; })
+             : op == kSub ? ForAnyFloat<2>(d, [](Mode, auto a, auto b) { return a - b; })
+             : op == kMul ? ForAnyFloat<2>(d, kProduct)
+                          : FmaHandler(d));
   if (op == kFma && IsHalf(type) && d.Accept("oob")) {
     d.Attach(std::exchange(d.inst.exec, FmaOutOfBounds));
   }
@@ -163,24 +180,25 @@ void DecodeDiv(Decoder& d, Type type) {
   TakeOperands(d, type, 2);
   if (type == kF32 && d.Accept("approx")) {
     // It multiplies by a reciprocal, which is lost for the largest divisors.
-    d.inst.exec = Elementwise<2, F32>([](Mode, float a, float b) {
+    d.inst.exec = Elementwise<2, F32>(d, [](Mode, float a, float b) {
       return std::fabs(b) > 0x1p126f ? a * std::copysign(0.0f, b) : a / b;
     });
   } else {
-    d.inst.exec = ForF32OrF64<2>(type, kQuotient);
+    d.inst.exec = ForF32OrF64<2>(d, kQuotient);
     if (type != kF32 || !d.Accept("full")) SetRounded(d, type, true, d.inst.exec);
   }
 }
 
-template <class T>
+template <bool kMaximum, class T>
 T Extremum(Mode m, T a, T b) {
   T x = IfFlag(m, kAbsolute, std::fabs(a), a), y = IfFlag(m, kAbsolute, std::fabs(b), b);
-  T result = IfFlag(m, kMaximum, MaxNumber(x, y), MinNumber(x, y));
+  T result = kMaximum ? MaxNumber(x, y) : MinNumber(x, y);
   result = IfFlag(m, kXorSign,
                   std::copysign(result, std::copysign(T{1}, a) * std::copysign(T{1}, b)), result);
   return std::isunordered(a, b) ? IfFlag(m, kKeepNaN, T{NAN}, result) : result;
 }
 
+template <bool kMaximum>
 void DecodeMinOrMax(Decoder& d, Type type) {
   TakeFlush(d, type);
   TakeFlag(d, type != kF64, "NaN", kKeepNaN);
@@ -188,21 +206,22 @@ void DecodeMinOrMax(Decoder& d, Type type) {
   if (type == kF32 && d.More()) {
     TakeFlag(d, true, "abs", kAbsolute);
     d.Src(type);
-    d.inst.exec = Elementwise<3, F32>(
-        [](Mode m, float a, float b, float c) { return Extremum(m, Extremum(m, a, b), c); });
+    d.inst.exec = Elementwise<3, F32>(d, [](Mode m, float a, float b, float c) {
+      return Extremum<kMaximum>(m, Extremum<kMaximum>(m, a, b), c);
+    });
     return;
   }
   if (TakeFlag(d, type != kF64, "xorsign", kXorSign | kAbsolute)) d.Expect("abs");
-  d.inst.exec = ForElement(type, []<class E>(E) {
-    return Elementwise<2, E>([](Mode m, auto a, auto b) { return Extremum(m, a, b); });
+  d.inst.exec = ForElement(type, [&]<class E>(E) {
+    return Elementwise<2, E>(d, [](Mode m, auto a, auto b) { return Extremum<kMaximum>(m, a, b); });
   });
 }
 
 void DecodeAbsOrNeg(Decoder& d, Type type) {
   TakeFlush(d, type);
   TakeOperands(d, type, 1);
-  d.inst.exec = ForElement(type, []<class E>(E) {
-    return Elementwise<1, E>([](Mode m, auto a) {
+  d.inst.exec = ForElement(type, [&]<class E>(E) {
+    return Elementwise<1, E>(d, [](Mode m, auto a) {
       // An f64 NaN becomes quiet and keeps its sign.
       return a != a ? a + a : m & kNegate ? -a : std::fabs(a);
     });
@@ -227,12 +246,6 @@ Type TakeApproximate(Decoder& d, Types types, bool has_flush = true) {
   return d.inst.type;
 }
 
-template <class F>
-Handler ForF32OrHalf(Type type, F f) {
-  if (type == kF32) return Elementwise<1, F32>(f);
-  return IsF16(type) ? Elementwise<1, F16>(f) : Elementwise<1, BF16>(f);
-}
-
 // rcp and rsqrt with .approx.ftz.f64 read and write only the upper word.
 template <class F>
 Handler UpperWordOnly(F) {
@@ -255,7 +268,7 @@ void DecodeRoot(Decoder& d, F f) {
   Type type = d.TakeType({kF32, kF64});
   TakeFlush(d, type);
   TakeOperands(d, type, 1);
-  d.inst.exec = ForF32OrF64<1>(type, f);
+  d.inst.exec = ForF32OrF64<1>(d, f);
   if (type == kF64 && std::is_same_v<const F, decltype(kReciprocal)> && d.Accept("approx")) {
     d.Expect("ftz");
     d.inst.exec = UpperWordOnly(kReciprocal);
@@ -267,23 +280,61 @@ void DecodeRoot(Decoder& d, F f) {
 void DecodeRsqrt(Decoder& d) {
   Type type = TakeApproximate(d, {kF32, kF64});
   d.inst.exec = type == kF64 && d.inst.mode & kFlush ? UpperWordOnly(kReciprocalRoot)
-                                                     : ForF32OrF64<1>(type, kReciprocalRoot);
+                                                     : ForF32OrF64<1>(d, kReciprocalRoot);
+}
+
+// 2^x, which is NaN where it lies so close to halfway between two floats that the host's `exp2`,
+// which errs by less than 2^-33 before it rounds, could give either.
+float UnambiguousExp2(float x) {
+  constexpr double kRound = 0x1.8p52, kMargin = 0x1p-32;
+  constexpr auto kTaylor = [] {
+    std::array<double, 10> terms{1};
+    for (size_t i = 1; i < terms.size(); ++i) terms[i] = terms[i - 1] * std::numbers::ln2 / i;
+    return terms;
+  }();
+  const float above = x < -160.0f ? -160.0f : x;
+  const double clamped = above > 160.0f ? 160.0f : above, rounded = clamped + kRound;
+  const double r = clamped - (rounded - kRound), r2 = r * r, r4 = r2 * r2;
+  const auto pair = [&](int i) { return kTaylor[i] + kTaylor[i + 1] * r; };
+  const double power = (pair(0) + pair(2) * r2) + ((pair(4) + pair(6) * r2) + pair(8) * r4) * r4;
+  const double exact =
+      power * std::bit_cast<double>((std::bit_cast<uint64_t>(rounded) + 1023) << 52);
+  const float low = exact * (1 - kMargin), high = exact * (1 + kMargin);
+  return low == high ? low : NAN;
+}
+
+// The host's result, from one vectorized loop and a call for the few lanes that it leaves.
+void Exp2(Warp& warp, const Inst& inst, Mask lanes) {
+  const Mode mode{inst.mode};
+  const uint32_t* sources = warp.U32(inst.ops[1]);
+  alignas(32) float results[kWarpSize];
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kWarpSize; ++lane)
+    results[lane] = UnambiguousExp2(F32::Read(mode, sources[lane]));
+  for (int lane : Lanes(lanes & LanesWhere([&](int lane) { return std::isnan(results[lane]); }))) {
+    results[lane] = std::exp2(F32::Read(mode, sources[lane]));
+  }
+  alignas(32) uint32_t words[kWarpSize];
+  for (int lane = 0; lane < kWarpSize; ++lane) words[lane] = F32::Write(mode, results[lane]);
+  Blend(warp.U32(inst.ops[0]), words, lanes);
 }
 
 void DecodeEx2(Decoder& d) {
-  Type type = TakeApproximate(d, {kF32, kF16, kF16x2, kBF16, kBF16x2});
-  d.inst.exec = ForF32OrHalf(type, [](Mode, float a) { return std::exp2(a); });
+  TakeApproximate(d, {kF32, kF16, kF16x2, kBF16, kBF16x2});
+  d.inst.exec = d.inst.type == kF32 ? Vectorized<Exp2>()
+                                    : ForHalf<1>(d, [](Mode, float a) { return std::exp2(a); });
 }
 
 void DecodeTanh(Decoder& d) {
-  Type type = TakeApproximate(d, {kF32, kF16, kF16x2, kBF16, kBF16x2}, false);
-  d.inst.exec = ForF32OrHalf(type, [](Mode, float a) { return std::tanh(a); });
+  TakeApproximate(d, {kF32, kF16, kF16x2, kBF16, kBF16x2}, false);
+  const auto tanh = [](Mode, float a) { return std::tanh(a); };
+  d.inst.exec = d.inst.type == kF32 ? Elementwise<1, F32>(d, tanh) : ForHalf<1>(d, tanh);
 }
 
 template <class F>
 void DecodeF32Function(Decoder& d, F f) {
   TakeApproximate(d, {kF32});
-  d.inst.exec = Elementwise<1, F32>(f);
+  d.inst.exec = Elementwise<1, F32>(d, f);
 }
 
 void DecodeFma(Decoder& d) {
@@ -310,9 +361,10 @@ void DecodeFloatArithmetic(Decoder& d, Arithmetic op, Type type) {
   if (op == kAdd || op == kSub || op == kMul || op == kFma) return DecodeBasic(d, op, type);
   if (op == kDiv) return DecodeDiv(d, type);
   if (type == kF32x2) d.Refuse("it has no .f32x2 form");
-  if (op == kMax) d.inst.mode |= kMaximum;
+  if (op == kMin) return DecodeMinOrMax<false>(d, type);
+  if (op == kMax) return DecodeMinOrMax<true>(d, type);
   if (op == kNeg) d.inst.mode |= kNegate;
-  op == kMin || op == kMax ? DecodeMinOrMax(d, type) : DecodeAbsOrNeg(d, type);
+  DecodeAbsOrNeg(d, type);
 }
 
 }  // namespace sim

@@ -44,7 +44,7 @@ void Unpack(Warp& warp, const Inst& inst, Mask lanes) {
 
 // Pairs of halves and pairs of floats are split and joined all the time.
 template <class Word>
-SIM_VECTORIZED void UnpackPair(Warp& warp, const Inst& inst, Mask lanes) {
+void UnpackPair(Warp& warp, const Inst& inst, Mask lanes) {
   uint32_t low[kWarpSize], high[kWarpSize];
   const Word* whole = warp.Row<Word>(inst.ops[2]);
   for (int lane = 0; lane < kWarpSize; ++lane) {
@@ -77,8 +77,8 @@ void DecodeMov(Decoder& d) {
   if (count == 1 && d.Peek() == Decoder::Next::kVector) {
     bool pair = d.DstVector(PartType(d)) == 2;
     d.Src(type);
-    inst.exec = pair && type == kB32   ? UnpackPair<uint32_t>
-                : pair && type == kB64 ? UnpackPair<uint64_t>
+    inst.exec = pair && type == kB32   ? Vectorized<UnpackPair<uint32_t>>()
+                : pair && type == kB64 ? Vectorized<UnpackPair<uint64_t>>()
                                        : Unpack;
     return;
   }

@@ -44,9 +44,8 @@ void Meet(Warp& warp, const Inst& inst, Mask lanes) {
   const uint32_t* masks = warp.U32(inst.ops.back());
   uint64_t key = reinterpret_cast<uintptr_t>(Compute) << 16 ^ inst.mode << 8 ^ uint8_t(inst.type);
   while (lanes) {
-    Mask members = masks[FirstLane(lanes)], group = 0;
-    for (int lane = 0; lane < kWarpSize; ++lane) group |= Mask{masks[lane] == members} << lane;
-    group &= lanes;
+    const Mask members = masks[FirstLane(lanes)];
+    const Mask group = lanes & LanesWhere([&](int lane) { return masks[lane] == members; });
     lanes &= ~group;
     if (Mask outside = group & ~members) {
       Fail({warp, FirstLane(outside), inst}, "member-mask",
@@ -59,23 +58,28 @@ void Meet(Warp& warp, const Inst& inst, Mask lanes) {
 
 enum ShuffleMode { kUp, kDown, kButterfly, kIndex };
 
+template <ShuffleMode kMode>
 void Shuffle(const Meeting& m) {
-  auto values = m.Gather();
+  alignas(32) uint32_t values[kWarpSize];
+  std::memset(values, kPoison, sizeof values);
+  for (const Party& party : m.parties) Blend(values, m.warp.U32(party.inst->ops[2]), party.lanes);
   for (const Party& party : m.parties) {
     const Operand* ops = party.inst->ops.data();
-    Mask in_range = 0;
-    for (int lane : Lanes(party.lanes)) {
-      uint32_t control = m.warp.U32(ops[4])[lane];
-      int b = m.warp.U32(ops[3])[lane] & 31, segment = control >> 8 & 31;
-      int limit = (lane & segment) | (control & 31 & ~segment);
-      int from = m.form.mode == kUp          ? lane - b
-                 : m.form.mode == kDown      ? lane + b
-                 : m.form.mode == kButterfly ? lane ^ b
+    const uint32_t *choices = m.warp.U32(ops[3]), *controls = m.warp.U32(ops[4]);
+    alignas(32) uint32_t sources[kWarpSize], results[kWarpSize];
+    const Mask in_range = LanesWhere([&](int lane) {
+      const int b = choices[lane] & 31, segment = controls[lane] >> 8 & 31;
+      const int limit = (lane & segment) | (controls[lane] & 31 & ~segment);
+      const int from = kMode == kUp          ? lane - b
+                       : kMode == kDown      ? lane + b
+                       : kMode == kButterfly ? lane ^ b
                                              : (lane & segment) | (b & ~segment);
-      bool valid = m.form.mode == kUp ? from >= limit : from <= limit;
-      m.warp.Set(ops[0], lane, values[valid ? from : lane]);
-      in_range |= Mask{valid} << lane;
-    }
+      const bool valid = kMode == kUp ? from >= limit : from <= limit;
+      sources[lane] = valid ? from : lane;
+      return valid;
+    });
+    for (int lane = 0; lane < kWarpSize; ++lane) results[lane] = values[sources[lane]];
+    Blend(m.warp.U32(ops[0]), results, party.lanes);
     m.warp.SetPred(ops[1], party.lanes, in_range);
   }
 }
@@ -154,7 +158,10 @@ void TakeCollective(Decoder& d, Type result, Type type, int sources, Handler exe
 
 void DecodeShfl(Decoder& d) {
   d.inst.mode = d.ExpectOneOf({"up", "down", "bfly", "idx"});
-  TakeCollective(d, kB32, d.TakeType({kB32}), 3, Meet<Shuffle>);
+  const Handler by_mode[] = {Vectorized<Meet<Shuffle<kUp>>>(), Vectorized<Meet<Shuffle<kDown>>>(),
+                             Vectorized<Meet<Shuffle<kButterfly>>>(),
+                             Vectorized<Meet<Shuffle<kIndex>>>()};
+  TakeCollective(d, kB32, d.TakeType({kB32}), 3, by_mode[d.inst.mode]);
 }
 
 void DecodeVote(Decoder& d) {

@@ -9,20 +9,27 @@ namespace {
 
 constexpr Rule kPoisonRead{"poison-read"};
 
-constexpr uint32_t kLeastReadLog = 1024;
-
 // Strong accesses take part in synchronization, except for asynchronous relaxed ones.
 bool HasLocation(const Current& now) {
   return now.record.strong() && (!now.op || Releases(now.record.order.sem));
 }
 
-Mask LanesOf(const Record& record, const AccessEvent& event) {
-  if (record.collective) return kAllLanes;
-  if (record.strand != Strand::kIndependent) return Bit(event.agent.lane);
-  return Bit(event.ref.cta ? event.ref.cta->rank : 0);
+// See `Record::verdict_class`. It packs all that the model asks of a plain access, but its epoch.
+uint8_t VerdictClass(const Record& record) {
+  if (record.strong() || record.strand > Strand::kCopy || record.order.proxy != Proxy::kGeneric ||
+      record.Is(Role::kTensorAlloc) || record.Is(Role::kTensorFree)) {
+    return 0;
+  }
+  return 1 | record.writes() << 1 | record.collective << 2 | record.remote << 3 |
+         record.order.non_coherent << 4;
 }
 
-// Whether whatever does not follow `earlier` does not follow `later` either, in each lane.
+uint64_t ShadowOffset(const Ref& ref) {
+  return ref.address - (ref.allocation ? ref.allocation->address : 0);
+}
+
+// Whether `later` can stand for `earlier`: in each lane, what races with the one races with the
+// other.
 bool Repeats(const Record& earlier, const Record& later) {
   return later.epoch.actor == earlier.epoch.actor && later.epoch.time >= earlier.epoch.time &&
          Alike(earlier, later);
@@ -30,20 +37,29 @@ bool Repeats(const Record& earlier, const Record& later) {
 
 }  // namespace
 
-bool Accesses::OnAccess(const AccessEvent& event) {
-  const Ref& ref = event.ref;
-  Open& open = OpenFor(event);
-  if (open.dropped & Bit(event.agent.lane)) return false;
-  const Record& record = open.now.record;
-
-  if (record.strand == Strand::kIndependent && open.now.op && record.writes())
-    open.now.op->unsignalled |= LanesOf(record, event);
-  const uint64_t offset = ref.address - (ref.allocation ? ref.allocation->address : 0);
-  world_.ShadowOf(ref).ForRange(offset, event.size,
-                                [&](Page& page, uint32_t begin, uint32_t end, uint64_t done) {
-                                  Access(open, event, page, begin, end, done);
-                                });
-  return true;
+Mask Accesses::OnAccess(const AccessEvent& event) {
+  Mask kept = 0;
+  for (Mask rest = event.lanes(); rest;) {
+    Open& open =
+        rest == event.lanes()
+            ? OpenFor(event)
+            : *event.OfLane(FirstLane(rest), [&](const AccessEvent& one) { return &OpenFor(one); });
+    const Mask lanes = rest & open.lanes & ~open.dropped;
+    rest &= ~open.lanes;
+    kept |= lanes;
+    if (!lanes) continue;
+    const Record& record = open.now.record;
+    if (record.strand == Strand::kIndependent && open.now.op && record.writes())
+      open.now.op->unsignalled |= EntryLanes(record, event, {});
+    if (HasLocation(open.now)) {
+      AccessStrongly(open, event);
+    } else if (record.writes()) {
+      AccessLanes<true>(open, event, lanes);
+    } else {
+      AccessLanes<false>(open, event, lanes);
+    }
+  }
+  return kept;
 }
 
 Accesses::Open& Accesses::OpenFor(const AccessEvent& event) {
@@ -136,6 +152,8 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
   // A free of a pair's tensor memory has no bytes, and needs no peer.
   if (record.remote && event.ref.storage())
     world_.AddRemoteAccess({agent, warp, op}, record.epoch, world_.Of(*event.ref.cta));
+  record.verdict_class = VerdictClass(record);
+  open.verdicts = &verdicts_;
   open.record = Enter(record);
   open.number = ++opened_;
   open.awaits_one_value =
@@ -167,68 +185,136 @@ void Accesses::CloseOpen() {
   strong_.Finish();
 }
 
-template <class Update>
-void Accesses::UpdateCells(Page& page, uint32_t begin, uint32_t end, Update update) {
-  const std::span<Cell> cells = page.Split(world_.lists, begin, end);
-  const int bits = page.cell_bits;
-  for (size_t first = 0, last; first < cells.size(); first = last) {
-    // Adjacent cells with equal state get the same update, so compute it once.
-    Cell& cell = cells[first];
-    for (last = first + 1; last < cells.size() && cells[last] == cell;) ++last;
-    const int others = last - first - 1;
-    if (others) world_.lists.Share(cell, -others);
-    update(cell, begin + (first << bits), begin + (last << bits));
-    if (!others) continue;
-    world_.lists.Share(cell, others);
-    std::fill_n(&cell + 1, others, cell);
+void Accesses::AccessStrongly(Open& open, const AccessEvent& event) {
+  const bool writes = open.now.record.writes();
+  const auto access = [&](Page& page, uint32_t begin, uint32_t end, uint64_t done) {
+    if (writes ? !page.log.empty() : page.logged_writes) ReplayLog(page);
+    const Ref ref = event.ref + done;
+    Conflicts conflicts(world_, open, event.agent.lane, page, begin, ref,
+                        event.value ? event.value + done : nullptr);
+    if (!strong_.Access(open, event, conflicts, page, begin) && event.kind != AccessKind::kWrite)
+      CheckPoison(event, ref, end - begin);
+  };
+  world_.ShadowOf(event.ref).ForRange(ShadowOffset(event.ref), event.size, access);
+}
+
+template <bool kWrites>
+[[gnu::always_inline]] inline void Accesses::AccessCells(Open& open, const AccessEvent& event,
+                                                         const Piece& piece, Appended& appended) {
+  Page& page = piece.page;
+  Lists& lists = world_.lists;
+  const Record& record = open.now.record;
+  const Entry entry{open.record, EntryLanes(record, event, piece)};
+  const Mask own = piece.count == 1 ? Bit(piece.lane) : 0;
+  const uint32_t begin = piece.offset, end = begin + piece.size;
+  const auto changes = [&](uint32_t first, uint32_t last) {
+    const uint32_t skip = first - begin;
+    return !piece.value ||
+           Differ(piece.value + skip, event.ref.storage() + piece.distance + skip, last - first);
+  };
+  const bool written_strongly =
+      !page.locations.empty() && CheckLocations(open, event, Piece(piece));
+  page.UpdateCells(
+      lists, begin, end,
+      [&](Cell& cell, uint32_t first, uint32_t last) __attribute__((always_inline)) {
+        // As in FastTrack, a read that repeats the last one in its epoch needs no more.
+        if (!kWrites && cell.reads.record == entry.record && !(entry.lanes & ~cell.reads.lanes))
+          return;
+        const bool quiet = (cell.writes.empty() ? record.kind == AccessKind::kWrite
+                                                : Follows(open, cell.writes, own)) &&
+                           (!kWrites || Follows(open, cell.reads, own));
+        const bool same_value =
+            !quiet && CheckCell(open, event, Piece(piece), cell, first, last, written_strongly);
+        if (kWrites) {
+          if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, piece.lane);
+          lists.Overwrite(cell, entry, changes(first, last));
+          if (piece.value) return;
+          lists.Clear(cell.old_reads);
+          lists.Clear(cell.old_writes);
+        } else if (cell.reads.empty()) {
+          cell.reads = {entry};
+        } else if (cell.reads == appended.before && entry.lanes == appended.lanes) {
+          lists.Assign(cell.reads, appended.after);
+        } else {
+          const List before = cell.reads;
+          Append(cell.reads, entry, &open.now, piece.lane);
+          appended = {before, cell.reads, entry.lanes};
+        }
+      });
+  if (kWrites && !page.locations.empty())
+    strong_.Overwrite(page, begin, end, record, changes(begin, end));
+}
+
+// Divides the lanes into runs of adjacent or of equal bytes, and the runs among the pages.
+template <bool kWrites>
+void Accesses::AccessLanes(Open& open, const AccessEvent& event, Mask lanes) {
+  Shadow& shadow = world_.ShadowOf(event.ref);
+  const uint64_t start = ShadowOffset(event.ref), size = event.size;
+  const bool global = event.ref.allocation,
+             has_value = event.value && open.now.space != Space::kTensor;
+  const Mask adjacent = event.spread ? event.spread->adjacent & lanes : 0;
+  const Mask repeated = event.spread ? event.spread->repeated & lanes : 0;
+  Appended appended;
+  uint64_t done = 0;  // Of a lane whose bytes lie in several pages.
+  while (lanes) {
+    const int lane = FirstLane(lanes);
+    const int64_t distance = event.OffsetOf(lane) + done;
+    const uint32_t offset = (start + distance) % Page::kSize, room = Page::kSize - offset;
+    Piece piece{
+        {uint16_t(offset), uint16_t(std::min<uint64_t>(size - done, room)), uint8_t(lane), 1, 0},
+        shadow.PageAt(start + distance),
+        distance,
+        has_value ? event.ValueOf(lane) + done : nullptr};
+    if (piece.size != size) {
+      done = done + piece.size == size ? 0 : done + piece.size;
+    } else if (repeated >> lane & 2) {
+      piece.count += std::countr_one(repeated >> lane >> 1);
+    } else if (adjacent >> lane & 2) {
+      piece.count =
+          std::min<uint32_t>(1 + std::countr_one(adjacent >> lane >> 1), room / piece.size);
+      piece.stride = piece.count > 1 ? size : 0;
+    }
+    if (!done) lanes &= ~piece.lanes();
+    if (global && !kWrites) {
+      LogRead(open, event, Piece(piece));
+    } else if (!global || !LogWrite(open, event, Piece(piece))) {
+      if (global && !piece.page.log.empty()) ReplayLog(piece.page);
+      const int parts = piece.stride ? piece.count : 1;
+      for (int part = 0; part < parts; ++part) {
+        Piece one = piece.OfLane(part);
+        if (!piece.stride) one.count = piece.count;
+        AccessCells<kWrites>(open, event, one, appended);
+      }
+    }
   }
 }
 
-void Accesses::Access(Open& open, const AccessEvent& event, Page& page, uint32_t begin,
-                      uint32_t end, uint64_t done) {
-  const Record& record = open.now.record;
-  const int lane = event.agent.lane;
-  const Ref ref = event.ref + done;
-  const uint8_t* value =
-      event.value && open.now.space != Space::kTensor ? event.value + done : nullptr;
-  const auto changes = [&](uint32_t first, uint32_t last) {
-    return !value ||
-           std::memcmp(value + (first - begin), ref.storage() + (first - begin), last - first);
-  };
-  Conflicts conflicts(world_, open, lane, page, begin, ref, value);
-  const Entry entry{open.record, LanesOf(record, event)};
-  if (record.writes() && !page.reads.empty()) EnterLoggedReads(page);
-  bool written = true;
-  if (HasLocation(open.now)) {
-    written = strong_.Access(open, event, conflicts, page, begin);
-  } else if (!record.writes() && ref.allocation) {
-    written = conflicts.CheckCells(end) | conflicts.CheckLocations(end);
-    LogRead(page, open, entry.lanes, begin, end);
-  } else {
-    const bool written_strongly = !page.locations.empty() && conflicts.CheckLocations(end);
-    UpdateCells(page, begin, end, [&](Cell& cell, uint32_t first, uint32_t last) {
-      if (cell.writes.empty() && !written_strongly && record.kind != AccessKind::kWrite) {
-        CheckPoison(event, ref + (first - begin), last - first);
-      }
-      const bool same_value = conflicts.CheckCell(cell, first, last);
-      if (!record.writes()) return Append(cell.reads, entry, &open.now, lane);
-      if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, lane);
-      if (changes(first, last)) {
-        std::swap(cell.old_writes, cell.writes);
-        std::swap(cell.old_reads, cell.reads);
-      }
-      world_.lists.Clear(cell.reads);
-      world_.lists.Clear(cell.writes);
-      if (!value) {
-        world_.lists.Clear(cell.old_reads);
-        world_.lists.Clear(cell.old_writes);
-      }
-      cell.writes = {entry};
+[[gnu::noinline]] bool Accesses::CheckCell(Open& open, const AccessEvent& event, const Piece& piece,
+                                           const Cell& cell, uint32_t begin, uint32_t end,
+                                           bool written_strongly) {
+  const Ref ref = event.ref + piece.distance;
+  if (cell.writes.empty() && !written_strongly && event.kind != AccessKind::kWrite) {
+    event.OfLane(piece.lane, [&](const AccessEvent& one) {
+      CheckPoison(one, ref + (begin - piece.offset), end - begin);
     });
-    if (record.writes() && !page.locations.empty())
-      strong_.Overwrite(page, begin, end, record, changes(begin, end));
   }
-  if (!written && record.kind != AccessKind::kWrite) CheckPoison(event, ref, end - begin);
+  bool same_value = false;
+  for (int lane : Lanes(piece.lanes())) {
+    same_value |= Conflicts(world_, open, lane, piece.page, piece.offset, ref, piece.value)
+                      .CheckCell(cell, begin, end);
+  }
+  return same_value;
+}
+
+[[gnu::noinline]] bool Accesses::CheckLocations(Open& open, const AccessEvent& event,
+                                                const Piece& piece) {
+  const Ref ref = event.ref + piece.distance;
+  bool written = false;
+  for (int lane : Lanes(piece.lanes())) {
+    written = Conflicts(world_, open, lane, piece.page, piece.offset, ref, piece.value)
+                  .CheckLocations(piece.end());
+  }
+  return written;
 }
 
 void Accesses::Append(List& list, Entry entry, const Current* now, int lane) {
@@ -266,69 +352,10 @@ void Accesses::Append(List& list, Entry entry, const Current* now, int lane) {
   world_.lists.SetLimit(list);
 }
 
-void Accesses::LogRead(Page& page, const Open& open, Mask lanes, uint32_t begin, uint32_t end) {
-  const int lane = FirstLane(lanes);
-  if (!page.reads.empty()) {
-    ReadRun& run = page.reads.back();
-    if (run.record == open.record && run.lane + run.count == lane && run.size == end - begin) {
-      if (run.count == 1) run.stride = begin - run.offset;
-      if (int(begin) == run.offset + run.count * run.stride) {
-        ++run.count;
-        return;
-      }
-    }
-  }
-  if (page.reads.size() >= std::max(page.compact_at, kLeastReadLog)) CompactReads(page);
-  page.reads.push_back({open.record, uint16_t(begin), uint16_t(end - begin), uint8_t(lane), 1, 0});
-}
-
-// Drops each run that a later one repeats: in the same warp, or in a launch that follows.
-void Accesses::CompactReads(Page& page) {
-  const auto shape = [](const ReadRun& run) { return Load<uint64_t>(&run.offset); };
-  std::ranges::stable_sort(page.reads, {}, shape);
-  Records& records = world_.records;
-  Vector<ReadRun> kept;
-  std::vector<Entry> entries;
-  for (auto first = page.reads.begin(); first != page.reads.end(); entries.clear()) {
-    auto last = first;
-    for (; last != page.reads.end() && shape(*last) == shape(*first); ++last)
-      entries.push_back({last->record, kAllLanes});
-    records.DropRepeats(entries, [](const Entry&) { return false; });
-    const Record& newest = records[entries.back().record];
-    for (const Entry& entry : entries) {
-      const Record& record = records[entry.record];
-      if (entry.lanes && !(Alike(record, newest) && Finished(record, newest)))
-        kept.push_back(*first);
-      ++first;
-    }
-  }
-  page.reads = std::move(kept);
-  page.compact_at = 4 * page.reads.size();
-}
-
-void Accesses::EnterLoggedReads(Page& page) {
-  for (const ReadRun& run : page.reads) {
-    const bool collective = world_.records[run.record].collective;
-    // Lanes that read the same bytes are entered together.
-    const int count = run.stride ? run.count : 1, together = run.count / count;
-    for (int i = 0; i < count; ++i) {
-      const Entry entry{run.record,
-                        collective ? kAllLanes : Mask(LowBits(together) << (run.lane + i))};
-      const uint32_t begin = run.offset + i * run.stride;
-      UpdateCells(page, begin, begin + run.size,
-                  [&](Cell& cell, uint32_t, uint32_t) { Append(cell.reads, entry, nullptr, 0); });
-    }
-  }
-  page.reads.clear();
-  page.compact_at = 0;
-}
-
 void Accesses::CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t size) {
   const Allocation* buffer = ref.allocation;
   if (buffer && !buffer->poisoned) return;
-  if (!std::all_of(ref.storage(), ref.storage() + size,
-                   [](uint8_t byte) { return byte == kPoison; }))
-    return;
+  if (!IsPoison(ref.storage(), size)) return;
   if (buffer) {
     auto bytes = written_.find(buffer->address);
     if (bytes != written_.end() && bytes->second[ref.address - buffer->address]) return;
@@ -348,7 +375,7 @@ void Accesses::KeepWritten() {
     if (!buffer->poisoned) continue;
     std::vector<bool>& bytes = written_[buffer->address];
     bytes.resize(buffer->size);
-    shadow.MarkWritten(bytes);
+    shadow.MarkWritten(world_.records, bytes);
   }
 }
 

@@ -7,16 +7,27 @@
 
 namespace sim::race {
 
-// Which bytes of the buffers that began as poison earlier launches wrote, by the buffer's address.
+// For each buffer that began as poison, by its address: the bytes that earlier launches wrote.
 using WrittenBytes = std::map<uint64_t, std::vector<bool>>;
+
+inline bool IsPoison(const uint8_t* bytes, uint32_t size) {
+  return *bytes == kPoison &&
+         std::all_of(bytes, bytes + size, [](uint8_t byte) { return byte == kPoison; });
+}
+
+// Most stores differ in their first word, which this tests without a call.
+inline bool Differ(const uint8_t* a, const uint8_t* b, uint32_t size) {
+  if (size < 4) return a[0] != b[0] || a[size / 2] != b[size / 2] || a[size - 1] != b[size - 1];
+  return Load<uint32_t>(a) != Load<uint32_t>(b) || (size > 4 && std::memcmp(a, b, size));
+}
 
 class Accesses {
  public:
   Accesses(World& world, WrittenBytes& written, StaleReads& stale)
       : world_(world), written_(written), strong_(world, stale) {}
 
-  // Returns false for a load whose value is dropped.
-  bool OnAccess(const AccessEvent& event);
+  // Returns the event's lanes, less those of a load whose value is dropped.
+  Mask OnAccess(const AccessEvent& event);
   // Must precede every other event.
   void Close() {
     if (open_[0] || open_[1]) CloseOpen();
@@ -42,20 +53,58 @@ class Accesses {
     uint32_t record = 0;
   };
 
+  // The part of an access that lies in one page.
+  struct Piece : Run {
+    Page& page;
+    int64_t distance;      // From the event's `ref` to the first byte.
+    const uint8_t* value;  // What the first lane stores, if that is known.
+
+    // The `index`-th lane's part alone.
+    Piece OfLane(int index) const {
+      const int step = index * stride;
+      return {{uint16_t(offset + step), size, uint8_t(lane + index), 1, 0},
+              page,
+              distance + step,
+              value ? value + step : nullptr};
+    }
+  };
+  // A list of reads, and what it became. Neighbouring cells mostly have the same and get the same.
+  struct Appended {
+    List before, after;
+    Mask lanes = 0;
+  };
+
   void CloseOpen();
   Open& OpenFor(const AccessEvent& event);
   void Begin(std::optional<Open>& open, const AccessEvent& event, WarpState& warp, OpState* op);
   uint32_t Enter(const Record& record);
-  void Access(Open& open, const AccessEvent& event, Page& page, uint32_t begin, uint32_t end,
-              uint64_t done);
-  // Calls `update(cell, begin, end)` once for each run of equal cells in those bytes.
-  template <class Update>
-  void UpdateCells(Page& page, uint32_t begin, uint32_t end, Update update);
+  template <bool kWrites>
+  void AccessLanes(Open& open, const AccessEvent& event, Mask lanes);
+  void AccessStrongly(Open& open, const AccessEvent& event);
+  // `piece` is the same bytes for all of its lanes, here and in the next two.
+  template <bool kWrites>
+  void AccessCells(Open& open, const AccessEvent& event, const Piece& piece, Appended& appended);
+  // Reports what races in `cell`. Returns whether the access repeats an unordered store's value.
+  bool CheckCell(Open& open, const AccessEvent& event, const Piece& piece, const Cell& cell,
+                 uint32_t begin, uint32_t end, bool written_strongly);
+  // Reports what races with strong accesses. Returns whether any has written the bytes.
+  bool CheckLocations(Open& open, const AccessEvent& event, const Piece& piece);
+  // Whether no entry of `list` races with the access. `own` is its lane, if it has just one.
+  bool Follows(const Open& open, const List& list, Mask own);
+  // The lanes of the entry that `piece` makes.
+  static Mask EntryLanes(const Record& record, const AccessEvent& event, const Run& piece);
   // `now` is null if the entry is not of the current access.
   void Append(List& list, Entry entry, const Current* now, int lane);
-  void LogRead(Page& page, const Open& open, Mask lanes, uint32_t begin, uint32_t end);
-  void CompactReads(Page& page);
-  void EnterLoggedReads(Page& page);
+
+  // The log of a page of global memory; see page_log.cc.
+  void LogRead(Open& open, const AccessEvent& event, const Piece& piece);
+  // Returns false, and changes nothing, if the write needs the cells.
+  bool LogWrite(const Open& open, const AccessEvent& event, const Piece& piece);
+  bool FollowsLogged(const Open& open, const LoggedRun& earlier, const Run& run);
+  bool ReadsQuietly(const Open& open, const AccessEvent& event, const Piece& piece);
+  void CompactLog(Page& page);
+  void ReplayLog(Page& page);
+
   void CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t size);
 
   World& world_;
@@ -64,6 +113,25 @@ class Accesses {
   std::array<std::optional<Open>, 2> open_;  // A read and a write, which copies alternate.
   uint64_t opened_ = 0;
   std::array<Recent, 1024> recent_;
+  ClassVerdicts verdicts_;
 };
+
+inline Mask Accesses::EntryLanes(const Record& record, const AccessEvent& event, const Run& piece) {
+  if (record.collective) return kAllLanes;
+  if (record.strand != Strand::kIndependent) return piece.lanes();
+  return Bit(event.ref.cta ? event.ref.cta->rank : 0);
+}
+
+inline bool Accesses::Follows(const Open& open, const List& list, Mask own) {
+  const auto follows = [&](const Entry& entry) {
+    const LaneOrder safe = open.SafeLanes(world_.records[entry.record]);
+    return !(entry.lanes & ~(safe.all | (safe.same & own)));
+  };
+  if (!list.is_long()) return list.empty() || follows(list);
+  for (const Entry& entry : world_.lists.Entries(list)) {
+    if (!follows(entry)) return false;
+  }
+  return true;
+}
 
 }  // namespace sim::race

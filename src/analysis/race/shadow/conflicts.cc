@@ -29,11 +29,18 @@ void SkipEnded(Records& records, Location& location, const Record& now) {
 
 }  // namespace
 
-void Conflicts::Judge(Record& earlier) {
-  const LaneOrder safe = Safe(earlier, open_.now);
-  earlier.judged_for = open_.number;
-  earlier.before_all = safe.all;
-  earlier.before_same = safe.same;
+void OpenAccess::Judge(Record& earlier) const {
+  ClassVerdict& known = (*verdicts)[earlier.epoch.actor % verdicts->size()];
+  // An access that follows all lanes of an epoch follows those of the epochs before it too.
+  const bool serves = earlier.verdict_class && known.judged_for == number &&
+                      known.epoch.actor == earlier.epoch.actor &&
+                      known.verdict_class == earlier.verdict_class &&
+                      (known.epoch.time == earlier.epoch.time ||
+                       (known.epoch.time > earlier.epoch.time && known.safe.all == kAllLanes));
+  if (!serves) known = {number, earlier.epoch, earlier.verdict_class, Safe(earlier, now)};
+  earlier.judged_for = number;
+  earlier.before_all = known.safe.all;
+  earlier.before_same = known.safe.same;
 }
 
 bool Conflicts::StoresSameValue(const Record& earlier, uint32_t begin, uint32_t end) const {

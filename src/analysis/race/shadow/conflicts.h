@@ -5,12 +5,31 @@
 
 namespace sim::race {
 
-// The lanes of an instruction come one by one. Those with one past share a record and its verdicts.
+// The latest verdict on a record of some actor, which serves its other records of that class too.
+struct ClassVerdict {
+  uint64_t judged_for = 0;
+  Epoch epoch;
+  uint8_t verdict_class = 0;
+  LaneOrder safe;
+};
+using ClassVerdicts = std::array<ClassVerdict, 64>;  // By a hash of the actor.
+
+// The lanes of an instruction that have one past. They share a record, and its verdicts.
 struct OpenAccess {
   Current now;
   uint32_t record;
   uint64_t number;  // For `Record::judged_for`.
   bool awaits_one_value;
+  ClassVerdicts* verdicts;
+
+  // The lanes of `earlier` that do not race with this access.
+  LaneOrder SafeLanes(Record& earlier) const {
+    if (earlier.judged_for != number) Judge(earlier);
+    return {earlier.before_all, earlier.before_same};
+  }
+
+ private:
+  void Judge(Record& earlier) const;
 };
 
 // One lane's access to a part of a page.
@@ -39,11 +58,8 @@ class Conflicts {
 
  private:
   Mask Unsafe(const Entry& entry) {
-    Record& earlier = world_.records[entry.record];
-    if (earlier.judged_for != open_.number) Judge(earlier);
-    return entry.lanes & ~LaneOrder{earlier.before_all, earlier.before_same}.Before(lane_);
+    return entry.lanes & ~open_.SafeLanes(world_.records[entry.record]).Before(lane_);
   }
-  void Judge(Record& earlier);
   bool StoresSameValue(const Record& earlier, uint32_t begin, uint32_t end) const;
   void CheckList(const List& list, uint32_t at);
   void CheckLocation(Location& location);

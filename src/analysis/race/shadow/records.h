@@ -8,7 +8,7 @@ namespace sim::race {
 // The executions of one instruction by a warp in one epoch, or one kind of access by an
 // asynchronous operation.
 struct Record {
-  // A memo of the verdict for the access numbered `judged_for`; see `LaneOrder`.
+  // The lanes that do not race with the access numbered `judged_for`, cached; see `LaneOrder`.
   uint64_t judged_for = 0;
   Mask before_all = 0, before_same = 0;
 
@@ -25,6 +25,8 @@ struct Record {
   uint8_t size = 0, element = 0;  // In bytes, of a strong access. A bulk reduction has neither.
   bool collective = false;        // It belongs to no one lane.
   bool remote = false;            // In another CTA's shared memory.
+  // Records of one epoch and one class, other than zero, get the same verdict against any access.
+  uint8_t verdict_class = 0;
 
   bool Is(Role role) const { return inst->traits.role == role; }
   bool strong() const { return order.sem != Sem::kWeak; }

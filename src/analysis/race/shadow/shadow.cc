@@ -53,7 +53,7 @@ size_t Lists::Mark(std::vector<bool>& live) const {
   return work;
 }
 
-void Page::Refine(Lists& lists, int bits) {
+[[gnu::noinline]] void Page::Refine(Lists& lists, int bits) {
   Vector<Cell> finer(kSize >> bits);
   const int parts = 1 << (cell_bits - bits);
   for (size_t i = 0; i < cells.size(); ++i) {
@@ -77,6 +77,11 @@ Location& Page::LocationAt(uint32_t offset, uint32_t size, uint64_t& last_id) {
   return location;
 }
 
+[[gnu::noinline]] Page& Shadow::AddPage(uint64_t index) {
+  if (index >= pages_.size()) pages_.resize(index + 1);
+  return pages_[index].Mutable();
+}
+
 size_t Shadow::Mark(std::vector<bool>& live) const {
   size_t work = pages_.size();
   auto mark = [&](const auto& entries) {
@@ -91,7 +96,7 @@ size_t Shadow::Mark(std::vector<bool>& live) const {
       }
     }
     work += page->cells.size() + page->locations.size();
-    mark(page->reads);
+    mark(page->log);
     ForAllLocations(*page, [&](const Location& location) {
       mark(location.writes);
       mark(location.reads);
@@ -101,7 +106,7 @@ size_t Shadow::Mark(std::vector<bool>& live) const {
   return work;
 }
 
-void Shadow::MarkWritten(std::vector<bool>& bytes) const {
+void Shadow::MarkWritten(Records& records, std::vector<bool>& bytes) const {
   for (size_t index = 0; index < pages_.size(); ++index) {
     if (!pages_[index]) continue;
     const Page& page = *pages_[index];
@@ -110,6 +115,9 @@ void Shadow::MarkWritten(std::vector<bool>& bytes) const {
     };
     for (size_t i = 0; i < page.cells.size(); ++i) {
       if (!page.cells[i].writes.empty()) mark(i << page.cell_bits, 1 << page.cell_bits);
+    }
+    for (const LoggedRun& run : std::span(page.log).first(page.logged_writes)) {
+      if (records[run.record].writes()) mark(run.begin(), run.end() - run.begin());
     }
     ForAllLocations(page, [&](const Location& location) {
       if (!location.writes.empty()) mark(location.offset, location.size);

@@ -19,11 +19,12 @@ struct List : Entry {
 // one value, or are asynchronous reductions.
 struct Cell {
   List writes, reads;
-  // Those of the value before. A second store of this one is harmless only if it follows them.
+  // The accesses to the value before. A store that repeats the present value is harmless only if it
+  // follows these.
   List old_writes, old_reads;
 
   std::array<List*, 4> lists() { return {&writes, &reads, &old_writes, &old_reads}; }
-  bool operator==(const Cell&) const = default;
+  bool operator==(const Cell& other) const { return !std::memcmp(this, &other, sizeof other); }
 };
 
 // The longer lists. Cells share one until they differ.
@@ -35,13 +36,19 @@ class Lists {
   }
   // Makes `list` a long one that no other cell shares.
   Vector<Entry>& Mutable(List& list);
-  // Whether it has doubled since this last held. It must be mutable.
+  // Whether a long list has doubled since `SetLimit`, and so is worth pruning.
   bool Grown(const List& list) const {
     return lists_[list.lanes].entries.size() >= lists_[list.lanes].limit;
   }
   void SetLimit(const List& list);
 
-  // `count` more cells hold it.
+  // Makes `list` a copy of `other`.
+  void Assign(List& list, List other) {
+    if (other.is_long()) ++lists_[other.lanes].owners;
+    Clear(list);
+    list = other;
+  }
+  // `count` more cells hold the lists of `cell`.
   void Share(Cell& cell, int count) {
     for (const List* list : cell.lists()) {
       if (list->is_long()) lists_[list->lanes].owners += count;
@@ -51,6 +58,17 @@ class Lists {
     if (list.is_long() && --lists_[list.lanes].owners == 0) free_.push_back(list.lanes);
     list = {};
   }
+  // Enters a plain store. If it `changes` the value, the accesses until now become the old ones.
+  void Overwrite(Cell& cell, Entry store, bool changes) {
+    if (changes) {
+      std::swap(cell.old_writes, cell.writes);
+      std::swap(cell.old_reads, cell.reads);
+    }
+    Clear(cell.reads);
+    Clear(cell.writes);
+    cell.writes = {store};
+  }
+  // Marks the records that the lists hold. Returns how much work that took.
   size_t Mark(std::vector<bool>& live) const;
 
  private:
@@ -63,12 +81,21 @@ class Lists {
   Vector<uint32_t> free_;
 };
 
-// Reads by `count` consecutive lanes, `stride` bytes apart.
-struct ReadRun {
-  uint32_t record;
+// The bytes of a page that `count` consecutive lanes access: `size` each, `stride` apart.
+struct Run {
   uint16_t offset, size;
   uint8_t lane, count;
   int16_t stride;
+
+  Mask lanes() const { return LowBits(count) << lane; }
+  uint32_t begin() const { return offset + std::min((count - 1) * stride, 0); }
+  uint32_t end() const { return offset + std::max((count - 1) * stride, 0) + size; }
+  bool operator==(const Run&) const = default;
+};
+
+struct LoggedRun : Run {
+  uint32_t record;
+  Mask changed;  // Of a write: the lanes that stored another value than was there.
 };
 
 // A page's cells are as large as the accesses to it allow, so a tile moved by TMA costs a few cells
@@ -80,9 +107,12 @@ struct Page {
 
   Vector<Cell> cells;
   int cell_bits = kBits + 1;  // No cells yet.
-  // Most global memory is only read, so its reads wait here until a write comes to the page.
-  Vector<ReadRun> reads;
+  // Accesses to global memory that are newer than the cells, in order; see page_log.cc. Only a page
+  // with no cells and no locations has writes here, and they are among the first `logged_writes`.
+  uint32_t logged_writes = 0;
+  Vector<LoggedRun> log;
   uint32_t compact_at = 0;
+  uint32_t widest_location = 1;
   Vector<Counted<Location>> locations;  // By word, if there are any.
 
   // The cells of exactly the bytes from `begin` to `end`.
@@ -92,6 +122,24 @@ struct Page {
     return {&cells[begin >> cell_bits], (end - begin) >> cell_bits};
   }
   void Refine(Lists& lists, int bits);
+
+  // Calls `update(cell, begin, end)` once for each stretch of equal cells in those bytes, and gives
+  // the whole stretch the result.
+  template <class Update>
+  void UpdateCells(Lists& lists, uint32_t begin, uint32_t end, Update update) {
+    const std::span<Cell> range = Split(lists, begin, end);
+    const int bits = cell_bits;
+    for (size_t first = 0, last; first < range.size(); first = last) {
+      Cell& cell = range[first];
+      for (last = first + 1; last < range.size() && range[last] == cell;) ++last;
+      const int others = last - first - 1;
+      if (others) lists.Share(cell, -others);
+      update(cell, begin + (first << bits), begin + (last << bits));
+      if (!others) continue;
+      lists.Share(cell, others);
+      std::fill_n(&cell + 1, others, cell);
+    }
+  }
 
   // Calls `visit(location)` for each that overlaps those bytes.
   template <class Visit>
@@ -104,7 +152,6 @@ struct Page {
     }
   }
   Location& LocationAt(uint32_t offset, uint32_t size, uint64_t& last_id);
-  uint32_t widest_location = 1;
 };
 
 // The pages of one buffer, or of one CTA's shared or tensor memory.
@@ -122,18 +169,19 @@ class Shadow {
   }
   Page& PageAt(uint64_t offset) {
     const uint64_t index = offset >> Page::kBits;
-    if (index >= pages_.size()) pages_.resize(index + 1);
-    return pages_[index].Mutable();
+    return index < pages_.size() && pages_[index] ? *pages_[index] : AddPage(index);
   }
 
   // Marks the records that it holds outside of `Lists`. Returns how much work that took.
   size_t Mark(std::vector<bool>& live) const;
   // Sets the bytes that it has seen written.
-  void MarkWritten(std::vector<bool>& bytes) const;
+  void MarkWritten(Records& records, std::vector<bool>& bytes) const;
   void Clear(Lists& lists);
   void Clear(Lists& lists, uint64_t offset, uint64_t size);
 
  private:
+  Page& AddPage(uint64_t index);
+
   Vector<Counted<Page>> pages_;
 };
 

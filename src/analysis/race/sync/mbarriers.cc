@@ -73,6 +73,23 @@ void MBarriers::OnInitFence(const FenceEvent& event) {
   }
 }
 
+void MBarriers::OnAccess(const AccessEvent& event, Mask lanes) {
+  CtaState& owner = world_.Of(*event.ref.cta);
+  if (owner.mbarriers.empty()) return;
+  uint64_t begin = event.ref.address, end = begin + event.size;
+  if (event.spread) {
+    const auto [low, high] = event.spread->Hull(event.size);
+    end = begin + high;
+    begin += low;
+  }
+  if (begin >= owner.mbarriers_end || end <= owner.mbarriers_begin) return;
+  const auto next = owner.mbarriers.lower_bound(begin & -kBarrierBytes);
+  if (next == owner.mbarriers.end() || next->first >= end) return;
+  for (int lane : Lanes(lanes)) {
+    event.OfLane(lane, [&](const AccessEvent& one) { CheckAccess(one, owner); });
+  }
+}
+
 // Any ordinary access to a live mbarrier is undefined. The machine sees a write only if the barrier
 // is used again, and kernels do reuse the bytes of one that they have finished with.
 void MBarriers::CheckAccess(const AccessEvent& event, CtaState& owner) {

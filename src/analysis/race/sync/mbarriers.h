@@ -12,12 +12,7 @@ class MBarriers {
   void OnEvent(const MBarrierEvent& event);
   void OnInitFence(const FenceEvent& event);
   // An ordinary access to shared memory, which may hit a live mbarrier.
-  void OnAccess(const AccessEvent& event) {
-    CtaState& owner = world_.Of(*event.ref.cta);
-    if (event.ref.address < owner.mbarriers_end &&
-        event.ref.address + event.size > owner.mbarriers_begin)
-      CheckAccess(event, owner);
-  }
+  void OnAccess(const AccessEvent& event, Mask lanes);
   // Must precede every other event.
   void Close() {
     if (arrival_.warp) CloseArrival();

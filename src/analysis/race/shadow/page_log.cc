@@ -1,0 +1,175 @@
+// Most global memory is only read, or written once, so a cell for each element would be wasted on
+// it. A page therefore logs whole runs of lanes, for as long as each follows every logged access
+// that it conflicts with. When one may not, the log is replayed into cells, which give the exact
+// answer.
+#include <algorithm>
+
+#include "analysis/race/shadow/accesses.h"
+
+namespace sim::race {
+namespace {
+
+constexpr uint32_t kMaxScanned = 32;  // A write joins only a log that is shorter.
+constexpr uint32_t kLeastCompactedLog = 1024;
+
+bool Overlap(const Run& a, const Run& b) { return a.begin() < b.end() && b.begin() < a.end(); }
+
+// Whether each byte that both access belongs to the same lane in both.
+bool SameLanes(const Run& a, const Run& b) {
+  const auto dense = [](const Run& run) { return run.count == 1 || run.stride == run.size; };
+  return a.size == b.size && dense(a) && dense(b) &&
+         a.offset - a.lane * a.size == b.offset - b.lane * b.size;
+}
+
+// Whether the bytes of each lane of `later` lie all inside or all outside each lane's of `earlier`.
+bool KeepsLanesWhole(const Run& earlier, const Run& later) {
+  return std::has_single_bit(later.size) &&
+         !((earlier.size | earlier.stride | (earlier.offset - later.offset)) & (later.size - 1));
+}
+
+void AddToLog(Page& page, const LoggedRun& run) {
+  // Room for as many runs of this length as fill the page spares the copies of growing.
+  if (page.log.empty()) page.log.reserve(std::clamp(Page::kSize / (run.count * run.size), 1u, 4u));
+  page.log.push_back(run);
+}
+
+}  // namespace
+
+bool Accesses::FollowsLogged(const Open& open, const LoggedRun& earlier, const Run& run) {
+  Record& record = world_.records[earlier.record];
+  const LaneOrder safe = open.SafeLanes(record);
+  if (safe.all == kAllLanes) return true;
+  if (record.collective) return false;
+  const bool by_lane = !record.async() && !open.now.op && SameLanes(earlier, run);
+  return !(earlier.lanes() & ~(safe.all | (by_lane ? safe.same : 0)));
+}
+
+// Whether a read surely races with nothing, and finds no poison.
+inline bool Accesses::ReadsQuietly(const Open& open, const AccessEvent& event, const Piece& piece) {
+  Page& page = piece.page;
+  if (!page.locations.empty()) return false;
+  for (const LoggedRun& earlier : std::span(page.log).first(page.logged_writes)) {
+    if (Overlap(earlier, piece) && world_.records[earlier.record].writes() &&
+        !FollowsLogged(open, earlier, piece)) {
+      return false;
+    }
+  }
+  const bool poisoned = event.ref.allocation->poisoned;
+  const int parts = piece.stride ? piece.count : 1;
+  const uint8_t* bytes = event.ref.storage() + piece.distance;
+  for (int part = 0; poisoned && part < parts; ++part) {
+    if (IsPoison(bytes + part * piece.stride, piece.size)) return false;
+  }
+  for (int part = 0; !page.cells.empty() && part < parts; ++part) {
+    const uint32_t begin = piece.offset + part * piece.stride;
+    const Mask own = parts == piece.count ? Bit(piece.lane + part) : 0;
+    for (uint32_t i = begin >> page.cell_bits; i << page.cell_bits < begin + piece.size; ++i) {
+      if (!Follows(open, page.cells[i].writes, own)) return false;
+    }
+  }
+  return true;
+}
+
+void Accesses::LogRead(Open& open, const AccessEvent& event, const Piece& piece) {
+  Page& page = piece.page;
+  Run run = piece;
+  run.lane = FirstLane(EntryLanes(open.now.record, event, piece));
+  const bool continues = !page.log.empty() && page.log.back().record == open.record;
+  if (continues && run == page.log.back()) return;
+  if (!ReadsQuietly(open, event, piece)) {
+    if (page.logged_writes) ReplayLog(page);
+    for (int index = 0; index < piece.count; ++index) {
+      const Piece one = piece.OfLane(index);
+      const Ref ref = event.ref + one.distance;
+      Conflicts conflicts(world_, open, one.lane, page, one.offset, ref, nullptr);
+      const bool written = conflicts.CheckCells(one.end());
+      if (conflicts.CheckLocations(one.end()) || written) continue;
+      event.OfLane(one.lane, [&](const AccessEvent& lane) { CheckPoison(lane, ref, one.size); });
+    }
+  }
+  if (continues && run.count == 1 && !page.log.empty()) {
+    LoggedRun& last = page.log.back();
+    if (last.lane + last.count == run.lane && last.size == run.size) {
+      if (last.count == 1) last.stride = run.offset - last.offset;
+      if (run.offset == last.offset + last.count * last.stride) {
+        ++last.count;
+        return;
+      }
+    }
+  }
+  if (page.log.size() >= std::max(page.compact_at, kLeastCompactedLog)) CompactLog(page);
+  AddToLog(page, {run, open.record, 0});
+}
+
+bool Accesses::LogWrite(const Open& open, const AccessEvent& event, const Piece& piece) {
+  Page& page = piece.page;
+  const Record& record = open.now.record;
+  if (!page.cells.empty() || !page.locations.empty() || page.log.size() >= kMaxScanned ||
+      record.strong() || record.updates()) {
+    return false;
+  }
+  bool overwrites = false;
+  for (const LoggedRun& earlier : page.log) {
+    if (!Overlap(earlier, piece)) continue;
+    if (!piece.value || !KeepsLanesWhole(earlier, piece) || !FollowsLogged(open, earlier, piece))
+      return false;
+    overwrites = true;
+  }
+  LoggedRun logged{piece, open.record, 0};
+  logged.lane = FirstLane(EntryLanes(record, event, piece));
+  const uint8_t* present = event.ref.storage() + piece.distance;
+  for (int index = 0; overwrites && index < piece.count; ++index) {
+    const int step = index * piece.stride;
+    if (Differ(piece.value + step, present + step, piece.size))
+      logged.changed |= Bit(logged.lane + index);
+  }
+  AddToLog(page, logged);
+  page.logged_writes = page.log.size();
+  return true;
+}
+
+// Drops each read after the last write that a later one repeats: in the same warp, or in a launch
+// that follows.
+void Accesses::CompactLog(Page& page) {
+  const auto shape = [](const Run& run) { return std::bit_cast<uint64_t>(run); };
+  const auto reads = page.log.begin() + page.logged_writes;
+  std::ranges::stable_sort(reads, page.log.end(), {}, shape);
+  Records& records = world_.records;
+  Vector<LoggedRun> kept(page.log.begin(), reads);
+  std::vector<Entry> entries;
+  for (auto first = reads; first != page.log.end(); entries.clear()) {
+    for (auto last = first; last != page.log.end() && shape(*last) == shape(*first); ++last)
+      entries.push_back({last->record, kAllLanes});
+    records.DropRepeats(entries, [](const Entry&) { return false; });
+    const Record& newest = records[entries.back().record];
+    for (const Entry& entry : entries) {
+      const Record& record = records[entry.record];
+      if (entry.lanes && !(Alike(record, newest) && Finished(record, newest)))
+        kept.push_back(*first);
+      ++first;
+    }
+  }
+  page.log = std::move(kept);
+  page.compact_at = 4 * page.log.size();
+}
+
+void Accesses::ReplayLog(Page& page) {
+  for (const LoggedRun& run : page.log) {
+    const Record& record = world_.records[run.record];
+    // Lanes that read the same bytes are entered together.
+    const int parts = run.stride ? run.count : 1;
+    for (int part = 0; part < parts; ++part) {
+      const Mask lanes = run.stride ? Bit(run.lane + part) : run.lanes();
+      const Entry entry{run.record, record.collective ? kAllLanes : lanes};
+      const uint32_t begin = run.offset + part * run.stride;
+      page.UpdateCells(world_.lists, begin, begin + run.size, [&](Cell& cell, uint32_t, uint32_t) {
+        record.writes() ? world_.lists.Overwrite(cell, entry, run.changed & lanes)
+                        : Append(cell.reads, entry, nullptr, 0);
+      });
+    }
+  }
+  page.log.clear();
+  page.compact_at = page.logged_writes = 0;
+}
+
+}  // namespace sim::race
