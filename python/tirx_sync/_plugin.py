@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tvm import tirx
 
+    from .compiler.barrier_ids import Written
     from .compiler.options import CheckMode
 
 _SUPPORTED_TVM = "0.27"
@@ -54,9 +55,15 @@ def _check(func: tirx.PrimFunc, mode: CheckMode) -> None:
     enforce(func, mode)
 
 
+def _written_barrier_ids(func: tirx.PrimFunc) -> Written:
+    from .checker.barriers import written_ids
+
+    return written_ids(func)
+
+
 @functools.cache
 def _install() -> None:
-    from .compiler import layouts, overlay, pipeline, wheels
+    from .compiler import barrier_ids, layouts, overlay, pipeline, wheels
     from .intrinsics import (  # noqa: F401  (importing a family registers it)
         barrier,
         bulk,
@@ -78,6 +85,7 @@ def _install() -> None:
         wgmma,
     )
 
+    barrier_ids.find_written = _written_barrier_ids
     overlay.install()
     layouts.install()
     pipeline.install(_check)

@@ -64,6 +64,10 @@ _GROUPS = {
         _error("tmem-partial-warp",
             "Part of a warp runs `alloc`, `dealloc`, `relinquish`, `ld`, `st` or `wait`.",
             "Guard it by the warp's index alone, so that all 32 lanes run it."),
+        _error("tmem-no-warp",
+            "No warp that reaches an `alloc` meets its condition.",
+            "Name a warp that the block has and that reaches this line, as `TmemAllocator`'s "
+            "`warp` or in the condition."),
         _error("tmem-every-warp",
             "Several warps run the same `alloc` or `dealloc`.",
             "Let one warp run it: `if warp_id == 0:`."),
@@ -161,6 +165,9 @@ _GROUPS = {
             "A vector access, an asynchronous copy or an mbarrier is off its alignment. TVM "
             "stores a `T.vectorized` loop as one vector even then.",
             "Align the offset to the access's size, or use a narrower access."),
+        _error("shared-memory-limit",
+            "Static and dynamic shared memory exceed what the target allows a block.",
+            "Use fewer stages or smaller tiles."),
         _warning("too-deep",
             "Nesting beyond Python's recursion limit cut the check short.",
             "Raise the limit with `sys.setrecursionlimit`."),

@@ -10,8 +10,10 @@ from collections.abc import Iterable, Iterator
 from tvm import tirx
 
 from .. import rules
-from ..compiler.lowering import lower, requests_of
+from ..arch import Arch
+from ..compiler.lowering import lower, requests_of, target_arch
 from ..compiler.options import CheckMode
+from ..compiler.silencing import is_silenced
 from ..compiler.source_lines import location
 from ..diagnostics import Finding, SyncError, report
 from . import (  # noqa: F401  (importing a family registers it)
@@ -24,6 +26,7 @@ from . import (  # noqa: F401  (importing a family registers it)
     memory,
     ordering,
     proxy,
+    resources,
     tmem,
     wgmma,
 )
@@ -31,14 +34,21 @@ from .outline.reader import kernels
 from .rule import CHECKS, Fault
 
 # What a kernel that asks for ``strict_tmem`` is refused for.
-_STRICT_TMEM = ("tmem-overflow", "tmem-alloc-after-relinquish", "tmem-double-free", "tmem-leak")
+_STRICT_TMEM = (
+    "tmem-overflow",
+    "tmem-alloc-after-relinquish",
+    "tmem-double-free",
+    "tmem-leak",
+    "tmem-no-warp",
+)
 
 
 def check(func: tirx.PrimFunc, arch: str) -> list[Finding]:
     """Find the synchronization faults that are certain from a kernel's text.
 
     No GPU is needed. Where the checker cannot tell, it is silent, so an empty list is no proof.
-    ``T.func_attr({"tirx_sync.ignore": ["tcgen05-fence"]})`` silences rules for one kernel.
+    ``T.func_attr({"tirx_sync.ignore": ["tcgen05-fence"]})`` silences rules for one kernel, and
+    the comment ``# tirx-sync: ignore[tcgen05-fence]`` for one statement.
 
     Parameters
     ----------
@@ -61,12 +71,12 @@ def check(func: tirx.PrimFunc, arch: str) -> list[Finding]:
         lowered = lower(func, arch)
     except SyncError as error:
         return error.findings
-    return _findings(lowered)
+    return _findings(lowered, Arch.parse(arch))
 
 
 def enforce(lowered: tirx.PrimFunc, mode: CheckMode) -> None:
     """Check a kernel inside ``tvm.compile``: raise for some findings, and warn of the others."""
-    findings = _findings(lowered)
+    findings = _findings(lowered, target_arch(lowered))
     strict = _STRICT_TMEM if "strict_tmem" in (requests_of(lowered) or ()) else ()
     fatal = [finding for finding in findings if mode == "error" or finding.rule in strict]
     report([finding for finding in findings if finding not in fatal], strict=False)
@@ -89,12 +99,12 @@ def _no_collections() -> Iterator[None]:
 
 
 @_no_collections()
-def _findings(func: tirx.PrimFunc) -> list[Finding]:
+def _findings(func: tirx.PrimFunc, arch: Arch | None) -> list[Finding]:
     ignored = rules.ignored_by(func, location(func.span))
     checks = {name: entry for name, entry in CHECKS.items() if name not in ignored}
     found: list[Finding] = []
     try:
-        for kernel in kernels(func):
+        for kernel in kernels(func, arch):
             for name, (find, fix) in checks.items():
                 found += _of_one_rule(name, fix, find(kernel))
     except RecursionError:  # TVM may well compile it, so this must not stop it.
@@ -113,6 +123,8 @@ def _of_one_rule(name: str, fix: str, faults: Iterable[Fault]) -> list[Finding]:
     lines: dict[object, Finding] = {}
     for at, message, downgraded in faults:
         finding = rules.finding(name, message, at.locate(), fix=fix, downgraded=downgraded)
+        if is_silenced(finding):
+            continue
         known = lines.setdefault(line := finding.location or message, finding)
         if known.severity == "warning" and finding.severity == "error":
             lines[line] = finding

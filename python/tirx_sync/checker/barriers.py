@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
 from collections.abc import Iterator
 
+from tvm import tirx
+
 from ..arch import BARRIER_IDS
+from ..compiler.barrier_ids import Written
 from .outline.model import (
     Branch,
     Guard,
@@ -15,15 +19,18 @@ from .outline.model import (
     Kind,
     Node,
     Op,
+    distinct,
     walk,
     where,
     whole_warps,
 )
+from .outline.reader import kernels
 from .outline.values import Value
 from .rule import Fault, rule, who
 from .witness import described, launches
 
 _LAUNCHES_TRIED = 64
+_VALUES_TRIED = 256
 
 
 def _union(ops: list[Op]) -> int:
@@ -158,3 +165,24 @@ def _threads_by_id(op: Op) -> dict[int | None, int]:
     if ids is None or ids.terms:
         return {None: op.threads}
     return {each: op.threads & ~where(ids.known - each) for each in op.numbers("id")}
+
+
+def written_ids(func: tirx.PrimFunc) -> Written:
+    """The barrier ids that the kernels of ``func`` give as numbers, or compute."""
+    written = Written(set(), set())
+    with contextlib.suppress(RecursionError):  # The check of the kernel reports it.
+        for op in (op for kernel in kernels(func) for op in kernel.ops(Kind.BARRIER)):
+            if (id := op.operand("id")) is None:
+                continue
+            leaves = list(id.leaves)
+            if all(leaf.role in ("input", "counter") for leaf in leaves):
+                choices = [range(min(leaf.limit or 16, 16)) for leaf in leaves]
+                bounded = all(leaf.limit for leaf in leaves)
+                for numbers in itertools.islice(itertools.product(*choices), _VALUES_TRIED):
+                    value = id.evaluate(dict(zip(leaves, numbers, strict=True)))
+                    (written.certain if bounded else written.likely).update(
+                        distinct(value, op.threads)
+                    )
+            elif first := min(distinct(id.known, op.threads)):  # As in `4 + stage`.
+                written.likely.update(BARRIER_IDS[first:])
+    return written

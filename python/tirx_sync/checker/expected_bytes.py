@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .mbarrier import reach
 from .outline.model import JUMPS, Branch, Guard, Kernel, Kind, Loop, Node, Op, walk
-from .rule import Fault, hidden, rule
+from .rule import Fault, Located, hidden, rule
 from .witness import inputs_for
 
 _MOST_TRIPS = 256
@@ -91,7 +91,7 @@ def unequal_bytes(kernel: Kernel) -> Iterator[Fault]:
             yield from (fault for fault in faults if _can_run(kernel, fault.at))
 
 
-def _can_run(kernel: Kernel, op: Op | Loop) -> bool:
+def _can_run(kernel: Kernel, op: Located) -> bool:
     return isinstance(op, Op) and inputs_for(kernel, op.guards) is not None
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from .mbarrier import surely_same
-from .outline.model import Kernel, Kind, Loop, Op
+from .outline.model import Kernel, Kind, Op
 from .outline.values import Value
 from .paths import Arrival, follow
 from .rule import (
@@ -14,6 +14,7 @@ from .rule import (
     TMEM_ACCESSES,
     TMEM_WRITES,
     Fault,
+    Located,
     Pending,
     hidden,
     named,
@@ -79,7 +80,7 @@ def _unwaited(kernel: Kernel, kind: Kind, wait: Kind, users: tuple[Kind, ...]) -
     return [f for f in faults if f.downgraded or f.at.locate() not in excused or _is_used(f.at)]
 
 
-def _is_used(load: Op | Loop) -> bool:
+def _is_used(load: Located) -> bool:
     return isinstance(load, Op) and load.is_read_before(None)
 
 

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from .outline.model import WARP, Kernel, Kind, Loop, Op, warps, whole_warps
+from ..diagnostics import Location
+from .outline.model import WARP, Kernel, Kind, Op, warps, whole_warps
 from .paths import Arrival
+
+
+class Located(Protocol):
+    """An operation, a loop or a declaration."""
+
+    @property
+    def locate(self) -> Callable[[], Location | None]: ...
 
 
 class Fault(NamedTuple):
     """What a rule found. ``downgraded`` makes it a warning."""
 
-    at: Op | Loop
+    at: Located
     message: str
     downgraded: bool = False
 

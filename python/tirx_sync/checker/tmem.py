@@ -152,3 +152,13 @@ def _unordered_accesses(kernel: Kernel, free: Op) -> list[Fault]:
 
     follow(kernel, {*RELEASES, *_WAITS, *_WAITS.values(), Kind.DEALLOC}, step, start=start)
     return faults
+
+
+@rule("tmem-no-warp")
+def no_warp(kernel: Kernel) -> Iterator[Fault]:
+    uses = kernel.ops(*TMEM_ACCESSES, Kind.DEALLOC, Kind.FENCE_AFTER)
+    for op in kernel.skipped if uses and kernel.block else ():
+        slots = (other.place("address") for other in kernel.ops(Kind.ALLOC))
+        if op.kind is Kind.ALLOC and all(same_slot(op.place("address"), s) is False for s in slots):
+            message = f"no warp runs tcgen05.alloc: only {who(op.passed_by)} come to its condition"
+            yield Fault(op, message)

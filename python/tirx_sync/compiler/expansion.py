@@ -10,7 +10,7 @@ import contextvars
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import tvm
 from tvm import tirx
@@ -131,6 +131,17 @@ def _c_operand(operand: Expr) -> tuple[str, str]:
     return C_OPERANDS.get(str(dtype)) or C_OPERANDS["uint64" if dtype.bits == 64 else "uint32"]
 
 
+class InlinePtx(NamedTuple):
+    """The instruction in a helper, and how many of the helper's first arguments it writes."""
+
+    opcode: str
+    outputs: int
+
+
+INLINE_PTX: dict[str, InlinePtx] = {}
+"""Each helper that :func:`asm` has made, by its name."""
+
+
 def asm(
     opcode: str,
     template: str,
@@ -166,6 +177,7 @@ def asm(
     # TVM keeps one source for each name.
     types = [result, *(parameter.split()[-2] for parameter in parameters)]
     name += "_" + re.sub(r"\W", "", "_".join(filter(None, types)))
+    INLINE_PTX[name] = InlinePtx(opcode, len(outputs))
     if returns == "bool":
         line = f".reg .pred done; {line.replace('%0', 'done')} selp.u32 %0, 1, 0, done;"
     body = (

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from ..arch import Arch
 from ..diagnostics import Finding, SyncError
+from . import barrier_ids
 from .expansion import Expansion, Request, is_value, with_span
 from .registry import INTRINSICS, Intrinsic
 
@@ -95,7 +96,7 @@ def lower_func(func: tirx.PrimFunc, arch: Arch | None) -> tirx.PrimFunc:
         is_statement = isinstance(node, tirx.Evaluate)
         call = node.value if is_statement else node
         intrinsic = _intrinsic_of(call)
-        if intrinsic is None or is_value(call) == is_statement:
+        if intrinsic is None or is_value(call) == is_statement or barrier_ids.is_placeholder(call):
             return node
         span = call.span or node.span
         try:
@@ -113,6 +114,8 @@ def lower_func(func: tirx.PrimFunc, arch: Arch | None) -> tirx.PrimFunc:
     if "shared_scratch" in requests:
         body = tvm_ffi.structural_map(body, (tirx.AllocBuffer, _keep_dynamic_shared_aligned))
     func = func.with_body(body, func.span)
+    if any(intrinsic.op_name == barrier_ids.PLACEHOLDER for intrinsic in used):
+        func = barrier_ids.assign(func)
     if "cooperative" in requests:
         params = [*map(str, func.attrs.get(_LAUNCH_PARAMS, ())), _COOPERATIVE]
         func = func.with_attr(_LAUNCH_PARAMS, list(dict.fromkeys(params)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from ..compiler.barrier_ids import AUTOMATIC_IDS
 from ..compiler.expansion import Code, request
+from ..compiler.operands import choice, flag, integer
 from ..compiler.registry import intrinsic
 
 
@@ -28,3 +30,11 @@ def align_dynamic_shared() -> Code:
 def strict_tmem() -> Code:
     """Make the checker's errors about tensor memory allocation stop ``tvm.compile``."""
     request("strict_tmem")
+
+
+@intrinsic("_kernel.barrier_id")
+def barrier_id(preferred: int, count: int = 1, fixed: bool = False) -> Code:
+    """The first of ``count`` barrier ids. Unless ``fixed``, they avoid those written by hand."""
+    choice("count", count, range(1, len(AUTOMATIC_IDS)))
+    flag("fixed", fixed)
+    return integer("preferred", choice("preferred", preferred, AUTOMATIC_IDS), "int32")

@@ -7,7 +7,7 @@ from typing import Any
 from tvm.script import tirx as T
 
 from ..arch import BARRIER_IDS
-from ..compiler import operands
+from ..compiler import barrier_ids, operands
 from ..compiler.expansion import BrokenRule, Expr
 from ..intrinsics import group as groups
 from . import _memory
@@ -78,7 +78,7 @@ class Broadcast:
         if self._kind in ("cta", "named"):
             # Groups that compute their barrier's id may run this same code side by side.
             barrier = group._group.barrier
-            fixed = operands.constant(barrier) is not None
+            fixed = operands.constant(barrier) is not None or barrier_ids.is_placeholder(barrier)
             self._index = 0 if fixed else barrier.astype("int32")
             size = 1 if fixed else len(BARRIER_IDS)
             self._slots = _memory.shared("storage", None, pool, "uint32", size)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from tvm.script import tirx as T
+from tvm.script.ir_builder import IRBuilder
 
 from ..compiler import tracing
+from ..compiler.barrier_ids import AUTOMATIC_IDS
 from ..compiler.expansion import BrokenRule, Expr
 from ..intrinsics import kernel
 from ..intrinsics.group import BARRIER_THREADS
 from . import _args
 from ._build import emit
-
-# 0 is the CTA's barrier and 8 is that of TVM's tile primitives. The ids that kernels habitually
-# write by hand come last, and high ones late because they cost occupancy.
-_AUTOMATIC_IDS = (7, 6, 5, 4, *range(9, 16), 3, 2, 1)
 
 
 @T.meta_class
@@ -28,8 +26,8 @@ class NamedBarrier(tuple):
     threads
         How many threads take part, those that only ``arrive`` included: a multiple of 32.
     id
-        An id from 1 to 15 to reserve, for one that the kernel also writes by hand. By default, one
-        that no other ``NamedBarrier`` of this kernel has.
+        An id from 1 to 15. By default, one that no other barrier of this kernel has, be it a
+        ``NamedBarrier`` or written by hand.
     groups, index
         For several groups that run the same code, such as warpgroups: how many there are, and
         which this thread is in. Each gets an id of its own, from ``id`` up.
@@ -42,6 +40,9 @@ class NamedBarrier(tuple):
     >>> NamedBarrier(128, groups=2, index=warpgroup).sync()
     """
 
+    _number: Expr
+    _settles: bool
+
     @_args.checked
     def __new__(
         cls, threads: int, *, id: int | None = None, groups: int = 1, index: Expr = None
@@ -52,9 +53,9 @@ class NamedBarrier(tuple):
             raise BrokenRule(f"index= must say which of the {groups} groups this thread is in")
         index = _args.index("index", 0 if index is None else index, range(groups))
         taken: set[int] = tracing.kernel_state(cls, set)
-        if id is None:
-            free = set(_AUTOMATIC_IDS) - taken
-            id = next((i for i in _AUTOMATIC_IDS if free.issuperset(range(i, i + groups))), None)
+        if automatic := id is None:
+            free = set(AUTOMATIC_IDS) - taken
+            id = next((i for i in AUTOMATIC_IDS if free.issuperset(range(i, i + groups))), None)
             if id is None:
                 raise BrokenRule(
                     f"this kernel already has {len(taken)} named barriers, and no id is left"
@@ -70,13 +71,24 @@ class NamedBarrier(tuple):
                 fix="make the barriers with a chosen id first",
             )
         taken.update(range(id, id + groups))
-        return super().__new__(cls, (id if groups == 1 else id + index, threads))
+        first = kernel.barrier_id(id, groups) if automatic else id
+        self = super().__new__(cls, (first if groups == 1 else first + index, threads))
+        self._number = id if groups == 1 else self[0]
+        self._settles = automatic and groups == 1
+        return self
 
     def __init__(
         self, threads: int, *, id: int | None = None, groups: int = 1, index: Expr = None
     ) -> None:
-        self.id, self.threads = self
+        self.threads = self[1]
         emit(kernel.no_restrict())  # Or the compiler may move a global load across the barrier.
+
+    @property
+    def id(self) -> Expr:
+        """The id. For one group it is a Python number, so reading it settles the choice."""
+        if self._settles and IRBuilder.is_in_scope():
+            emit(kernel.barrier_id(self._number, fixed=True))
+        return self._number
 
     def sync(self) -> None:
         """Arrive, and wait for the others. Their earlier writes are then visible."""

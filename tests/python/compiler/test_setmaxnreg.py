@@ -2,6 +2,7 @@ import pytest
 from tvm.script import tirx as T
 
 import tirx_sync
+from support.checking import expect
 
 
 def trading(threads=384, low=40, high=232, **attributes):
@@ -34,3 +35,8 @@ def test_a_kernels_own_bounds_stay():
     two_blocks = trading(256, high=216, launch_bounds_min_blocks_per_sm=2)
     assert tirx_sync.emit(two_blocks, "sm_90a").resources.registers == 128
     assert tirx_sync.emit(trading(256, max_registers=136), "sm_90a").resources.registers == 136
+
+
+def test_asking_for_more_than_the_block_has_is_a_warning():
+    expect(trading(), None)
+    expect(trading(low=48), "setmaxnreg", "65536 registers", on="high", severity="warning")

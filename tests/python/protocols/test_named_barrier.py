@@ -1,6 +1,9 @@
+import re
+
 import pytest
 from tvm.script import tirx as T
 
+import tirx_sync
 from support import protocol_workloads as workloads
 from support.protocol_errors import refused, traced
 from tirx_sync import NamedBarrier, SyncError
@@ -49,3 +52,71 @@ def test_misuse_is_refused_while_tracing(body, rule, words):
 def test_it_belongs_to_a_kernel():
     with pytest.raises(SyncError, match="inside a prim_func"):
         NamedBarrier(32)
+
+
+def beside(by_hand):
+    @T.prim_func
+    def kernel(n: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([256])
+        first = NamedBarrier(64)
+        second = NamedBarrier(96)
+        stage: T.int32 = 0
+        for i in range(3):
+            if tid < 64:
+                first.sync()
+            elif tid < 160:
+                T.ptx.bar.sync(*second)
+            else:
+                T.ptx.bar.sync(by_hand(tid // 32 - 5, i, stage), 32)
+            stage = (stage + n) % 4
+
+    text = tirx_sync.lower(kernel, "sm_90").script()
+    return [int(re.search(rf"(\d+)\)?, T.uint32\({n}\)", text)[1]) for n in (64, 96)]
+
+
+@pytest.mark.parametrize(
+    ("by_hand", "written"),
+    [
+        (lambda warp, i, stage: 1 + warp, {1, 2, 3}),
+        (lambda warp, i, stage: 7, {7}),
+        (lambda warp, i, stage: 5 + warp, {5, 6, 7}),
+        (lambda warp, i, stage: 7 - i, {5, 6, 7}),
+        (lambda warp, i, stage: 4 + stage, {4, 5, 6, 7}),
+    ],
+)
+def test_it_keeps_off_the_ids_that_the_kernel_writes_later_by_hand(by_hand, written):
+    ids = beside(by_hand)
+    assert len({*ids} - written - {0, 8}) == 2
+    assert ids == [7, 6] or written & {7, 6}
+
+
+def test_an_id_that_the_kernel_has_read_stays_the_same_barrier():
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([64])
+        pair = NamedBarrier(64)
+        if tid < 32:
+            pair.sync()
+        else:
+            T.ptx.bar.arrive(pair.id, 64)
+
+    assert tirx_sync.sim.run(kernel, arch="sm_90").findings == []
+
+
+def test_the_ids_of_several_groups_move_together():
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([160])
+        pairs = NamedBarrier(64, groups=2, index=tid // 64)
+        if tid < 128:
+            pairs.sync()
+        else:
+            T.ptx.bar.sync(7, 32)
+
+    assert tirx_sync.sim.explore(kernel, arch="sm_90", schedules=4, progress=False).findings == []

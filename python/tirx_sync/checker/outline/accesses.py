@@ -9,13 +9,12 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .instructions import Effect, Instruction, callee
+from .instructions import Effect, Instruction, callee, own_kind
 from .model import Kind
 from .syntax import Expr, identity, items, pointee, space_of
 
 _GLOBAL = Effect(Kind.GLOBAL_ACCESS, {})
 _ACCESSING_CALLS = ("tirx.cuda.atomic_", "tirx.atomic_", "tirx.cuda.ldg", "tirx.cuda.wait_until")
-_ACCESSING_HELPERS = ("tirx_sync_ld_", "tirx_sync_atom_", "tirx_sync_multimem_")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Watch:
             name, args = getattr(call.op, "name", ""), items(call.args)
             if name == "tirx.address_of" or callee(args).startswith("tirx_sync_pin"):
                 unread.update(map(identity, args))
-            elif name.startswith(_ACCESSING_CALLS) or callee(args).startswith(_ACCESSING_HELPERS):
+            elif name.startswith(_ACCESSING_CALLS) or own_kind(args) in (Kind.LOAD, Kind.STRONG):
                 effects += self._through(args)
         for load in nodes:
             if isinstance(load, tvm.ir.TensorLoad) and identity(load) not in unread:

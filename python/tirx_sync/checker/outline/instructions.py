@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import tvm
 
+from ...compiler.expansion import INLINE_PTX
 from ...compiler.stock import table
 from .definitions import Point
 from .expressions import Expressions
@@ -46,6 +47,7 @@ _KINDS = {
     r"wgmma\.fence": Kind.WGMMA_FENCE,
     r"(wgmma|cp\.async\.bulk)\.commit_group": Kind.COMMIT_GROUP,
     r"(wgmma|cp\.async\.bulk)\.wait_group": Kind.WAIT_GROUP,
+    r"setmaxnreg": Kind.SET_REGISTERS,
     r"griddepcontrol\.wait": Kind.GRID_WAIT,
     r"mbarrier\.init": Kind.MBARRIER_INIT,
     r"mbarrier\.inval": Kind.MBARRIER_INVAL,
@@ -84,6 +86,7 @@ _OPERANDS = {
     "cp_size": "size",
     "size": "copied",
     "group": "pending",
+    "nreg": "registers",
     "tmap": "tensor_map",
 }
 _WGMMA_A_REGISTERS = 4
@@ -124,7 +127,7 @@ _HELPERS: dict[str, Callable[[Sequence[Expr]], list[Effect]]] = {
     "tirx.atomic_add": lambda _: [Effect(Kind.STRONG, {})],
     "tirx.tvm_thread_allreduce": lambda _: [Effect(Kind.FOREIGN, {})],
     "tirx.call_extern": lambda _: [UNSEEN],
-    "tirx.cuda.func_call": lambda args: _inline_source(str(args[-1].value), list(args)[1:-1]),
+    "tirx.cuda.func_call": lambda args: _call(args),
     "tirx.break_loop": lambda _: [Effect(Kind.BREAK, {})],
     "tirx.continue_loop": lambda _: [Effect(Kind.CONTINUE, {})],
     "tirx.thread_return": lambda _: [Effect(Kind.EXIT, {})],
@@ -138,9 +141,6 @@ _MAY_SYNCHRONIZE = re.compile(
     r"bar(rier)?\b|barrier|syncthreads|syncwarp|fence|tcgen05|atom|acquire|release|relaxed|"
     r"\bsync\(|\b(red|st)\.|volatile\W*(\*|\w)|nvshmem|\btrap\b|\bexit\b|"
     r"wgmma\.|_group\b|griddepcontrol|GridDependency"
-)
-_OWN_HELPER = re.compile(
-    r" tirx_sync_(?!clc).*?\b((?:tcgen05|mbarrier|multimem|ld|atom)\.[\w.:]+) ", re.DOTALL
 )
 
 
@@ -183,7 +183,7 @@ def record_writes(
         writes.derive(args[1], args[4])
     elif name.startswith("tirx.nvshmem."):
         writes.anywhere()  # Other GPUs run it too.
-    elif text.startswith("tirx_sync_atom"):
+    elif text in INLINE_PTX and INLINE_PTX[text].opcode.startswith("atom"):
         writes.through(args[1])
     elif name not in _READING_HELPERS and not text.startswith("tirx_sync_"):
         unseen = "call" in name
@@ -194,17 +194,24 @@ def record_writes(
                 writes.through(arg.source)
 
 
-def _inline_source(source: str, args: list[Expr]) -> list[Effect]:
-    if (own := _OWN_HELPER.search(source)) and (kind := _kind(own[1])):
+def own_kind(args: Sequence[Expr]) -> Kind | None:
+    """What a call does, if it is an instruction that an intrinsic wrote as a CUDA helper."""
+    own = INLINE_PTX.get(callee(args))
+    return _kind(own.opcode) if own else None
+
+
+def _call(call: Sequence[Expr]) -> list[Effect]:
+    args, source = list(call)[1:-1], str(call[-1].value)
+    if kind := own_kind(call):
+        opcode, outputs = INLINE_PTX[callee(call)]
         if kind is Kind.LOAD:
             return []
-        outputs = source.partition(")")[0].count("&")
         first = {Kind.STRONG: "address", Kind.MBARRIER_WAIT: "mbarrier"}.get(kind, "tmem")
-        operands = {first: args[outputs]}
+        operands = dict(zip([first], args[outputs:], strict=False))
         if kind is Kind.MMA:
             descriptors = [arg for arg in args if arg.ty.dtype.bits == 64]
             operands.update(zip(("source", "source_b"), descriptors, strict=False))
-        return [Effect(kind, operands, frozenset(own[1].split(".")))]
+        return [Effect(kind, operands, frozenset(opcode.split(".")))]
     code = re.sub(r"asm\w*\s+_*volatile", "asm", source)
     if not _MAY_SYNCHRONIZE.search(code):
         return []

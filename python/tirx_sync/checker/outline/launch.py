@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from .model import Guard
+from .model import Guard, SharedMemory
 from .values import Symbol, Value, apply, unknown
 
 # TVM's ScopeBinding numbers, then the names of its thread tags and of PTX's special registers.
@@ -26,6 +26,7 @@ class Launch:
 
     def __init__(self) -> None:
         self.declared: dict[tuple[int, int], Callable[[], Value]] = {}
+        self.shared = SharedMemory()
 
     def _extents(self, binding: int) -> list[Value] | None:
         if not any((binding, axis) in self.declared for axis in range(3)):

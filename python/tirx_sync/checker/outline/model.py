@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...arch import Arch
 from ...diagnostics import Location
 from .values import Number, Place, Value, operands
 
@@ -50,6 +51,7 @@ class Kind(enum.Enum):
     BARRIER = "a barrier"  # id, count
     CLUSTER_BARRIER = "a cluster barrier"
     WARP_BARRIER = "a warp barrier"
+    SET_REGISTERS = "setmaxnreg"  # registers
     LOAD = "a load"  # address; only vectors are listed
     STORE = "a store"  # address, size
     STRONG = "an atomic or strong access"  # address
@@ -107,6 +109,8 @@ class Op:
         Its position in the kernel's text.
     takes_all
         For a jump, whether no thread stays behind in its loop, or for a return in its branch.
+    passed_by
+        If no thread enters the branch that holds it, those that come to that branch.
     is_read_before
         For a TMEM load, whether its result may be used before another operation, or for None, ever.
     """
@@ -121,6 +125,7 @@ class Op:
     alive: int = 0
     order: int = 0
     takes_all: bool = True
+    passed_by: int = 0
     _values: dict[str, Value] = field(default_factory=dict)
     _places: dict[str, Place | None] = field(default_factory=dict)
 
@@ -187,6 +192,16 @@ class Loop:
 Node = Op | Branch | Loop
 
 
+@dataclass
+class SharedMemory:
+    """The bytes that a block needs at least, and where the dynamic ones are declared."""
+
+    static: dict[int, int] = field(default_factory=dict)  # For each buffer.
+    dynamic: int = 0
+    dynamic_alignment: int = 1
+    locate: Callable[[], Location | None] = lambda: None
+
+
 @dataclass(eq=False)
 class Kernel:
     """One launch.
@@ -199,6 +214,10 @@ class Kernel:
         The CTA's rank in its cluster.
     given
         What holds in any launch.
+    skipped
+        The operations that are not in ``body``, since no thread enters their branch.
+    arch
+        The target, if known.
     """
 
     body: list[Node]
@@ -207,6 +226,9 @@ class Kernel:
     cluster: int | None
     rank: Value
     given: tuple[Guard, ...]
+    skipped: list[Op]
+    shared: SharedMemory
+    arch: Arch | None
 
     @cached_property
     def _by_kind(self) -> dict[Kind, list[Op]]:

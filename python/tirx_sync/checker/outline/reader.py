@@ -10,8 +10,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from ...arch import Arch
 from ...compiler.device_code import starts_kernel
-from . import instructions
+from . import instructions, shared_memory
 from .accesses import Watch
 from .definitions import Point, Scope
 from .expressions import Expressions
@@ -42,7 +43,7 @@ _ALLOCA = "tirx.tvm_stack_alloca"
 _ASSERTIONS = ("tirx.cuda.trap_when_assert_failed", "tirx.assume")
 
 
-def kernels(func: tirx.PrimFunc) -> Iterator[Kernel]:
+def kernels(func: tirx.PrimFunc, arch: Arch | None = None) -> Iterator[Kernel]:
     """The outline of each kernel that ``func`` launches. Use each before taking the next."""
     dependent = _DEPENDENT in map(str, func.attrs.get("tirx.kernel_launch_params", ()))
     reader = _Reader(frozenset(), dependent)
@@ -55,7 +56,9 @@ def kernels(func: tirx.PrimFunc) -> Iterator[Kernel]:
         threads = (1 << (launch.block or MAX_THREADS)) - 1
         guards = (*(Guard.of(test()) for test in given), *launch.given)
         body = settle(drafts, threads)
-        yield Kernel(body, threads, launch.block, launch.cluster, launch.rank, guards)
+        skipped = [op for op in ops_in(drafts) if op.passed_by]
+        shape = launch.block, launch.cluster, launch.rank
+        yield Kernel(body, threads, *shape, guards, skipped, launch.shared, arch)
 
 
 class _Reader:
@@ -270,6 +273,7 @@ class _Reader:
         elif starts_kernel(stmt):
             self._kernel(functools.partial(self.read, stmt.body))
         else:
+            shared_memory.declare(self.expressions.launch.shared, stmt)
             self.read(stmt.body)
 
     def _kernel(self, read: Callable[[], None]) -> None:
@@ -319,6 +323,7 @@ class _Reader:
     def _allocate(self, stmt: Stmt) -> None:
         buffer = stmt.buffer
         self.expressions.declarations[identity(buffer)] = (None, self._here)
+        shared_memory.allocate(self.expressions.launch.shared, stmt)
         if buffer.ty.storage_scope == "local":
             self._registers.add(identity(buffer))
         elif "tirx.volatile" in stmt.annotations:

@@ -116,6 +116,9 @@ def _branch(draft: If, reach: _Reach, nodes: list[Node]) -> _Reach:
 
 def _roles(draft: If, taken: int, reach: _Reach, nodes: list[Node]) -> _Reach:
     """A known branch, whose sides different threads take."""
+    for op in () if taken else draft.then:
+        if isinstance(op, Op):
+            op.passed_by = reach.threads
     then, first = _block(draft.then, reach._replace(threads=taken))
     others = reach._replace(threads=reach.threads & ~taken, alive=first.alive, jumps=first.jumps)
     otherwise, second = _block(draft.otherwise, others)
