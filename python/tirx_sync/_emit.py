@@ -7,22 +7,23 @@ import re
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tvm
 
 from . import rules
 from .arch import Arch, UnknownArchError
 from .compiler import cuda_source, options
-from .diagnostics import SyncError
-from .toolchain import nvidia
+from .compiler.device_module import DeviceModule
+from .diagnostics import Finding, SyncError
+from .toolchain import advice, nvidia
 
 _Output = TypeVar("_Output")
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What a kernel occupies, as ptxas reports it.
+    """What a kernel occupies, as ptxas and its launch give it.
 
     Attributes
     ----------
@@ -30,6 +31,8 @@ class Resources:
         Registers per thread.
     shared_bytes
         Static shared memory per CTA.
+    dynamic_shared_bytes
+        Dynamic shared memory per CTA. ``None`` if it depends on the kernel's arguments.
     spill_store_bytes, spill_load_bytes
         Bytes that the kernel's spill instructions store and load.
     stack_bytes
@@ -41,10 +44,17 @@ class Resources:
     spill_store_bytes: int
     spill_load_bytes: int
     stack_bytes: int
+    dynamic_shared_bytes: int | None = 0
 
     def __str__(self) -> str:
+        dynamic = (
+            "a variable number of"
+            if self.dynamic_shared_bytes is None
+            else self.dynamic_shared_bytes
+        )
         return (
             f"{self.registers} registers, {self.shared_bytes} bytes of static shared memory, "
+            f"{dynamic} bytes of dynamic shared memory, "
             f"{self.stack_bytes} bytes of stack, {self.spill_store_bytes} bytes of spill stores, "
             f"{self.spill_load_bytes} bytes of spill loads"
         )
@@ -75,9 +85,15 @@ class Emitted:
         return compiler(self._build(line_info=True), self.arch)  # It fails with the user's line.
 
     @cached_property
+    def _generated(self) -> tuple[str, DeviceModule | None]:
+        with cuda_source.recording() as recorded:  # It stays empty if the plugin is not loaded.
+            cuda = self._build(line_info=False)
+        return cuda, DeviceModule(*recorded[0]) if recorded else None
+
+    @property
     def cuda(self) -> str:
         """The CUDA source that ``tvm.compile`` generates."""
-        return self._build(line_info=False)
+        return self._generated[0]
 
     @cached_property
     def ptx(self) -> str:
@@ -102,16 +118,29 @@ class Emitted:
     def resources_by_kernel(self) -> dict[str, Resources]:
         """The resources of each kernel, by its name in the CUDA source."""
         reports = self._assembled[1].split("Compiling entry function '")[1:]
-        return {report.partition("'")[0]: _read_resources(report) for report in reports}
+        by_name, device = {text.partition("'")[0]: text for text in reports}, self._generated[1]
+        return {
+            name: _read_resources(text, device.dynamic_shared_bytes(name) if device else None)
+            for name, text in by_name.items()
+        }
 
     @property
     def resources(self) -> Resources:
         """The kernel's resources. With several kernels, the largest of each figure."""
         figures = zip(*map(astuple, self.resources_by_kernel.values()), strict=True)
-        return Resources(*map(max, figures))
+        largest: list[Any] = [None if None in each else max(each) for each in figures]
+        return Resources(*largest)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """ptxas's advice, as warnings, such as ``wgmma-serialized`` and ``register-spill``."""
+        (cuda, device), log = self._generated, self._assembled[1]
+        if device is None:
+            return [each.finding for each in advice.read(log, cuda, self.arch, lambda: cuda)]
+        return device.findings(cuda, log)
 
 
-def _read_resources(report: str) -> Resources:
+def _read_resources(report: str, dynamic_shared_bytes: int | None) -> Resources:
     def figure(unit: str) -> int:
         match = re.search(rf"(\d+) {unit}", report)
         return int(match[1]) if match else 0  # ptxas leaves out some figures that are zero.
@@ -122,6 +151,7 @@ def _read_resources(report: str) -> Resources:
         spill_store_bytes=figure("bytes spill stores"),
         spill_load_bytes=figure("bytes spill loads"),
         stack_bytes=figure("bytes stack frame"),
+        dynamic_shared_bytes=dynamic_shared_bytes,
     )
 
 
@@ -141,8 +171,8 @@ def emit(func: tvm.tirx.PrimFunc | tvm.IRModule, arch: str) -> Emitted:
     Returns
     -------
     Emitted
-        Its ``cuda``, ``ptx``, ``cubin``, ``sass`` and ``resources`` are each made on first use.
-        One that cannot be made raises ``SyncError`` with the compiler's first error.
+        Its ``cuda``, ``ptx``, ``cubin``, ``sass``, ``resources`` and ``findings`` are each made
+        on first use. One that cannot be made raises ``SyncError`` with the compiler's first error.
 
     Examples
     --------

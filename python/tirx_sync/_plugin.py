@@ -63,7 +63,7 @@ def _written_barrier_ids(func: tirx.PrimFunc) -> Written:
 
 @functools.cache
 def _install() -> None:
-    from .compiler import barrier_ids, layouts, overlay, pipeline, wheels
+    from .compiler import assembly, barrier_ids, layouts, overlay, pipeline, wheels
     from .intrinsics import (  # noqa: F401  (importing a family registers it)
         barrier,
         bulk,
@@ -90,3 +90,4 @@ def _install() -> None:
     layouts.install()
     pipeline.install(_check)
     wheels.install()
+    assembly.install()

@@ -38,7 +38,10 @@ class Chip:
 
 _K = 1024
 
-# CUDA 13 compiles for sm_75 and later. sm_101 is the earlier name of sm_110.
+OLDEST_SM = 75
+"""CUDA 13 compiles for this and later chips."""
+
+# sm_101 is the earlier name of sm_110.
 CHIPS = {
     50: Chip(64 * _K, 48 * _K, 0, 2048, 32),
     52: Chip(96 * _K, 48 * _K, 0, 2048, 32),
@@ -90,7 +93,7 @@ class Arch:
         suffixes = ("", *CHIPS[sm].suffixes) if sm in CHIPS else ()
         if not any_chip and suffix not in suffixes:
             known = [f"sm_{sm}{each}" for each in suffixes]
-            known = known or [f"sm_{chip}" for chip in CHIPS if chip >= 75]
+            known = known or [f"sm_{chip}" for chip in CHIPS if chip >= OLDEST_SM]
             raise UnknownArchError(
                 f"arch {name!r} is no known target; there are {', '.join(known)}"
             )

@@ -351,6 +351,25 @@ _GROUPS = {
         _error("ptxas",
             "ptxas refuses the PTX."),
     ),
+    "advice of ptxas": (
+        _warning("wgmma-serialized",
+            "ptxas waits for each `wgmma` before the next, so that none overlap.",
+            "Remove calls such as `printf`, and touch an MMA's registers only after "
+            "`wgmma.wait_group`."),
+        _warning("wgmma-wait-injected",
+            "ptxas adds a wait or a fence for the registers of a `wgmma`.",
+            "Write `wgmma.fence` before the MMAs, and `wgmma.wait_group` before their result is "
+            "used."),
+        _warning("setmaxnreg-ignored",
+            "ptxas drops `setmaxnreg`.",
+            "Use `T.ptx.setmaxnreg(inc, count)` in a block of constant size, with a count that "
+            "its code fits in."),
+        _warning("register-spill",
+            "Registers are spilled to local memory.",
+            "Use smaller tiles or fewer threads, or raise the count of `setmaxnreg`."),
+        _warning("ptxas-advice",
+            "Any other warning or advice."),
+    ),
 }  # fmt: skip
 
 RULES = {rule.name: rule for group in _GROUPS.values() for rule in group}

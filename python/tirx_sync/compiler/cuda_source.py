@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,9 @@ from . import source_lines
 
 _FORCE_FALLBACK = "TVM_COMPILE_FORCE_FALLBACK"
 _environment_lock = threading.RLock()
+
+Kernels = tuple[tvm.IRModule, tvm.target.Target]
+_recorded: contextvars.ContextVar[list[Kernels]] = contextvars.ContextVar("tirx_sync.kernels")
 
 
 @contextlib.contextmanager
@@ -32,6 +36,20 @@ def source_only() -> Iterator[None]:
 
 def wants_source_only() -> bool:
     return os.environ.get(_FORCE_FALLBACK) == "1"
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Kernels]]:
+    """Collects the lowered kernels from which :func:`build` generates source."""
+    token = _recorded.set([])
+    try:
+        yield _recorded.get()
+    finally:
+        _recorded.reset(token)
+
+
+def record(mod: tvm.IRModule, target: tvm.target.Target) -> None:
+    _recorded.get([]).append((mod, target))
 
 
 def build(

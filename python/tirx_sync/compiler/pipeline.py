@@ -44,7 +44,7 @@ class _Pass:
                 mod = mod.clone()
                 mod[name] = prepared
             hosts[str(func.attrs.get("global_symbol", name.name_hint))] = prepared
-        return kernel_attributes.apply(self.stock(mod), hosts)
+        return tensor_maps.clear_bit_85(kernel_attributes.apply(self.stock(mod), hosts))
 
 
 class _Pipeline(_Pass):

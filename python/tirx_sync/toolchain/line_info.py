@@ -62,9 +62,8 @@ def _resolve(ptx: str, cuda: str) -> Iterator[tuple[int, Location | None]]:
         yield match.start(), resolved[position]
 
 
-def locate(instruction: str, ptx: str, cuda: str) -> Location | None:
-    """The Python line of the first ``instruction`` in ``ptx``, which was made from ``cuda``."""
-    offset = ptx.find(instruction)
+def locate(offset: int, ptx: str, cuda: str) -> Location | None:
+    """The Python line of the instruction at ``offset`` in ``ptx``, which was made from ``cuda``."""
     earlier = [where for start, where in _resolve(ptx, cuda) if start < offset]
     return earlier[-1] if earlier else None
 

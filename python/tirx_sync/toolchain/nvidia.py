@@ -15,7 +15,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from ..diagnostics import Location, SyncError
 from . import cache, nvrtc_call, prelude
 from .line_info import SOURCE_NAME, erase_marks, locate, read_marks, relocate
 
-_INSTALL = "pip install cuda-bindings 'cuda-toolkit[nvrtc,cudart,cccl,crt]==13.*'"
+_INSTALL = "pip install cuda-bindings 'cuda-toolkit[nvrtc,nvfatbin,cudart,cccl,crt]==13.*'"
 
 # One header from each of the runtime, crt and cccl wheels.
 _NEEDED_HEADERS = ("cuda_fp16.h", "crt/host_defines.h", "cccl/cuda/std/cstdint")
@@ -101,14 +101,15 @@ def compile_ptx(cuda: str, arch: str, *, line_info: bool = False) -> str:
     With ``line_info``, its ``.loc`` directives name the Python lines that are marked in ``cuda``.
     """
     if line_info:
-        ptx = relocate(_compile_ptx(cuda, arch, "--generate-line-info"), cuda)
+        ptx = relocate(raw_ptx(cuda, arch, "--generate-line-info"), cuda)
     else:
-        ptx = _compile_ptx(cuda, arch)
+        ptx = raw_ptx(cuda, arch)
     mentions = collections.Counter(re.findall(r"_ZN\w+", ptx))
     return _LIBRARY_CONSTANT.sub(lambda match: match[0] if mentions[match[1]] > 1 else "", ptx)
 
 
-def _compile_ptx(cuda: str, arch: str, *extra_options: str) -> str:
+def raw_ptx(cuda: str, arch: str, *extra_options: str) -> str:
+    """The PTX as ptxas gets it, so that the line numbers in its log apply."""
     return _compile(cuda, arch, "PTX", extra_options)[0].rstrip(b"\0").decode(errors="replace")
 
 
@@ -117,11 +118,40 @@ def compile_cubin(cuda: str, arch: str) -> tuple[bytes, str]:
     try:
         return _compile(cuda, arch, "CUBIN")
     except _AssemblerError as error:
-        what, instruction = _read_ptxas_error(str(error), _compile_ptx(cuda, arch))
+        what, instruction = _read_ptxas_error(str(error), raw_ptx(cuda, arch))
     where = None
     if instruction and read_marks(cuda):
-        where = locate(instruction, _compile_ptx(cuda, arch, "--generate-line-info"), cuda)
+        ptx = raw_ptx(cuda, arch, "--generate-line-info")
+        where = locate(ptx.find(instruction), ptx, cuda)
     raise SyncError(rules.finding("ptxas", what, where))
+
+
+def bundle(cubins: Mapping[str, bytes]) -> bytes:
+    """A fat binary of one cubin for each target, from which the driver picks."""
+    name = "libnvfatbin.so.13"
+    folders = (
+        root / lib for root in (*wheel_roots(), *_system_roots()) for lib in ("lib", "lib64")
+    )
+    try:
+        library = ctypes.CDLL(next((str(f / name) for f in folders if (f / name).is_file()), name))
+    except OSError as error:
+        raise RuntimeError(f"nvFatbin was not found; install it with: {_INSTALL}") from error
+
+    def call(function: str, *args: object) -> None:
+        if status := getattr(library, function)(*args):
+            raise RuntimeError(f"{function} failed with status {status}")
+
+    handle, size = ctypes.c_void_p(), ctypes.c_size_t()
+    call("nvFatbinCreate", ctypes.byref(handle), None, ctypes.c_size_t(0))
+    try:
+        for arch, cubin in cubins.items():
+            number = arch.removeprefix("sm_").encode()
+            call("nvFatbinAddCubin", handle, cubin, ctypes.c_size_t(len(cubin)), number, number)
+        call("nvFatbinSize", handle, ctypes.byref(size))
+        call("nvFatbinGet", handle, binary := ctypes.create_string_buffer(size.value))
+        return binary.raw
+    finally:
+        call("nvFatbinDestroy", ctypes.byref(handle))
 
 
 def disassemble(cubin: bytes) -> str:
