@@ -29,6 +29,7 @@ def problem(n, k, dtype="bfloat16", *, like=None):
         *((1, 1, "bfloat16", None), (70, 72, "float16", None), (17, 512, "bfloat16", None)),
         *((9, 1001, "float16", None), (13, 8200, "float16", None), (3, 5001, "bfloat16", None)),
         *((8, 70000, "float16", None), (37, 896, "bfloat16", 151936), (5, 4099, "float16", 4096)),
+        *((3, 2048, "bfloat16", 2048), (70, 64, "bfloat16", None), (40, 40960, "float16", None)),
     ],
 )
 def test_it_matches_numpy_in_the_simulator(n, k, dtype, like):
@@ -69,7 +70,7 @@ def test_the_bits_depend_on_no_schedule_and_no_reset_even_with_one_cta_resident(
 
 
 def test_it_is_clean_under_check_and_explore():
-    func, arguments = problem(5, 3075)
+    func, arguments = problem(2, 16387)
     assert tirx_sync.check(func, "sm_90a") == []
     assert sim.explore(func, *arguments, arch="sm_90a", schedules=200).findings == []
 

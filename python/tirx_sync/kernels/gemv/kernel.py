@@ -15,7 +15,7 @@ from ...protocols import FanIn
 from .tiling import CTAS, MAX_SPLIT_ROWS, Tiling, choose
 
 STATE_WORDS = CTAS * (2 + MAX_SPLIT_ROWS)
-WAVE_THREADS = 1 << 17  # Later CTAs start after the previous kernel, so a prefetch only costs.
+WAVE_THREADS = 1 << 16  # Later CTAs start after the previous kernel, so a prefetch only costs.
 STREAMING = ".L1::no_allocate"
 
 
@@ -49,12 +49,12 @@ def _dot(a: Any, i: Any, b: Any, j: Any, width: int, dtype: str, total: Any) -> 
 
 @functools.cache
 def gemv_kernel(tiling: Tiling, overlap: bool, dtype: str = "bfloat16") -> tvm.tirx.PrimFunc:
-    """The kernel of one tiling, for any N and K.
+    """The kernel of one tiling. N and K are run-time values.
 
     With ``overlap``, which needs sm_90, it starts while the stream's previous kernel drains. Until
     that one has ended it only prefetches into L2.
     """
-    width, lanes, rows, unroll, threads, split = tiling
+    width, lanes, rows, unroll, threads, split, ragged = tiling
     step, stride, groups = tiling.step, lanes * width, threads // lanes
     warps = lanes // 32  # Of one row.
 
@@ -100,7 +100,7 @@ def gemv_kernel(tiling: Tiling, overlap: bool, dtype: str = "bfloat16") -> tvm.t
 
         col += lane * width
         while col < k:
-            left: T.let = T.cast(T.min(k - col, step), "int32")
+            left: T.let = T.cast(T.min(k - col, step), "int32") if ragged else step
             for u in T.unroll(unroll):
                 for r in T.unroll(rows):
                     if u * stride < left:

@@ -27,6 +27,8 @@ class Tiling(NamedTuple):
         Of a CTA.
     split
         Whether several CTAs may share a tile's K.
+    ragged
+        Whether K may end within a step.
     """
 
     width: int
@@ -35,6 +37,7 @@ class Tiling(NamedTuple):
     unroll: int
     threads: int = 256
     split: bool = False
+    ragged: bool = True
 
     @property
     def tile_rows(self) -> int:
@@ -48,23 +51,34 @@ class Tiling(NamedTuple):
 def choose(n: int, k: int, aligned: bool) -> tuple[Tiling, int]:
     """The tiling of a shape, and its ``splits``. ``aligned`` is for x and every row of W."""
     tiling = _wide(n, k) if aligned else _narrow(n, k)
-    if not tiling.split:
-        return tiling, 1
-    return tiling, min(CTAS // -(-n // tiling.tile_rows), k // 1024, MAX_SPLITS)
+    most = min(CTAS // -(-n // tiling.tile_rows), -(-k // tiling.step), MAX_SPLITS)
+    return tiling._replace(ragged=k % tiling.step != 0), most if tiling.split else 1
 
 
 def _wide(n: int, k: int) -> Tiling:
-    if n < 128 and k > 32768:  # The hand-over takes a microsecond, as an SM's 32768 elements do.
-        return Tiling(8, 32, 1, 4, split=True)
-    if k <= 128 or (k < 2048 and n * k >= 1 << 24):  # Short steps leave no lane idle in the last.
-        return Tiling(8, 8 if k <= 64 or k % 128 else 16, 2, 1)
-    unroll = 2 if k <= 512 else 4
-    lanes = 1 << (-(-k // (8 * unroll)) - 1).bit_length()  # One step covers a row,
-    lanes = min(lanes, 512 if n <= 256 else 256 if n <= 1024 else 128)  # if the GPU has room.
-    return Tiling(8, lanes, 1, unroll, max(lanes, 128))
+    if n <= 64 and k > 32768:  # A hand-over takes a microsecond, as 32768 elements do on one SM.
+        return Tiling(8, 256 if n <= 32 else 32, 1, 4, split=True)
+    if k <= 64:
+        return Tiling(8, 8, 2, 1)
+    loads = k // 8
+    # Enough threads to keep the memory busy, as long as each has two loads.
+    wanted = (1 << 18) // n if n < 2048 else (1 << 17) // n if n <= 8192 else 0
+    least = max(8 if k <= 1152 else 32, min(wanted, -(-loads // 2), 512))
+    candidates = [
+        Tiling(8, lanes, 1, unroll, 256 if lanes < 32 else max(lanes, 128))
+        for lanes in (512, 256, 128, 64, 32, 16, 8)
+        if least <= lanes <= max(2 * least - 1, 128)
+        for unroll in ((4, 3, 2) if 16 < lanes < 512 else (4, 2))
+    ]
+    # A partial last step holds registers that load nothing, and so does a short unroll.
+    return min(candidates, key=lambda t: -k % t.step / k + 0.04 * (4 - t.unroll) ** 2)
 
 
 def _narrow(n: int, k: int) -> Tiling:
-    if k < 2048:
-        return Tiling(1, 32, 1, 4)
-    return Tiling(1, 64, 2, 8, 128, split=n <= 1024)
+    if n <= 64 and k >= 16384:
+        return Tiling(1, 256, 1, 8, split=True)
+    if n <= 256 and k > 4096:
+        return Tiling(1, 512, 1, 8, 512)
+    if n <= 1024:
+        return Tiling(1, 128, 1, 8, 128)
+    return Tiling(1, 32, 2, 4, 128) if k < 2048 else Tiling(1, 64, 2, 8, 128)
