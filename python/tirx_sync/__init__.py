@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import ptx as ptx
     from ._emit import emit as emit
     from ._plugin import load as load
     from .checker import check as check
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from .protocols import TileCounters as TileCounters
     from .protocols import TmemAllocator as TmemAllocator
 
-_SUBMODULES = ("distributed", "kernels", "protocols", "sim", "testing")
+_SUBMODULES = ("distributed", "kernels", "protocols", "ptx", "sim", "testing")
 _EXPORTS = {
     "Channel": "protocols",
     "FanIn": "protocols",

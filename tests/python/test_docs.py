@@ -29,6 +29,7 @@ EXAMPLES = {
     "pipeline.py": "add up as in NumPy",
     "split_k.py": "bit for bit",
     "test_codegen.py": "",
+    "test_hopper_gemm.py": "",
     "tmem_round_trip.py": "returns every bit",
 }
 

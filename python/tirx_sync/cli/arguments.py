@@ -6,12 +6,14 @@ import argparse
 
 from ..arch import Arch
 
+DEFAULT_ARCH = "sm_100a"
+
 
 def add_arch(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--arch", type=_arch, default="sm_100a", help="default: %(default)s")
+    parser.add_argument("--arch", type=arch_name, default=DEFAULT_ARCH, help="default: %(default)s")
 
 
-def _arch(name: str) -> str:
+def arch_name(name: str) -> str:
     try:
         return str(Arch.parse(name))
     except ValueError as error:

@@ -7,12 +7,17 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..diagnostics import Finding, SyncError
-from .arguments import add_arch
+from ..diagnostics import Finding
+from . import project
+from .arguments import DEFAULT_ARCH, arch_name
+from .source_file import UsageError, split
+
+if TYPE_CHECKING:
+    from .check_file import Outcome
 
 # In a folder, these are programs. Importing one would run it.
 _SCRIPTS = ("__main__.py", "setup.py")
@@ -23,32 +28,35 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "kernels",
         metavar="FILE.py[:KERNEL]",
-        nargs="+",
+        nargs="*",
         help="default: all of a file's kernels; a folder stands for the Python files under it",
     )
-    add_arch(parser)
     parser.add_argument(
-        "--format", choices=("text", "json", "github"), default="text", help="default: %(default)s"
+        "--arch",
+        type=arch_name,
+        action="append",
+        help="a target for the kernels that name none; may be repeated "
+        f"(default: pyproject.toml's, or {DEFAULT_ARCH})",
     )
+    parser.add_argument("--format", choices=project.FORMATS, help="default: text")
     parser.set_defaults(run=run)
-
-
-@dataclass
-class _Outcome:
-    """``failures`` say why a file was not checked to its end."""
-
-    findings: list[Finding] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-    has_kernel: bool = False
 
 
 def run(args: argparse.Namespace) -> int:
     """Print the findings. Give 1 if one is an error, but exit with 2 if a file went unchecked."""
+    try:
+        here = project.of(os.curdir)
+        paths = args.kernels or [os.path.relpath(here.root / path) for path in here.paths]
+        if not paths:
+            raise UsageError("name a file or a folder, or set paths in [tool.tirx-sync]")
+        plan = {given: list(_expand(given)) for given in paths}
+    except UsageError as error:
+        args.error(str(error))
     from .kernel_files import NO_KERNEL
 
     outcomes = {
-        given: [_check_in_a_fork(spec, args.arch) for spec in _expand(given)]
-        for given in dict.fromkeys(args.kernels)
+        given: [_check_in_a_fork(spec, args.arch or own.arch, own.ignore) for spec, own in files]
+        for given, files in plan.items()
     }
     every = [outcome for group in outcomes.values() for outcome in group]
     findings = list(dict.fromkeys(finding for each in every for finding in each.findings))
@@ -59,22 +67,26 @@ def run(args: argparse.Namespace) -> int:
         for given, group in outcomes.items()
         if not any(each.has_kernel or each.findings or each.failures for each in group)
     ]
+    notes = list(dict.fromkeys(note for each in every for note in each.notes))
     if len(empty) == len(outcomes):
-        args.error("\n".join(empty))
-    for message in empty:
+        args.error("\n".join(empty + notes))
+    for message in empty + notes:
         print(f"note: {message}", file=sys.stderr)
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Findings quote source, in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
     errors = sum(finding.severity == "error" for finding in findings)
-    if args.format == "json":
+    if (form := args.format or here.format) == "json":
         print(json.dumps(list(map(_record, findings)), indent=2))
-    elif args.format == "github":
+    elif form == "github":
         for line in (*map(_annotation, findings), *(f"::error::{_escape(f)}" for f in failures)):
             print(line)
+        for note in notes:
+            print(f"::notice::{_escape(note)}")
     else:
         summary = f"{_count(errors, 'error')}, {_count(len(findings) - errors, 'warning')}"
         summary += f", {_count(unchecked, 'file')} not fully checked" if unchecked else ""
+        summary += f", {len(notes)} skipped" if notes else ""
         print(*findings, summary, sep="\n")
     if failures:
         sys.stdout.flush()
@@ -83,27 +95,28 @@ def run(args: argparse.Namespace) -> int:
     return int(errors > 0)
 
 
-def _expand(given: str) -> Iterator[str]:
+def _expand(given: str) -> Iterator[tuple[str, project.Project]]:
     """``given``, or if it is a folder the Python files under it, outside hidden ones and venvs."""
     if not os.path.isdir(given):
-        yield given
+        yield given, project.of(split(given)[0])
     for top, folders, files in os.walk(given):
         visible = (name for name in folders if not name.startswith("."))
         folders[:] = sorted(name for name in visible if not Path(top, name, "pyvenv.cfg").exists())
         for name in sorted(files):
             if name.lower().endswith(".py") and name[0] != "." and name not in _SCRIPTS:
-                yield os.path.join(top, name)
+                if not (own := project.of(top)).excludes(file := os.path.join(top, name)):
+                    yield file, own
 
 
-def _check_in_a_fork(spec: str, arch: str) -> _Outcome:
+def _check_in_a_fork(spec: str, archs: Sequence[str], ignore: Sequence[str]) -> Outcome:
     """Give each file a process, so that what it imports, changes or ends affects no other."""
     import multiprocessing
 
-    from .. import checker  # noqa: F401  (so that it is imported once, and not in each fork)
+    from . import check_file
 
     def child() -> None:
         os.dup2(2, 1)  # Our own output may be piped.
-        outcome = _check(spec, arch)
+        outcome = check_file.run(spec, [*dict.fromkeys(archs)], ignore)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         sender.send(outcome)
@@ -119,31 +132,11 @@ def _check_in_a_fork(spec: str, arch: str) -> _Outcome:
             return receiver.recv()
         except EOFError:
             process.join()
-            return _Outcome(failures=[f"{spec} ended its process, with status {process.exitcode}"])
+            failure = f"{spec} ended its process, with status {process.exitcode}"
+            return check_file.Outcome(failures=[failure])
         finally:
             process.kill()
             process.join()
-
-
-def _check(spec: str, arch: str) -> _Outcome:
-    import tvm
-
-    from ..checker import check
-    from . import kernel_files
-
-    kernels, refusals, failure = kernel_files.load(spec)
-    outcome = _Outcome(failures=[failure] if failure else [], has_kernel=bool(kernels))
-    for name, kernel in kernels.items():
-        for func in kernel.functions.values() if isinstance(kernel, tvm.IRModule) else [kernel]:
-            try:
-                outcome.findings += check(func, arch) if isinstance(func, tvm.tirx.PrimFunc) else []
-            except SyncError as error:
-                outcome.findings += error.findings
-            except Exception as error:
-                reason = kernel_files.describe(error)
-                outcome.failures.append(f"cannot check {name} in {spec}: {reason}")
-    outcome.findings += refusals
-    return outcome
 
 
 def _count(number: int, noun: str) -> str:

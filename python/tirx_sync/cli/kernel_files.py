@@ -3,49 +3,69 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import re
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import tvm
 
 from .. import rules
+from ..arch import Arch
+from ..compiler.lowering import target_arch
 from ..compiler.source_lines import is_library
 from ..diagnostics import Finding, Location, SyncError
-from .source_file import SourceFile, UsageError
+from . import discovery
+from .discovery import Kernel
+from .source_file import SourceFile, UsageError, split
 
-Kernel: TypeAlias = tvm.tirx.PrimFunc | tvm.IRModule
-
-NO_KERNEL = "no prim_func or IRModule at its top level"
+NO_KERNEL = "no prim_func or IRModule at its top level, or in a container there"
+ARCH_ATTRIBUTE = "tirx_sync.arch"
 
 
 class Loaded(NamedTuple):
-    """The kernels that a file defined before it ended, and what stopped it if anything did."""
+    """The kernels that a file defined before it ended, and what stopped it if anything did.
+
+    ``skipped`` has a sentence on each factory that gave none of them.
+    """
 
     kernels: dict[str, Kernel]
     findings: list[Finding]
     failure: str
+    skipped: list[str]
+
+
+def own_targets(kernel: Kernel) -> list[str]:
+    """Those that its functions name, as ``tirx_sync.arch`` or as TVM's ``target``."""
+    names: list[Any] = []
+    for func in discovery.functions_of(kernel):
+        given, target = func.attrs.get(ARCH_ATTRIBUTE), func.attrs.get("target")
+        if given is None and target is not None and (arch := target_arch(func)):
+            given = str(arch)
+        given = getattr(given, "value", given)
+        names += [given] if isinstance(given, str | int) else given or ()
+    return [*dict.fromkeys(str(Arch.parse(getattr(name, "value", name))) for name in names)]
 
 
 def load(spec: str) -> Loaded:
-    """The kernel that ``spec`` names, or all that stand at the top level of its file.
+    """The kernels that ``spec`` names, or all that its file holds.
 
-    The name may also be that of a function which needs no arguments and returns a kernel.
+    The name is an expression in the file's names. It gives a kernel, a container of them, or a
+    function that needs no arguments and returns either.
     """
-    file, _, name = (
-        (spec, "", "") if Path(spec).is_file() or ":" not in spec else spec.rpartition(":")
-    )
+    file, name = split(spec)
     source = SourceFile(file)
     findings, failure = [], ""
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Our own output may be piped.
             source.run()
             if name:
-                return Loaded({name: _select(name, source.names, file)}, [], "")
+                return Loaded(_select(name, source.names, file), [], "", [])
     except SyncError as error:  # An intrinsic's error, which is also one of TVMScript's.
         findings = error.findings
     except tvm.error.DiagnosticError as error:
@@ -57,7 +77,15 @@ def load(spec: str) -> Loaded:
     except BaseException as error:
         failure = f"cannot import {file}: {_last_line(error)}{describe(error)}"
     kernels = {key: value for key, value in _kernels(source.names).items() if name in ("", key)}
-    return Loaded(kernels, findings, failure)
+    if findings or failure:
+        return Loaded(kernels, findings, failure, [])
+    unused = discovery.unused_factories(source.tree, source.names, kernels.values())
+    how = "put its kernels in a top-level list, or name one as"
+    skipped = [
+        f"skipped {each} in {file}, which makes kernels: {how} '{file}:{each}(...)'"
+        for each in unused
+    ]
+    return Loaded(kernels, [], "", skipped)
 
 
 def describe(error: BaseException) -> str:
@@ -84,20 +112,25 @@ def _read_diagnostic(error: Exception) -> Finding:
 
 
 def _kernels(names: dict[str, Any]) -> dict[str, Kernel]:
-    return {key: value for key, value in names.items() if isinstance(value, Kernel)}
+    return discovery.kernels_in(names, names.get("__name__", ""))
 
 
-def _select(name: str, names: dict[str, Any], file: str) -> Kernel:
-    if name not in names:
+def _select(name: str, names: dict[str, Any], file: str) -> dict[str, Kernel]:
+    if name.isidentifier() and name not in names:
         others = ", ".join(_kernels(names)) or "no kernel"
         raise UsageError(f"{file} has no {name!r}; it has {others}")
-    value = names[name]
-    if inspect.isfunction(inspect.unwrap(value) if callable(value) else value):
+    try:
+        expression = compile(name, "<command line>", "eval")
+    except SyntaxError:
+        raise UsageError(f"{name!r} is neither a name nor a Python expression") from None
+    value = eval(expression, names)
+    if inspect.isroutine(value) or isinstance(value, functools.partial):
         try:
             inspect.signature(value).bind()
         except TypeError as error:
-            raise UsageError(f"cannot call {name}(): {error}") from None
+            raise UsageError(f"cannot call {name}(): {error}; write '{file}:{name}(...)'") from None
         value = value()
-    if not isinstance(value, Kernel):
+    value = list(value) if isinstance(value, Iterator) else value
+    if not (kernels := discovery.kernels_in({name: value}, names["__name__"])):
         raise UsageError(f"{name} must give a prim_func or an IRModule, got {type(value).__name__}")
-    return value
+    return kernels

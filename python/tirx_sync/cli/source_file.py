@@ -17,6 +17,15 @@ class UsageError(Exception):
     """The command line names something that is not there, or is not Python."""
 
 
+def split(spec: str) -> tuple[str, str]:
+    """The file and the name of ``FILE.py[:KERNEL]``. Either may hold a colon."""
+    colons = [index for index, character in enumerate(spec) if character == ":"]
+    if os.path.exists(spec) or not colons:
+        return spec, ""
+    at = next((index for index in colons if os.path.isfile(spec[:index])), colons[-1])
+    return spec[:at], spec[at + 1 :]
+
+
 class SourceFile:
     """``names`` holds what the file has defined, even if :meth:`run` raises."""
 
@@ -24,10 +33,12 @@ class SourceFile:
         self._file = file
         self._path = Path(file).resolve()
         self.names: dict[str, Any] = {}
+        self.tree = ast.Module([], [])
 
     def run(self) -> None:
         """Run the file's top level, with its neighbours and its package importable."""
-        path, tree = self._path, self._parse()
+        self.tree = self._parse()
+        path, tree = self._path, self.tree
         root = _import_root(path, tree)
         sys.path.insert(0, str(root))
         sys.path += [str(path.parent), os.getcwd()]

@@ -2,18 +2,54 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from typing import Any
 
+import tvm
+from tvm.backend.cuda.ptx import table
+from tvm.backend.cuda.ptx.engine import AddrArg
 from tvm.tirx.script.builder.ir import register_script_namespace
 
 from .expansion import STOCK_PTX
+from .operands import dtype_of
 from .registry import INTRINSICS, RENAMED, Intrinsic, trace_error
 
 # The last argument of a printed stock call. Stock drops any other string in that place.
 _MARKER = re.compile(r"((pred|keep|[ps]\d+),?)*")
+_STOCK_KEYWORDS = {"pred", "preserve_dst"}
+
+
+def _is_stock_call(chain: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether TVM's table has this call, under a name that an intrinsic has too."""
+    if not _STOCK_KEYWORDS.issuperset(kwargs):
+        return False
+    if args and isinstance(args[-1], str):
+        return bool(_MARKER.fullmatch(args[-1]))
+    for entry, tokens in chain._cands:
+        if all(token or slot.optional for slot, token in zip(entry.slots, tokens, strict=True)):
+            mods = table.mods(entry, tokens)
+            if entry.check is None or not entry.check(mods):
+                layout = table.operand_layout(entry, mods)
+                slots = [slot for slot, _, lanes in layout for _ in range(lanes)]
+                if len(slots) == len(args) and all(
+                    map(functools.partial(_fits, mods), slots, args)
+                ):
+                    return True
+    return False
+
+
+def _fits(mods: dict[str, str], slot: Any, value: Any) -> bool:
+    """Whether TVM takes ``value`` for an operand as it is. The intrinsics convert others."""
+    value = getattr(value, "scalar", value)
+    if slot.rw != "r":
+        return True  # No intrinsic under such a name has a destination.
+    if slot.kind == "addr":
+        is_pointer = isinstance(getattr(value, "ty", None), tvm.ir.PointerType)
+        is_shared = is_pointer and value.ty.storage_scope.startswith("shared")
+        is_offset = isinstance(value, AddrArg)
+        return is_offset or dtype_of(value) == "uint64" or (is_pointer and not is_shared)
+    return isinstance(value, int) or dtype_of(value) in table.operand_dtypes(slot, mods)
 
 
 class _Name:
@@ -41,14 +77,9 @@ class _Name:
         raise AttributeError(f"{self._path} has no {name!r}; it has {self._ours() or 'no parts'}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        last = args[-1] if args else None
-        is_printed = isinstance(last, str) and _MARKER.fullmatch(last)
-        if self._stock is not None:
-            if not (self._intrinsic or self._spelling):
-                return self._stock(*args, **kwargs)
-            if is_printed or not isinstance(last, str):
-                with contextlib.suppress(AttributeError, TypeError, ValueError):
-                    return self._stock(*args, **kwargs)
+        is_ours = self._intrinsic is not None or self._spelling
+        if self._stock is not None and (not is_ours or _is_stock_call(self._stock, args, kwargs)):
+            return self._stock(*args, **kwargs)
         if self._intrinsic is not None:
             return self._intrinsic(*args, **kwargs)
         if self._spelling:

@@ -1,4 +1,4 @@
-"""The host's encoding of tensor maps: refuse what it cannot encode, and mend the driver's result."""
+"""Tensor maps on the host: refuse what it cannot encode, and mend the driver's result."""
 
 from __future__ import annotations
 

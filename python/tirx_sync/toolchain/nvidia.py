@@ -33,6 +33,8 @@ _NEEDED_HEADERS = ("cuda_fp16.h", "crt/host_defines.h", "cccl/cuda/std/cstdint")
 _LIBRARY_CONSTANT = re.compile(r"^\.global \.align \d+ \.\w+ (_ZN\w+).*;\n", re.MULTILINE)
 
 _PTXAS_ERROR = re.compile(r"^ptxas .*(error|fatal) *:", re.MULTILINE)
+# The C++ library's headers would not mend these.
+_FINAL_ERROR = re.compile(f"{_PTXAS_ERROR.pattern}|open source file", re.MULTILINE)
 
 # The options that give NVRTC more files to read.
 _FILE_OPTION = re.compile(r"-I|--?(include|pre-include|options-file|optf)|@")
@@ -227,7 +229,7 @@ def _compile(
     def run() -> bytes:
         nvrtc = load_nvrtc()
         result = nvrtc_call.run(nvrtc, lean, options, form) if lean else None
-        if result is None or (result.output is None and not _PTXAS_ERROR.search(result.log)):
+        if result is None or (result.output is None and not _FINAL_ERROR.search(result.log)):
             key = (arch, *extra_options, *tvm_options, *prelude.includes(text))
             result = nvrtc_call.run_with_header(nvrtc, full, options, form, key)
         if result.output is not None:

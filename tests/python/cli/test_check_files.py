@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import sys
 
 import pytest
@@ -130,3 +131,118 @@ def test_a_file_is_read_as_python_reads_it_and_quoted_to_any_terminal(check, con
     assert check({"K.PY": content}, ".")[0] == 1
     out.seek(0)
     assert "T.cuda.cta_sync()  # gr\\xf6\\xdfe" in out.read()
+
+
+FACTORY = """\
+import dataclasses, functools
+from tvm.script import tirx as T
+
+def make(threads, arch=()):
+    @T.prim_func
+    def kernel():
+        T.func_attr({"tirx_sync.arch": arch})
+        T.device_entry()
+        T.cta_id([1])
+        tx = T.thread_id([128])
+        if tx < threads:
+            T.cuda.cta_sync()
+    return kernel
+"""
+BLACKWELL = """\
+from tvm.script import tirx as T
+
+@T.prim_func
+def kernel():
+    T.func_attr({})
+    T.device_entry()
+    T.cta_id([1])
+    T.thread_id([32])
+    T.ptx.tcgen05.fence.after_thread_sync()
+"""
+
+
+def test_kernels_are_found_in_containers_and_named(check):
+    held = """
+@dataclasses.dataclass
+class Config:
+    kernel: object
+class Suite:
+    cases = {"deep": (None, [Config(make(64))])}
+FINE = [make(128)]
+FINE.append(FINE)
+TABLE = {(1, 2): make(32)}
+"""
+    status, out, err = check({"k.py": FACTORY + held})
+    assert status == 1 and out.count(RULE) == 2 and "skipped" not in err
+    assert "(TABLE[(1, 2)])" in out and "(Suite.cases['deep'][1][0].kernel)" in out
+
+
+def test_what_makes_kernels_and_gave_none_is_named_with_the_way_to_include_it(check):
+    others = """
+def small(): return make(32)
+def used(): return make(128)
+def run(): return print(make(32))
+def unused(n):
+    return T.prim_func(n)
+later = functools.partial(make, 32)
+lazy = (make(n) for n in (32, 64))
+FINE = used()
+"""
+    status, out, err = check({"k.py": FACTORY + others})
+    assert status == 0 and "4 skipped" in out and "'k.py:unused(...)'" in err
+    assert sorted(re.findall(r"skipped (\w+) in", err)) == ["later", "lazy", "small", "unused"]
+    for name in ("small", "later", "lazy", "make(32, arch={'a': 'sm_80'}['a'])"):
+        assert check({}, f"k.py:{name}")[0] == 1
+    status, _, err = check({"k.py": FACTORY})
+    assert status == 2 and "skipped make" in err
+
+
+def test_every_target_counts_unless_the_kernel_names_its_own(check):
+    status, out, _ = check({"k.py": BLACKWELL}, "k.py", "--arch=sm_90a", "--arch=sm_100a")
+    assert status == 1 and out.count("[unsupported-target]") == 1 and "sm_90a" in out
+    own = BLACKWELL.replace("{}", '{"tirx_sync.arch": ["sm_100a", "sm_103a"]}')
+    assert check({"k.py": own}, "k.py", "--arch=sm_90a")[:2] == (0, "0 errors, 0 warnings\n")
+    status, _, err = check({"k.py": own.replace("sm_103a", "sm_999")})
+    assert status == 2 and "sm_999" in err
+
+
+def test_ptxas_has_its_say(check):
+    advised = "from support.advised_kernels import multiply\nkernel = multiply('print')"
+    status, out, _ = check({"k.py": advised}, "k.py", "--arch=sm_90a")
+    assert status == 0 and "[wgmma-serialized]" in out and "left over" in out
+    foreign = "from support.stock_kernels import calling\nkernel = calling('\\n#include <no.h>\\n')"
+    status, out, err = check({"k.py": foreign})
+    assert status == 0 and "1 skipped" in out and "no.h" in err
+
+
+def test_a_projects_defaults_apply_from_any_of_its_folders(check, monkeypatch):
+    table = """[tool.tirx-sync]
+arch = "sm_90a"
+paths = ["src"]
+exclude = ["old"]
+ignore = ["divergent-barrier"]
+format = "json"
+"""
+    files = {"src/a.py": BLACKWELL, "src/b.py": FAULTY, "src/old/c.py": "1 / 0"}
+    files["pyproject.toml"] = table.replace("\n", "\r\n").encode("utf-8-sig")
+    status, out, _ = check(files, "--format=json")
+    assert status == 1 and [each["rule"] for each in json.loads(out)] == ["unsupported-target"]
+    monkeypatch.chdir("src")
+    assert check({}, "--arch=sm_100a")[:2] == (0, "[]\n")
+
+
+@pytest.mark.parametrize(
+    "line, reason",
+    [
+        ("archs = 'sm_90'", "no key 'archs'"),
+        ("arch = 90", "got 90"),
+        ("arch = []", "must name a target"),
+        ("arch = 'hopper'", "'hopper'"),
+        ("ignore = ['tmem-lek']", "tmem-leak"),
+        ("format = 'xml'", "'xml'"),
+        ("arch", "line 2"),
+    ],
+)
+def test_a_faulty_table_is_refused(check, line, reason):
+    status, _, err = check({"pyproject.toml": f"[tool.tirx-sync]\n{line}\n"}, "k.py")
+    assert status == 2 and "pyproject.toml" in err and reason in err

@@ -135,3 +135,25 @@ def test_emit_reports_what_tvm_refuses(tmp_path, capsys):
     (tmp_path / "host.py").write_text(source)
     assert cli.main(["emit", str(tmp_path / "host.py")]) == 1
     assert "T.device_entry()" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("output", ["k.py", "link.ptx", "hard.ptx", "other.py"])
+def test_emit_overwrites_no_source(output, tmp_path, capsys):
+    source = "from support.stock_kernels import reverse"
+    for name in ("k.py", "other.py"):
+        (tmp_path / name).write_text(source)
+    (tmp_path / "link.ptx").symlink_to(tmp_path / "k.py")
+    (tmp_path / "hard.ptx").hardlink_to(tmp_path / "k.py")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["emit", f"{tmp_path}/k.py:reverse", "-o", str(tmp_path / output)])
+    assert "would overwrite" in capsys.readouterr().err
+    assert (tmp_path / output).read_text() == source
+
+
+def test_emit_takes_the_projects_target(tmp_path, capsys):
+    (tmp_path / "k.py").write_text("from support.stock_kernels import reverse")
+    (tmp_path / "pyproject.toml").write_text("[tool.tirx-sync]\narch = ['sm_90a', 'sm_100a']")
+    assert cli.main(["emit", str(tmp_path / "k.py")]) == 0
+    assert ".target sm_90a" in capsys.readouterr().out
+    assert cli.main(["emit", str(tmp_path / "k.py"), "--stage=skeleton"]) == 0
+    assert capsys.readouterr().out.startswith("reverse_kernel:\n  bar.sync 0")

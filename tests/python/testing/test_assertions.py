@@ -3,9 +3,19 @@ import re
 import pytest
 from tvm.script import tirx as T
 
+import tirx_sync
+from support.advised_kernels import multiply, spilling
 from support.stock_kernels import calling, reverse
-from tirx_sync import SyncError
-from tirx_sync.testing import assert_cuda, assert_ptx, assert_sass, listing
+from tirx_sync import SyncError, SyncWarning
+from tirx_sync.testing import (
+    assert_cuda,
+    assert_ptx,
+    assert_resources,
+    assert_sass,
+    listing,
+    loops,
+    skeleton,
+)
 
 ARCH = "sm_90a"
 
@@ -109,3 +119,111 @@ def test_a_ptx_listing_has_whole_instructions_without_labels_or_directives():
     }"""
     expected = ["@!p tcgen05.wait::ld.sync.aligned", "ld.v2.u32 {%r1, %r2}, [%rd1]", "ret"]
     assert listing.ptx(ptx) == expected
+
+
+@T.prim_func
+def nested(data: T.Buffer((64,), "int32"), n: T.int32):
+    T.device_entry()
+    T.cta_id([1])
+    tid = T.thread_id([64])
+    bar = T.alloc_shared((1,), "uint64")
+    T.ptx.mbarrier.init(bar, 64)
+    for _ in T.serial(n, annotations={"disable_unroll": True}):
+        T.ptx.fence("sc", "gpu")
+        for step in T.serial(data[0], annotations={"disable_unroll": True}):
+            data[tid] += 1
+            T.ptx.mbarrier.arrive(bar)
+            T.ptx.mbarrier.wait(bar, step % 2)
+            T.ptx.bar.sync(1, 64)
+        T.ptx.red(data.ptr_to([0]), 1)
+    T.ptx.mbarrier.wait(bar, 0)
+    T.ptx.mbarrier.inval(bar)
+
+
+@pytest.mark.parametrize(
+    "check, barrier, fence, wait, outside",
+    [
+        (assert_cuda, "bar.sync", "fence.sc", "mbarrier.try_wait", "mbarrier.inval"),
+        (assert_ptx, "bar.sync", "fence.sc", "mbarrier.try_wait", "mbarrier.inval"),
+        (assert_sass, "BAR.SYNC", "MEMBAR.SC", "TRYWAIT", "SYNCS.CCTL"),
+    ],
+)
+def test_within_takes_the_innermost_loop_of_a_match(check, barrier, fence, wait, outside):
+    with tirx_sync.options(check="off"):
+        check(nested, ARCH, within=barrier, in_order=[wait], absent=[fence, outside])
+        check(nested, ARCH, within=fence, count={barrier: 1, fence: 1}, absent=[outside])
+        with pytest.raises(AssertionError, match=f"within the loop of '{fence}', expected none"):
+            check(nested, ARCH, within=fence, absent=[barrier])
+        with pytest.raises(AssertionError, match="no loop holds"):
+            check(nested, ARCH, within=outside)
+        with pytest.raises(AssertionError, match="nothing matches 'absent'"):
+            check(nested, ARCH, within="absent")
+
+
+def test_a_slow_path_that_branches_back_makes_no_loop_of_what_it_passes():
+    code = listing.sass(
+        """
+        /*00*/ SYNCS.TRYWAIT P0 ;
+        /*10*/ @!P0 BRA `(.L_x_1) ;
+.L_x_0:
+        /*20*/ HGMMA ;
+        /*30*/ EXIT ;
+.L_x_1:
+        /*40*/ SYNCS.TRYWAIT P0 ;
+        /*50*/ @!P0 BRA `(.L_x_1) ;
+        /*60*/ BRA `(.L_x_0) ;
+.L_x_2:
+        /*70*/ BRA `(.L_x_2);
+"""
+    )
+    assert [loop.body for loop in loops.around(code.successors, range(8))] == [{4, 5}]
+
+
+def test_a_count_may_be_a_range():
+    assert_ptx(reverse, ARCH, count={"bar.sync": range(2, 3), "trap": range(2)})
+    with pytest.raises(AssertionError, match=r"expected 0 to 1 of 'bar\.sync', found 2"):
+        assert_ptx(reverse, ARCH, count={"bar.sync": range(2)})
+    with pytest.raises(ValueError, match="must"):
+        assert_ptx(reverse, ARCH, count={"bar.sync": range(2, 2)})
+
+
+def test_a_budget_lists_everything_that_exceeds_it():
+    assert_resources(reverse, ARCH, registers=32, shared_bytes=512, spill_bytes=0, stack_bytes=0)
+    with pytest.raises(AssertionError, match="shared_bytes is 512, and the budget is 511"):
+        assert_resources(reverse, ARCH, shared_bytes=511)
+    with pytest.warns(SyncWarning, match="register-spill"), pytest.raises(AssertionError) as raised:
+        assert_resources(spilling, ARCH, registers=32, spill_bytes=0, stack_bytes=0, shared_bytes=0)
+    assert re.findall(r": (\w+) is", str(raised.value)) == [
+        "registers",
+        "spill_bytes",
+        "stack_bytes",
+    ]
+    with pytest.raises(ValueError, match="must have one of"):
+        assert_resources(reverse, ARCH)
+
+
+@pytest.mark.parametrize("check", [assert_ptx, assert_sass, skeleton])
+def test_an_assertion_passes_on_the_advice_of_ptxas(check):
+    with pytest.warns(SyncWarning, match="wgmma-serialized"):
+        check(multiply("print"), ARCH)
+
+
+def test_a_skeleton_has_the_loops_and_the_constants_and_no_registers():
+    with tirx_sync.options(check="off"):
+        text = skeleton(nested, ARCH)
+    lines = [re.sub(r"(\.\w+)\.\S+", r"\1", line) for line in text.splitlines()]
+    assert lines == [
+        "nested_kernel:",
+        "  mbarrier.init _, 64",
+        "  loop:",
+        "    fence.sc",
+        "    loop:",
+        "      mbarrier.arrive",
+        "      loop:",
+        "        mbarrier.try_wait _, _, _, 10000000",
+        "      bar.sync 1, 64",
+        "    red.relaxed _, 1",
+        "  loop:",
+        "    mbarrier.try_wait _, _, 0, 10000000",
+        "  mbarrier.inval",
+    ]
