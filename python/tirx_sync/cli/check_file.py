@@ -10,6 +10,7 @@ import tvm
 
 from .._emit import emit
 from ..checker import check
+from ..compiler import device_code
 from ..compiler.options import options
 from ..diagnostics import Finding, SyncError
 from . import kernel_files
@@ -70,6 +71,8 @@ def _check(kernel: Kernel, arch: str, what: str, outcome: Outcome) -> list[Findi
             findings += check(func, arch)
         except SyncError as error:
             findings += error.findings
+    if not any(map(device_code.has_kernel, functions_of(kernel))):
+        return findings
     try:
         with options(check="off"):
             return findings + emit(kernel, arch).findings

@@ -66,8 +66,8 @@ def _parts(name: str, value: Any, module: str) -> list[tuple[str, Any]]:
 
 def unused_factories(
     tree: ast.Module, names: Mapping[str, Any], kernels: Collection[Kernel]
-) -> list[str]:
-    """The names of what would give kernels if it were called or iterated, and gave none."""
+) -> dict[str, str]:
+    """What would give kernels if it were called or iterated, and gave none: name and use."""
     functions = [func for kernel in kernels for func in functions_of(kernel)]
     places = filter(None, (location(func.body.span) for func in functions))
     lines = {place.line for place in places if place.file == names["__file__"]}
@@ -86,19 +86,27 @@ def unused_factories(
         if name not in makers and (annotated or factories & _results(returned)):
             factories.add(name)
             unused += [name] if name not in _called(run) else []
+    uses = {name: f"{name}(...)" for name in unused}
     symbols = {str(func.attrs.get("global_symbol", "")) for func in functions}
     for name, value in _walk(names, names["__name__"]):
         if hasattr(type(value), "specialize") and not isinstance(value, Kernel):  # T.jit
-            unused += [name] if name.rpartition(".")[2] not in symbols else []
-        elif isinstance(value, functools.partial) and _is_factory(value.func):
-            unused.append(name)
-        elif getattr(getattr(value, "gi_code", None), "co_names", None):
-            unused += [name] if factories.intersection(value.gi_code.co_names) else []
-        elif inspect.isfunction(value) and value.__name__ == "<lambda>":
-            unused += [name] if factories.intersection(value.__code__.co_names) else []
-        elif isinstance(value, map):
-            unused += [name] if _is_factory(value.__reduce__()[1][0]) else []
-    return unused
+            if name.rpartition(".")[2] not in symbols:
+                uses[name] = f"{name}.specialize(...)"
+        elif _defers(value, factories):
+            uses[name] = f"{name}(...)" if callable(value) else f"list({name})"
+    return uses
+
+
+def _defers(value: Any, factories: set[str]) -> bool:
+    """Whether it is a partial, a lambda or an iterator that would call a factory."""
+    if isinstance(value, functools.partial):
+        return _is_factory(value.func)
+    if isinstance(value, map):
+        return _is_factory(value.__reduce__()[1][0])
+    if inspect.isgenerator(value):
+        return not factories.isdisjoint(value.gi_code.co_names)
+    is_lambda = inspect.isfunction(value) and value.__name__ == "<lambda>"
+    return is_lambda and not factories.isdisjoint(value.__code__.co_names)
 
 
 def _definitions(body: list[ast.stmt], prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:

@@ -82,8 +82,8 @@ def load(spec: str) -> Loaded:
     unused = discovery.unused_factories(source.tree, source.names, kernels.values())
     how = "put its kernels in a top-level list, or name one as"
     skipped = [
-        f"skipped {each} in {file}, which makes kernels: {how} '{file}:{each}(...)'"
-        for each in unused
+        f"skipped {each} in {file}, which makes kernels: {how} '{file}:{use}'"
+        for each, use in unused.items()
     ]
     return Loaded(kernels, [], "", skipped)
 

@@ -37,7 +37,7 @@ _assembled: set[Arch] = set()
 
 
 def install() -> None:
-    tvm_ffi.register_global_func("tvm_callback_cuda_compile", _compile, override=True)
+    tvm_ffi.register_global_func("tvm_callback_cuda_compile", _callback, override=True)
     tvm_ffi.register_error("CUDAError", CUDAError)
     build = vars(importlib.import_module("tvm.tirx.build"))
     stock = build["codegen_build"]
@@ -49,27 +49,28 @@ def install() -> None:
 
 
 def _build(stock: _Codegen, mod: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Module:
-    if cuda_source.wants_source_only():
-        cuda_source.record(mod, target)
-        return stock(mod, target)
-    if not tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True):  # No driver.
-        return stock(mod, target)
-    if not _archs(arch := Arch.parse(str(target.attrs["arch"]), any_chip=True)):
-        with cuda_source.source_only():
+    with cuda_source.switch_lock:
+        if cuda_source.wants_source_only():
+            cuda_source.record(mod, target)
             return stock(mod, target)
+        if not tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True):  # No driver.
+            return stock(mod, target)
+        if not _archs(arch := Arch.parse(str(target.attrs["arch"]), any_chip=True)):
+            with cuda_source.source_only():
+                return stock(mod, target)
+        token = _outcome.set(outcome := _Outcome())
+        try:
+            with target:
+                built = stock(mod, target)
+        except Exception:
+            if outcome.error is None:
+                raise
+        finally:
+            _outcome.reset(token)
     from ..toolchain import nvidia
     from .device_module import DeviceModule
 
     device = DeviceModule(mod, target)
-    token = _outcome.set(outcome := _Outcome())
-    try:
-        with target:
-            built = stock(mod, target)
-    except Exception:
-        if outcome.error is None:
-            raise
-    finally:
-        _outcome.reset(token)
     if outcome.error is not None:
         nvidia.compile_cubin(device.marked_cuda(), str(arch))  # It fails with the user's line.
         raise outcome.error
@@ -77,6 +78,16 @@ def _build(stock: _Codegen, mod: tvm.IRModule, target: tvm.target.Target) -> tvm
     if options.current().check != "off" and not scheduled:
         report(device.findings(outcome.cuda, outcome.log), strict=False)
     return built
+
+
+def _callback(cuda: str) -> bytes | bytearray:
+    if (outcome := _outcome.get(None)) is None:  # TVM is loading a module that was kept as source.
+        return _compile(cuda, _Outcome())
+    cuda_source.switch_lock.release()  # TVM has read the switch, and threads may compile at once.
+    try:
+        return _compile(cuda, outcome)
+    finally:
+        cuda_source.switch_lock.acquire()
 
 
 def _archs(target: Arch) -> list[Arch]:
@@ -91,12 +102,12 @@ def _archs(target: Arch) -> list[Arch]:
     return archs
 
 
-def _compile(cuda: str) -> bytes | bytearray:
+def _compile(cuda: str, outcome: _Outcome) -> bytes | bytearray:
     """The binary for a GPU. TVM would take the headers of any toolkit, even one for CUDA 12."""
     from ..toolchain import nvidia
 
     target = Arch.parse("sm_" + nvcc.get_target_compute_version().replace(".", ""), any_chip=True)
-    archs, outcome = _archs(target) or [target], _outcome.get(_Outcome())
+    archs = _archs(target) or [target]
     _assembled.add(archs[-1])
     if wheels.uses_nvrtc() and "#include <nvshmem" not in cuda:  # TVM alone links NVSHMEM.
         try:

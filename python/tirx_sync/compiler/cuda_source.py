@@ -13,7 +13,8 @@ import tvm
 from . import source_lines
 
 _FORCE_FALLBACK = "TVM_COMPILE_FORCE_FALLBACK"
-_environment_lock = threading.RLock()
+switch_lock = threading.RLock()
+"""Held while the switch is on, and by a build that must not see another thread's switch."""
 
 Kernels = tuple[tvm.IRModule, tvm.target.Target]
 _recorded: contextvars.ContextVar[list[Kernels]] = contextvars.ContextVar("tirx_sync.kernels")
@@ -22,7 +23,7 @@ _recorded: contextvars.ContextVar[list[Kernels]] = contextvars.ContextVar("tirx_
 @contextlib.contextmanager
 def source_only() -> Iterator[None]:
     """Keep TVM from compiling for the GPU that is present. It has only this switch."""
-    with _environment_lock:
+    with switch_lock:
         previous = os.environ.get(_FORCE_FALLBACK)
         os.environ[_FORCE_FALLBACK] = "1"
         try:

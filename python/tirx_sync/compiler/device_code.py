@@ -22,6 +22,12 @@ def starts_kernel(stmt: tirx.Stmt) -> bool:
     return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key in _KERNEL_ATTRIBUTES
 
 
+def has_kernel(func: tirx.PrimFunc) -> bool:
+    statements: list[tirx.Stmt] = []
+    tvm_ffi.structural_walk(func.body, ((tirx.AttrStmt, tirx.For), statements.append))
+    return any(map(starts_kernel, statements))
+
+
 def rewrite(func: tirx.PrimFunc, types: tuple[type, ...], rule: Rule) -> tirx.PrimFunc:
     """Apply ``rule`` to the device statements of ``types`` in a function bound to a target."""
     target = func.attrs.get("target")

@@ -189,7 +189,12 @@ lazy = (make(n) for n in (32, 64))
 FINE = used()
 """
     status, out, err = check({"k.py": FACTORY + others})
-    assert status == 0 and "4 skipped" in out and "'k.py:unused(...)'" in err
+    assert (
+        status == 0
+        and "4 skipped" in out
+        and "'k.py:unused(...)'" in err
+        and "'k.py:list(lazy)'" in err
+    )
     assert sorted(re.findall(r"skipped (\w+) in", err)) == ["later", "lazy", "small", "unused"]
     for name in ("small", "later", "lazy", "make(32, arch={'a': 'sm_80'}['a'])"):
         assert check({}, f"k.py:{name}")[0] == 1

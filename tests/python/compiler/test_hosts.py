@@ -38,6 +38,7 @@ def seen(tmp_path_factory):
 def test_with_a_driver_and_no_gpu(seen):
     """One test, since each of pytest-xdist's workers would run the fixture."""
     assert seen["sm_100a"] and seen["within another"], "the target decides"
+    assert seen["beside emit"], "another thread's wish for source alone is its own"
     assert seen["no arch"], "with no target, the source is kept"
     assert seen["refused"].startswith("SyncError") and "T.ptx[" in seen["refused"]
 

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import tvm
@@ -14,6 +15,7 @@ from tvm.script.tirx import tile as Tx
 import tirx_sync
 from support.advised_kernels import multiply
 from tirx_sync.arch import Arch
+from tirx_sync.compiler import cuda_source
 from tirx_sync.toolchain import gpu
 
 
@@ -110,6 +112,11 @@ def main():
             warnings.simplefilter("always")
             compiled(multiply("print"), "sm_90a")
         seen[check] = [str(warning.message) for warning in caught]
+
+    with ThreadPoolExecutor(1) as pool, cuda_source.source_only():
+        elsewhere = pool.submit(binary, blackwell, "sm_100a")
+        wait([elsewhere], timeout=1)
+    seen["beside emit"] = b"\x7fELF" in elsewhere.result()
 
     module = compiled(by_hand, "sm_100a")
     seen["by hand"] = [cleared_bits(module, rows) for rows in (4, 128, 129)]
