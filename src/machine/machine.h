@@ -18,6 +18,7 @@ namespace sim {
 class Stepper;
 struct Annotations;
 struct Cluster;
+struct HostWork;
 struct Kernel;
 struct Launch;
 
@@ -84,6 +85,7 @@ struct Launch : LaunchConfig {
   // wait. What preceded those need not be listed.
   std::vector<uint64_t> predecessors;
   uint64_t primary = 0;  // The launch that its griddepcontrol.wait waits for, if it is dependent.
+  std::shared_ptr<const HostWork> work;  // Set if the node is the host's work, and not a kernel.
   std::vector<uint8_t> params;
   std::vector<uint64_t> variables;  // The address of each of the module's global variables.
   uint64_t grid_workspace = 0;      // The address of a cooperative launch's barrier.

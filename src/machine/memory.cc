@@ -30,7 +30,10 @@ SIM_RARE [[noreturn]] void BadGlobal(const Agent& agent, uint64_t address, uint6
   if (!buffer->replicas.empty()) {
     Fail(agent, "multimem-address/multicast", Str(where, " is a multicast address"));
   }
-  if (!buffer->data) OutOfBounds(agent, size, Str(where, " have been freed"));
+  if (!buffer->data) {
+    const std::string& line = buffer->freed_at;
+    OutOfBounds(agent, size, Str(where, " have been freed", line.empty() ? "" : " at ", line));
+  }
   OutOfBounds(agent, size,
               Str(where, " are outside the buffer, which has ", buffer->size, " bytes"));
 }
@@ -166,10 +169,9 @@ Allocation& GlobalMemory::Allocate(std::string name, int device, uint64_t size, 
   allocation.device = device;
   allocation.size = size;
   allocation.poisoned = true;
-  allocation.storage = std::make_unique_for_overwrite<uint8_t[]>(size);
+  allocation.storage = AllocatePoison(size);
   allocation.data = allocation.storage.get();
   if (unified) allocation.address = reinterpret_cast<uint64_t>(allocation.data);
-  std::memset(allocation.data, kPoison, size);
   owned_bytes_ += size;
   return Add(std::move(allocation));
 }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "machine/poison.h"
 #include "machine/warp.h"
 
 namespace sim {
@@ -22,7 +23,8 @@ struct Allocation {
   bool read_only = false;
   bool unified = false;  // It keeps the host's `address`, as managed and pinned memory do.
   std::vector<uint64_t> replicas;  // The addresses behind a multicast address, one per GPU.
-  std::unique_ptr<uint8_t[]> storage;
+  PoisonedBytes storage;
+  std::string freed_at;  // The user's line, if it is known.
   // The host's arrays may overlap. Each has its own addresses and bounds, and is a window onto a
   // `whole`, to which its `Ref`s point. So one byte has one `Ref::address`.
   Allocation* whole = nullptr;

@@ -30,6 +30,7 @@ enum class Role : uint8_t {
   kTensorCopy,
   kTensorRowCopy,  // tcgen05.cp.4x256b.
   kTensorShift,
+  kHost,  // Not an instruction: see runtime/host_work.h.
 };
 
 // How asynchronous work is found to have completed.

@@ -98,6 +98,26 @@ uint64_t Runtime::Enqueue(std::shared_ptr<const Kernel> kernel, const LaunchConf
   return machine.launches.emplace_back(std::move(launch))->id;
 }
 
+uint64_t Runtime::Submit(HostWork work, int device, int stream) {
+  auto node = MakeNode(machine, device, std::move(work));
+  streams.Append(stream, *node, /*dependent=*/false);
+  return machine.launches.emplace_back(std::move(node))->id;
+}
+
+uint64_t Runtime::SubmitLeaf(HostWork work, int device, int stream, const Event& after) {
+  auto node = MakeNode(machine, device, std::move(work));
+  node->predecessors = streams.Past(stream);
+  node->predecessors.insert(node->predecessors.end(), after.begin(), after.end());
+  return leaves_.emplace_back(machine.launches.emplace_back(std::move(node))->id);
+}
+
+Event Runtime::RecordAll() {
+  std::erase_if(leaves_, [&](uint64_t leaf) { return scheduler.Ended(leaf); });
+  Event all = streams.RecordAll();
+  all.insert(all.end(), leaves_.begin(), leaves_.end());
+  return all;
+}
+
 void Runtime::Run(const Event& event, const std::function<void()>& poll) {
   const DefaultFloatEnvironment environment;
   machine.ForgetReports();
@@ -106,6 +126,7 @@ void Runtime::Run(const Event& event, const std::function<void()>& poll) {
 
 bool Runtime::WaitOnHost(const Event& event) {
   if (!streams.WaitOnHost(event)) return false;
+  scheduler.Run(leaves_, [] {});
   BecomeIdle();
   return true;
 }
@@ -118,6 +139,7 @@ void Runtime::Abort() {
 void Runtime::BecomeIdle() {
   machine.observers.Notify(&Observer::OnIdle);
   streams = {};
+  leaves_.clear();
   for (uint64_t address : std::exchange(grid_barriers_, {})) machine.memory.Free(address);
   for (Allocation* buffer : std::exchange(machine.memory.named_by_launches, {})) {
     buffer->names->by_launch.clear();

@@ -31,6 +31,20 @@ Event Streams::Record(int stream) const {
 
 Event Streams::RecordAll() const { return Latest(last_); }
 
+Event Streams::Past(int stream) {
+  Clock past = streams_[stream].follows;
+  Join(past, Latest(host_));
+  return Latest(past);
+}
+
+bool Streams::Follows(int stream, const Event& event) {
+  Clock needed;
+  Join(needed, event);
+  return std::ranges::all_of(needed, [&](const auto& last) {
+    return std::max(host_[last.first], streams_[stream].follows[last.first]) >= last.second;
+  });
+}
+
 void Streams::Wait(int stream, const Event& event) { Join(streams_[stream].follows, event); }
 
 bool Streams::WaitOnHost(const Event& event) {

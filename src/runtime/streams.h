@@ -19,6 +19,10 @@ class Streams {
   void Append(int stream, Launch& launch, bool dependent);
   Event Record(int stream) const;
   Event RecordAll() const;
+  // What a launch would follow if it came next in `stream`.
+  Event Past(int stream);
+  // Whether that includes `event`.
+  bool Follows(int stream, const Event& event);
   // The stream's later launches follow `event`.
   void Wait(int stream, const Event& event);
   // All later launches follow `event`. Returns whether the host has now waited for everything.

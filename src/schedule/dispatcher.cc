@@ -31,6 +31,7 @@ uint32_t Dispatcher::Room(const GpuModel& model, const Resources& used, const Re
 }
 
 bool Dispatcher::HasRoom(const Launch& launch, uint64_t ctas) const {
+  if (launch.work) return true;
   const Gpu& gpu = gpus_[launch.device];
   if (const uint32_t limit = machine_.config.resident_ctas) return gpu.ctas + ctas <= limit;
   const Resources needs = NeedsOf(launch);

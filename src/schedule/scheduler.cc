@@ -90,7 +90,7 @@ void Scheduler::LookForSpin(Policy& policy, const std::function<void()>& check_l
   const SpinProbe::Verdict verdict = probe.Run();
   if (verdict == SpinProbe::kMayProgress) {
     ++lull_.probes;
-  } else if (verdict == SpinProbe::kWaitsForClock && lull_.time_skip < kMaxTimeSkip) {
+  } else if (verdict == SpinProbe::kWaitsForClock && skips_time && lull_.time_skip < kMaxTimeSkip) {
     lull_.time_skip = std::max<uint64_t>(2 * lull_.time_skip, 1 << 20);
     machine_.idle_ns += lull_.time_skip;
   } else {

@@ -29,7 +29,14 @@ class Scheduler {
   void Abort() { dispatcher_.Clear(); }
   std::vector<Warp*> LiveWarps() const;
 
+  bool Ended(uint64_t launch) {
+    dispatcher_.Refresh();
+    return dispatcher_.Ended(launch);
+  }
+
   std::unique_ptr<Driver> driver;
+  // While the host may yet launch more, a warp that waits for a time-out counts as stuck.
+  bool skips_time = true;
 
  private:
   // Counts since a cluster last retired.

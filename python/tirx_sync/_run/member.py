@@ -26,7 +26,7 @@ from ..sink import Journal, Sink
 from .settings import Settings
 
 if TYPE_CHECKING:
-    from ..sim.emulation.device import Device
+    from ..sim.emulation.device import Runtime
 
 # The modules that get a simulated GPU. `sim.emulation.process` says how.
 _CLIENTS = ("cuda.bindings.driver", "cuda.bindings.runtime", "torch", "triton", "tvm")
@@ -61,7 +61,7 @@ class Member:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.device: Device | None = None
+        self.device: Runtime | None = None
         self.sink = diagnostics.sink = Sink(
             Journal(settings.journal),
             ignore=settings.ignore,
@@ -90,7 +90,7 @@ class Member:
         if not self.settings.tvm_only:
             wrapt.register_post_import_hook(self._keep_triton_compiling, "triton.knobs")
 
-    def ensure_device(self) -> Device:
+    def ensure_device(self) -> Runtime:
         from ..sim.emulation import process
 
         self.device = process.installed or process.install(self.settings, self.sink)

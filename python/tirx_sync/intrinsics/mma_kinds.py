@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..compiler.expansion import BrokenRule
 from ..compiler.operands import choice, integer
 
-_ALIASES = {"tensor_float32": "tf32", "float8_e4m3": "float8_e4m3fn"}
+DTYPE_ALIASES = {"tensor_float32": "tf32", "float8_e4m3": "float8_e4m3fn"}
 
 # Each dtype maps to its code in the instruction descriptor.
 _ACCUMULATORS = {"float16": 0, "float32": 1, "int32": 2}
@@ -55,10 +55,10 @@ class Types:
 
     @staticmethod
     def parse(d: str, a: str, b: str, scales: tuple[str, str] | None = None) -> Types:
-        d, a, b = (_ALIASES.get(name, name) for name in (d, a, b))
+        d, a, b = (DTYPE_ALIASES.get(name, name) for name in (d, a, b))
         scale = None
         if scales is not None:
-            sfa, sfb = (_ALIASES.get(name, name) for name in scales)
+            sfa, sfb = (DTYPE_ALIASES.get(name, name) for name in scales)
             scale = choice("sfa_dtype", sfa, _SCALES)
             choice("sfb_dtype, like sfa_dtype,", sfb, (scale,))
         kinds = [kind for kind in _KINDS if kind.scale == scale]

@@ -24,6 +24,7 @@ from ..compiler.operands import (
 from ..compiler.registry import intrinsic
 from .cp_async import pending_groups
 from .descriptors import matrix_operands
+from .mma_kinds import DTYPE_ALIASES
 from .tcgen05 import descriptor
 
 
@@ -42,7 +43,6 @@ _INPUTS = {
     "int8": _Input("s8", 32, ("int32",)),
     "uint8": _Input("u8", 32, ("int32",)),
 }
-_ALIASES = {"tensor_float32": "tf32", "float8_e4m3": "float8_e4m3fn"}
 _OUTPUTS = {"float32": "f32", "float16": "f16", "int32": "s32"}
 _INTEGER_WIDTHS = (8, 16, 24, *range(32, 257, 16))
 _A_REGISTERS = 4
@@ -78,7 +78,7 @@ def _mma(
     scales: tuple[float, float, Expr],
 ) -> Code:
     """``a`` is one descriptor or four registers. ``trans`` has the operands in shared memory."""
-    given = _ALIASES.get(dtypes[0], dtypes[0]) if isinstance(dtypes[0], str) else dtypes[0]
+    given = DTYPE_ALIASES.get(dtypes[0], dtypes[0]) if isinstance(dtypes[0], str) else dtypes[0]
     inputs = _INPUTS[choice("in_dtype", given, _INPUTS)]
     output = choice(f"out_dtype for {given} inputs", dtypes[1], inputs.outputs)
     m = choice("M", shape[0], (64,), "mma-shape")

@@ -184,13 +184,9 @@ class Machine:
         or of GPU 0. One with TVM's attribute for a programmatic dependent launch gets one.
         """
         stream = self._choose_stream(gpu, stream)
-        with self._system.callers.preparing():
-            from .host import (  # They import TVM, which launch_ptx does without.
-                cuda_module,
-                host_code,
-            )
+        from .host import cuda_module, host_code  # They import TVM, which launch_ptx does without.
 
-            compiled = host_code.compile_for(func, self._arch)
+        compiled = host_code.compile_for(func, self._arch)
         if len(args) != len(compiled.names):
             expected = ", ".join(compiled.names)
             raise TypeError(

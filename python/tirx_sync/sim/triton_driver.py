@@ -8,7 +8,7 @@ from typing import Any
 
 import triton
 
-from .emulation.device import Device
+from .emulation.device import Runtime
 from .emulation.triton.driver import Driver
 
 
@@ -26,7 +26,7 @@ def simulate(arch: str = "sm_100a", **options: Any) -> Iterator[Driver]:
     >>> with triton_driver.simulate("sm_90a") as gpu:
     ...     add[(4,)](gpu.place(x), gpu.place(y), gpu.place(out), BLOCK=128)
     """
-    device = Device(arch, **options)
+    device = Runtime(arch, **options)
     config = triton.runtime.driver
     previous = config._active
     config.set_active(driver := Driver(device, ordinal=device.arch.sm))

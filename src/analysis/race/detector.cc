@@ -30,6 +30,19 @@ class RaceDetector : public Detector {
   uint8_t* TakeStaleBytes() override { return parts_->accesses.TakeStaleBytes(); }
   std::vector<Finding> TakeStaleReads() override { return stale_.Take(); }
 
+  void MarkWritten(const Allocation& buffer, uint64_t offset, uint64_t size) override {
+    std::vector<bool>& bytes = written_[buffer.address];
+    bytes.resize(std::max<size_t>(bytes.size(), offset + size));
+    std::fill_n(bytes.begin() + offset, size, true);
+  }
+  bool IsWritten(const Allocation& buffer, uint64_t offset) override {
+    std::vector<bool>& bytes = written_[buffer.address];
+    const auto known = [&] { return offset < bytes.size() && bytes[offset]; };
+    if (!known() && parts_ && Settled().buffers.contains(&buffer))
+      Settled().buffers.at(&buffer).MarkWritten(Settled().records, bytes);
+    return known();
+  }
+
   void OnLaunchBegin(Launch& launch) override {
     if (!parts_) parts_.emplace(machine_, written_, stale_);
     World& world = Settled();

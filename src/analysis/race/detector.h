@@ -15,6 +15,9 @@ class Detector : public Observer {
  public:
   // Describes the stale reads since the last call, the likeliest cause of a failure first.
   virtual std::vector<Finding> TakeStaleReads() = 0;
+  // For a buffer that began as poison: which bytes the host or a kernel has written.
+  virtual void MarkWritten(const Allocation& buffer, uint64_t offset, uint64_t size) = 0;
+  virtual bool IsWritten(const Allocation& buffer, uint64_t offset) = 0;
 };
 
 std::unique_ptr<Detector> MakeDetector(Machine& machine);

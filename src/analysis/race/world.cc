@@ -54,12 +54,13 @@ void World::Begin(const Launch& launch) {
   const Counted<Grid> grid(Grid{facts, launch.device, launch.block, launches_.size() + 1, end,
                                 start.clocks[kCausality], launch.primary != 0,
                                 launch.cluster.Count() > 1});
+  launches_[launch.id] = {grid, start, start};
+  if (launch.work) return;  // It neither releases nor acquires, so an overlap with it adds no edge.
   std::erase_if(latest_launches_,
                 [&](uint64_t other) { return grid->start.Has(launches_[other].grid->end); });
   for (uint64_t other : latest_launches_)
     grid->overlapped = launches_[other].grid->overlapped = true;
   latest_launches_.insert(launch.id);
-  launches_[launch.id] = {grid, start, start};
 }
 
 void World::End(const Launch& launch) {
@@ -223,6 +224,7 @@ std::string World::NameThread(const Block& block, int warp, int lane) const {
 }
 
 std::string World::Name(const Event& event) const {
+  if (event.inst->traits.role == Role::kHost) return event.inst->origin->opcode;
   return Str(event.inst->origin->opcode, " by ", NameThread(*event.block, event.warp, event.lane));
 }
 

@@ -83,6 +83,13 @@ List Allocate(void* machine, std::string name, int device, int64_t size) {
 
 void Free(void* machine, int64_t address) { AsMachine(machine).memory.Free(address); }
 
+// Takes away the host's memory. The buffer keeps its history until it is freed.
+void Revoke(void* machine, int64_t address, ffi::Bytes freed_at) {
+  Allocation& buffer = *AsMachine(machine).memory.Find(address);
+  buffer.data = nullptr;
+  buffer.freed_at = freed_at;
+}
+
 int GpuOf(void* machine, int64_t address) {
   return AsMachine(machine).memory.Find(address)->device;
 }
@@ -120,5 +127,6 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(name_arrays, sim::NameArrays)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(map_multicast, sim::MapMulticast)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(allocate, sim::Allocate)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(free, sim::Free)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(revoke, sim::Revoke)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(gpu_of, sim::GpuOf)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(host_address, sim::HostAddress)

@@ -89,14 +89,19 @@ List Enqueue(void* machine, void* program, std::string name, int device, Integer
 }
 
 Integers Record(void* machine, ffi::Optional<int64_t> stream) {
-  const Streams& streams = AsSystem(machine).streams;
+  System& system = AsSystem(machine);
   Integers ids;
-  for (uint64_t id : stream ? streams.Record(*stream) : streams.RecordAll()) ids.push_back(id);
+  for (uint64_t id : stream ? system.streams.Record(*stream) : system.RecordAll())
+    ids.push_back(id);
   return ids;
 }
 
 void WaitInStream(void* machine, int stream, Integers event) {
   AsSystem(machine).streams.Wait(stream, ToEvent(event));
+}
+
+bool Follows(void* machine, int stream, Integers event) {
+  return AsSystem(machine).streams.Follows(stream, ToEvent(event));
 }
 
 bool WaitOnHost(void* machine, Integers event) {
@@ -105,10 +110,10 @@ bool WaitOnHost(void* machine, Integers event) {
 
 // With no event, whether every launch has ended.
 bool HaveEnded(void* machine, ffi::Optional<Integers> ids) {
-  const Event event = ToEvent(ids.value_or(Integers()));
-  return std::ranges::none_of(AsMachine(machine).launches, [&](const auto& launch) {
-    return !ids || std::ranges::count(event, launch->id);
-  });
+  System& system = AsSystem(machine);
+  if (!ids) return system.machine.launches.empty();
+  return std::ranges::all_of(ToEvent(ids.value()),
+                             [&](uint64_t id) { return system.scheduler.Ended(id); });
 }
 
 int64_t BusyGpus(void* machine) {
@@ -136,8 +141,9 @@ std::string DescribeProgress(const std::vector<Warp*>& warps, int64_t seconds, u
 // The fault that stopped it, if one did. Only Python's main thread is `interruptible`: looking for
 // signals takes the GIL, which ends any other thread if Python is exiting.
 ffi::Optional<List> Run(void* machine, Integers event, ffi::Optional<ffi::Function> progress,
-                        bool interruptible) {
+                        bool interruptible, bool skips_time) {
   System& system = AsSystem(machine);
+  system.scheduler.skips_time = skips_time;
   const uint64_t first_step = system.machine.steps;
   const Clock::time_point start = Clock::now();
   Clock::time_point shown = start;
@@ -202,6 +208,7 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(free_machine, sim::FreeMachine)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(enqueue, sim::Enqueue)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(record, sim::Record)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(wait, sim::WaitInStream)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(follows, sim::Follows)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(wait_on_host, sim::WaitOnHost)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(have_ended, sim::HaveEnded)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(busy_gpus, sim::BusyGpus)

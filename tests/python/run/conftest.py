@@ -17,14 +17,22 @@ def simulated():
 
 
 @pytest.fixture
-def reports(simulated):
-    """``with reports("data-race") as found:`` expects exactly these rules from the block."""
+def reports():
+    """``with reports("data-race") as found:`` expects exactly these rules from the block.
+
+    A real GPU runs a block that expects none, and skips the rest of a test at one that does.
+    """
 
     @contextlib.contextmanager
     def expect(*rules):
+        if (simulated := emulation.installed) is None:
+            if rules:
+                pytest.skip("a real GPU reports nothing")
+            yield []
+            return
         with simulated.log.collect() as found, contextlib.suppress(SyncError):
             yield found
-            simulated.synchronize()
+            simulated.finish()
         assert {finding.rule for finding in found} == set(rules), found
 
     return expect

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from triton.tools.tensor_descriptor import TensorDescriptor
 from tvm.script import tirx as T
 
-from tirx_sync import SyncError, sim
+from tirx_sync import sim
 
 pytestmark = pytest.mark.requires_gpu("sm_90")
 N = 128
@@ -103,7 +103,8 @@ def test_a_freed_tensor_is_out_of_bounds(behind_a_launch, reports):
             read_at[(1,)](address, y)
         del x
         read_at[(1,)](address, y)
-    assert "return tl.load(address" in str(found[0]) and "freed" in found[0].message
+    assert "return tl.load(address" in str(found[0])
+    assert "freed at test_launches.py:" in found[0].message
 
 
 def test_an_overrun_names_the_tensor_and_the_line(reports):
@@ -137,6 +138,41 @@ def test_the_unwritten_part_of_an_empty_tensor_stays_poison(double, reports):
     with reports():
         x[1].view(torch.int32).fill_(-1)
         double(x[1], y)
+
+
+@pytest.mark.parametrize(
+    "read", [torch.sum, torch.Tensor.cpu, lambda y: y.add_(1), lambda y: y[-1:] * 2]
+)
+def test_an_op_that_reads_what_a_kernel_left_unwritten_is_reported(read, reports):
+    y = torch.empty(N + 1, device="cuda")
+    with reports():
+        triton_double[(1,)](ones(), y, N)
+        assert y[:N].sum() == 2 * N
+    with reports("poison-read") as found:
+        read(y)
+    assert found[0].message.startswith("aten::") and found[0].location.file == __file__
+
+
+def test_what_a_kernel_wrote_is_not_poison_even_if_it_looks_so(reports):
+    @triton.jit
+    def minus_one(out):
+        tl.store(out + tl.arange(0, 4), -1)
+
+    out = torch.empty(8, dtype=torch.int32, device="cuda")
+    with reports():
+        minus_one[(1,)](out)
+        assert out[:4].sum() == -4
+
+
+def test_a_kernel_that_takes_freed_memory_races_with_its_last_user(double, reports):
+    x = ones()
+    with reports("data-race") as found:
+        torch.cuda.empty_cache()
+        temporary = ones()
+        on_side_stream(lambda: double(temporary, x))
+        temporary = None
+        double(x.new_ones(N).cpu().cuda(), torch.empty(N, device="cuda"))
+    assert "record_stream" in found[0].fix
 
 
 def test_tvm_and_torch_share_tensors_both_ways():
@@ -266,19 +302,42 @@ def test_ops_on_separate_columns_do_not_race(reports):
     assert x[7].tolist() == [2, 3] * 4
 
 
-def test_a_kernel_may_wait_for_a_later_one_on_another_stream(reports):
-    @triton.jit
-    def meet(flag, WAIT: tl.constexpr):
-        if WAIT:
-            while tl.atomic_add(flag, 0) == 0:
-                pass
-        tl.atomic_add(flag, 1)
+@triton.jit
+def meet(flag, least):
+    while tl.atomic_add(flag, 0) < least:
+        pass
+    tl.atomic_add(flag, 1)
 
-    flag = torch.zeros(1, dtype=torch.int32, device="cuda")
+
+def test_ops_queue_behind_a_kernel_that_waits_for_a_later_one(reports):
+    flag, rows = torch.zeros(1, dtype=torch.int32, device="cuda"), torch.tensor([1], device="cuda")
+    x, side = ones(2, 4), torch.cuda.Stream()
+
+    def ops():
+        return (x[rows] + flag).sum().to("cpu", non_blocking=True)
+
     with reports():
-        on_side_stream(lambda: meet[(1,)](flag, True))
-        meet[(1,)](flag, False)
-    assert flag == 2
+        with side:  # A GPU would otherwise load their code while the kernel waits, and hang.
+            side.wait_stream(torch.cuda.default_stream())
+            ops(), meet[(1,)](rows.int(), -5), x.add_(0)
+        torch.cuda.synchronize()
+        with side:
+            meet[(1,)](flag, 2)
+            total = ops()
+        assert not side.query()
+        x.add_(1)  # The flag alone orders this before the other stream's read.
+        meet[(1,)](flag, 0), meet[(1,)](flag, 0)
+        side.synchronize()
+        assert total == 4 * (2 + 3)
+
+
+def test_a_kernel_that_waits_for_no_launch_is_a_deadlock_where_the_host_waits(reports):
+    flag = torch.zeros(1, dtype=torch.int32, device="cuda")
+    with reports("deadlock"):
+        meet[(1,)](flag, 2)
+        later = flag + 1
+        with pytest.raises(ValueError, match="deadlock"):
+            later.item()
 
 
 def test_a_kernel_that_is_not_modelled_is_an_error_even_if_it_is_caught(reports):
@@ -286,7 +345,7 @@ def test_a_kernel_that_is_not_modelled_is_an_error_even_if_it_is_caught(reports)
     def profiled(out):
         tl.store(out, tl.inline_asm_elementwise("mov.u32 $0, %pm0;", "=r", [], tl.int32, False, 1))
 
-    with reports("invalid-ptx"), pytest.raises(SyncError, match="pm0"):
+    with reports("invalid-ptx"), pytest.raises(ValueError, match="pm0"):
         profiled[(1,)](ones())
 
 
@@ -318,18 +377,6 @@ def test_a_graph_keeps_its_branches(double):
         total = left + right
     graph.replay()
     assert_close(total, 8 * ones())
-
-
-def test_a_capture_refuses_to_wait_for_the_gpu_or_to_leave_a_branch(simulated):
-    x, side = ones(), torch.cuda.Stream()
-    with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            x.sum().item()
-    with pytest.raises(RuntimeError, match="unjoined"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            x += 1
-    assert not torch.cuda.is_current_stream_capturing() and x[0] == 1
 
 
 def test_the_autotuner_runs_every_configuration_and_benchmarks_end():
@@ -402,7 +449,7 @@ def test_a_fault_is_raised_where_the_program_waits_and_later_launches_run(report
     y = ones()
     with reports("out-of-bounds"):
         read_at[(1,)](1 << 43, y)
-        with pytest.raises(SyncError, match="out-of-bounds"):
+        with pytest.raises(ValueError, match="out-of-bounds"):
             torch.cuda.synchronize()
     triton_double[(1,)](ones(), y, N)
     assert y[0] == 2

@@ -182,6 +182,89 @@ def test_half_precision_sums_in_float32():
     assert out.tolist() == [[1026] * 8] * 8
 
 
+REDUCTIONS = {
+    "log_softmax": lambda x: x.log_softmax(1),
+    "softmax": lambda x: x.softmax(1),
+    "columns": lambda x: x.T.contiguous().log_softmax(0),
+    "sum": lambda x: x.abs().T.contiguous().sum(0),
+    "var": lambda x: x.var(1),
+    "norm": lambda x: torch.linalg.vector_norm(x, dim=1),
+    "out": lambda x: torch.mean(x.abs(), 1, out=x.new_empty(0)),
+    "nll": lambda x: nn.functional.nll_loss(x.abs().T, x.new_zeros(x.shape[1]).long()),
+}
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS.values(), ids=REDUCTIONS)
+def test_a_16_bit_reduction_is_rounded_once(reduce):
+    torch.manual_seed(0)
+    x = torch.randn(8, 16000).bfloat16()
+    result = reduce(x.cuda()).cpu()
+    assert (result != reduce(x.double()).bfloat16()).float().mean() < 0.01
+
+
+def test_the_gradient_of_a_16_bit_cross_entropy_is_rounded_as_on_a_gpu():
+    torch.manual_seed(0)
+    x = torch.randn(4, 32000).bfloat16()
+    exact, ours = x.double().requires_grad_(), x.cuda().requires_grad_()
+    for logits in exact, ours:
+        nn.functional.cross_entropy(logits, torch.arange(4, device=logits.device)).backward()
+    assert (ours.grad.cpu() / exact.grad).mean().item() == pytest.approx(1, abs=0.003)
+
+
+def test_out_dtype_keeps_the_sums_of_16_bit_products():
+    a = torch.full((2, 257), 1.0, device=GPU, dtype=torch.bfloat16)
+    wide = {"out_dtype": torch.float32}
+    total = torch.mm(a, a.T, **wide)
+    assert torch.addmm(total, a, a.T, out=total, **wide) is total
+    batched = torch.baddbmm(total[None], a[None], a.T[None], **wide)
+    assert batched.tolist() == [[[771, 771]] * 2]
+    assert torch.bmm(a[None], a.T[None], **wide).dtype == torch.float32
+    with pytest.raises(RuntimeError, match="out_dtype"):
+        torch.mm(a, a.T, out_dtype=torch.float16)
+
+
+LOW, F32 = torch.bfloat16, torch.float32
+AUTOCAST = {
+    "matmul": (lambda wide, _: wide @ wide, LOW),
+    "linear": (lambda wide, _: nn.functional.linear(wide, wide, wide[0]), LOW),
+    "einsum": (lambda wide, low: torch.einsum("ij,jk", wide, low), LOW),
+    "conv": (lambda wide, _: nn.functional.conv1d(wide, wide[None]), LOW),
+    "attention": (lambda x, _: nn.functional.scaled_dot_product_attention(x, x, x), LOW),
+    "softmax": (lambda _, low: low.softmax(0), F32),
+    "sum": (lambda _, low: low.sum(), F32),
+    "sum_as_asked": (lambda _, low: low.sum(dtype=LOW), LOW),
+    "power": (lambda _, low: low**2, F32),
+    "layer_norm": (lambda _, low: nn.functional.layer_norm(low, (8,)), F32),
+    "loss": (lambda _, low: nn.functional.cross_entropy(low, low[0].long()), F32),
+    "widest": (lambda wide, low: torch.dot(wide[0], low[0]), F32),
+    "widest_is_low": (lambda _, low: torch.addcmul(low, low, low), LOW),
+    "unlisted": (lambda _, low: low.relu(), LOW),
+    "double": (lambda wide, _: wide.double() @ wide.double(), torch.float64),
+    "integers": (lambda wide, _: wide.int().sum(), torch.int64),
+    "cpu": (lambda wide, _: wide.cpu() @ wide.cpu(), F32),
+    "out": (lambda wide, _: torch.mm(wide, wide, out=wide.clone()), F32),
+}
+
+
+@pytest.mark.parametrize("op, dtype", AUTOCAST.values(), ids=AUTOCAST)
+def test_autocast_picks_cudas_precision(op, dtype):
+    wide = torch.ones(8, 8, device=GPU)
+    with torch.autocast("cuda", LOW):
+        assert op(wide, wide.to(LOW)).dtype == dtype
+    assert (wide @ wide).dtype == F32
+
+
+def test_a_module_trains_under_autocast_with_a_scaler():
+    layer, scaler = nn.Linear(4, 4).cuda(), torch.amp.GradScaler(init_scale=4)
+    with torch.autocast("cuda"):
+        result = layer(torch.ones(2, 4, device=GPU))
+        with pytest.raises(RuntimeError, match="unsafe to autocast"):
+            nn.functional.binary_cross_entropy(result, result)
+    scaler.scale(result.sum()).backward()
+    assert result.dtype == torch.float16
+    assert_close(layer.weight.grad, torch.full((4, 4), 8.0, device=GPU))
+
+
 def test_a_default_device_applies_to_factories():
     with torch.device("cuda"):
         assert torch.ones(2).is_cuda and torch.tensor([1]).is_cuda and nn.Linear(2, 2).bias.is_cuda
@@ -229,17 +312,10 @@ def test_there_is_one_gpu_of_the_chosen_architecture(simulated):
         torch.ones(1, device="cuda:1")
 
 
-def test_empty_is_poison(simulated):
-    assert torch.empty(4, device=GPU).isnan().all()
-    assert torch.empty_like(torch.ones(4, device=GPU, dtype=torch.bfloat16)).isnan().all()
-
-
 def test_what_is_not_emulated_is_refused_by_name(simulated):
     x = torch.ones(2, 2, device=GPU)
     with pytest.raises(NotImplementedError, match=r"torch\.cuda\.memory_snapshot is not emulated"):
         torch.cuda.memory_snapshot()
-    with pytest.raises(NotImplementedError, match="autocast"), torch.autocast("cuda"):
-        x @ x
     with pytest.raises(NotImplementedError, match="sparse_coo"):
         x.to_sparse()
     with pytest.raises(NotImplementedError, match="tracing a CUDA tensor"):

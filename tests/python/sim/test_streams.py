@@ -6,6 +6,7 @@ from tvm.script import tirx as T
 from support.small_kernels import ints, launch, rules
 from tirx_sync import sim
 from tirx_sync.diagnostics import Location
+from tirx_sync.sim.core.host_work import Access, Kind, Origin, Pointer
 
 RACE = ["data-race"]
 seeds = pytest.mark.parametrize("seed", range(3))
@@ -120,8 +121,9 @@ def test_an_operation_of_the_host_takes_its_place_in_a_stream(stream, last):
     system, address = machine._system, machine.address(data)
     system.new_stream()
     launch(machine, "bump", data[7:])
-    reads = [(address + 4 * index, 4) for index in (*range(6), last)]
-    system.touch(stream, "aten::sum", Location(__file__, 1), reads, [(address, 4)])
+    reads = Access(Pointer(address), 4 * (last - 6), 4, shape=(4,), strides=(8,))
+    accesses = [reads, Access(Pointer(address), 0, 4, write=True)]
+    system.submit(stream, Kind.IN_STREAM, Origin("aten::sum", Location(__file__, 1)), accesses)
     assert rules(machine) == (RACE if (stream, last) == (1, 7) else [])
     assert data.tolist() == [0] * 7 + [1]
 

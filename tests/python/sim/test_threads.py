@@ -44,14 +44,51 @@ def test_every_rank_hears_of_the_fault_that_dropped_its_launch():
     assert on_each_rank(rank, 2) == [["deadlock"]] * 2
 
 
-def test_a_rank_that_never_launches_is_a_deadlock(monkeypatch):
-    monkeypatch.setattr("tirx_sync.sim.core.callers.PATIENCE", 0.1)
+def test_a_rank_that_never_launches_is_a_deadlock():
     machine, count = sim.Machine(2), ints(1)
 
     def rank(gpu):
         if gpu == 0:
             launch(machine, "meet", count, 2)
             return rules(machine)
+
+    assert on_each_rank(rank, 2)[0] == ["deadlock"]
+
+
+@pytest.mark.parametrize("daemon", [False, True])
+def test_a_deadlock_waits_for_a_peer_that_is_busy_and_for_no_bystander(daemon):
+    machine, count, stop = sim.Machine(2), ints(1), threading.Event()
+
+    def heartbeat(stop):
+        while not stop.wait(0.01):
+            pass
+
+    def late_peer():
+        time.sleep(0.2)
+        launch(machine, "meet", count, 2, gpu=1)
+
+    threading.Thread(target=heartbeat, args=[stop], daemon=True).start()
+    threading.Thread(target=stop.wait).start()
+    try:
+        threading.Thread(target=late_peer, daemon=daemon).start()
+        launch(machine, "meet", count, 2)
+        assert rules(machine) == []
+        launch(machine, "meet", count, 4)
+        assert rules(machine) == ["deadlock"]
+    finally:
+        stop.set()
+
+
+def test_a_rank_that_waits_on_the_host_for_a_stuck_one_is_a_deadlock():
+    machine, count, gate = sim.Machine(2), ints(1), threading.Barrier(2, timeout=60)
+
+    def rank(gpu):
+        if gpu == 1:
+            return gate.wait()
+        launch(machine, "meet", count, 2)
+        found = rules(machine)
+        gate.wait()
+        return found
 
     assert on_each_rank(rank, 2)[0] == ["deadlock"]
 

@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
+import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from threading import Thread
+from types import FrameType
 
 from ...diagnostics import Finding
+from . import threads
 
-PATIENCE = 10.0
-"""Seconds for which stuck kernels wait for another thread to launch their peers."""
+_POLL_SECONDS = 0.01  # How often a waiter looks at the other threads. No verdict depends on it.
 
 
 class Callers:
-    """Who has launched what. All but ``preparing`` need ``lock``."""
+    """Which thread has launched what, and which may still launch. Each method needs ``lock``."""
 
     def __init__(self) -> None:
         self.lock = threading.Condition()
-        self._creator = threading.current_thread()
-        self._bystanders = set(threading.enumerate())
-        self._latest: dict[threading.Thread, dict[int, int]] = {}  # The last launch by stream.
-        self._faults: dict[threading.Thread, Finding] = {}
-        self._waiting: set[threading.Thread] = set()
-        self._preparing: list[None] = []
-
-    @contextlib.contextmanager
-    def preparing(self) -> Iterator[None]:
-        """Within this a launch is sure to come, however long it takes to compile."""
-        self._preparing.append(None)
-        try:
-            yield
-        finally:
-            self._preparing.pop()
+        self._users = {threading.current_thread()}
+        self._older = set(threading.enumerate())  # The threads that started before the machine.
+        self._latest: dict[Thread, dict[int, int]] = {}  # The last launch by stream.
+        self._faults: dict[Thread, Finding] = {}
+        self._waiting: dict[Thread, Callable[[], bool]] = {}  # With the condition of each.
 
     def launched(self, stream: int, launch: int) -> None:
         self._latest.setdefault(threading.current_thread(), {})[stream] = launch
@@ -41,30 +32,27 @@ class Callers:
     def own_launches(self) -> tuple[int, ...]:
         return tuple(self._latest.get(threading.current_thread(), {}).values())
 
-    def another_waits(self, me: threading.Thread) -> bool:
-        return bool(self._waiting - {me})
+    def another_waits(self, me: Thread) -> bool:
+        return bool(self._waiting.keys() - {me})
 
     def wait(self, ready: Callable[[], bool]) -> bool:
-        """Give up the lock until ``ready()``, or until no other thread is likely to launch."""
-        me, deadline = threading.current_thread(), time.monotonic() + PATIENCE
-        self._waiting.add(me)
+        """Give up the lock until ``ready()``. Returns False if no other thread can make it true.
+
+        Threads run while they are inspected, so that takes two equal snapshots in a row.
+        """
+        me, previous = threading.current_thread(), None
+        self._waiting[me] = woken = lambda: ready() or me in self._faults
         self.lock.notify_all()
         try:
-            while not (ready() or me in self._faults):
-                if self._preparing:
-                    deadline = time.monotonic() + PATIENCE
-                elif time.monotonic() > deadline or not self._may_launch():
+            while not woken():
+                blocked = self._blocked_peers()
+                if blocked is not None and blocked == previous:
                     return False
-                self.lock.wait(0.05)
+                previous = blocked
+                self.lock.wait(_POLL_SECONDS)
             return True
         finally:
-            self._waiting.remove(me)
-
-    def _may_launch(self) -> bool:
-        if threading.current_thread() is not self._creator:
-            return True  # The creator may still be starting the other ranks' threads.
-        others = set(threading.enumerate()) - {self._creator}
-        return any(thread in self._latest or thread not in self._bystanders for thread in others)
+            del self._waiting[me]
 
     def stop(self, fault: Finding, done: Callable[[tuple[int, ...]], bool]) -> None:
         """Keep ``fault`` for each other thread whose launches it drops."""
@@ -78,3 +66,28 @@ class Callers:
 
     def forget_finished(self) -> None:
         self._latest = {key: value for key, value in self._latest.items() if key.is_alive()}
+
+    def _blocked_peers(self) -> dict[Thread, FrameType] | None:
+        """Where each thread that could launch is blocked, or None if one of them is not."""
+        frames, blocked = sys._current_frames(), {}
+        for thread in threading.enumerate():
+            frame = frames.get(thread.ident or 0)
+            if thread in self._waiting:
+                if self._waiting[thread]():
+                    return None
+            elif frame is None:  # It is just starting.
+                if thread not in self._older:
+                    return None
+            elif threads.is_blocked(frame):
+                blocked[thread] = frame
+            elif self._could_launch(thread, frame):
+                return None
+        return blocked
+
+    def _could_launch(self, thread: Thread, frame: FrameType) -> bool:
+        """A daemon, or a thread older than the machine, counts only if it can reach the machine."""
+        if not (thread.daemon or thread in self._older) or thread in self._latest:
+            return True
+        if thread not in self._users and threads.can_reach(frame, self):
+            self._users.add(thread)
+        return thread in self._users

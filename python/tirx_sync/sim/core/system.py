@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import numbers
+import os
 import sys
 import threading
 import weakref
@@ -15,14 +16,15 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from ... import diagnostics, rules
-from ...diagnostics import Finding, Location, SyncError
+from ...diagnostics import Finding, SyncError
 from ..findings.languages import Language
 from ..findings.wording import Fact
 from ..report import Note, Report
 from ..trace import Site, Timeline
-from . import daemons, host_access, seeds
+from . import daemons, seeds
 from .arrays import HostArray, Region
 from .callers import Callers
+from .host_work import Access, Kind, Origin
 from .mappings import Mappings
 from .native import callback, core, unwrap
 from .program import Program
@@ -79,7 +81,8 @@ def _locked(method: _Method) -> _Method:
 class System:
     """Stream ``g``, for each GPU ``g``, is that GPU's default stream. Any thread may call.
 
-    ``progress`` is given a line of text every few seconds of a long run.
+    ``progress`` is given a line of text every few seconds of a long run. ``on_stuck``, if it is
+    set, is asked before a deadlock is reported, and returns whether more has since been launched.
     """
 
     def __init__(
@@ -119,6 +122,8 @@ class System:
         self.lock = self.callers.lock
         self.launches = 0
         self.on_map: Callable[[HostArray, str], object] = lambda array, name: None
+        self.on_stuck: Callable[[], bool] | None = None
+        self.has_history = False  # Whether there is work that the host has not waited for.
         self._progress = progress
         self._mappings = Mappings(self.handle)
         self._named: set[Region] = set()
@@ -128,7 +133,8 @@ class System:
         self._notes: list[str] = []
         self._languages: dict[str, Language] = {}  # By the name of a kernel.
         self._stale_reads: list[str] = []
-        self._has_history = False  # Whether launches have run that the host has not waited for.
+        self._has_run = False  # Whether some of that work has run.
+        self._nodes = 0
         self._steps = 0
 
     @_locked
@@ -149,7 +155,7 @@ class System:
                 self._empty[name] = self.attach(name, gpu, 0, 0)
             return self._empty[name]
         address = self._mappings.place(array, name, gpu, keep=keep)
-        if self._mappings.merged and self._has_history:
+        if self._mappings.merged and self._has_run:
             self._notes.append(
                 f"{name} overlaps memory that earlier launches reached through another object, "
                 "and their races with later launches are not seen"
@@ -194,6 +200,22 @@ class System:
             self._freed.append(address)
 
     @_locked
+    def revoke(self, address: int, freed_at: str) -> None:
+        """Take back the host memory of a buffer. Its history lasts until it is freed."""
+        core().revoke(self.handle, address, os.fsencode(freed_at))
+
+    @_locked
+    def mark_written(self, access: Access) -> bool:
+        """The host has written these bytes. Returns whether their buffer may still hold poison."""
+        return core().mark_written(self.handle, access.pack())
+
+    @_locked
+    def find_unwritten(self, access: Access) -> str | None:
+        """The first of these items that still holds poison, as findings name it."""
+        place = core().find_unwritten(self.handle, access.pack())
+        return None if place is None else _decode(place)
+
+    @_locked
     def host_address(self, address: int, nbytes: int, *, write: bool) -> int:
         return unwrap(core().host_address(self.handle, address, nbytes, write))
 
@@ -214,6 +236,11 @@ class System:
     @_locked
     def wait(self, stream: int, event: Launches) -> None:
         core().wait(self.handle, stream, event)
+
+    @_locked
+    def follows(self, stream: int, event: Launches) -> bool:
+        """Whether the next launch of ``stream`` would follow ``event``."""
+        return core().follows(self.handle, stream, event)
 
     @_locked
     def done(self, event: Launches | None = None) -> bool:
@@ -245,33 +272,48 @@ class System:
             self._notes.append(note)
         self._languages[kernel] = program.language
         self.launches += 1
-        self.callers.launched(stream, launch)
+        self._queued(stream, launch)
 
-    def touch(
+    @_locked
+    def submit(
         self,
         stream: int,
-        label: str,
-        location: Location | None,
-        reads: Sequence[host_access.Range],
-        writes: Sequence[host_access.Range],
-    ) -> None:
-        """Queue the accesses of an operation that the host computes. No byte changes."""
-        code, argument = host_access.kernel(label, location, reads, writes)
+        kind: Kind,
+        origin: Origin,
+        work: Sequence[Access] | Callable[[], Sequence[Access]],
+        *,
+        after: Launches | None = None,
+    ) -> int:
+        """Queue the host's work: its accesses, or a function that makes and returns them.
+
+        With ``after``, the node follows that event and the stream, and nothing follows the node.
+        """
+
+        def packed() -> list[tuple[Any, ...]]:
+            return [access.pack() for access in (work() if callable(work) else work)]
+
+        where = origin.location
+        place = (os.fsencode(where.file), where.line) if where else (b"", 0)
+        name = origin.name.encode(errors="backslashreplace")
+        body = callback(packed) if callable(work) else packed()
         gpu = self._stream_gpus[stream]
-        self.enqueue(code, code.kernels[0], gpu, LaunchShape(1, 1), [argument], stream)
+        node = core().submit(self.handle, gpu, stream, int(kind), name, *place, body, after)
+        self._queued(stream, node)
+        return node
 
     @daemons.delaying_exit()
     @_locked
     def run(
-        self, until: Launches | None = None, *, order: bool = True
+        self, until: Launches | None = None, *, order: bool = True, block: bool = True
     ) -> tuple[Report, Finding | None]:
         """Run until an event has happened, or every queued launch has ended.
 
         With ``order`` the host has waited for that, and so all later launches follow it. A fault
         that stops the run drops every launch. It is returned, and ends the report's findings.
+        Without ``block``, kernels that are stuck are no fault, and stay where they are.
         """
         try:
-            stopped_by = self._advance(self.record() if until is None else until, order)
+            stopped_by = self._advance(self.record() if until is None else until, order, block)
         except BaseException:
             self._abort()
             self._take_results(None)
@@ -279,17 +321,9 @@ class System:
         return self._take_results(stopped_by)
 
     def synchronize(self, until: Launches | None = None, *, strict: bool) -> Report:
-        """``run``, then print what the kernels printed, and raise or warn of what was found."""
+        """``run``, and then ``publish``."""
         report, fault = self.run(until)
-        sys.stdout.write(report.output)
-        errors = []
-        for finding in report.findings:
-            if finding is fault or (strict and finding.severity == "error"):
-                errors.append(finding)
-            else:
-                diagnostics.report([finding], strict=False)
-        if errors:
-            raise SyncError(*errors, report=report)
+        publish(report, fault, strict=strict)
         return report
 
     def blame_stale_reads(self, failure: Finding) -> Finding:
@@ -303,21 +337,31 @@ class System:
         ]
         return dataclasses.replace(failure, message="\n  ".join(lines))
 
-    def _advance(self, until: Launches, order: bool) -> _Result | None:
+    def _queued(self, stream: int, node: int) -> None:
+        self._nodes += 1
+        self.has_history = True
+        self.callers.launched(stream, node)
+
+    def _advance(self, until: Launches, order: bool, block: bool) -> _Result | None:
         while True:
             if fault := self.callers.take_fault():
                 return _Result(fault)
-            if stopped_by := self._run_core(until):
-                if stopped_by.finding.rule == "deadlock" and (later := self._await_peers(until)):
+            self._has_run = True
+            if (stopped_by := self._run_core(until, block)) is None:
+                if order and core().wait_on_host(self.handle, until):
+                    self.has_history = self._has_run = False
+                return None
+            if stopped_by.finding.rule == "deadlock":
+                if not block:
+                    return None
+                if later := self._await_peers(until):
                     until = later
                     continue
-                self.callers.stop(stopped_by.finding, self.done)
-                self._abort()
-                return stopped_by
-            self._has_history = not (order and core().wait_on_host(self.handle, until))
-            return None
+            self.callers.stop(stopped_by.finding, self.done)
+            self._abort()
+            return stopped_by
 
-    def _run_core(self, until: Launches) -> _Result | None:
+    def _run_core(self, until: Launches, block: bool) -> _Result | None:
         if moved := self._mappings.take_moved():
             message = f"the storage of {', '.join(moved)} moved while the machine held its address"
             fix = "resize or share a tensor before its launch, or after synchronize()"
@@ -330,28 +374,30 @@ class System:
                 progress(_decode(text))
 
         poll = callback(show) if progress or thread.daemon else None
-        fields = core().run(self.handle, until, poll, thread is threading.main_thread())
+        fields = core().run(self.handle, until, poll, thread is threading.main_thread(), block)
         return fields and self._result(fields)
 
     def _await_peers(self, until: Launches) -> Launches | None:
         """Kernels are stuck. If another thread may yet launch their peers, what to run next."""
-        if core().busy_gpus(self.handle) == self.gpus:
-            return None
-        own, launches = self.callers.own_launches(), self.launches
-        me = threading.current_thread()
+        if self.on_stuck is not None:
+            return until if self.on_stuck() else None
+        if core().busy_gpus(self.handle) == len(self._stream_gpus):
+            return None  # Any new launch would queue behind a stuck one.
+        own, nodes, me = self.callers.own_launches(), self._nodes, threading.current_thread()
 
-        def holds_up_another() -> bool:  # Which is a round ahead, and needs this one's next launch.
+        def blocks_another() -> bool:
+            """This thread's launches have ended, and a thread a round ahead awaits its next."""
             return bool(own) and self.done(own) and self.callers.another_waits(me)
 
         if not self.callers.wait(
-            lambda: self.launches != launches or self.done(until) or holds_up_another()
+            lambda: self._nodes != nodes or self.done(until) or blocks_another()
         ):
             return None
-        return own if holds_up_another() else until
+        return own if blocks_another() else until
 
     def _abort(self) -> None:
         core().abort(self.handle)
-        self._has_history = False
+        self.has_history = self._has_run = False
 
     def _result(self, packed: Sequence[Any]) -> _Result:
         finding = Fact.unpack(packed, self._languages).finding(self.seed)
@@ -402,11 +448,24 @@ class System:
             spans, names, dropped = core().take_timeline(self.handle)
             report._timeline = Timeline(bytes(spans), names, dropped, self._steps, shown)
         if self.done():
-            self._mappings.let_go(idle=not self._has_history)
+            self._mappings.let_go(idle=not self._has_run)
             self.callers.forget_finished()
             while self._freed:
                 self.free(self._freed.pop())
         return report, fault
+
+
+def publish(report: Report, fault: Finding | None, *, strict: bool) -> None:
+    """Print what the kernels printed, and raise or warn of what was found."""
+    sys.stdout.write(report.output)
+    errors = []
+    for finding in report.findings:
+        if finding is fault or (strict and finding.severity == "error"):
+            errors.append(finding)
+        else:
+            diagnostics.report([finding], strict=False)
+    if errors:
+        raise SyncError(*errors, report=report)
 
 
 @dataclass(frozen=True)

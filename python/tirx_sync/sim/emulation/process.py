@@ -7,18 +7,18 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ...toolchain import gpu
-from .device import Device
+from .device import Runtime
 
 if TYPE_CHECKING:
     from ..._run.settings import Settings
     from ...sink import Sink
 
-installed: Device | None = None
+installed: Runtime | None = None
 
 
-def install(settings: Settings, sink: Sink) -> Device:
+def install(settings: Settings, sink: Sink) -> Runtime:
     global installed
-    installed = Device(
+    installed = Runtime(
         settings.arch, seed=settings.seed, log=sink, blocking=settings.tvm_only, **settings.limits
     )
     gpu.visible.cache_clear()

@@ -68,6 +68,16 @@ CONFLICTS = {
         "no stream, event or flag orders them",
         "Order the launches by a stream or an event, or hand the data over with a release and an "
         "acquire."),
+    "data-race/no-stream-order": Words(
+        "they are on different streams, and neither stream waits for the other",
+        "Make the later one's stream wait for the other stream, or for an event recorded there."),
+    "data-race/no-host-wait": Words(
+        "the CPU has not waited for the non_blocking copy",
+        "Synchronize the copy's stream, or an event recorded after the copy, first."),
+    "data-race/reused-memory": Words(
+        "the caching allocator reuses freed memory without waiting for other streams",
+        "Call record_stream on a tensor that another stream uses, or make the streams wait for "
+        "each other before the memory is used again."),
     "data-race/no-grid-wait": Words(
         "the dependent one may start early: no griddepcontrol.wait orders them",
         "Put {grid_wait} before the first access to memory that the launch before uses."),

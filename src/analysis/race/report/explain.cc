@@ -22,6 +22,10 @@ constexpr Rule kMixedSize{"mixed-size"};
 // Stands for whichever rule `ExplainChain` picks, so that each instruction is traced once.
 constexpr Rule kChain{"data-race"};
 
+// Races with the host's work, by `HostWork::Kind`.
+constexpr Rule kHostRaces[] = {
+    {"data-race/no-stream-order"}, {"data-race/no-host-wait"}, {"data-race/reused-memory"}};
+
 constexpr Rule kExit{"data-race/exit", &idiom::kExitBeforeBarrier};
 constexpr Rule kRelayedFence{"data-race/relayed-fence", &idiom::kRelayedFence};
 constexpr Rule kUnscopedArrival{"narrow-scope/arrival", &idiom::kUnscopedArrival};
@@ -53,6 +57,13 @@ constexpr Rule kTensorInOrder{kNotPipelined.kind, &idiom::kTensorWorkInOrder};
 constexpr Rule kFreeUnderAccess{"tmem-free-under-access/unordered"};
 constexpr Rule kFreeUnderPeer{"tmem-free-under-access/peer", &idiom::kPairFreesApart};
 constexpr Rule kAddressRace{"tmem-address-race"};
+
+// The rule for a race in which the host's work takes part, or null.
+const Rule* HostRace(const Record& earlier, const Record& later) {
+  const auto kind = [](const Record& of) { return of.Is(Role::kHost) ? int(of.inst->mode) : -1; };
+  const int rarest = std::max(kind(earlier), kind(later));
+  return rarest < 0 ? nullptr : &kHostRaces[rarest];
+}
 
 std::string NameEnd(const World& world, const EdgeEnd& end) {
   const bool is_barrier = end.inst->traits.collective && end.kind != EdgeEnd::kCompletion;
@@ -199,6 +210,7 @@ Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const 
   const int earlier_lane = EventOf(earlier, lanes).lane;
   const Chain chain = world.edges.Trace(earlier, earlier_lane, later, lane);
   if (chain.arrives) return ExplainDefect(world, chain);
+  if (const Rule* rule = HostRace(earlier, later)) return {rule};
   const Grid& grid = *later.block->grid;
   if (earlier.block->grid != later.block->grid && !chain.last)
     return {grid.dependent || earlier.block->grid->dependent ? &kNoGridWait : &kNoLaunchOrder};
@@ -241,7 +253,7 @@ void Report(World& world, const Conflict& conflict, const Current& now) {
                                {"other_verb", Verb(earlier)},
                                {"other_opcode", earlier.inst->origin->opcode},
                                {"other_line", Where(*earlier.inst)}});
-  if (earlier.block->grid != later.block->grid) {
+  if (earlier.block->grid != later.block->grid && !HostRace(earlier, later)) {
     fields.emplace_back("kernel", later.block->grid->facts.kernel.name());
     fields.emplace_back("other_kernel", earlier.block->grid->facts.kernel.name());
   }

@@ -358,7 +358,8 @@ void Accesses::CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t si
   if (!IsPoison(ref.storage(), size)) return;
   if (buffer) {
     auto bytes = written_.find(buffer->address);
-    if (bytes != written_.end() && bytes->second[ref.address - buffer->address]) return;
+    const uint64_t offset = ref.address - buffer->address;
+    if (bytes != written_.end() && offset < bytes->second.size() && bytes->second[offset]) return;
   }
   if (!world_.Fresh(kPoisonRead, event.agent.inst)) return;
   const Current& now = open_[event.kind != AccessKind::kRead]->now;
@@ -372,10 +373,7 @@ void Accesses::KeepWritten() {
     return !buffer || !buffer->data;
   });
   for (auto& [buffer, shadow] : world_.buffers) {
-    if (!buffer->poisoned) continue;
-    std::vector<bool>& bytes = written_[buffer->address];
-    bytes.resize(buffer->size);
-    shadow.MarkWritten(world_.records, bytes);
+    if (buffer->poisoned) shadow.MarkWritten(world_.records, written_[buffer->address]);
   }
 }
 

@@ -107,6 +107,7 @@ size_t Shadow::Mark(std::vector<bool>& live) const {
 }
 
 void Shadow::MarkWritten(Records& records, std::vector<bool>& bytes) const {
+  bytes.resize(std::max<size_t>(bytes.size(), pages_.size() * Page::kSize));
   for (size_t index = 0; index < pages_.size(); ++index) {
     if (!pages_[index]) continue;
     const Page& page = *pages_[index];

@@ -12,7 +12,7 @@ from cuda.bindings import driver
 
 from ....diagnostics import SyncError
 from ... import tensor_map
-from ..device import Device
+from ..device import Runtime
 
 _OK = driver.CUresult.CUDA_SUCCESS
 _INVALID_VALUE = driver.CUresult.CUDA_ERROR_INVALID_VALUE
@@ -23,7 +23,7 @@ _VERSION = 13000
 class _Driver:
     """Each method is a function of the driver API, and returns a status and then its results."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Runtime) -> None:
         self._device = device
         self._capture_mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 
@@ -111,8 +111,9 @@ class _Driver:
         return self.cuStreamGetCaptureInfo(stream)[:2]
 
     def cuThreadExchangeStreamCaptureMode(self, mode: Any) -> tuple[Any, ...]:
-        """Every mode behaves as the relaxed one."""
         previous, self._capture_mode = self._capture_mode, mode
+        name = driver.CUstreamCaptureMode(mode).name.removeprefix("CU_STREAM_CAPTURE_MODE_")
+        self._device.thread.capture_mode = name.lower()
         return _OK, previous
 
     def cuTensorMapEncodeTiled(
@@ -200,7 +201,7 @@ def _replace_functions(module: ModuleType, prefix: str, emulated: object) -> Non
             setattr(module, name, getattr(emulated, name, refusal))
 
 
-def install(device: Device) -> None:
+def install(device: Runtime) -> None:
     """Make ``device`` the driver's only GPU, for the rest of the process."""
     _replace_functions(driver, "cu", _Driver(device))
 

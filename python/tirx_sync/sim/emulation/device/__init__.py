@@ -1,8 +1,22 @@
-"""One simulated GPU as CUDA's runtime presents it. The front ends share it."""
+"""Simulated GPUs as CUDA's runtime presents them. Every client shares this one model."""
 
-from .gpu import Device
-from .graph import Graph
-from .memory import Access, Origin, user_location
+from ...core.host_work import Access, Origin
+from .graph import CaptureError, Graph
+from .host import Device, Host
+from .memory import Block, user_location
+from .runtime import Runtime
 from .stream import Event, Stream
 
-__all__ = ["Access", "Device", "Event", "Graph", "Origin", "Stream", "user_location"]
+__all__ = [
+    "Access",
+    "Block",
+    "CaptureError",
+    "Device",
+    "Event",
+    "Graph",
+    "Host",
+    "Origin",
+    "Runtime",
+    "Stream",
+    "user_location",
+]

@@ -1,66 +1,28 @@
-"""Device memory whose bytes a front end owns, such as torch's storages."""
+"""Device memory whose bytes a client owns, such as torch's storages."""
 
 from __future__ import annotations
 
+import bisect
+import os
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from .... import rules
+from ....diagnostics import Finding, Location, SyncError
+from ...core.host_work import Access, Origin, Pointer
+from ...core.native import core
+from ...core.system import Launches, System
+from .allocator import Freed, Pool
 
-from ....diagnostics import Location
-from ...core.system import System
+if TYPE_CHECKING:
+    from .graph import Graph
+    from .stream import Stream
 
-_SWEEP_AFTER_BYTES = 64 << 20
-_LIBRARIES = ("torch.", "tvm.", "tvm_ffi.", "tirx_sync.sim.")
-
-
-class Buffer(Protocol):
-    def address(self) -> int:
-        """Its device address. The first call lends it to the device."""
-
-
-class Loan(Protocol):
-    """Keeps host memory alive while the device has an address for it."""
-
-    host: int
-    nbytes: int
-
-    def unused(self) -> bool:
-        """Whether the program has dropped its last reference, which frees the memory on a GPU."""
-
-    def moved(self) -> bool:
-        """Whether the memory is no longer at ``host``."""
-
-
-@dataclass(frozen=True)
-class Access:
-    """A strided read or write by an op that the host computes. All sizes are in bytes."""
-
-    offset: int
-    item: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    write: bool
-
-    def ranges(self, base: int) -> list[tuple[int, int]]:
-        """The address and length of each contiguous run."""
-        starts, length = np.array([base + self.offset]), self.item
-        for stride, count in sorted(zip(self.strides, self.shape, strict=True)):
-            if stride <= length and len(starts) == 1:
-                length += (count - 1) * stride
-            else:
-                starts = np.add.outer(np.arange(count) * stride, starts).ravel()
-        return [(start, length) for start in starts.tolist()]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The op that made an access."""
-
-    name: str
-    location: Location | None
+_RECLAIM_AFTER_BYTES = 64 << 20
+_LIBRARIES = ("torch.", "tvm.", "tvm_ffi.", "tirx_sync.sim.", "contextlib.")
 
 
 def user_location() -> Location | None:
@@ -72,39 +34,225 @@ def user_location() -> Location | None:
     return None
 
 
-class Memory:
-    def __init__(self, system: System) -> None:
-        self._system = system
-        self._loans: dict[int, Loan] = {}
-        self._lent_since_sweep = 0
+class Block:
+    """A client's bytes on a GPU. It gets a device address when something first needs one.
 
-    def lend(self, loan: Loan, name: str, *, poisoned: bool) -> int:
-        address = self._system.attach(name, 0, loan.host, loan.nbytes, poisoned=poisoned)
-        self._loans[address] = loan
-        self._lent_since_sweep += loan.nbytes
-        return address
+    Attributes
+    ----------
+    poisoned
+        Whether it may hold bytes that nothing has written.
+    stream, pool, graph
+        The stream for which it was allocated, the pool to which it returns, and the graph whose
+        capture made it.
+    users
+        The other streams that ``record_stream`` has named.
+    previous
+        The freed memory that it reuses, until its first use.
+    freed_at
+        The user's line, once the program has dropped it.
+    owner
+        From then on, what keeps the bytes alive for the work that was already queued.
+    """
+
+    def __init__(
+        self, memory: Memory, gpu: int, host: int, nbytes: int, name: Callable[[], str]
+    ) -> None:
+        self.gpu, self.host, self.nbytes, self.name = gpu, host, nbytes, name
+        self.poisoned = False
+        self.stream: Stream | None = None
+        self.pool: Pool | None = None
+        self.graph: Callable[[], Graph | None] = lambda: None
+        self.users: set[Stream] = set()
+        self.previous: Freed | None = None
+        self.freed_at = ""
+        self.owner: Any = None
+        self.attached = 0  # Its device address, if it has one.
+        self._memory = memory
+        self._maps_poison = False
+
+    def __del__(self) -> None:
+        if self.attached:
+            self._memory.forgotten.append(self.attached)
+
+    def address(self) -> int:
+        return self.attached or self._memory.attach(self)
 
     @property
-    def wants_sweep(self) -> bool:
-        return self._lent_since_sweep > _SWEEP_AFTER_BYTES
+    def is_freed(self) -> bool:
+        """Whether new work may no longer use it. A graph keeps what its capture allocated."""
+        return bool(self.freed_at) and (self.graph() is None or self.owner is None)
 
-    def unused(self) -> list[int]:
-        self._lent_since_sweep = 0
-        return [address for address, loan in self._loans.items() if loan.unused()]
+    def poison(self) -> None:
+        core().fill_with_poison(self.host, self.nbytes)
+        self.poisoned = self._maps_poison = True
 
-    def moved(self) -> list[int]:
-        return [address for address, loan in self._loans.items() if loan.moved()]
+    def release(self) -> None:
+        """Let go of the bytes, which are still there if there is an ``owner``."""
+        if self._maps_poison and self.owner is not None:
+            core().unmap_poison(self.host, self.nbytes)
+        self.host, self.poisoned, self.owner = 0, False, None
 
-    def free(self, addresses: Iterable[int]) -> None:
-        for address in addresses:
-            self._system.free(address, now=True)
-            del self._loans[address]
 
-    def points_into(self, args: Sequence[bytes], addresses: Sequence[int]) -> bool:
-        """Whether a word of a kernel's arguments lies in one of these buffers."""
-        words = [
-            int.from_bytes(arg[start : start + 8], "little")
-            for arg in args
-            for start in range(0, len(arg) - 7, 8)
-        ]
-        return any(0 <= word - at < self._loans[at].nbytes for at in addresses for word in words)
+class Memory:
+    """The blocks, from their allocation until no queued work can use them."""
+
+    def __init__(self, system: System) -> None:
+        self._system = system
+        # The garbage collector appends to these two, from any thread and without the lock.
+        self.dropped: deque[Block] = deque()
+        self.forgotten: deque[int] = deque()
+        self._draining: deque[tuple[Block, Launches]] = deque()  # With the work that may use each.
+        self._draining_bytes = 0
+        self._addresses: list[int] = []  # Sorted.
+        self._blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
+        self._unused = 0  # How many blocks have a `previous`.
+
+    def allocate(
+        self, stream: Stream, host: int, nbytes: int, name: Callable[[], str], *, cached: bool
+    ) -> Block:
+        """A block for work on ``stream``. A ``cached`` one reuses freed memory, and is reused."""
+        block = Block(self, stream.device.index, host, nbytes, name)
+        with self._system.lock:
+            self.sweep()
+            block.stream = stream
+            if stream.capture is not None:
+                block.graph = weakref.ref(stream.capture)
+            if cached and nbytes:
+                block.pool = stream.pool if stream.capture is None else stream.capture.pools[stream]
+                block.previous = block.pool.take(nbytes)
+                self._unused += block.previous is not None
+        return block
+
+    def drop(self, block: Block, owner: object) -> None:
+        """The program has let go of ``block``. ``owner`` holds its bytes, unless they are gone."""
+        where = user_location()
+        block.freed_at = f"{os.path.basename(where.file)}:{where.line}" if where else "exit"
+        block.owner = owner
+        self.dropped.append(block)
+
+    def attach(self, block: Block) -> int:
+        with self._system.lock:
+            if not block.attached and block.nbytes:
+                block.attached = self._system.attach(
+                    block.name(), block.gpu, block.host, block.nbytes, poisoned=block.poisoned
+                )
+                bisect.insort(self._addresses, block.attached)
+                self._blocks[block.attached] = block
+            return block.attached
+
+    def find(self, address: int) -> Block | None:
+        index = bisect.bisect_right(self._addresses, address)
+        block = self._blocks.get(self._addresses[index - 1]) if index else None
+        return block if block and address < block.attached + block.nbytes else None
+
+    def access(
+        self,
+        address: int,
+        nbytes: int,
+        *,
+        write: bool,
+        shape: Sequence[int] = (),
+        strides: Sequence[int] = (),
+    ) -> Access:
+        """An access by a device address, which may be in a block or in any other buffer."""
+        buffer = self.find(address) or Pointer(address)
+        return Access(buffer, address - buffer.address(), nbytes, (*shape,), (*strides,), write)
+
+    def mark_written(self, accesses: Iterable[Access]) -> None:
+        for access in accesses:
+            block = access.buffer
+            if not access.write:
+                continue
+            if not isinstance(block, Block):
+                self._system.mark_written(access)
+            elif block.poisoned:
+                unseen = not block.attached and access.covers(block.nbytes)
+                block.poisoned = not unseen and self._system.mark_written(access)
+
+    def check_written(self, origin: Origin, access: Access) -> Finding | None:
+        """The ``poison-read``, if any, of a read that the host is about to make."""
+        if isinstance(access.buffer, Block) and not access.buffer.poisoned:
+            return None
+        if (place := self._system.find_unwritten(access)) is None:
+            return None
+        message = f"{origin.name} reads {place}, which nothing has written"
+        return rules.finding("poison-read", message, origin.location)
+
+    def check_alive(self, origin: Origin, accesses: Iterable[Access]) -> None:
+        """Only a graph can hold on to an access after the program has freed its memory."""
+        for access in accesses:
+            if isinstance(block := access.buffer, Block) and block.is_freed:
+                message = (
+                    f"a graph replays {origin.name}, which {'writes' if access.write else 'reads'} "
+                    f"{block.name()}, but that memory was freed at {block.freed_at}"
+                )
+                fix = (
+                    "Keep each tensor that a graph uses alive, and in place, while it is replayed."
+                )
+                raise SyncError(rules.finding("out-of-bounds", message, origin.location, fix=fix))
+
+    def unused_in(self, accesses: Iterable[Access]) -> list[Block]:
+        """The blocks of these accesses that reuse freed memory, and have not been used yet."""
+        buffers = dict.fromkeys(access.buffer for access in accesses)
+        return [block for block in buffers if isinstance(block, Block) and block.previous]
+
+    def unused_among(self, args: Sequence[bytes]) -> list[Block]:
+        """The same, for the blocks that a kernel's arguments point into."""
+        named = dict.fromkeys(self._named_by(args)) if self._unused else ()
+        return [block for block in named if block.previous]
+
+    def take_previous(self, block: Block) -> Freed:
+        freed, block.previous = block.previous, None
+        assert freed is not None
+        self._unused -= 1
+        return freed
+
+    @property
+    def has_dropped(self) -> bool:
+        return bool(self._draining)
+
+    def must_reclaim(self, args: Sequence[bytes]) -> bool:
+        """Whether dropped memory is piling up, or a kernel's arguments point into it."""
+        piles_up = self._draining_bytes > _RECLAIM_AFTER_BYTES
+        return piles_up or any(block.is_freed for block in self._named_by(args))
+
+    def sweep(self) -> None:
+        """Take in what the program has dropped, and release what no queued work can use."""
+        system = self._system
+        while self.dropped:
+            self._take_in(self.dropped.popleft())
+        while self._draining and system.done(self._draining[0][1]):
+            block, _ = self._draining.popleft()
+            self._draining_bytes -= block.nbytes
+            self._release(block)
+        while self.forgotten:
+            del self._addresses[bisect.bisect_left(self._addresses, self.forgotten[0])]
+            system.free(self.forgotten.popleft())
+
+    def _take_in(self, block: Block) -> None:
+        graph, pool, block.pool = block.graph(), block.pool, None
+        # In a capture, memory that other streams use is not reused at all.
+        if pool is not None and not (graph and block.users):
+            pool.give(self._freed(block))
+        if graph is not None and block.owner is not None:
+            graph.keep(block)
+        elif block.attached and block.owner is not None:
+            self._draining.append((block, self._system.record()))
+            self._draining_bytes += block.nbytes
+        else:
+            self._release(block)
+
+    def _freed(self, block: Block) -> Freed:
+        if block.previous is not None:  # It was never used, so the earlier owner still matters.
+            return self.take_previous(block)
+        after = tuple(launch for stream in block.users for launch in stream.mark())
+        return Freed(block, 0, block.nbytes, block.freed_at, after)
+
+    def _release(self, block: Block) -> None:
+        if block.attached:
+            self._system.revoke(block.attached, block.freed_at)
+        block.release()
+
+    def _named_by(self, args: Sequence[bytes]) -> Iterator[Block]:
+        words = (word for arg in args for word in memoryview(arg)[: len(arg) & -8].cast("Q"))
+        return filter(None, map(self.find, words))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ....arch import Arch
-from ...core.system import MAX_MEMORY
 
 
 @dataclass(frozen=True)
@@ -21,13 +20,13 @@ class Model:
     threads_per_sm: int
     blocks_per_sm: int
     registers: int
-    memory: int = MAX_MEMORY
+    memory: int
     l2_cache: int = 50 << 20
     clock_khz: int = 1_000_000
     bus_bits: int = 4096
 
     @staticmethod
-    def of(arch: Arch, sm_count: int | None) -> Model:
+    def of(arch: Arch, sm_count: int | None, memory: int) -> Model:
         chip = arch.chip
         return Model(
             sm_count=sm_count or chip.sm_count,
@@ -39,4 +38,5 @@ class Model:
             threads_per_sm=chip.threads_per_sm,
             blocks_per_sm=chip.blocks_per_sm,
             registers=chip.registers_per_sm,
+            memory=memory,
         )

@@ -2,56 +2,80 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ...core.arrays import Region
-from ...core.host_access import Range
+from ...core.host_work import Access, Buffer, Kind, Origin
 from ...core.program import Program
 from ...core.system import Launches, LaunchShape
-from .host_copy import HostCopy
-from .memory import Access, Buffer, Origin
+from .allocator import Freed, Pool
+from .graph import CapturedEvent, Graph
+from .memory import Block, user_location
 
 if TYPE_CHECKING:
-    from .gpu import Device
-    from .graph import Graph
+    from .host import Device
+
+Compute = Callable[[], Sequence[Access] | None]
+"""Moves the bytes of host work. It may return the exact accesses, if only it can know them."""
+
+_MOST_BUFFERED = 1 << 14
+_MOST_FAILED_QUERIES = 100
 
 
 @dataclass(frozen=True)
 class Event:
-    """A point in a stream. ``position`` counts the launches and ops of the GPU before it."""
+    """A point in a stream. ``position`` counts the launches and host work before it."""
 
-    device: Device
+    stream: Stream
     position: int
     launches: Launches = ()
-    captured: Callable[[Stream], None] | None = None
-    copies: tuple[HostCopy, ...] = ()
+    captured: CapturedEvent | None = None
+
+    @property
+    def awaited(self) -> bool:
+        """Whether the host has waited for it, or for something later."""
+        return self.captured is None and self.stream.device.host.knows(self.launches)
 
     def synchronize(self) -> None:
+        self._refuse_in_capture()
+        self.stream.runtime.host.wait(self.launches)
+
+    def query(self) -> bool:
+        self._refuse_in_capture()
+        return self.stream.poll(self.launches)
+
+    def _refuse_in_capture(self) -> None:
         if self.captured is not None:
-            raise RuntimeError("CUDA error: operation not permitted on a captured event")
-        for copy in self.copies:
-            copy.awaited = True
-        self.device.run(self.launches, order=True)
+            self.captured.graph.refuse("cudaErrorCapturedEvent")
+        self.stream.runtime.host.refuse_in_capture()
 
 
 class Stream:
-    """A queue of launches, and of ops that the host computes. ``capture`` diverts it to a graph."""
+    """A queue of launches and of host work. ``capture`` diverts it to a graph.
 
-    def __init__(self, device: Device, id: int, handle: int) -> None:
+    ``pool`` has the freed memory that a caching allocator would give to this stream again.
+    """
+
+    def __init__(self, device: Device, name: str, handle: int, *, blocking: bool = False) -> None:
         self.device = device
-        self.id = id
+        self.runtime = runtime = device.host.runtime
+        self.name = name if runtime.system.gpus == 1 else f"{name} of GPU {device.index}"
+        self.id = runtime.system.new_stream(device.index)
         self.handle = handle
+        self.blocking = blocking
         self.capture: Graph | None = None
-        self.copies: weakref.WeakSet[HostCopy] = weakref.WeakSet()  # That its next work follows.
-        self._ends_in_op = False
-        # Accesses that no other stream could race with when they were made. Telling the race
-        # detector costs time, so that waits until another stream has work.
-        self._untold: weakref.WeakKeyDictionary[Buffer, dict[Access, Origin]]
-        self._untold = weakref.WeakKeyDictionary()
+        self.pool = Pool()
+        self._ends_in_host_work = False
+        self._position = 0  # Its own share of `Runtime.position`.
+        self._stuck_at: int | None = None  # The other streams' share, when it could not advance.
+        self._failed_queries = 0
+        # Shadow memory costs time. So while nothing else is busy, the accesses of host work are
+        # buffered until the next launch or event, and are dropped if the host waits first.
+        self._buffered: dict[Buffer, dict[Access, Origin]] = defaultdict(dict)
+        self._buffered_count = 0
 
     def launch(
         self,
@@ -61,75 +85,202 @@ class Stream:
         args: Sequence[bytes],
         arrays: Sequence[Region] = (),
     ) -> None:
-        if self.capture is not None:
-            self.capture.add(self, lambda on: on.launch(code, name, shape, args, arrays))
-            return
-        device = self.device
-        with device.lock:
-            if self._ends_in_op:  # A dependent launch cannot overlap the kernel before that op.
-                shape, self._ends_in_op = replace(shape, dependent=False), False
-            device.free_before(shape, args)
-            device.begin_work(self)
-            device.system.enqueue(code, name, 0, shape, args, self.id, arrays)
-            device.launches += 1
-            if device.log is not None:
-                device.log.launched()
-            if device.blocking:
-                device.synchronize()
+        runtime = self.runtime
+        with runtime.lock:
+            runtime.memory.sweep()
+            if self.capture is not None:
+                self._check_reuse(name, runtime.memory.unused_among(args))
+                self.capture.add(self, lambda on: on.launch(code, name, shape, args, arrays))
+                return
+            if self._ends_in_host_work:  # A dependent launch cannot overlap the kernel before that.
+                shape = replace(shape, dependent=False)
+            runtime.free_before(shape, args)
+            self._begin_node()
+            self.flush()
+            runtime.system.enqueue(code, name, self.device.index, shape, args, self.id, arrays)
+            self._ends_in_host_work = False
+            runtime.launches += 1
+            if runtime.log is not None:
+                runtime.log.launched()
+            self._check_reuse(name, runtime.memory.unused_among(args))
+            if runtime.blocking:
+                self.device.synchronize()
 
-    def advance(self) -> None:
-        """Run what is queued, so that an op can compute on the result. The host does not wait."""
-        self.device.run(self.device.system.record(self.id), order=False)
+    def submit(
+        self, origin: Origin, accesses: Sequence[Access], compute: Compute | None = None
+    ) -> None:
+        """Add host work. The caller never blocks.
 
-    def computed(self, origin: Origin, accesses: Sequence[tuple[Buffer, Access]]) -> None:
-        """Put an op that the host has just computed at the end of the stream."""
-        with self.device.lock:
-            for buffer, access in accesses:
-                self._untold.setdefault(buffer, {})[access] = origin
-            self._ends_in_op = True
-            self.device.begin_work(self)
+        ``compute`` is called at once if the stream's earlier work can end. Otherwise it is called
+        during a later run, on any thread, and must then neither launch, submit nor wait.
+        """
+        runtime, memory = self.runtime, self.runtime.memory
+
+        def perform() -> Sequence[Access]:
+            exact = compute() if compute else None
+            memory.mark_written(exact := accesses if exact is None else exact)
+            return exact
+
+        with runtime.lock:
+            if self.capture is not None:
+                memory.sweep()
+                self._check_reuse(origin.name, memory.unused_in(accesses))
+                self.capture.add(self, lambda on: on.submit(origin, accesses, compute))
+                return
+            with runtime.logging_refusals():
+                memory.check_alive(origin, accesses)
+            named = Origin(f"{origin.name} on {self.name}", origin.location)
+            ready = self.advance()
+            done = perform() if ready else accesses
+            self._begin_node()
+            self._ends_in_host_work = True
+            self._check_reuse(origin.name, memory.unused_in(done))
+            if not ready:
+                for access in accesses:
+                    access.buffer.address()  # A block with an address outlives the queued work.
+                self.flush()
+                runtime.system.submit(self.id, Kind.IN_STREAM, named, perform)
+                return
+            for access in done:
+                self._buffered[access.buffer][access] = named
+            self._buffered_count += len(done)
+            if runtime.is_concurrent(self) or self._buffered_count > _MOST_BUFFERED:
+                self.flush()
+
+    def advance(self) -> bool:
+        """Run what is queued, unless it waits for a later launch. The host does not wait."""
+        runtime = self.runtime
+        with runtime.lock:
+            self._order()
+            queued = runtime.system.record(self.id)
+            others = runtime.position - self._position
+            ended = (
+                runtime.system.done(queued) if others == self._stuck_at else runtime.advance(queued)
+            )
+            self._stuck_at = None if ended else others
+            return ended
 
     def record(self) -> Event:
-        device = self.device
-        if self.capture is not None:
-            return Event(device, device.position, captured=self.capture.record(self))
-        with device.lock:
-            self.tell_accesses()
-            return Event(
-                device, device.position, device.system.record(self.id), copies=(*self.copies,)
-            )
+        with self.runtime.lock:
+            if self.capture is not None:
+                return Event(self, self.runtime.position, captured=self.capture.record(self))
+            self._order()
+            return Event(self, self.runtime.position, self.mark())
 
     def wait(self, event: Event) -> None:
-        if event.captured is not None:
-            event.captured(self)
-        elif self.capture is not None:
-            raise RuntimeError("CUDA error: dependency created on uncaptured work")
-        else:
-            self.device.system.wait(self.id, event.launches)
-            self.copies.update(event.copies)
+        with self.runtime.lock:
+            self.runtime.memory.sweep()
+            if event.captured is not None:
+                event.captured.graph.wait(self, event.captured)
+            elif self.capture is not None:
+                self.capture.refuse("cudaErrorStreamCaptureIsolation")
+            else:
+                self.runtime.system.wait(self.id, event.launches)
 
     def synchronize(self) -> None:
-        self.refuse_in_capture()
-        with self.device.lock:
-            self.device.end_work([self])
-            self.device.run(self.device.system.record(self.id), order=True)
+        with self.runtime.lock:
+            self.refuse_in_capture()
+            self._order()
+            self.runtime.host.wait(self.settle())
+
+    def query(self) -> bool:
+        with self.runtime.lock:
+            self.refuse_in_capture()
+            return self.poll(self.record().launches)
+
+    def poll(self, launches: Launches) -> bool:
+        """Whether ``launches`` have ended. A loop of queries that cannot succeed is a wait."""
+        with self.runtime.lock:
+            if not self.runtime.advance(launches) and self._failed_queries < _MOST_FAILED_QUERIES:
+                self._failed_queries += 1
+                return False
+            self._failed_queries = 0
+            self.runtime.host.wait(launches)
+            return True
+
+    def when_awaited(self, function: Callable[[], object]) -> None:
+        """Call ``function`` once the host has waited for the stream's work so far."""
+        with self.runtime.lock:
+            if self.capture is not None:
+                self.capture.add(self, lambda on: on.when_awaited(function))
+            else:
+                self.device.host.when_known(self.mark(), function)
 
     def refuse_in_capture(self) -> None:
         if self.capture is not None:
-            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+            self.capture.refuse()
+        self.device.host.refuse_in_capture()
 
-    def tell_accesses(self) -> None:
-        """Show the race detector what the ops so far have read and written."""
-        ops: dict[Origin, tuple[list[Range], list[Range]]] = defaultdict(lambda: ([], []))
-        for buffer, accesses in list(self._untold.items()):
-            for access, origin in accesses.items() if (address := buffer.address()) else ():
-                ops[origin][access.write].extend(access.ranges(address))
-        self._untold.clear()
-        for origin, (reads, writes) in ops.items():
-            self.device.system.touch(self.id, origin.name, origin.location, reads, writes)
+    def mark(self) -> Launches:
+        """The stream's work so far, outside of any capture."""
+        self.flush()
+        return self.runtime.system.record(self.id)
 
-    def forget_accesses(self) -> None:
-        """The host has waited for the stream, so nothing later can race with them."""
-        self._untold.clear()
-        while self.copies:
-            self.copies.pop().awaited = True
+    def settle(self) -> Launches:
+        """The same, when the host is about to wait for it. Nothing can race with the buffer."""
+        self._buffered.clear()
+        return self.mark()
+
+    def is_awaited(self) -> bool:
+        return not self._buffered and self.device.host.knows(self.runtime.system.record(self.id))
+
+    def flush(self) -> None:
+        """Queue a node for each op whose accesses are buffered."""
+        nodes: dict[Origin, list[Access]] = defaultdict(list)
+        for accesses in self._buffered.values():
+            for access, origin in accesses.items():
+                nodes[origin].append(access)
+        self._buffered.clear()
+        self._buffered_count = 0
+        for origin, listed in nodes.items():
+            self.runtime.system.submit(self.id, Kind.IN_STREAM, origin, listed)
+
+    def _order(self) -> None:
+        """Add CUDA's implicit waits: for the host's past, and of the legacy default stream."""
+        device, system = self.device, self.runtime.system
+        if len(self.runtime.hosts) > 1:
+            system.wait(self.id, device.host.known())
+        if self is device.default_stream:
+            for graph in device.host.captures:
+                if any(stream.blocking and stream.device is device for stream in graph.streams):
+                    graph.refuse("cudaErrorStreamCaptureImplicit")
+            for stream in device.blocking_streams:
+                system.wait(self.id, stream.mark())
+        elif self.blocking:
+            system.wait(self.id, device.default_stream.mark())
+
+    def _begin_node(self) -> None:
+        self._order()
+        self.runtime.position += 1
+        self._position += 1
+        busy = self.device.host.busy
+        if len(busy) == 1 and self not in busy:
+            next(iter(busy)).flush()
+        busy.add(self)
+        if self.blocking:
+            self.device.blocking_streams.add(self)
+
+    def _check_reuse(self, name: str, blocks: Sequence[Block]) -> None:
+        """The first use of a block overwrites the freed memory that the allocator gave it."""
+        for block in blocks:
+            freed = self.runtime.memory.take_previous(block)
+            if self.capture is not None:
+                self._capture_overwrite(Origin(name, user_location()), freed)
+            elif self.runtime.is_concurrent(self):
+                self._overwrite(Origin(name, user_location()), freed)
+            else:
+                self._buffered.pop(freed.block, None)
+
+    def _capture_overwrite(self, origin: Origin, freed: Freed) -> None:
+        assert self.capture is not None
+        self.capture.add(self, lambda on: on._overwrite(origin, freed))
+
+    def _overwrite(self, origin: Origin, freed: Freed) -> None:
+        name = (
+            f"{origin.name} on {self.name}, whose tensor takes the memory freed at {freed.where},"
+        )
+        access = Access(freed.block, freed.offset, freed.nbytes, write=True)
+        self.flush()
+        self.runtime.system.submit(
+            self.id, Kind.REUSE, Origin(name, origin.location), [access], after=freed.after
+        )

@@ -1,11 +1,11 @@
-"""``torch.cuda`` on a simulated GPU, with any build of torch.
+"""``torch.cuda`` on simulated GPUs, with any build of torch.
 
 A CUDA tensor is a CPU tensor whose storage carries an :class:`Allocation`, so that views, autograd
 and modules need nothing special. Inside torch everything is on the CPU. Two modes translate:
 
 - ``calls`` stands between the program and torch. It reads the device that a call asks for, and
   answers ``.device``, ``.data_ptr()`` and the like.
-- ``ops`` sees each ATen op. It refuses mixed devices, keeps stream order, and places the results.
+- ``ops`` sees each ATen op. It refuses mixed devices, and ``issue`` puts the op on its stream.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorConverter
 
-from ..device import Device
+from ..device import Runtime
 from . import api, calls, dlpack, ops, state, storage
 
 
-def install(device: Device) -> None:
-    """Make ``device`` torch's only GPU, in this thread and in those that start later."""
-    state.device = device
+def install(runtime: Runtime) -> None:
+    """Give torch the GPUs of ``runtime``, in this thread and in those that start later."""
+    state.runtime = runtime
     api.install()
     dlpack.install()
     storage.install()

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from ..device import Device
 from . import compute, state, streams
-from .storage import Allocation
-from .streams import check_device
-
-_Generator: Any = torch.Generator
+from .state import require_gpu
+from .storage import gpu_of
 
 # torch's own, which need only the functions below.
 _KEPT = frozenset(
@@ -25,28 +23,9 @@ _KEPT = frozenset(
 _REFUSED_CLASSES = ("MemPool", "GreenContext", "CUDAPluggableAllocator")
 
 
-class _GeneratorType(type(_Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, _Generator)
-
-
-class Generator(_Generator, metaclass=_GeneratorType):
-    """A CUDA generator draws the CPU's numbers for its seed, which are not a GPU's."""
-
-    def __new__(cls, device: Any = "cpu") -> Any:
-        return super().__new__(cls) if state.names_gpu(device) else _Generator(device)
-
-    def __init__(self, device: Any = "cpu") -> None:
-        pass
-
-    @property
-    def device(self) -> torch.device:
-        return state.CUDA
-
-
 def _properties(device: Any = None) -> SimpleNamespace:
-    check_device(device)
-    gpu = state.device
+    require_gpu(device)
+    gpu = state.runtime
     major, minor = divmod(gpu.arch.sm, 10)
     return SimpleNamespace(
         name=gpu.name,
@@ -71,44 +50,78 @@ def _properties(device: Any = None) -> SimpleNamespace:
     )
 
 
-def _on_device(answer: Callable[[], Any]) -> Callable[..., Any]:
+def _on_device(answer: Callable[[Device], Any]) -> Callable[..., Any]:
     def call(device: Any = None) -> Any:
-        check_device(device)
-        return answer()
+        return answer(state.runtime.devices[require_gpu(device)])
 
     return call
 
 
-class _Select(contextlib.nullcontext):
-    """``with torch.cuda.device(0):``. There is only one to select."""
+def _set_device(device: Any) -> None:
+    if not (isinstance(device, int) and device < 0):
+        state.runtime.select(require_gpu(device))
+
+
+class _Select:
+    """``with torch.cuda.device(1):``. A negative index leaves the current device."""
 
     def __init__(self, device: Any) -> None:
-        super().__init__()
-        check_device(device)
-        self.idx = 0
+        self.idx = device if isinstance(device, int) else require_gpu(device)
+        self._previous: list[int] = []
+
+    def __enter__(self) -> None:
+        previous = state.runtime.thread.gpu
+        _set_device(self.idx)
+        self._previous.append(previous)
+
+    def __exit__(self, *_error: object) -> None:
+        state.runtime.select(self._previous.pop())
 
 
-def _allocated() -> int:
-    state.device.run(None, order=False)  # Queued launches hold memory that the program has dropped.
-    state.device.reclaim()
-    return Allocation.live_bytes
+class _DefaultGenerators(Sequence[Any]):
+    """``torch.cuda.default_generators``. Each rank has its own."""
+
+    def __len__(self) -> int:
+        return len(state.runtime.devices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(map(compute.generator_of, state.runtime.devices))[index]
 
 
-def _reset_peak() -> None:
-    Allocation.peak_bytes = _allocated()
+def _device_of(tensor: Any) -> _Select:
+    gpu = gpu_of(tensor) if isinstance(tensor, torch.Tensor) else None
+    return _Select(-1 if gpu is None else gpu)
+
+
+def _reset_peak(device: Device) -> None:
+    device.peak = device.allocated
+
+
+def _empty_cache() -> None:
+    """The allocator returns its free memory to CUDA, which waits for the work that uses it."""
+    runtime = state.runtime
+    with runtime.lock:
+        runtime.memory.sweep()
+        for stream in *runtime.streams.values(), *(d.default_stream for d in runtime.devices):
+            if stream.device.host is runtime.host:
+                stream.pool.clear()
 
 
 def _nothing(*_args: Any, **_kwargs: Any) -> None:
     pass
 
 
-def _seed(seed: int) -> None:
-    compute.generator.manual_seed(int(seed))
+def _generator(device: Any = None) -> torch.Generator:
+    return compute.generator_of(state.runtime.devices[require_gpu(device)])
+
+
+def _seed_all(seed: int) -> None:
+    for generator in _DefaultGenerators():
+        generator.manual_seed(int(seed))
 
 
 def _set_rng_state(new_state: torch.Tensor, device: Any = "cuda") -> None:
-    check_device(device)
-    compute.generator.set_state(new_state)
+    _generator(device).set_state(new_state)
 
 
 def _refusing(name: str, original: Any) -> Callable[..., None]:
@@ -120,40 +133,47 @@ def _refusing(name: str, original: Any) -> Callable[..., None]:
 
 
 def _emulated() -> dict[str, Any]:
-    gpu = state.device
-    allocated = _on_device(_allocated)
-    peak = _on_device(lambda: Allocation.peak_bytes)
+    runtime = state.runtime
+    total = runtime.model.memory
+    allocated = _on_device(lambda device: device.allocated)
+    peak = _on_device(lambda device: device.peak)
     reset = _on_device(_reset_peak)
     from_streams = (
         "Stream ExternalStream Event CUDAGraph graph graph_pool_handle current_stream "
-        "default_stream set_stream stream is_current_stream_capturing"
+        "default_stream set_stream StreamContext is_current_stream_capturing"
     )
     return {
         **{name: getattr(streams, name) for name in from_streams.split()},
-        "StreamContext": streams.stream,
+        "stream": streams.StreamContext,
         "get_stream_from_external": streams.ExternalStream,
-        "synchronize": _on_device(gpu.synchronize),
+        "synchronize": _on_device(Device.synchronize),
         "is_available": lambda: True,
         "is_initialized": lambda: True,
-        "device_count": lambda: 1,
-        "current_device": lambda: 0,
-        "set_device": check_device,
+        "device_count": lambda: len(runtime.devices),
+        "current_device": lambda: runtime.thread.gpu,
+        "set_device": _set_device,
         "device": _Select,
-        "device_of": lambda _tensor: _Select(0),
+        "device_of": _device_of,
+        "can_device_access_peer": lambda device, peer_device: (
+            require_gpu(device) != require_gpu(peer_device)
+        ),
         "get_device_properties": _properties,
-        "get_device_name": _on_device(lambda: gpu.name),
-        "get_device_capability": _on_device(lambda: divmod(gpu.arch.sm, 10)),
-        "get_arch_list": lambda: [f"sm_{gpu.arch.sm}"],
-        "mem_get_info": _on_device(lambda: (gpu.model.memory - allocated(), gpu.model.memory)),
+        "get_device_name": _on_device(lambda _: runtime.name),
+        "get_device_capability": _on_device(lambda _: divmod(runtime.arch.sm, 10)),
+        "get_arch_list": lambda: [f"sm_{runtime.arch.sm}"],
+        "mem_get_info": _on_device(lambda device: (total - device.allocated, total)),
         **dict.fromkeys(("memory_allocated", "memory_reserved"), allocated),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), peak),
         **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), reset),
-        **dict.fromkeys(("manual_seed", "manual_seed_all"), _seed),
-        **dict.fromkeys(("seed", "seed_all"), lambda: _seed(compute.generator.seed())),
-        "initial_seed": lambda: compute.generator.initial_seed(),
-        "get_rng_state": _on_device(lambda: compute.generator.get_state()),
+        "empty_cache": _empty_cache,
+        "manual_seed": lambda seed: _nothing(_generator().manual_seed(int(seed))),
+        "manual_seed_all": _seed_all,
+        "seed": lambda: _nothing(_generator().seed()),
+        "seed_all": lambda: _seed_all(_generator().seed()),
+        "initial_seed": lambda: _generator().initial_seed(),
+        "get_rng_state": lambda device="cuda": _generator(device).get_state(),
         "set_rng_state": _set_rng_state,
-        **dict.fromkeys(("init", "empty_cache", "ipc_collect", "_sleep"), _nothing),
+        **dict.fromkeys(("init", "ipc_collect", "_sleep"), _nothing),
         # torch calls this before it really uses CUDA, by whatever way the emulation has missed.
         "_lazy_init": _refusing("this use of CUDA", torch.cuda._lazy_init),
     }
@@ -183,11 +203,12 @@ def install() -> None:
     torch.accelerator.device_index = _Select
     torch.accelerator.current_accelerator = lambda check_available=False: torch.device("cuda")
     torch.accelerator.current_device_index = replacements["current_device"]
-    torch.accelerator.set_device_index = check_device
+    torch.accelerator.set_device_index = _set_device
     torch._C._get_accelerator = lambda *_check: torch.device("cuda")
-    torch._C._cuda_getCurrentRawStream = lambda _index: state.device.current.handle
+    torch._C._cuda_getCurrentRawStream = lambda index: streams.current_stream(index).cuda_stream
     torch.version.cuda = torch.version.cuda or "13.0"
 
-    torch.Generator = Generator
-    compute.generator = Generator("cuda")
-    cuda.default_generators = (compute.generator,)
+    torch.Generator = compute.Generator
+    torch.Event = streams.for_any_device(torch.Event, streams.Event)
+    torch.Stream = streams.for_any_device(torch.Stream, streams.Stream)
+    cuda.default_generators = _DefaultGenerators()

@@ -14,11 +14,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from . import dlpack, ops, state, storage, transfer
-from .state import CPU, CUDA, Place, tensors_in
-from .storage import allocation_of
+from . import autocast, backward, dlpack, pinned, state, storage, streams, transfer
+from .state import CPU, Place, tensors_in
+from .storage import allocation_of, gpu_of
+from .traits import is_custom
 
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+_PRINTING = (Tensor.__repr__, Tensor.__format__)  # They turn the dispatcher's modes off.
 
 
 class Mode(TorchFunctionMode):
@@ -26,30 +28,31 @@ class Mode(TorchFunctionMode):
         self, func: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = dict(kwargs or {})
+        backward.follow()
         if func in _ANY_TENSOR:
             with state.calling(Place.LIKELY_CPU):
                 return _ANY_TENSOR[func](*args, **kwargs)
-        if func in _CUDA_TENSOR and allocation_of(args[0]) is not None:
-            with state.calling(Place.LIKELY_GPU):
+        if func in _CUDA_TENSOR and (gpu := gpu_of(args[0])) is not None:
+            with state.calling(Place.LIKELY_GPU, gpu):
                 return _CUDA_TENSOR[func](*args, **kwargs)
         if (op := _custom_op(func, args, kwargs)) is not None:
-            with as_program():
+            with as_program(), autocast.scope(any(map(allocation_of, tensors_in(args)))):
                 return torch._C._dispatch_call_boxed(op._handle, *args, **kwargs)
-        place, pinned = _take_place(func, args, kwargs), kwargs.pop("pin_memory", False)
-        on_gpu = place in (Place.GPU, Place.LIKELY_GPU)
-        if on_gpu and torch.is_autocast_enabled("cuda"):
-            raise state.refusal('torch.autocast("cuda")')
+        if func in _PRINTING:
+            pinned.on_cpu("printing", args[:1])
+        (place, gpu), pins = _take_place(func, args, kwargs), kwargs.pop("pin_memory", False)
+        on_gpu = gpu is not None
         if (generator := kwargs.get("generator")) is not None:
-            _check_generator(generator, place)
+            _check_generator(generator, on_gpu)
         if func in _FROM_DATA or func is Tensor.new_tensor:
-            result = transfer.from_data(func, place, args, kwargs)
+            result = transfer.from_data(func, gpu, args, kwargs)
         else:
-            with state.calling(place), _without_cpu_autocast(on_gpu):
+            with state.calling(place, gpu), autocast.scope(on_gpu):
                 result = (_CUDA_VERSIONS.get(func, func) if on_gpu else func)(*args, **kwargs)
         for tensor in tensors_in([result]):
             if (allocation := allocation_of(tensor)) is not None:
-                allocation.tentative = False
-        return storage.pin(result) if pinned else result
+                allocation.tentative = allocation.from_list = False
+        return pinned.pin(result) if pins else result
 
 
 @contextlib.contextmanager
@@ -65,12 +68,6 @@ def as_program(place: Place = Place.LIKELY_CPU) -> Iterator[None]:
         yield
 
 
-def _without_cpu_autocast(on_gpu: bool) -> contextlib.AbstractContextManager[Any]:
-    if on_gpu and torch.is_autocast_enabled("cpu"):
-        return torch.autocast("cpu", enabled=False)
-    return contextlib.nullcontext()
-
-
 def install() -> None:
     """Cover the calls that come while torch has turned the modes off."""
     for name in "__bool__", "__complex__", "__float__", "__index__", "__int__":
@@ -84,41 +81,49 @@ def install() -> None:
 
         return call
 
-    torch.autograd._engine_run_backward = program_code(torch.autograd._engine_run_backward)
+    run_engine = program_code(torch.autograd._engine_run_backward)
+
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with backward.on_forward_streams(outputs):
+            return run_engine(outputs, *args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_backward
     push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
     torch._C._autograd._push_saved_tensors_default_hooks = lambda *hooks: push_hooks(
         *map(program_code, hooks)
     )
 
 
-def _take_place(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Place:
-    """Where the call's results belong. Afterwards, ``kwargs`` no longer names the GPU."""
+def _take_place(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Place, int | None]:
+    """Where the call's results belong, and on which GPU. Then ``kwargs`` no longer names one."""
     device = kwargs.get("device")
-    on_gpu = any(map(allocation_of, tensors_in((*args, *kwargs.values()))))
     if device is None and func in default_device._device_constructors() and "out" not in kwargs:
         inherits = func in _FROM_DATA and args and isinstance(args[0], Tensor)
         device = default_device.CURRENT_DEVICE or (None if inherits else CPU)
     if device is None:
-        return Place.LIKELY_GPU if on_gpu else Place.LIKELY_CPU
-    if state.names_gpu(device):
-        kwargs["device"] = CPU
-        return Place.GPU
-    return Place.CPU
+        first = next(filter(None, map(allocation_of, tensors_in((*args, *kwargs.values())))), None)
+        return (Place.LIKELY_GPU, first.gpu) if first else (Place.LIKELY_CPU, None)
+    if (gpu := state.gpu_named(device)) is None:
+        return Place.CPU, None
+    kwargs["device"] = CPU
+    return Place.GPU, gpu
 
 
-def _check_generator(generator: torch.Generator, place: Place) -> None:
-    wanted = "cuda" if place in (Place.GPU, Place.LIKELY_GPU) else "cpu"
+def _check_generator(generator: torch.Generator, on_gpu: bool) -> None:
+    wanted = "cuda" if on_gpu else "cpu"
     if (found := generator.device.type) != wanted:
         raise RuntimeError(f"Expected a '{wanted}' device type for generator but found '{found}'")
 
 
 def _custom_op(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(func, torch._ops.OpOverloadPacket):
-        if not ops.is_custom(getattr(func, func.overloads()[0])):
+        if not is_custom(getattr(func, func.overloads()[0])):
             return None
         overload = torch._C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs)
         return getattr(func, overload)
-    return func if isinstance(func, torch._ops.OpOverload) and ops.is_custom(func) else None
+    return func if isinstance(func, torch._ops.OpOverload) and is_custom(func) else None
 
 
 def _data_ptr(tensor: Tensor) -> int:
@@ -128,8 +133,15 @@ def _data_ptr(tensor: Tensor) -> int:
     return allocation.address() + tensor.storage_offset() * tensor.element_size()
 
 
+def _record_stream(tensor: Tensor, s: Any) -> None:
+    """The allocator will not reuse the tensor's memory before the stream's work has ended."""
+    allocation: Any = allocation_of(tensor)
+    if (block := allocation.block) and (stream := streams.simulated_stream(s)) is not block.stream:
+        block.users.add(stream)
+
+
 def _repr(tensor: Tensor, *, tensor_contents: str | None = None) -> str:
-    transfer.move(tensor.detach(), to_gpu=False)  # To wait for it, and to count as a read.
+    transfer.move(tensor.detach(), None)  # To wait for it, and to count as a read.
     with as_program():
         return torch._tensor_str._str(tensor, tensor_contents=tensor_contents)
 
@@ -142,27 +154,29 @@ def _format(tensor: Tensor, spec: str) -> str:
 
 def _numpy(tensor: Tensor, *, force: bool = False) -> Any:
     if force:
-        return transfer.move(tensor.detach(), to_gpu=False).numpy(force=True)
+        return transfer.move(tensor.detach(), None).numpy(force=True)
     raise TypeError(
-        "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor to "
-        "host memory first."
+        f"can't convert cuda:{gpu_of(tensor)} device type tensor to numpy. Use Tensor.cpu() to "
+        "copy the tensor to host memory first."
     )
 
 
 def _deepcopy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
-    state.device.current.advance()
+    stream = state.stream(state.call.gpu)
+    if not stream.advance():
+        state.runtime.run(stream.mark(), order=False)
     with state.calling(Place.LIKELY_CPU):
         copy = Tensor.__deepcopy__(tensor, memo)
     for part, original in (copy, tensor), (copy.grad, tensor.grad):
         if part is not None and allocation_of(original) and not allocation_of(part):
-            storage.Allocation(part.untyped_storage())
+            storage.Allocation(part.untyped_storage(), state.call.gpu)
     return copy
 
 
 def _pin_memory(tensor: Tensor, device: object = None) -> Tensor:
     if allocation_of(tensor) is not None:
         raise RuntimeError("cannot pin a CUDA tensor; only dense CPU tensors can be pinned")
-    return tensor if storage.is_pinned(tensor) else storage.pin(tensor.clone())
+    return tensor if pinned.is_pinned(tensor) else pinned.pin(tensor.clone())
 
 
 def _device(*args: Any, **kwargs: Any) -> torch.device:
@@ -198,7 +212,7 @@ _ANY_TENSOR: dict[Any, Callable[..., Any]] = {
     Tensor.type: transfer.type_,
     Tensor.type_as: lambda tensor, other: transfer.to(tensor, other),
     Tensor.pin_memory: _pin_memory,
-    Tensor.is_pinned: lambda tensor, device=None: storage.is_pinned(tensor),
+    Tensor.is_pinned: lambda tensor, device=None: pinned.is_pinned(tensor),
     torch._C._nn._parse_to: transfer.parse_to,
     torch.device: _device,
 }
@@ -208,12 +222,12 @@ _CUDA_VERSIONS: dict[Any, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: _attention,
 }
 _CUDA_TENSOR: dict[Any, Callable[..., Any]] = {
-    Tensor.device.__get__: lambda _tensor: CUDA,
+    Tensor.device.__get__: lambda tensor: state.device(gpu_of(tensor)),
     Tensor.is_cuda.__get__: lambda _tensor: True,
     Tensor.is_cpu.__get__: lambda _tensor: False,
-    Tensor.get_device: lambda _tensor: 0,
+    Tensor.get_device: gpu_of,
     Tensor.data_ptr: _data_ptr,
-    Tensor.record_stream: lambda _tensor, _stream: None,  # Memory is never reused.
+    Tensor.record_stream: _record_stream,
     Tensor.numpy: _numpy,
     Tensor.__array__: lambda tensor, *_args, **_kwargs: _numpy(tensor),
     Tensor.__repr__: _repr,

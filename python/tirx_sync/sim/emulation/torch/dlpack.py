@@ -10,7 +10,7 @@ from torch.utils.dlpack import DLDeviceType
 from tvm_ffi import _optional_torch_c_dlpack
 
 from . import state, transfer
-from .storage import Allocation, allocation_of
+from .storage import Allocation, allocation_of, gpu_of
 
 # Where the DLTensor starts, in each kind of capsule.
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
@@ -43,26 +43,29 @@ def _relabel(capsule: object, tensor: torch.Tensor) -> object:
         with state.underneath():
             host = torch._C.StorageBase.data_ptr(tensor.untyped_storage())
         label.data = label.data and label.data - host + allocation.address()
-        label.kind, label.index = DLDeviceType.kDLCUDA, 0
+        label.kind, label.index = DLDeviceType.kDLCUDA, allocation.gpu
     return capsule
 
 
-def device_of(_tensor: torch.Tensor) -> tuple[int, int]:
-    return DLDeviceType.kDLCUDA, 0
+def device_of(tensor: torch.Tensor) -> tuple[int, int | None]:
+    return DLDeviceType.kDLCUDA, gpu_of(tensor)
 
 
 def export(
     tensor: torch.Tensor, *, stream: int | None = _NO_STREAM, dl_device: Any = None, **options: Any
 ) -> object:
     """``Tensor.__dlpack__``. ``stream`` is the consumer's, which then waits for the current one."""
+    gpu: Any = gpu_of(tensor)
     if dl_device is not None and dl_device[0] == DLDeviceType.kDLCPU:
         if options.pop("copy", None) is False:
-            raise ValueError("cannot move a tensor from cuda:0 to the CPU without copying")
-        tensor = transfer.move(tensor, to_gpu=False)
+            raise ValueError(f"cannot move a tensor from cuda:{gpu} to the CPU without copying")
+        tensor = transfer.move(tensor, None)
     elif options.pop("copy", None):
         tensor = tensor.clone()
-    if stream != _NO_STREAM and (consumer := state.device.stream(stream)) != state.device.current:
-        consumer.wait(state.device.current.record())
+    if stream != _NO_STREAM and (consumer := state.runtime.stream(stream, gpu)) != state.stream(
+        gpu
+    ):
+        consumer.wait(state.stream(gpu).record())
     return _relabel(tensor.__dlpack__(**options), tensor)
 
 
@@ -75,13 +78,13 @@ def _import_capsule(capsule: object) -> torch.Tensor:
     label = _label(capsule)
     if label is None or label.kind != DLDeviceType.kDLCUDA:
         return _from_dlpack(capsule)
-    address = label.data
-    label.data = address and state.device.system.host_address(address, 0, write=False)
-    label.kind, host = DLDeviceType.kDLCPU, label.data
+    address, gpu = label.data, label.index
+    label.data = address and state.runtime.system.host_address(address, 0, write=False)
+    label.kind, label.index, host = DLDeviceType.kDLCPU, 0, label.data
     with state.underneath():
         tensor = _from_dlpack(capsule)
         storage = tensor.untyped_storage()
-    Allocation(storage, address=address + torch._C.StorageBase.data_ptr(storage) - host)
+    Allocation(storage, gpu, address=address + torch._C.StorageBase.data_ptr(storage) - host)
     return tensor
 
 

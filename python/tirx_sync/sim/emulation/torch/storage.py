@@ -1,129 +1,132 @@
-"""The mark that makes a storage CUDA memory, and its address on the simulated GPU."""
+"""The mark that makes a storage CUDA memory, and its block on a simulated GPU."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import linecache
 import os
 import re
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..device import Access, user_location
+from ....diagnostics import Location
+from ..device import Access, Block, user_location
+from ..device.allocator import rounded
 from . import state
 
 _MARK = "_tirx_sync_allocation"
-_PINNED = "_tirx_sync_pinned"
-_POISON = 0xFF
 _ASSIGNMENT = re.compile(r"\s*([\w.]+)\s*=[^=]")
-_host_pointer = torch._C.StorageBase.data_ptr
+host_pointer = torch._C.StorageBase.data_ptr
 
 
 class Allocation:
-    """Says that a storage is on the GPU.
+    """Says that a storage is on a GPU. With ``address``, it is a view of another's device memory.
 
     Attributes
     ----------
     tentative
         torch made it for itself from no operand, with the CPU for a device because that is all it
         knows. It goes wherever the first tensor that it meets is.
-    poisoned
-        It came from ``torch.empty``, and only its unwritten bytes look like poison.
+    from_list
+        torch made it from Python's numbers, as for ``x[[0, 1]]`` or ``x[mask] = 1``.
     """
 
-    live_bytes = 0
-    peak_bytes = 0
-
-    def __init__(self, storage: torch.UntypedStorage, *, address: int | None = None) -> None:
-        self.tentative = False
-        self.poisoned = False
+    def __init__(
+        self, storage: torch.UntypedStorage, gpu: int, *, address: int | None = None
+    ) -> None:
+        self.gpu = gpu
+        self.tentative = self.from_list = False
         self._storage = weakref.ref(storage)
-        self._made_at = user_location()
-        self._address = address
-        self._lent: tuple[int, int] | None = None  # Where it was when it got its address.
-        self._nbytes = storage.nbytes() if address is None else 0
-        Allocation.live_bytes += self._nbytes
-        Allocation.peak_bytes = max(Allocation.peak_bytes, Allocation.live_bytes)
+        self._block: Block | None = None
+        self._view: Access | None = None
+        if address is None:
+            self._allocate(storage)
+        else:
+            self._view = state.runtime.memory.access(address, 0, write=False)
         setattr(storage, _MARK, self)
-        if (graph := state.device.current.capture) is not None:
-            graph.pool.append(storage)
 
-    def __del__(self) -> None:
-        type(self).live_bytes -= self._nbytes
+    @property
+    def block(self) -> Block | None:
+        """None for a view."""
+        self.notice_move()
+        return self._block
+
+    def notice_move(self) -> None:
+        """A storage that has been resized gets a new block, as on a GPU."""
+        block, storage = self._block, self._storage()
+        if block is None or storage is None or block.freed_at:
+            return
+        if (block.host, block.nbytes) != (host_pointer(storage), storage.nbytes()):
+            self.free(None)
+            self._allocate(storage)
+
+    def access(self, offset: int, item: int, *pattern: Any) -> Access:
+        """Takes the fields of an ``Access`` that follow its buffer."""
+        if self._view is not None:
+            return Access(self._view.buffer, self._view.offset + offset, item, *pattern)
+        return Access(self.block, offset, item, *pattern)  # type: ignore[arg-type]
 
     def address(self) -> int:
-        storage: Any = self._storage()
-        if storage is None or not storage.nbytes():
-            return 0
-        with state.device.lock:
-            if self._address is None or self._lent not in (None, _extent(storage)):
-                if state.device.memory.wants_sweep:
-                    state.device.reclaim()
-                loan = _Loan(storage)
-                self._address = state.device.memory.lend(loan, self._name(), poisoned=self.poisoned)
-                self._lent = _extent(storage)
-            return self._address
+        start = self.access(0, 0)
+        return start.buffer.address() + start.offset
 
-    def poison(self) -> None:
-        storage: Any = self._storage()
-        ctypes.memset(_host_pointer(storage), _POISON, storage.nbytes())
-        self.poisoned = True
+    def settle(self, gpu: int) -> None:
+        """End the doubt about where a tentative storage is."""
+        if self.tentative and gpu != self.gpu:
+            self.gpu = gpu
+            self.free(None)
+            self._allocate(self._storage())
+        self.tentative = False
 
-    def written(self, part: torch.Tensor) -> None:
-        """An op wrote to ``part``, so bytes that look like poison may now be data."""
-        if self.poisoned and part.nbytes < self._nbytes and not _holds_poison(part):
-            return
-        self.poisoned = False
-        if self._address is not None and (address := self.address()):
-            state.device.system.host_address(address, 0, write=True)
+    def free(self, owner: object) -> None:
+        """``owner`` keeps the bytes for the work that is queued, unless they are gone."""
+        if (block := self._block) and block.stream and not block.freed_at:
+            block.stream.device.allocated -= rounded(block.nbytes)
+            state.runtime.memory.drop(block, owner)
 
-    def _name(self) -> str:
-        if self._made_at is None:
-            return "a tensor"
-        file, line = self._made_at.file, self._made_at.line
-        assigned = _ASSIGNMENT.match(linecache.getline(file, line))
-        name = assigned[1] if assigned else "the tensor"
-        return f"{name} (line {line} of {os.path.basename(file)})"
+    def before_resize(self) -> None:
+        """The old bytes are about to go, so the work that is queued must use them now."""
+        runtime = state.runtime
+        if self._block and self._block.attached and not runtime.advance():
+            runtime.run(state.stream(self.gpu).mark(), order=False)
 
-
-def _holds_poison(tensor: torch.Tensor) -> bool:
-    with state.underneath():
-        at = access_of(tensor, write=False)
-        data = torch.empty(0, dtype=torch.uint8)
-        data.set_(tensor.untyped_storage(), at.offset, (*at.shape, at.item), (*at.strides, 1))
-        return bool(data.max() == _POISON)
+    def _allocate(self, storage: Any) -> None:
+        stream, nbytes = state.stream(self.gpu), storage.nbytes()
+        require_room(self.gpu, nbytes)
+        self._block = state.runtime.memory.allocate(
+            stream, host_pointer(storage), nbytes, name_here(), cached=state.call.cached
+        )
+        device = stream.device
+        device.allocated += rounded(nbytes)
+        device.peak = max(device.peak, device.allocated)
 
 
-class _Loan:
-    """Holds a storage for the launches that are queued, after the program has let go of it."""
-
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self._storage = storage
-        self.host, self.nbytes = _extent(storage)
-
-    def unused(self) -> bool:
-        return self._references() == _UNUSED
-
-    def moved(self) -> bool:
-        return _extent(self._storage) != (self.host, self.nbytes)
-
-    def _references(self) -> tuple[int, int]:
-        return torch._C._storage_Use_Count(self._storage._cdata), sys.getrefcount(self._storage)
+def require_room(gpu: int, nbytes: int) -> None:
+    total, used = state.runtime.model.memory, state.runtime.devices[gpu].allocated
+    if used + nbytes > total:
+        raise torch.cuda.OutOfMemoryError(
+            f"CUDA out of memory. Tried to allocate {nbytes / 2**30:.2f} GiB. GPU {gpu} has a "
+            f"total capacity of {total / 2**30:.2f} GiB of which {(total - used) / 2**30:.2f} GiB "
+            "is free. `tirx-sync run --max-memory` sets the capacity."
+        )
 
 
-def _extent(storage: torch.UntypedStorage) -> tuple[int, int]:
-    return _host_pointer(storage), storage.nbytes()
+def name_here() -> Callable[[], str]:
+    """What findings will call a tensor that the program's current line makes."""
+    return functools.partial(_name, user_location())
 
 
-def _references_of_unused() -> tuple[int, int]:
-    loan = _Loan(torch.UntypedStorage(1))
-    return loan._references()
-
-
-_UNUSED = _references_of_unused()
+def _name(made_at: Location | None) -> str:
+    if made_at is None:
+        return "a tensor"
+    assigned = _ASSIGNMENT.match(linecache.getline(made_at.file, made_at.line))
+    name = assigned[1] if assigned else "the tensor"
+    return f"{name} (line {made_at.line} of {os.path.basename(made_at.file)})"
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -134,61 +137,86 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 
 def allocation_of(tensor: torch.Tensor) -> Allocation | None:
-    """None for a tensor that is not on the GPU."""
+    """None for a tensor that is not on a GPU."""
     return getattr(storage_of(tensor), _MARK, None)
 
 
-def access_of(tensor: torch.Tensor, *, write: bool) -> Access:
+def gpu_of(tensor: torch.Tensor) -> int | None:
+    allocation = allocation_of(tensor)
+    return None if allocation is None else allocation.gpu
+
+
+def pattern_of(tensor: torch.Tensor) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:
+    """Its offset, item, shape and strides, as an ``Access`` has them."""
     item = tensor.element_size()
     strides = tuple(stride * item for stride in tensor.stride())
-    return Access(tensor.storage_offset() * item, item, (*tensor.shape,), strides, write)
+    return tensor.storage_offset() * item, item, (*tensor.shape,), strides
+
+
+def access_of(tensor: torch.Tensor, *, write: bool) -> Access:
+    """An access to all of a CUDA tensor."""
+    allocation: Any = allocation_of(tensor)
+    return allocation.access(*pattern_of(tensor), write)
+
+
+def wrap(address: int, nbytes: int, gpu: int) -> torch.Tensor:
+    """A CUDA tensor of bytes over device memory that the caller keeps alive, on any GPU."""
+    host = state.runtime.system.host_address(address, nbytes, write=False)
+    with state.underneath():
+        tensor = torch.frombuffer((ctypes.c_char * nbytes).from_address(host), dtype=torch.uint8)
+        Allocation(tensor.untyped_storage(), gpu, address=address)
+    return tensor
 
 
 def disown(tensor: torch.Tensor) -> None:
     """Leave a tentative tensor on the CPU."""
-    vars(storage_of(tensor)).pop(_MARK, None)
-
-
-def pin(tensor: torch.Tensor) -> torch.Tensor:
-    setattr(storage_of(tensor), _PINNED, True)
-    return tensor
-
-
-def is_pinned(tensor: torch.Tensor) -> bool:
-    return hasattr(storage_of(tensor), _PINNED)
+    if (allocation := vars(storage_of(tensor)).pop(_MARK, None)) is not None:
+        allocation.free(None)
 
 
 def install() -> None:
     """Storages do not go through torch's modes, so their class gets the answers."""
-    base = torch._C.StorageBase
+    base, is_finalizing = torch._C.StorageBase, sys.is_finalizing
 
     def seen_on_gpu(storage: torch.UntypedStorage) -> bool:
         return hasattr(storage, _MARK) and not state.call.inside_torch
 
     def device(storage: torch.UntypedStorage) -> torch.device:
-        return state.CUDA if seen_on_gpu(storage) else base.device.__get__(storage)
+        if seen_on_gpu(storage):
+            return state.device(getattr(storage, _MARK).gpu)
+        return base.device.__get__(storage)
 
     def data_ptr(storage: torch.UntypedStorage) -> int:
-        return getattr(storage, _MARK).address() if seen_on_gpu(storage) else _host_pointer(storage)
+        return getattr(storage, _MARK).address() if seen_on_gpu(storage) else host_pointer(storage)
 
     def resize_(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
-        if hasattr(storage, _MARK):
-            state.device.current.advance()
-        return base.resize_(storage, nbytes)
+        if (allocation := getattr(storage, _MARK, None)) is None:
+            return base.resize_(storage, nbytes)
+        with state.runtime.lock:
+            allocation.before_resize()
+            base.resize_(storage, nbytes)
+            allocation.notice_move()
+        return storage
 
     def write_file(storage: torch.UntypedStorage, *args: Any) -> None:  # As pickle does.
         if hasattr(storage, _MARK):
-            state.device.current.synchronize()
+            state.stream(getattr(storage, _MARK).gpu).synchronize()
         base._write_file(storage, *args)
 
+    def finalize(storage: torch.UntypedStorage) -> None:
+        """The last reference is gone. The block revives the storage while queued work needs it."""
+        if not is_finalizing() and (allocation := getattr(storage, _MARK, None)) is not None:
+            allocation.free(storage)
+
     def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
-        if not location.startswith("cuda") or not state.names_gpu(location):
+        if not location.startswith("cuda"):
             return None
-        Allocation(storage)
+        Allocation(storage, state.require_gpu(location))
         return storage
 
     torch.UntypedStorage.device = property(device)
     torch.UntypedStorage.data_ptr = data_ptr
     torch.UntypedStorage.resize_ = resize_
     torch.UntypedStorage._write_file = write_file
+    torch.UntypedStorage.__del__ = finalize
     torch.serialization.register_package(1, lambda _storage: None, restore)

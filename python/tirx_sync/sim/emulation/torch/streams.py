@@ -4,29 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any
+
+import torch
 
 from .. import device as simulated
-from . import state
+from . import backward, state
+from .state import require_gpu
 
 # What elapsed_time counts for each launch or op. It is long, so that a benchmark that repeats its
 # work to fill a given time stops soon.
 _MILLISECONDS_PER_OP = 100.0
+_CUDA = 1  # torch's DeviceType.
+_AnyStream: Any = torch.Stream
 
 
-class Stream:
-    device = state.CUDA
-    device_index = 0
+class Stream(_AnyStream):
+    """Its ``stream_id`` is the simulated stream's handle."""
 
-    def __init__(self, device: Any = None, priority: int = 0) -> None:
-        check_device(device)
-        self.priority = priority
-        self._stream = state.device.new_stream()
+    _stream: simulated.Stream
+
+    def __new__(cls, device: Any = None, priority: int = 0, **ids: int) -> Stream:
+        if "stream_id" in ids:
+            return cls._wrap(state.runtime.stream(ids["stream_id"], ids["device_index"]))
+        return cls._wrap(state.runtime.devices[require_gpu(device)].new_stream(), priority)
 
     @classmethod
-    def _wrap(cls, stream: simulated.Stream) -> Stream:
-        wrapper = cls.__new__(cls)
-        wrapper.priority, wrapper._stream = 0, stream
+    def _wrap(cls, stream: simulated.Stream, priority: int = 0) -> Stream:
+        ids = {"stream_id": stream.handle, "device_index": stream.device.index}
+        wrapper = _AnyStream.__new__(cls, **ids, device_type=_CUDA)
+        wrapper.priority, wrapper._stream = priority, stream
+        wrapper._context = StreamContext(stream)
         return wrapper
 
     @staticmethod
@@ -37,13 +46,13 @@ class Stream:
     def cuda_stream(self) -> int:
         return self._stream.handle
 
-    stream_id = native_handle = cuda_stream
+    native_handle = cuda_stream
 
     def wait_event(self, event: Event) -> None:
         event.wait(self)
 
     def wait_stream(self, stream: Stream) -> None:
-        self._stream.wait(stream._stream.record())
+        self._stream.wait(simulated_stream(stream).record())
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -54,14 +63,12 @@ class Stream:
         self._stream.synchronize()
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        return self._stream.query()
 
     def is_capturing(self) -> bool:
         return self._stream.capture is not None
 
     def __enter__(self) -> Stream:
-        self._context = stream(self)
         self._context.__enter__()
         return self
 
@@ -75,21 +82,13 @@ class Stream:
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.cuda_stream
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and other._stream is self._stream
-
-    def __hash__(self) -> int:
-        return hash(self._stream)
-
     def __repr__(self) -> str:
-        return f"<torch.cuda.Stream device=cuda:0 cuda_stream={self.cuda_stream:#x}>"
+        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
 
 
 class ExternalStream(Stream):
-    def __init__(self, stream_ptr: int, device: Any = None) -> None:
-        check_device(device)
-        self.priority = 0
-        self._stream = state.device.stream(int(stream_ptr))
+    def __new__(cls, stream_ptr: int, device: Any = None) -> Any:
+        return cls._wrap(state.runtime.stream(int(stream_ptr), require_gpu(device)))
 
 
 class Event:
@@ -105,31 +104,60 @@ class Event:
         self._timed = enable_timing
         self._event: simulated.Event | None = None
 
+    @property
+    def device(self) -> torch.device | None:
+        return self._event and state.device(self._event.stream.device.index)
+
     def record(self, stream: Stream | None = None) -> None:
-        self._event = (stream or current_stream())._stream.record()
+        on = simulated_stream(stream or current_stream())
+        if self._event is not None and self._event.stream.device.index != on.device.index:
+            raise RuntimeError(
+                f"Event device {self._event.stream.device.index} does not match recording stream's "
+                f"device {on.device.index}."
+            )
+        self._event = on.record()
 
     def wait(self, stream: Stream | None = None) -> None:
         if self._event is not None:
-            (stream or current_stream())._stream.wait(self._event)
+            simulated_stream(stream or current_stream()).wait(self._event)
 
     def synchronize(self) -> None:
         if self._event is not None:
             self._event.synchronize()
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        return self._event is None or self._event.query()
 
     def elapsed_time(self, end_event: Event) -> float:
         if not (self._timed and end_event._timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._event is None or end_event._event is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if not (self._event.awaited and end_event._event.awaited):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
         state.note(
             f"the simulator has no clock; events count {_MILLISECONDS_PER_OP:g} ms for each launch "
             "or torch op"
         )
         return _MILLISECONDS_PER_OP * max(end_event._event.position - self._event.position, 1)
+
+
+def for_any_device(stock: type, ours: Callable[..., Any]) -> type:
+    """A stand-in for ``torch.Stream`` or ``torch.Event``, which take a device of any kind."""
+
+    class Type(type):
+        def __call__(cls, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if device is not None and state.gpu_named(device) is None:
+                return stock(device, *args, **kwargs)
+            return ours(device, *args, **kwargs) if ours is Stream else ours(*args, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return cls.__subclasscheck__(type(value))
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return stock in other.__mro__ or ours in other.__mro__
+
+    return Type(stock.__name__, (stock,), {"__module__": "torch"})
 
 
 class CUDAGraph:
@@ -139,7 +167,7 @@ class CUDAGraph:
     def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
         if self._graph is not None:
             raise RuntimeError("This CUDAGraph instance already owns a captured graph.")
-        self._graph = simulated.Graph(state.device.current)
+        self._graph = simulated.Graph(state.runtime.current, capture_error_mode)
 
     def capture_end(self) -> None:
         if self._graph is None or not self._graph.capturing:
@@ -147,9 +175,11 @@ class CUDAGraph:
         self._graph.end()
 
     def replay(self) -> None:
-        if self._graph is None or self._graph.capturing:
+        if self._graph is None or self._graph.capturing or self._graph.invalidated:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
-        self._graph.replay(state.device.current)
+        if is_current_stream_capturing():
+            raise RuntimeError("Cannot prepare for replay during capturing stage.")
+        self._graph.replay(state.stream(self._graph.device.index))
 
     def reset(self) -> None:
         self._graph = None
@@ -169,9 +199,10 @@ class CUDAGraph:
         raise state.refusal(f"CUDAGraph.{name}")
 
 
-class graph:
-    default_capture_stream: ClassVar[Stream | None] = None
+_capture_streams: dict[simulated.Device, Stream] = {}
 
+
+class graph:
     def __init__(
         self,
         cuda_graph: CUDAGraph,
@@ -179,15 +210,18 @@ class graph:
         stream: Stream | None = None,
         capture_error_mode: str = "global",
     ) -> None:
-        graph.default_capture_stream = graph.default_capture_stream or Stream()
+        device = state.runtime.device
+        if stream is None and device not in _capture_streams:
+            _capture_streams[device] = Stream._wrap(device.new_stream(name="the capture stream"))
         self.cuda_graph = cuda_graph
-        self.capture_stream = stream or graph.default_capture_stream
+        self.capture_stream = stream or _capture_streams[device]
+        self.capture_error_mode = capture_error_mode
 
     def __enter__(self) -> None:
-        state.device.synchronize()
+        state.runtime.synchronize()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(stream(self.capture_stream))
-            self.cuda_graph.capture_begin()
+            stack.enter_context(StreamContext(self.capture_stream))
+            self.cuda_graph.capture_begin(capture_error_mode=self.capture_error_mode)
             stack.callback(self.cuda_graph.capture_end)
             self._exit = stack.pop_all()
 
@@ -200,40 +234,55 @@ def graph_pool_handle() -> tuple[int, int]:
     return 0, 1
 
 
-def check_device(device: Any) -> None:
-    if device not in (None, -1) and not state.names_gpu(device):
-        raise ValueError(f"Expected a cuda device, but got: {device}")
+def simulated_stream(stream: Any) -> simulated.Stream:
+    """Also for a stream that has come back from torch's C++, as a plain ``torch.Stream``."""
+    if isinstance(stream, Stream):
+        return stream._stream
+    return state.runtime.stream(stream.stream_id, stream.device_index)
 
 
 def current_stream(device: Any = None) -> Stream:
-    check_device(device)
-    return Stream._wrap(state.device.current)
+    backward.follow()
+    return Stream._wrap(state.stream(require_gpu(device)))
 
 
 def default_stream(device: Any = None) -> Stream:
-    check_device(device)
-    return Stream._wrap(state.device.default_stream)
+    return Stream._wrap(state.runtime.devices[require_gpu(device)].default_stream)
 
 
 def set_stream(stream: Stream | None) -> None:
     if stream is not None:
-        state.device.current = stream._stream
+        _switch(simulated_stream(stream))
 
 
-class stream:
-    """``with torch.cuda.stream(s):``, which may be entered more than once."""
+def _switch(stream: simulated.Stream) -> None:
+    """A stream's device becomes current with it."""
+    backward.follow()
+    state.runtime.select(stream.device.index)
+    stream.device.current = stream
+    backward.note_switch()
 
-    def __init__(self, stream: Stream | None) -> None:
+
+class StreamContext:
+    """``with torch.cuda.stream(s):``, which may be entered again from within itself."""
+
+    def __init__(self, stream: Stream | simulated.Stream | None) -> None:
         self.stream = stream
-        self._previous: list[simulated.Stream] = []
+        self._previous: list[tuple[simulated.Stream, int]] = []
 
     def __enter__(self) -> None:
-        self._previous.append(state.device.current)
-        set_stream(self.stream)
+        if (stream := self.stream) is not None:
+            backward.follow()
+            stream = stream if isinstance(stream, simulated.Stream) else simulated_stream(stream)
+            self._previous.append((stream.device.current, state.runtime.thread.gpu))
+            _switch(stream)
 
     def __exit__(self, *_error: object) -> None:
-        state.device.current = self._previous.pop()
+        if self.stream is not None:
+            stream, gpu = self._previous.pop()
+            _switch(stream)
+            state.runtime.select(gpu)
 
 
 def is_current_stream_capturing() -> bool:
-    return state.device.current.capture is not None
+    return state.runtime.current.capture is not None

@@ -18,7 +18,7 @@ from triton.backends.driver import DriverBase
 from triton.backends.nvidia.driver import ty_to_cpp
 
 from ...core import arrays
-from ..device import Device
+from ..device import Runtime
 from .launcher import Launcher
 
 
@@ -43,7 +43,7 @@ class Driver(DriverBase):
 
     launcher_cls = Launcher
 
-    def __init__(self, device: Device, ordinal: int = 0) -> None:
+    def __init__(self, device: Runtime, ordinal: int = 0) -> None:
         self.device = device
         self.utils = _Utils(device)
         self._ordinal = ordinal
@@ -107,7 +107,7 @@ class Driver(DriverBase):
 
 
 class _Utils:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Runtime) -> None:
         self._model = device.model
 
     def get_device_properties(self, _index: int) -> dict[str, int]:
@@ -161,7 +161,7 @@ def _resources(cubin: bytes) -> tuple[int, int]:
     return int(registers), int(stack) // 4
 
 
-def install(device: Device) -> None:
+def install(device: Runtime) -> None:
     """Make ``device`` Triton's GPU for the rest of the process."""
     config = triton.runtime.driver
     config._default = Driver(device)

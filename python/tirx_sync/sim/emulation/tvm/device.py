@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -16,21 +15,13 @@ from ... import tensor_map
 from ...core.native import callback, shim
 from ...host import cuda_module
 from ...host.device_api import device_api
-from ..device import Access, Device, Origin, user_location
-
-
-@dataclass(frozen=True)
-class _Pointer:
-    value: int
-
-    def address(self) -> int:
-        return self.value
+from ..device import Origin, Runtime, user_location
 
 
 class _Gpu:
     """The memory and streams of ``tvm.cuda(0)``."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Runtime) -> None:
         self.device = device
         self.attributes: dict[int, Any] = {}
         self._allocations = 0
@@ -46,10 +37,10 @@ class _Gpu:
 
     def host_address(self, address: int, nbytes: int, write: bool) -> int:
         """For a copy, which has just waited for its stream and may race with the others."""
-        host = self.device.system.host_address(address, nbytes, write=write)
-        stream, pointer = self.device.stream(self._thread.synchronized), _Pointer(address)
-        access = Access(0, nbytes, (), (), write)
-        stream.computed(Origin("copy", user_location()), [(pointer, access)])
+        host = self.device.system.host_address(address, nbytes, write=False)
+        stream = self.device.stream(self._thread.synchronized)
+        access = self.device.memory.access(address, nbytes, write=write)
+        stream.submit(Origin("a copy", user_location()), [access])
         stream.synchronize()
         return host
 
@@ -64,7 +55,7 @@ class _Gpu:
         self.device.stream(second).wait(self.device.stream(first).record())
 
 
-def install(device: Device) -> None:
+def install(device: Runtime) -> None:
     """Make ``device`` TVM's ``tvm.cuda(0)`` for the rest of the process."""
     arch, model = device.arch, device.model
     gpu = device_api().gpu = _Gpu(device)

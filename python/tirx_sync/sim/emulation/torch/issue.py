@@ -1,0 +1,234 @@
+"""Put an op on its stream. It is computed at once if it can be, or else in its turn."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..device import Access, Origin, Stream, user_location
+from . import accesses, compute, pinned, state, storage, waits_for_gpu
+from .copies import Copy, copy_of
+from .frozen import Frozen
+from .state import Place, tensors_in
+from .storage import Allocation, allocation_of
+from .traits import UNINITIALIZED, Call
+
+_PRODUCTS = {"mm": "self", "bmm": "self", "addmm": "mat1", "baddbmm": "batch1"}
+
+
+def issue(call: Call, gpu: int) -> Any:
+    """The caller holds the runtime's lock."""
+    copy = copy_of(call, gpu)
+    home = copy.target if copy else None if state.call.place is Place.CPU else gpu
+    if home is not None:
+        storage.require_room(home, _result_bytes(call))
+    with _as_out_of_memory():
+        if call.name not in UNINITIALIZED:
+            return _enqueue(call, state.stream(gpu), copy, home)
+        result = call.op(*call.args, **call.kwargs)
+    _poison(_place(call, result, home))
+    return result
+
+
+def resize(call: Call) -> Any:
+    """``resize_`` and its like touch no data, unless the storage must grow and so moves."""
+    tensor = call["self"]
+    if (allocation := allocation_of(tensor)) is None:
+        return call.op(*call.args, **call.kwargs)
+    shape = call["size"] if call.name == "resize_" else call["the_template"].shape
+    nbytes = (tensor.storage_offset() + math.prod(shape)) * tensor.element_size()
+    with state.runtime.lock:
+        if nbytes > tensor.untyped_storage().nbytes():
+            storage.require_room(allocation.gpu, nbytes)
+            allocation.before_resize()
+        call.op(*call.args, **call.kwargs)
+        allocation.notice_move()
+    return tensor
+
+
+def _enqueue(call: Call, stream: Stream, copy: Copy | None, home: int | None) -> Any:
+    origin, runtime = Origin(f"aten::{call.name}", user_location()), stream.runtime
+    uploads = waits_for_gpu.uploads(call)
+    waits = uploads or (copy.host_waits if copy else waits_for_gpu.downloads(call))
+    if stream.capture is not None and (uploads or (copy and copy.is_pageable)):
+        raise RuntimeError(
+            "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU "
+            "tensor is pinned. Please use tensor.pin_memory() or allocate the tensor with "
+            "pin_memory=True."
+        )
+    if copy:
+        copy.before(stream)
+    else:
+        pinned.on_cpu(origin.name, call.operands)
+    if waits:
+        stream.refuse_in_capture()
+    result: Any = NotImplemented
+    ready = stream.capture is None and stream.advance()
+    if not ready and not waits:
+        result = _defer(call, origin, stream, copy, home)
+    if result is NotImplemented:
+        if not ready:
+            runtime.run(stream.mark(), order=False)
+        result = _compute_now(call, origin, stream, copy, home)
+    if copy:
+        copy.after(stream, call, result)
+    if waits:
+        stream.synchronize()
+    return result
+
+
+def _compute_now(
+    call: Call, origin: Origin, stream: Stream, copy: Copy | None, home: int | None
+) -> Any:
+    result = None
+
+    def perform() -> list[Access]:
+        nonlocal result
+        read = _checked_reads(call, origin)
+        result = copy.run(call, origin) if copy else compute.run(call, stream.device)
+        return _touched(call, read, _place(call, result, home), copy, result)
+
+    stream.submit(origin, (), perform)
+    return result
+
+
+def _defer(call: Call, origin: Origin, stream: Stream, copy: Copy | None, home: int | None) -> Any:
+    """Allocate the results, and leave the rest for later. NotImplemented if the op cannot wait."""
+    try:
+        result = _allocate_results(call)
+    except NotImplementedError:  # It has no meta kernel.
+        if stream.capture is None:
+            return NotImplemented
+        raise
+    made = _place(call, result, home)
+    if copy and home is None:
+        pinned.pin(result)
+    if stream.capture is not None:
+        _poison(made)
+    frozen = tree_map_only(Tensor, Frozen, (call.args, call.kwargs, result))
+    outline = accesses.reads(call, exact=False) + accesses.writes(call, exact=False)
+    later = functools.partial(_compute_later, call.op, origin, stream, copy, frozen)
+    stream.submit(origin, outline + accesses.whole(made, write=True), later)
+    return result
+
+
+def _compute_later(
+    op: Any, origin: Origin, stream: Stream, copy: Copy | None, frozen: Any
+) -> list[Access]:
+    with state.underneath(), torch.inference_mode(), torch._C._DisableAutocast():
+        args, kwargs, result = tree_map_only(Frozen, Frozen.thaw, frozen)
+        call = Call(op, args, kwargs)
+        read = _checked_reads(call, origin)
+        made = [] if call.traits.written else list(tensors_in([result]))
+        if copy:
+            copy.run(call, origin, result)
+        else:
+            computed = tensors_in([compute.run(call, stream.device)])
+            for kept, new in zip(made, computed, strict=False):
+                kept.copy_(new)
+        return _touched(call, read, made, copy, result)
+
+
+def _checked_reads(call: Call, origin: Origin) -> list[Access]:
+    read, runtime = accesses.reads(call), state.runtime
+    for access in accesses.needs_written(call, read):
+        if finding := runtime.memory.check_written(origin, access):
+            runtime.report(finding)
+    return read
+
+
+def _touched(
+    call: Call, read: list[Access], made: list[Tensor], copy: Copy | None, result: Any
+) -> list[Access]:
+    """A write stands for a read of the same bytes."""
+    written = accesses.writes(call) + accesses.whole(made, write=True)
+    only_read = [access for access in read if access._replace(write=True) not in written]
+    return only_read + written + (copy.host_accesses(call, result) if copy else [])
+
+
+def _place(call: Call, result: Any, gpu: int | None) -> list[Tensor]:
+    """Mark the results that have a new storage, and return them."""
+    if gpu is None:
+        return []
+    old = [storage.storage_of(tensor) for tensor in call.operands]
+    marks = map(allocation_of, call.operands)
+    tentative = state.call.place is not Place.GPU and all(m and m.tentative for m in marks)
+    made = []
+    for tensor in tensors_in([result]):
+        if (new := storage.storage_of(tensor)) is None:
+            raise state.refusal(f"a CUDA tensor of layout {tensor.layout}")
+        if not any(new is known for known in old):
+            Allocation(new, gpu).tentative = tentative
+            old.append(new)
+            made.append(tensor)
+    return made
+
+
+def _poison(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        allocation_of(tensor).block.poison()  # type: ignore[union-attr]
+
+
+def _allocate_results(call: Call) -> Any:
+    """What an op returns, without running it."""
+    twins = {id(tensor): _empty_like(tensor, "meta") for tensor in call.operands}
+    originals = {id(twins[id(tensor)]): tensor for tensor in call.operands}
+    args, kwargs = tree_map_only(Tensor, lambda t: twins[id(t)], (call.args, call.kwargs))
+    if "device" in call.traits.arguments:
+        kwargs["device"] = torch.device("meta")
+
+    def allocate(twin: Tensor) -> Tensor:
+        if (original := originals.get(id(twin))) is None:
+            return _empty_like(twin, "cpu")
+        if original.shape == twin.shape:
+            return original
+        return resize(Call(torch.ops.aten.resize_.default, (original, twin.shape), {}))
+
+    return tree_map_only(Tensor, allocate, call.op(*args, **kwargs))
+
+
+def _empty_like(tensor: Tensor, device: str) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+def _result_bytes(call: Call) -> int:
+    """A lower bound, for the ops whose results can dwarf their operands.
+
+    A tensor that is too large for the GPU must be refused before the CPU fills it.
+    """
+    tensors = call.operands
+    if call.traits.written:
+        return 0
+    if "size" in call.traits.arguments and "dtype" in call.traits.arguments:
+        count = math.prod(call["size"])
+    elif call.name == "repeat":
+        count = tensors[0].numel() * math.prod(call["repeats"])
+    elif call.name in _PRODUCTS:
+        count = math.prod((*call[_PRODUCTS[call.name]].shape[:-1], *tensors[-1].shape[-1:]))
+    elif tensors and (
+        torch.Tag.pointwise in call.op.tags or call.name.endswith(("_like", "clone"))
+    ):
+        shapes = [(1,) * (max(t.ndim for t in tensors) - t.ndim) + (*t.shape,) for t in tensors]
+        count = math.prod(min(sizes) and max(sizes) for sizes in zip(*shapes, strict=True))
+        return count * (call["dtype"].itemsize if call["dtype"] else 1)
+    else:
+        return 0
+    dtype = call["dtype"] or (tensors[-1].dtype if tensors else torch.get_default_dtype())
+    return count * dtype.itemsize
+
+
+@contextlib.contextmanager
+def _as_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "DefaultCPUAllocator" not in str(error):
+            raise
+        raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. {error}") from None
