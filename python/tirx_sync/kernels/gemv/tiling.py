@@ -60,12 +60,14 @@ def _wide(n: int, k: int) -> Tiling:
         return Tiling(8, 256 if n <= 32 else 32, 1, 4, split=True)
     if k <= 64:
         return Tiling(8, 8, 2, 1)
+    if 2048 <= n < 4096 and k in (1024, 2048):  # Half a wave, so the next launch starts beside it.
+        return Tiling(8, 32, 1, 4)
     loads = k // 8
     # Enough threads to keep the memory busy, as long as each has two loads.
     wanted = (1 << 18) // n if n < 2048 else (1 << 17) // n if n <= 8192 else 0
     least = max(8 if k <= 1152 else 32, min(wanted, -(-loads // 2), 512))
     candidates = [
-        Tiling(8, lanes, 1, unroll, 256 if lanes < 32 else max(lanes, 128))
+        Tiling(8, lanes, 1, unroll, 256 if lanes <= 8 * unroll else max(lanes, 128))
         for lanes in (512, 256, 128, 64, 32, 16, 8)
         if least <= lanes <= max(2 * least - 1, 128)
         for unroll in ((4, 3, 2) if 16 < lanes < 512 else (4, 2))
