@@ -17,7 +17,8 @@ void Dispatcher::Resources::Add(const Resources& other, int times) {
 Dispatcher::Resources Dispatcher::NeedsOf(const Launch& launch) {
   const uint32_t threads = AlignUp(launch.block.Count(), kWarpSize);
   const uint32_t registers = std::max(launch.kernel->attributes().max_registers, 1u) * threads;
-  return {1, threads, launch.occupied_shared(), std::min(registers, launch.gpu.registers_per_sm)};
+  return {1, threads, std::max(launch.occupied_shared(), 1u),
+          std::min(registers, launch.gpu.registers_per_sm)};
 }
 
 uint32_t Dispatcher::Room(const GpuModel& model, const Resources& used, const Resources& needs) {

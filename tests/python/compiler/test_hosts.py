@@ -58,6 +58,7 @@ def test_with_a_driver_and_no_gpu(seen):
 @pytest.mark.timeout(60)
 def test_code_for_another_chip_compiles_and_its_launch_names_both():
     module = scenarios.compiled(scenarios.blackwell, "sm_100a")
+    tvm.runtime.empty((1,), device=tvm.cuda(0))  # TVM makes no context for a kernel of no tensors.
     with pytest.raises(RuntimeError, match=r"for .*sm_100a.*cannot run on .*\(sm_90a\)"):
         module()
 

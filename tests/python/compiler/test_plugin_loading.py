@@ -44,7 +44,8 @@ STOCK_KERNEL = """
     reparsed = tvm.script.from_source(kernel.script())
     tvm.ir.assert_structural_equal(reparsed, kernel)
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_90a"})
-    print(tvm.compile(reparsed, target, tir_pipeline="tirx").mod.imports[0].inspect_source())
+    with target:  # Without the plugin, a host that has a driver and no GPU needs this.
+        print(tvm.compile(reparsed, target, tir_pipeline="tirx").mod.imports[0].inspect_source())
     print(hasattr(T.ptx, "semaphore"))
 """
 

@@ -28,7 +28,7 @@ def test_the_wheels_headers_come_first():
     assert compile_for_gpu(FP8) == nvidia.compile_cubin(FP8, "sm_90a")[0]
 
 
-@pytest.mark.parametrize("header", ["curand_kernel.h", "nvshmem.h"])
+@pytest.mark.parametrize("header", ["only_in_a_toolkit.h", "nvshmem.h"])
 def test_a_header_that_the_wheels_lack_is_left_to_tvm(header, monkeypatch):
     monkeypatch.setattr(nvcc, "tvm_callback_cuda_compile", lambda _: b"from TVM")
     assert compile_for_gpu(f"#include <{header}>") == b"from TVM"

@@ -149,6 +149,8 @@ print(nvidia.find_nvdisasm(), *nvidia.find_headers(), *libraries, sep="\\n")
 
 
 def test_the_wheels_suffice_with_the_system_toolkit_hidden(tmp_path):
+    if not any((root / "bin" / "nvdisasm").is_file() for root in nvidia.wheel_roots()):
+        pytest.skip("needs the nvidia-cuda-nvdisasm wheel")
     hidden = {"CUDA_HOME", "CONDA_PREFIX", "LD_LIBRARY_PATH", "LD_PRELOAD"}
     env = {name: value for name, value in os.environ.items() if name not in hidden}
     env |= {"PATH": str(tmp_path), "CUDA_PATH": str(tmp_path), "TIRX_SYNC_CACHE_MB": "0"}
