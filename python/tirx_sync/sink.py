@@ -109,6 +109,8 @@ class Sink:
         Whether a warning is shown as a ``SyncWarning``, which pytest gathers for its summary.
     on_busy
         Is told when this process comes to have launches queued, and when it ceases to.
+    collected
+        The findings of the innermost :meth:`collect`, if there is one.
     """
 
     def __init__(
@@ -128,7 +130,7 @@ class Sink:
         self._terminal = os.dup(2)  # pytest would hold back what goes to sys.stderr.
         self._ignore, self._tolerate = frozenset(ignore), frozenset(tolerate)
         self._seen: set[object] = set()
-        self._collected: list[Finding] | None = None
+        self.collected: list[Finding] | None = None
 
     def add(self, finding: Finding, *, fatal: bool = False) -> None:
         """A ``fatal`` finding is raised as well, and so can be neither ignored nor tolerated."""
@@ -137,11 +139,11 @@ class Sink:
             return
         if finding.rule in self._tolerate and not fatal:
             finding = dataclasses.replace(finding, severity="warning")
-        if self._collected is None:
+        if self.collected is None:
             if self._append(finding, finding.severity, self.prints) and self.prints:
                 self.write(str(finding))
-        elif _identity(finding) not in map(_identity, self._collected):
-            self._collected.append(finding)
+        elif _identity(finding) not in map(_identity, self.collected):
+            self.collected.append(finding)
             if self.warns and finding.severity == "warning":
                 warn(finding)
 
@@ -152,15 +154,11 @@ class Sink:
     @contextlib.contextmanager
     def collect(self) -> Iterator[list[Finding]]:
         """Hand the findings of a block to the caller, who then answers for them."""
-        outer, self._collected = self._collected, []
+        outer, self.collected = self.collected, []
         try:
-            yield self._collected
+            yield self.collected
         finally:
-            self._collected = outer
-
-    def stop_collecting(self) -> None:
-        """For a forked child, which never returns to the block that collects."""
-        self._collected = None
+            self.collected = outer
 
     def count(self, finding: Finding) -> None:
         """Record a collected finding that the caller shows."""

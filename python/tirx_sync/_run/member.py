@@ -105,8 +105,10 @@ class Member:
     def finish(self) -> None:
         """Run what is queued. What that finds goes to the sink."""
         if self.device is not None and (self.sink.queued or not self._inherits_queue):
+            from ..sim.emulation import process
+
             with contextlib.suppress(SyncError):
-                self.device.finish()
+                process.finish(self.device)
 
     def describe(
         self,
@@ -127,7 +129,7 @@ class Member:
             if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
             and os.path.isfile(frame.f_code.co_filename)
         )
-        self.sink.write("".join(["The program stopped at:\n", *frames.format()]).rstrip())
+        sys.stderr.write("".join(["The program stopped at:\n", *frames.format()]))
 
     def _on_import(self, module: ModuleType) -> None:
         name = module.__name__
@@ -159,7 +161,7 @@ class Member:
     def _forked(self) -> None:
         """The parent answers for the launches that it had queued."""
         self.sink.queued, self.sink.prints, self._inherits_queue = 0, False, True
-        self.sink.stop_collecting()
+        self.sink.collected = None  # The child never returns to the block that collects.
         self._outlast_termination(False)
 
     def _leave(self) -> None:

@@ -18,6 +18,7 @@ from ..diagnostics import SyncError
 from .arguments import add_arch
 
 _LARGEST = 2**63 - 1
+_MOST_GPUS = 64
 
 
 def add_parser(commands: argparse._SubParsersAction) -> None:
@@ -29,6 +30,18 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
     )
     add_arch(parser)
     add = parser.add_argument
+    add(
+        "--gpus", type=_between(1, _MOST_GPUS), metavar="N", help="default: 1, or one for each rank"
+    )
+    add(
+        "--nproc-per-node",
+        "--nproc_per_node",
+        dest="ranks",
+        type=_between(1, _MOST_GPUS),
+        metavar="N",
+        help="run N ranks of the program, as torchrun does",
+    )
+    add("--no-multicast", action="store_true", help="the GPUs have no multicast addresses")
     add("--seed", type=_between(0), default=0, metavar="N", help="the schedule; default: 0")
     add("--ignore", action="append", default=[], metavar="RULE", help="silence a rule; may repeat")
     add(
@@ -53,6 +66,14 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def run(args: argparse.Namespace) -> int:
     """Return the program's own exit status if that is not zero, or else 1 after any error."""
     command = _command(args)
+    if args.ranks:
+        if args.gpus and args.gpus < args.ranks:
+            args.error(f"--nproc-per-node {args.ranks} needs as many GPUs, got --gpus {args.gpus}")
+        if (command[1] == "--" and command[2].endswith(".cu")) or not importlib.util.find_spec(
+            "torch"
+        ):
+            args.error("--nproc-per-node takes a Python program, and needs torch")
+        command[1:1] = ["-m", "tirx_sync._run.torchrun", str(args.ranks)]
     ignore = [rule for given in args.ignore for rule in given.split(",")]
     try:
         rules.validate(ignore, "--ignore")
@@ -66,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
             journal,
             leader=os.getpid(),
             seed=args.seed,
+            gpus=args.gpus or args.ranks or 1,
+            multicast=not args.no_multicast,
             limits=limits,
             max_configs=args.max_configs,
             ignore=ignore,

@@ -47,6 +47,34 @@ def test_the_tests_written_for_a_gpu_pass():
     assert re.search(r"^\d+ passed(, \d+ warnings?)? in", result.stdout, re.MULTILINE)
 
 
+def test_the_tests_written_for_several_gpus_pass():
+    result = tirx_sync_run(
+        "--gpus=4", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/python/ranks", cwd=ROOT
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"^\d+ passed(, \d+ warnings?)? in", result.stdout, re.MULTILINE)
+
+
+def test_ranks_run_as_under_torchrun_and_one_that_fails_stops_those_that_wait(tmp_path):
+    (tmp_path / "setup_rank.py").write_text(
+        "import os, torch, torch.distributed as dist\n"
+        "torch.cuda.set_device(RANK := int(os.environ['LOCAL_RANK']))\n"
+        "dist.init_process_group('nccl')\n"
+        "dist.barrier()\n"
+    )
+    (tmp_path / "program.py").write_text(
+        "import sys, torch.distributed._symmetric_memory as symm_mem\n"
+        "from setup_rank import *\n"
+        "handle = symm_mem.rendezvous(symm_mem.empty(4, device='cuda'), dist.group.WORLD)\n"
+        "print(__name__, RANK, sys.argv[1:], handle.multicast_ptr)\n"
+        "sys.exit(5) if RANK else dist.barrier()\n"
+    )
+    result = tirx_sync_run("--nproc-per-node=2", "--no-multicast", "program.py", "-x", cwd=tmp_path)
+    assert sorted(result.stdout.splitlines()) == [f"__main__ {rank} ['-x'] 0" for rank in (0, 1)]
+    assert result.returncode == 5 and "rank 1 failed" in result.stderr
+    assert result.stderr.endswith("on 2 simulated sm_100a GPUs, no findings\n")
+
+
 def test_a_race_is_printed_once_the_program_ends_and_the_status_is_1(tmp_path):
     (tmp_path / "kernels.py").write_text(KERNELS)
     (tmp_path / "program.py").write_text(
@@ -195,6 +223,7 @@ def test_only_a_test_that_names_our_class_answers_for_an_error(tmp_path):
         (["missing.py"], "no such file: missing.py"),
         (["-m", "missing"], "no module named missing"),
         (["--seed=-1", __file__], "--seed: must be in"),
+        (["--gpus=2", "--nproc-per-node=4", __file__], "needs as many GPUs"),
         (["--max-memory=lots", __file__], "a size such as"),
         (["--ignore=data-rice", __file__], "choose from data-race"),
     ],

@@ -82,7 +82,7 @@ class System:
     """Stream ``g``, for each GPU ``g``, is that GPU's default stream. Any thread may call.
 
     ``progress`` is given a line of text every few seconds of a long run. ``on_stuck``, if it is
-    set, is asked before a deadlock is reported, and returns whether more has since been launched.
+    set, is given a deadlock. It returns the finding to report, or None if more has been launched.
     """
 
     def __init__(
@@ -122,7 +122,7 @@ class System:
         self.lock = self.callers.lock
         self.launches = 0
         self.on_map: Callable[[HostArray, str], object] = lambda array, name: None
-        self.on_stuck: Callable[[], bool] | None = None
+        self.on_stuck: Callable[[Finding], Finding | None] | None = None
         self.has_history = False  # Whether there is work that the host has not waited for.
         self._progress = progress
         self._mappings = Mappings(self.handle)
@@ -354,7 +354,11 @@ class System:
             if stopped_by.finding.rule == "deadlock":
                 if not block:
                     return None
-                if later := self._await_peers(until):
+                if self.on_stuck is not None:
+                    if (deadlock := self.on_stuck(stopped_by.finding)) is None:
+                        continue
+                    stopped_by = dataclasses.replace(stopped_by, finding=deadlock)
+                elif later := self._await_peers(until):
                     until = later
                     continue
             self.callers.stop(stopped_by.finding, self.done)
@@ -379,8 +383,6 @@ class System:
 
     def _await_peers(self, until: Launches) -> Launches | None:
         """Kernels are stuck. If another thread may yet launch their peers, what to run next."""
-        if self.on_stuck is not None:
-            return until if self.on_stuck() else None
         if core().busy_gpus(self.handle) == len(self._stream_gpus):
             return None  # Any new launch would queue behind a stuck one.
         own, nodes, me = self.callers.own_launches(), self._nodes, threading.current_thread()

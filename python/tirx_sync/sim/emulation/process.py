@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...toolchain import gpu
 from .device import Runtime
+from .ranks import Job
 
 if TYPE_CHECKING:
     from ..._run.settings import Settings
@@ -19,7 +20,13 @@ installed: Runtime | None = None
 def install(settings: Settings, sink: Sink) -> Runtime:
     global installed
     installed = Runtime(
-        settings.arch, seed=settings.seed, log=sink, blocking=settings.tvm_only, **settings.limits
+        settings.arch,
+        settings.gpus,
+        seed=settings.seed,
+        log=sink,
+        multicast=settings.multicast,
+        blocking=settings.tvm_only,
+        **settings.limits,
     )
     gpu.visible.cache_clear()
     return installed
@@ -34,12 +41,22 @@ def serve(client: str, settings: Settings, sink: Sink) -> None:
             _front_end("cuda.bindings").refuse_runtime(sys.modules[client])
         case "torch":
             _front_end("torch").install(installed)
+            if sys.modules[client].distributed.is_available():
+                _front_end("torch.distributed").install()
         case "triton":
             _front_end("triton.driver").install(installed)
             _front_end("triton.autotuning").install(sink, settings.seed, settings.max_configs)
         case "tvm":
             _front_end("tvm.device").install(installed)
             importlib.import_module("tirx_sync.compiler.source_lines").mark_by_default()
+
+
+def finish(runtime: Runtime) -> None:
+    """Wait for the process's work. A rank waits for its own alone."""
+    if Job.running is None:
+        runtime.finish()
+    else:
+        runtime.host.wait([launch for stream in runtime.host.busy for launch in stream.settle()])
 
 
 def _front_end(name: str) -> Any:

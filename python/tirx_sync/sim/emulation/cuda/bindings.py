@@ -39,10 +39,14 @@ class _Driver:
     cuGetErrorString = cuGetErrorName
 
     def cuDeviceGetCount(self) -> tuple[Any, ...]:
-        return _OK, 1
+        return _OK, self._device.system.gpus
 
     def cuDeviceGet(self, ordinal: int) -> tuple[Any, ...]:
-        return (_INVALID_DEVICE, None) if ordinal else (_OK, driver.CUdevice(0))
+        return (
+            (_OK, driver.CUdevice(ordinal))
+            if 0 <= ordinal < self._device.system.gpus
+            else (_INVALID_DEVICE, None)
+        )
 
     def cuDeviceGetName(self, length: int, _device: Any) -> tuple[Any, ...]:
         return _OK, self._device.name.encode()[: length - 1].ljust(length, b"\0")
@@ -72,7 +76,7 @@ class _Driver:
             "COOPERATIVE_LAUNCH": 1,
             "CLUSTER_LAUNCH": int(arch.sm >= 90),
             "TENSOR_MAP_ACCESS_SUPPORTED": int(arch.sm >= 90),
-            "MULTICAST_SUPPORTED": 0,
+            "MULTICAST_SUPPORTED": int(self._device.multicast),
         }
         name = driver.CUdevice_attribute(attribute).name
         if (answer := answers.get(name.removeprefix("CU_DEVICE_ATTRIBUTE_"))) is None:

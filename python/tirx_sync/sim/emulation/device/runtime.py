@@ -45,6 +45,8 @@ class Runtime:
         Takes the findings, in which case only a fault that stops a kernel raises.
     blocking
         Whether the host waits for each launch at once.
+    multicast
+        Whether a switch gives the GPUs multicast addresses, if there are several and they can.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Runtime:
         strict: bool = True,
         log: Sink | None = None,
         blocking: bool = False,
+        multicast: bool = True,
         **options: Any,
     ) -> None:
         self.arch = Arch.parse(arch)
@@ -67,6 +70,7 @@ class Runtime:
         self.log = log
         self.lock = self.system.lock  # A thread gives it up while it waits for another's launch.
         self.blocking = blocking
+        self.multicast = multicast and gpus > 1 and self.arch.sm >= 90
         self.thread = _Thread()
         self.streams: dict[int, Stream] = {}  # By handle, without the default streams.
         self.next_handle = itertools.count(_FIRST_HANDLE).__next__

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -63,8 +65,18 @@ class Mode(TorchDispatchMode):
             key = torch._C.DispatchKey.Meta
         else:
             key = torch._C.DispatchKey.CPU
-        with self, as_program():
+        scope = as_program()
+        if key == torch._C.DispatchKey.CUDA and call.op.namespace.startswith("_c10d_functional"):
+            scope = _as_torch(storage.gpu_of(call.operands[0]))
+        with self, scope:
             return call.op.redispatch(torch._C.DispatchKeySet(key), *call.args, **call.kwargs)
+
+
+@contextlib.contextmanager
+def _as_torch(gpu: int | None) -> Iterator[None]:
+    """For ops in torch's own C++, whose new tensors belong with their operands."""
+    with torch._C.DisableTorchFunction(), state.calling(Place.LIKELY_GPU, gpu):
+        yield
 
 
 def _choose_gpu(call: Call) -> int | None:

@@ -1,0 +1,106 @@
+"""What each process has for itself. It is swapped whenever the turn passes to another rank."""
+
+from __future__ import annotations
+
+import builtins
+import copy
+import importlib
+import logging
+import os
+import random
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
+# These cannot be loaded twice, even if they are installed from a checkout.
+_LOADED_ONCE = frozenset(("cutlass", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi"))
+
+
+class Variable(NamedTuple):
+    """``fresh`` makes a new rank's value from the launcher's."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    fresh: Callable[[Any], Any] = lambda value: value
+
+
+def attribute(owner: object, name: str, fresh: Callable[[Any], Any] = lambda v: v) -> Variable:
+    return Variable(lambda: getattr(owner, name), lambda value: setattr(owner, name, value), fresh)
+
+
+def of_python() -> Iterator[Variable]:
+    yield Variable(os.environ.copy, _set_environment)
+    yield Variable(os.getcwd, os.chdir)
+    yield Variable(_Modules().take, sys.modules.update, lambda _modules: {})
+    # A rank may wait in the middle of an import, while another imports the same module.
+    yield attribute(vars(importlib)["_bootstrap"], "_module_locks", lambda _locks: {})
+    yield from (attribute(sys, name, copy.copy) for name in ("argv", "path", "meta_path"))
+    yield from (attribute(sys, name) for name in ("stdin", "stdout", "stderr", "excepthook"))
+    yield from map(_descriptor, (1, 2))
+    yield attribute(builtins, "print")
+    yield attribute(logging.root, "handlers", copy.copy)
+    yield Variable(lambda: logging.root.level, logging.root.setLevel)
+    # An unseeded process draws numbers of its own.
+    yield Variable(random.getstate, random.setstate, lambda _: random.Random().getstate())
+    yield Variable(
+        np.random.get_state, np.random.set_state, lambda _: np.random.RandomState().get_state()
+    )
+
+
+def _set_environment(wanted: dict[str, str]) -> None:
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted.items() - os.environ.items())
+
+
+def _descriptor(number: int) -> Variable:
+    """Standard output or error, which a rank may redirect as pytest does."""
+
+    def restore(saved: int) -> None:
+        os.dup2(saved, number)
+        os.close(saved)
+
+    def save() -> int:
+        for stream in sys.__stdout__, sys.__stderr__:
+            if stream is not None and not stream.closed:
+                stream.flush()
+        return os.dup(number)
+
+    return Variable(save, restore, os.dup)
+
+
+class _Modules:
+    """Each rank imports the program's own modules for itself. Installed packages are shared."""
+
+    def __init__(self) -> None:
+        self._shared: set[str] = set()
+
+    def take(self) -> dict[str, ModuleType]:
+        unknown = sys.modules.keys() - self._shared
+        modules = ((name, sys.modules[name]) for name in unknown)
+        own = [name for name, m in modules if type(m) is ModuleType and is_programs_own(vars(m))]
+        self._shared.update(unknown.difference(own))
+        return {name: sys.modules.pop(name) for name in own}
+
+
+def is_programs_own(names: dict[str, Any]) -> bool:
+    """Whether the module with these globals is one that each rank has for itself."""
+    if (name := names.get("__name__") or "") in ("__main__", "__mp_main__"):
+        return True
+    if name.partition(".")[0] in _LOADED_ONCE:
+        return False
+    if (file := names.get("__file__")) is None:  # A namespace package has only folders.
+        file = next(iter(names.get("__path__", ())), None)
+    elif not str(file).endswith(".py"):
+        return False
+    return (
+        isinstance(file, str)
+        and not file.startswith(_STANDARD_LIBRARY)
+        and _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
+    )

@@ -1,0 +1,76 @@
+"""Programs of several ranks. cli/test_run.py runs these under ``tirx-sync run --gpus 4``."""
+
+import socket
+
+import pytest
+import torch
+
+from support import rank_programs
+from tirx_sync import diagnostics
+
+pytestmark = pytest.mark.requires_gpu("sm_90", count=4, multicast=True)
+
+
+def spawn(world, name, *args):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torch.multiprocessing.spawn(rank_programs.main, (world, port, name, *args), world)
+
+
+def errors(world, name, *args):
+    if diagnostics.sink is None:
+        pytest.skip("needs `tirx-sync run`")
+    with diagnostics.sink.collect() as found:
+        try:
+            spawn(world, name, *args)
+        except torch.multiprocessing.ProcessRaisedException:
+            assert found
+    return [finding for finding in found if finding.severity == "error"]
+
+
+@pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.parametrize("name", ["nccl", "example", "our_collectives", "torchs_own_op"])
+def test_collectives_agree_with_torch_on_one_gpu(name, world):
+    spawn(world, name)
+
+
+def test_data_parallel_averages_gradients():
+    spawn(2, "data_parallel")
+
+
+def test_each_rank_has_its_own_globals_environment_and_random_numbers(tmp_path):
+    spawn(3, "own_state", str(tmp_path))
+
+
+@pytest.mark.parametrize("between", ["barrier", "signal", "nccl"])
+def test_a_peers_buffer_may_be_read_after_a_barrier(between):
+    spawn(3, "peer_read", between)
+
+
+@pytest.mark.parametrize("between", [None, "synchronize", "broadcast"])
+def test_nothing_less_than_a_barrier_orders_a_peers_buffer(between):
+    assert {finding.rule for finding in errors(2, "peer_read", between)} == {"data-race"}
+
+
+def test_a_triton_all_reduce_is_clean_and_races_without_its_barrier():
+    spawn(4, "triton_all_reduce", True)
+    assert "data-race" in {finding.rule for finding in errors(4, "triton_all_reduce", False)}
+
+
+def test_the_result_of_an_asynchronous_collective_needs_a_wait():
+    races = errors(2, "unawaited")
+    assert races and all(f.rule == "data-race" and "nccl all_reduce" in f.message for f in races)
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [
+        ("absent", ["rank 1 never joins rank 0 and rank 2 in all_reduce(SUM)", "rank 1 has ended"]),
+        ("mismatched", ["rank 0 calls all_reduce(SUM) on 8 float32", "rank 2 calls", "9 float32"]),
+        ("absent_from_barrier", ["symm_mem_barrier", "rank 1 has ended", "rank 2 waits"]),
+    ],
+)
+def test_a_deadlock_names_the_ranks(name, texts):
+    (finding,) = errors(3, name)
+    assert finding.rule == "deadlock" and finding.location.file == rank_programs.__file__
+    assert all(text in finding.message for text in texts), finding

@@ -1,0 +1,185 @@
+"""One rank's part of each test in tests/python/ranks. All would run on a host with the GPUs."""
+
+import os
+import runpy
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+import torch.distributed._symmetric_memory as symm_mem
+import triton
+import triton.language as tl
+
+from support import distributed_worker
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+own = {}
+
+
+def main(rank, world, port, name, *args):
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "MASTER_PORT": port}
+    os.environ.update({key: str(value) for key, value in numbers.items()}, MASTER_ADDR="127.0.0.1")
+    if name == "example":
+        runpy.run_path(str(EXAMPLES / "all_reduce.py"), run_name="__main__")
+        return
+    torch.cuda.set_device(rank)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if name == "own_state" else "nccl")
+    globals()[name](rank, world, *args)
+    torch.cuda.synchronize()
+    dist.destroy_process_group()
+
+
+def part(rank, length=8):
+    return torch.arange(length, dtype=torch.float32, device="cuda") + 100 * rank
+
+
+def nccl(rank, world):
+    parts = torch.stack([part(each) for each in range(world)])
+    for op, expected in [("SUM", parts.sum(0)), ("AVG", parts.mean(0)), ("MAX", parts[-1])]:
+        dist.all_reduce(x := part(rank), getattr(dist.ReduceOp, op))
+        assert torch.equal(x, expected)
+    dist.broadcast(x := part(rank), 1)
+    assert torch.equal(x, parts[1])
+    dist.reduce(x := part(rank), 1)
+    assert torch.equal(x, parts.sum(0) if rank == 1 else parts[rank])
+    dist.all_gather_into_tensor(out := torch.empty_like(parts), part(rank), async_op=True).wait()
+    assert torch.equal(out, parts)
+    dist.reduce_scatter_tensor(out := parts.new_empty(8 // world), part(rank))
+    assert torch.equal(out, parts.sum(0).chunk(world)[rank])
+    dist.all_to_all_single(out := parts.new_empty(8), part(rank))
+    assert torch.equal(out, parts.chunk(world, 1)[rank].flatten())
+    dist.scatter(out, list(parts) if rank == 0 else None)
+    dist.gather(out, list(whole := torch.zeros_like(parts)) if rank == 1 else None, 1)
+    assert rank != 1 or torch.equal(whole, parts)
+    ring = [(dist.isend, part(rank), (rank + 1) % world), (dist.irecv, out, (rank - 1) % world)]
+    for work in dist.batch_isend_irecv([dist.P2POp(*each) for each in ring]):
+        work.wait()
+    assert torch.equal(out, parts[rank - 1])
+    dist.all_gather_object(names := [None] * world, "x" * rank)
+    assert names == ["x" * each for each in range(world)]
+    pair = dist.new_group([0, world - 1])
+    if rank in (0, world - 1):
+        both = functional.all_gather_tensor(part(rank), 0, pair)
+        assert torch.equal(both, parts[[0, -1]].flatten())
+    x = part(rank)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(x)
+    graph.replay()
+    graph.replay()
+    assert torch.equal(x, world * parts.sum(0))
+    dist.barrier()
+
+
+def data_parallel(rank, world):
+    torch.manual_seed(rank)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1).cuda(), [rank])
+    for step in 1, 2, 3:
+        model(part(rank)).sum().backward()
+        assert torch.equal(model.module.weight.grad[0], step * part((world - 1) / 2))
+
+
+def own_state(rank, world, folder):
+    own["rank"], os.environ["MINE"] = rank, str(rank)
+    torch.manual_seed(rank)
+    Path(folder, str(rank)).touch()
+    while len(os.listdir(folder)) < world:
+        time.sleep(0.001)
+    dist.all_reduce(total := torch.ones(1))
+    drawn = torch.rand(4), torch.rand(4, device="cuda")
+    assert (own["rank"], os.environ["MINE"], total.item()) == (rank, str(rank), world)
+    torch.manual_seed(rank)
+    assert all(map(torch.equal, drawn, (torch.rand(4), torch.rand(4, device="cuda"))))
+
+
+def unawaited(rank, world):
+    dist.all_reduce(x := part(rank), async_op=True)
+    x.sum().item()
+
+
+def absent(rank, world):
+    if rank != 1:
+        dist.all_reduce(part(rank))
+
+
+def mismatched(rank, world):
+    dist.all_reduce(part(rank, 8 + rank // 2))
+
+
+def absent_from_barrier(rank, world):
+    _, handle = symmetric(rank)
+    if rank != 1:
+        handle.barrier()
+
+
+def symmetric(rank):
+    x = symm_mem.empty(128, device="cuda")
+    handle = symm_mem.rendezvous(x, dist.group.WORLD)
+    return x.copy_(part(rank, 128)), handle
+
+
+def peer_read(rank, world, between):
+    x, handle = symmetric(rank)
+    match between:
+        case "barrier":
+            handle.barrier()
+        case "signal":
+            handle.put_signal((rank - 1) % world)
+            handle.wait_signal((rank + 1) % world)
+        case "nccl":
+            dist.barrier()
+        case "synchronize":
+            torch.cuda.synchronize()
+        case "broadcast":
+            dist.broadcast(part(0), 0)
+    handle.get_buffer((rank + 1) % world, x.shape, x.dtype).clone()
+
+
+def torchs_own_op(rank, world):
+    total = torch.ops.symm_mem.one_shot_all_reduce(symmetric(rank)[0], "sum", "0")
+    assert torch.equal(total, world * part((world - 1) / 2, 128))
+
+
+@triton.jit
+def meet(pads, rank, WORLD: tl.constexpr):
+    tl.debug_barrier()
+    pads = pads.to(tl.pointer_type(tl.int64))
+    for peer in tl.static_range(WORLD):
+        word = tl.load(pads + peer).to(tl.pointer_type(tl.int32)) + rank
+        while tl.atomic_cas(word, 0, 1, sem="release", scope="sys") != 0:
+            pass
+    for peer in tl.static_range(WORLD):
+        word = tl.load(pads + rank).to(tl.pointer_type(tl.int32)) + peer
+        while tl.atomic_cas(word, 1, 0, sem="acquire", scope="sys") != 1:
+            pass
+    tl.debug_barrier()
+
+
+@triton.jit(do_not_specialize=["rank"])
+def one_shot(buffers, pads, out, rank, WORLD: tl.constexpr, BARRIER: tl.constexpr):
+    if BARRIER:
+        meet(pads, rank, WORLD)
+    total = tl.zeros((128,), tl.float32)
+    for peer in tl.static_range(WORLD):
+        buffer = tl.load(buffers.to(tl.pointer_type(tl.int64)) + peer)
+        total += tl.load(buffer.to(tl.pointer_type(tl.float32)) + tl.arange(0, 128))
+    tl.store(out + tl.arange(0, 128), total)
+
+
+def triton_all_reduce(rank, world, barrier):
+    x, handle = symmetric(rank)
+    tables = handle.buffer_ptrs_dev, handle.signal_pad_ptrs_dev
+    one_shot[(1,)](*tables, out := torch.empty_like(x), rank, world, barrier)
+    assert not barrier or torch.equal(out, world * part((world - 1) / 2, 128))
+
+
+def our_collectives(rank, world):
+    torch.manual_seed(0)
+    sequence = distributed_worker.each_collective(world, torch.bfloat16, 256, "cuda")
+    multimem = distributed_worker.calls.all_reduce
+    sequence.append(multimem(world, torch.bfloat16, 256, 2, "cuda", algorithm="multimem"))
+    for call in sequence:
+        distributed_worker.start(call)
+    for call in sequence:
+        call.check(rank)
