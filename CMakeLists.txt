@@ -36,8 +36,6 @@ endif()
 
 file(GLOB shim_sources CONFIGURE_DEPENDS src/bindings/tvm/*.cc)
 tirx_sync_add_library(tirx_sync_shim ${shim_sources})
-target_include_directories(tirx_sync_shim SYSTEM PRIVATE "${TVM_DIR}/include")
-target_link_libraries(tirx_sync_shim PRIVATE "${TVM_DIR}/lib/libtvm_runtime.so")
 
 if(TIRX_SYNC_BUILD_PEERS)
   add_subdirectory(benchmarks/peers)

@@ -1,4 +1,4 @@
-# Finds tvm-ffi and TVM's runtime among the Python packages of the build environment.
+# Finds tvm-ffi among the Python packages of the build environment.
 find_package(Python COMPONENTS Interpreter REQUIRED)
 
 function(tirx_sync_find_python_package variable package)
@@ -16,6 +16,5 @@ function(tirx_sync_find_python_package variable package)
 endfunction()
 
 tirx_sync_find_python_package(TVM_FFI_DIR tvm_ffi)
-tirx_sync_find_python_package(TVM_DIR tvm)
 
 find_package(tvm_ffi CONFIG REQUIRED PATHS "${TVM_FFI_DIR}/share/cmake/tvm_ffi" NO_DEFAULT_PATH)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,6 +29,11 @@ def autoload() -> None:
         warnings.warn(str(error), stacklevel=2)
 
 
+def is_supported(tvm: ModuleType) -> bool:
+    """Another package, such as tilelang, may bring a module named ``tvm`` of its own."""
+    return getattr(tvm, "__version__", "").split(".")[:2] == _SUPPORTED_TVM.split(".")
+
+
 def load() -> None:
     """Add the intrinsics to ``T.ptx`` and their passes to the ``"tirx"`` pipeline.
 
@@ -41,7 +47,7 @@ def load() -> None:
     """
     import tvm
 
-    if tvm.__version__.split(".")[:2] != _SUPPORTED_TVM.split("."):
+    if not is_supported(tvm):
         raise ImportError(
             f"tirx-sync is not loaded: it needs apache-tvm {_SUPPORTED_TVM}, and this is "
             f"{tvm.__version__}. Run: pip install 'apache-tvm=={_SUPPORTED_TVM}.*'"

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 from .. import diagnostics
+from .._plugin import is_supported
 from ..diagnostics import SyncError
 from ..sink import Journal, Sink
 from .settings import Settings
@@ -29,10 +30,17 @@ if TYPE_CHECKING:
     from ..sim.emulation.device import Runtime
 
 # The modules that get a simulated GPU. `sim.emulation.process` says how.
-_CLIENTS = ("cuda.bindings.driver", "cuda.bindings.runtime", "torch", "triton", "tvm")
+_CLIENTS = (
+    "cuda.bindings.driver",
+    "cuda.bindings.runtime",
+    "cutlass.base_dsl.dsl",
+    "torch",
+    "triton",
+    "tvm",
+)
 # The emulation imports these, so it cannot be loaded while one of them is half imported.
-_FOUNDATIONS = ("torch", "tvm_ffi", "tirx_sync.sim")
-_LIBRARIES = ("runpy", "threading", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi")
+_FOUNDATIONS = ("cuda.bindings.runtime", "torch", "tvm_ffi", "tirx_sync.sim")
+_LIBRARIES = ("cutlass", "runpy", "threading", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi")
 
 current: Member | None = None
 
@@ -134,7 +142,10 @@ class Member:
     def _on_import(self, module: ModuleType) -> None:
         name = module.__name__
         self._imported.add(name)
-        if name == "tvm" or (name in _CLIENTS and not self.settings.tvm_only):
+        if name == "tvm" and not is_supported(module):
+            where = os.path.dirname(module.__file__ or "")
+            self.sink.note(f"the TVM in {where} is not the supported one, and gets no GPU")
+        elif name == "tvm" or (name in _CLIENTS and not self.settings.tvm_only):
             self._waiting.append(name)
         if any(base in sys.modules and base not in self._imported for base in _FOUNDATIONS):
             return

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 
 from .. import rules
+from .._run import cuda_program
 from .._run.leader import Leader, new_journal
 from .._run.settings import Settings
 from ..arch import Arch
@@ -24,8 +25,8 @@ _MOST_GPUS = 64
 def add_parser(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "run",
-        help="run a torch, Triton or TVM program on simulated GPUs",
-        usage="%(prog)s [OPTIONS] (PROGRAM.py | -m MODULE) [ARGS ...]",
+        help="run a torch, Triton, TVM, CuTe DSL or CUDA C++ program on simulated GPUs",
+        usage="%(prog)s [OPTIONS] (PROGRAM.py | PROGRAM.cu | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
     add_arch(parser)
@@ -58,6 +59,7 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
         help="autotune over N configurations, which the seed picks; default: all",
     )
     add("--show-generated", action="store_true", help="list the idioms in Triton's own code")
+    add("--nvcc-flags", default="", metavar="FLAGS", help="for a .cu file: --nvcc-flags='-O2 b.cu'")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("program", nargs=argparse.REMAINDER, help="the file, and its arguments")
     parser.set_defaults(run=run)
@@ -100,11 +102,15 @@ def _command(args: argparse.Namespace) -> list[str]:
     argv = (args.module or []) + args.program
     argv = argv[1:] if argv[:1] == ["--"] else argv
     if not argv:
-        args.error("give a PROGRAM.py, or -m MODULE")
+        args.error("give a PROGRAM.py, a PROGRAM.cu, or -m MODULE")
+    is_cuda = args.module is None and argv[0].lower().endswith(".cu")
+    if args.nvcc_flags and not is_cuda:
+        args.error("--nvcc-flags is for a PROGRAM.cu")
     if args.module is None:
         if not os.path.exists(argv[0]):
             args.error(f"no such file: {argv[0]}")
-        return [sys.executable, "--", *argv]
+        launcher = [cuda_program.__file__, args.nvcc_flags] if is_cuda else []
+        return [sys.executable, "--", *launcher, *argv]
     top = argv[0].partition(".")[0] or "?"
     if not (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)):
         args.error(f"no module named {argv[0]}")

@@ -286,7 +286,7 @@ def encode_for_driver(
         _require(0 <= number < count, f"there is no {what} mode {number}")
     swizzle = _SWIZZLES[swizzle_mode]
     if swizzle is None:
-        raise _error(f"swizzle mode {swizzle_mode} is not modelled")
+        raise invalid(f"swizzle mode {swizzle_mode} is not modelled")
     return TensorMap(
         None,
         box[::-1],
@@ -324,7 +324,7 @@ def encode_for_tvm(out: Any, dtype: object, rank: int, tensor: Any, *numbers: in
             dtype = _forced_type(str(dtype), _driver_type(forced))
         encoded = encode_for_driver(dtype, tensor.value, shape, strides, box, steps, modes)
     except SyncError as error:
-        raise _tvm_error()(*error.findings) from None
+        raise tvm_error()(*error.findings) from None
     ctypes.memmove(out, encoded, len(encoded))
 
 
@@ -338,9 +338,8 @@ def _forced_type(stored: str, forced: str) -> str:
             f"a forced type must be tfloat32 or a packed one, not {forced}",
         )
         _require(
-            stored.startswith(("float4", "float6", "int4", "uint4"))
-            or _ELEMENTS[_element_name(stored)][1] <= 8,
-            f"only types of at most 8 bits can be forced to {forced}, not {stored}",
+            stored in ("int8", "uint8", "float4_e2m1fn"),
+            f"only int8, uint8 and float4_e2m1fn can be forced to {forced}, not {stored}",
         )
     return forced
 
@@ -351,7 +350,7 @@ def _driver_type(number: int) -> str:
 
 
 @functools.cache
-def _tvm_error() -> type[SyncError]:
+def tvm_error() -> type[SyncError]:
     """A ``SyncError`` that is also what TVM raises for a tensor map that it refuses."""
     from tvm.error import InternalError
 
@@ -372,7 +371,7 @@ def _integers(what: str, values: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, values))
     except TypeError:
-        raise _error(f"{what} must be a sequence of integers, not {values!r}") from None
+        raise invalid(f"{what} must be a sequence of integers, not {values!r}") from None
 
 
 def _innermost_first(values: Sequence[int], count: int) -> list[int]:
@@ -409,8 +408,8 @@ def _require_each(
 
 def _require(holds: bool, rule: str) -> None:
     if not holds:
-        raise _error(rule)
+        raise invalid(rule)
 
 
-def _error(rule: str) -> SyncError:
+def invalid(rule: str) -> SyncError:
     return SyncError(rules.finding("tensor-map", f"invalid tensor map: {rule}"))

@@ -74,6 +74,21 @@ def find_nvdisasm() -> Path:
     raise RuntimeError("nvdisasm was not found; install it with: pip install nvidia-cuda-nvdisasm")
 
 
+def find_nvcc() -> Path:
+    """The first nvcc of CUDA 13: on the path, in a toolkit, or from NVIDIA's wheel."""
+    for folder in (None, *(str(root / "bin") for root in (*_system_roots(), *wheel_roots()))):
+        if found := shutil.which("nvcc", path=folder):
+            if (
+                "release 13."
+                in subprocess.run([found, "-V"], capture_output=True, text=True).stdout
+            ):
+                return Path(found)
+    raise RuntimeError(
+        "no nvcc of CUDA 13 was found; install g++, and then nvcc with: "
+        "pip install 'cuda-toolkit[nvcc]==13.*'"
+    )
+
+
 def _wheel_nvrtc() -> Path | None:
     libraries = (root / "lib" / "libnvrtc.so.13" for root in wheel_roots())
     return next(filter(Path.is_file, libraries), None)

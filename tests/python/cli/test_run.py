@@ -232,3 +232,10 @@ def test_a_faulty_command_exits_with_2(args, text, capsys):
     with pytest.raises(SystemExit) as raised:
         main(["run", *args])
     assert raised.value.code == 2 and text in capsys.readouterr().err
+
+
+def test_another_packages_own_tvm_is_left_alone(tmp_path):
+    (tmp_path / "tvm.py").write_text("__version__ = '0.22.dev0'\n")
+    (tmp_path / "program.py").write_text("import tvm; print(tvm.__version__)\n")
+    result = tirx_sync_run("program.py", cwd=tmp_path)
+    assert result.stdout == "0.22.dev0\n" and "is not the supported one" in result.stderr

@@ -274,7 +274,7 @@ def test_a_map_that_the_driver_would_reject_is_rejected(options, message):
         ("float4_e2m1fn", (0, 0, 0, 0, 13), None),
         ("float16", (1, 0, 3, 1), None),
         ("float16", (0, 0, 0, 0, 11), "only float32 can be forced to tfloat32, not float16"),
-        ("float16", (0, 0, 0, 0, 13), "at most 8 bits can be forced to b4x16, not float16"),
+        ("float16", (0, 0, 0, 0, 13), "float4_e2m1fn can be forced to b4x16, not float16"),
         ("float16", (0, 0, 0, 0, 7), "tfloat32 or a packed one, not float32"),
         ("float16", (0, 0, 0, 0, -2), "no data type -2"),
         ("float16", (3, 0, 0, 0), "no interleave mode 3"),

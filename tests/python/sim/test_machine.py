@@ -13,7 +13,6 @@ import tirx_sync
 from support.snippet import SEEDS, only, source
 from support.stock_kernels import calling, reverse
 from tirx_sync import SyncError, sim
-from tirx_sync.toolchain import gpu
 
 COOPERATIVE = ["blockIdx.x", "threadIdx.x", "tirx.use_cooperative_launch"]
 
@@ -138,12 +137,9 @@ def test_kernels_run_in_order_around_a_workspace():
             for thread in T.thread_binding(32, "threadIdx.x"):
                 A[block * 32 + thread] = staged[4095 - block * 32 - thread]
 
-    if gpu.visible():
-        pytest.skip("TVM takes a workspace from the real GPU")
     a = np.arange(4096, dtype="int32")
     sim.run(two_steps, a)
     np.testing.assert_array_equal(a, np.arange(4096)[::-1])
-    assert not tvm.cuda(0).exist
 
 
 def test_a_required_block_size_launches_whole_clusters():

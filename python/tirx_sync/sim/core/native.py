@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import threading
@@ -13,6 +14,8 @@ import tvm_ffi
 
 from ...diagnostics import SyncError
 from ..findings.wording import Fact
+
+_ENTRY_WORDS = 14  # See src/bindings/ffi/entry_points.cc.
 
 
 def _load(name: str) -> Any:
@@ -31,7 +34,6 @@ def core() -> Any:
 
 @functools.cache
 def shim() -> Any:
-    importlib.import_module("tvm")  # It loads the runtime library that the shim links to.
     return _load("tirx_sync_shim")
 
 
@@ -52,6 +54,13 @@ class _Carried(Exception):
     def __new__(cls, *args: Any) -> Any:
         # tvm-ffi builds the exception anew on the far side, and so gets the original.
         return vars(cls.held).pop("error", None) or super().__new__(cls, *args)
+
+
+def entry_point(handler: Callable[[Any], int]) -> int:
+    """The address of a new C function. ``handler`` gets its arguments, as an array of words."""
+    is_running = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value
+    read = (ctypes.c_uint64 * _ENTRY_WORDS).from_address
+    return core().new_entry_point(callback(lambda words: handler(read(words))), is_running)
 
 
 def callback(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ import struct
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,6 +70,16 @@ class Parameter:
         return bytes(value)
 
 
+class KernelNeeds(NamedTuple):
+    """Bytes of memory, then the limits and the cluster that its directives give, or zeros."""
+
+    static_shared: int = 0
+    local: int = 0
+    threads: int = 0
+    registers: int = 0
+    cluster: tuple[int, ...] = (0, 0, 0)
+
+
 class Program:
     """Fixes are worded in ``language``, which the text itself tells if it is not given."""
 
@@ -77,12 +88,23 @@ class Program:
         self.language = language or language_of(text)
         self.handle = unwrap(core().parse_program(text))
         weakref.finalize(self, core().free_program, self.handle)
-        chip = Arch(core().target_sm(self.handle)).chip
-        core().set_gpu_model(self.handle, {key: getattr(chip, key) for key in _GPU_MODEL})
+        self.run_on(Arch(core().target_sm(self.handle)))
         self._declarations = {str(a): str(b) for a, b in core().kernel_names(self.handle)}
         self._parameters: dict[str, list[Parameter]] = {}
         self.kernels = list(self._declarations)
         self.notes: dict[str, str] = {}  # What a run of each kernel cannot check.
+
+    def run_on(self, arch: Arch) -> None:
+        """Launch within the limits of this GPU, and not of the PTX's own target."""
+        core().set_gpu_model(self.handle, {key: getattr(arch.chip, key) for key in _GPU_MODEL})
+
+    def short_name(self, kernel: str) -> str:
+        short = _without("<>", _without("()", self._declarations[kernel]))
+        return re.split(r"[\s:]", short.strip())[-1]
+
+    def needs(self, kernel: str) -> KernelNeeds:
+        *sizes, cluster = unwrap(core().kernel_needs(self.handle, kernel))
+        return KernelNeeds(*sizes)._replace(cluster=tuple(cluster))
 
     def choose(self, kernel: str | None) -> str:
         """The symbol of the kernel to launch, given that or enough of its name in C++."""
@@ -105,13 +127,18 @@ class Program:
     def parameters(self, kernel: str) -> list[Parameter]:
         """Decodes the kernel, and so raises for whatever in it is not modelled."""
         if kernel not in self._parameters:
-            short = _without("<>", _without("()", self._declarations[kernel]))
-            short = re.split(r"[\s:]", short.strip())[-1]
+            short = self.short_name(kernel)
             self._parameters[kernel] = [
                 Parameter(str(kind), size, str(name).replace(kernel, short, 1))
                 for name, kind, size in unwrap(core().kernel_parameters(self.handle, kernel))
             ]
         return self._parameters[kernel]
+
+
+def occupancy(arch: Arch, threads: int, registers: int, shared: int) -> int:
+    """How many blocks an SM holds. ``shared`` includes the bytes that the driver reserves."""
+    empty = load(f".version 8.0 .target {arch} .address_size 64")
+    return core().occupancy(empty.handle, threads, registers, shared)
 
 
 def _without(brackets: str, text: str) -> str:

@@ -184,6 +184,23 @@ class System:
         return unwrap(core().map_buffer(self.handle, name, gpu, host, nbytes, read_only, poisoned))
 
     @_locked
+    def attach_unified(self, name: str, gpu: int, address: int, host: int, nbytes: int) -> None:
+        """As ``attach``, at the ``address`` by which the program reaches the memory at ``host``."""
+        unwrap(core().map_unified(self.handle, name, gpu, address, host, nbytes))
+
+    @_locked
+    def find_buffer(self, address: int) -> tuple[int, ...] | None:
+        """The address, size and GPU of the buffer, live or freed, that holds ``address``."""
+        found = core().find_buffer(self.handle, address) if address < 2**63 else None
+        return found and tuple(found)
+
+    @_locked
+    def find_variable(self, program: Program, name: str, gpu: int) -> tuple[int, int] | None:
+        """The address and size of one of a module's global or constant variables."""
+        found = unwrap(core().find_variable(self.handle, program.handle, name, gpu))
+        return found and (found[0], found[1])
+
+    @_locked
     def map_multicast(self, name: str, nbytes: int, replicas: Sequence[int]) -> int:
         return unwrap(core().map_multicast(self.handle, name, nbytes, list(replicas)))
 

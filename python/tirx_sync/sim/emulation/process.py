@@ -35,10 +35,10 @@ def install(settings: Settings, sink: Sink) -> Runtime:
 def serve(client: str, settings: Settings, sink: Sink) -> None:
     """Give the installed device to a module that has been imported. It cannot be undone."""
     match client:
-        case "cuda.bindings.driver":
-            _front_end("cuda.bindings").install(installed)
-        case "cuda.bindings.runtime":
-            _front_end("cuda.bindings").refuse_runtime(sys.modules[client])
+        case "cuda.bindings.driver" | "cuda.bindings.runtime":
+            _front_end("cuda.bindings").install(installed, sys.modules[client])
+        case "cutlass.base_dsl.dsl":
+            _front_end("cute").install(installed, sys.modules[client])
         case "torch":
             _front_end("torch").install(installed)
             if sys.modules[client].distributed.is_available():

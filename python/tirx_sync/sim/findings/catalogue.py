@@ -72,8 +72,8 @@ CONFLICTS = {
         "they are on different streams, and neither stream waits for the other",
         "Make the later one's stream wait for the other stream, or for an event recorded there."),
     "data-race/no-host-wait": Words(
-        "the CPU has not waited for the non_blocking copy",
-        "Synchronize the copy's stream, or an event recorded after the copy, first."),
+        "the CPU has not waited for that kernel or non_blocking copy",
+        "Synchronize its stream, or an event recorded after it, first."),
     "data-race/reused-memory": Words(
         "the caching allocator reuses freed memory without waiting for other streams",
         "Call record_stream on a tensor that another stream uses, or make the streams wait for "

@@ -6,7 +6,7 @@ import contextvars
 import ctypes
 import functools
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,18 +16,11 @@ import tvm_ffi
 from ... import rules
 from ...diagnostics import report
 from ...toolchain import nvidia
-from .. import tensor_map
 from ..core import program
 from ..core.arrays import Region
 from ..core.native import callback, shim
 from ..core.system import LaunchShape, System
 from . import source_notes
-
-# The functions of TVM's CUDA runtime that host code calls. It looks in its imports first.
-_RUNTIME: dict[str, Callable[..., Any]] = {
-    "__tvm_set_device": lambda _type, _index: None,
-    tensor_map.TVM_ENCODER: tensor_map.encode_for_tvm,
-}
 
 _COOPERATIVE = "tirx.use_cooperative_launch"
 _DEPENDENT = "tirx.use_programtic_dependent_launch"
@@ -136,10 +129,15 @@ def _launch(
 
 
 def simulate(
-    serialized: bytes, arch: str, launch: Launch, wrap: Callable[[Any], Any] = lambda call: call
+    serialized: bytes,
+    arch: str,
+    launch: Launch,
+    runtime: Mapping[str, Callable[..., Any]],
+    wrap: Callable[[Any], Any] = lambda call: call,
 ) -> tvm_ffi.Module:
     """A module like the saved one, whose kernels are compiled for ``arch`` and go to ``launch``.
 
+    Host code takes a function from ``runtime`` before it looks among TVM's own.
     ``wrap`` decorates the function that decodes and launches each kernel.
     """
     form, signatures, source = _deserialize(serialized)
@@ -154,6 +152,6 @@ def simulate(
         if name in signatures:
             code, signature = programs[name], signatures[name]
             return callback(wrap(functools.partial(_launch, code, str(name), signature, launch)))
-        return callback(_RUNTIME[name]) if name in _RUNTIME else None
+        return callback(runtime[name]) if name in runtime else None
 
     return shim().make_module(serialized, source, find)

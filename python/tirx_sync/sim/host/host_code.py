@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +14,18 @@ import tvm
 import tvm_ffi
 
 from ...compiler import cuda_source, options
+from .. import tensor_map
 from ..core.arrays import HostArray
 from ..core.native import shim
-from . import cuda_module, device_api
+from . import cuda_module, workspaces
 from .cuda_module import Stream, current_stream
 
 _compiling = threading.RLock()
+# A Machine leaves TVM's CUDA runtime to the real GPU, if there is one. Host code needs these of it.
+_RUNTIME: dict[str, Callable[..., Any]] = {
+    "__tvm_set_device": lambda _type, _index: None,
+    tensor_map.TVM_ENCODER: tensor_map.encode_for_tvm,
+}
 
 
 @dataclass(frozen=True)
@@ -70,11 +77,12 @@ def _compile(source: _Source, arch: str) -> Compiled:
     host.clear_imports()
     for module in imports:
         if module.kind == "cuda":
-            module = cuda_module.simulate(bytes(shim().serialize(module)), arch, _launch)
+            module = cuda_module.simulate(bytes(shim().serialize(module)), arch, _launch, _RUNTIME)
         host.import_module(module)
-    if "TVMBackendAllocWorkspace" in host.inspect_source():
-        device_api.serve_workspaces()
     entry = str(source.entry.attrs.get("global_symbol", "main"))
+    if "TVMBackendAllocWorkspace" in host.inspect_source():
+        with workspaces.simulated():
+            host.get_function(entry)
     names = [parameter.name for parameter in source.entry.params]
     dtypes = [str(getattr(parameter.ty, "dtype", "")) for parameter in source.entry.params]
     return Compiled(host, entry, names, dtypes)

@@ -1,1 +1,8 @@
-"""CUDA's own interfaces on a simulated GPU."""
+"""CUDA's runtime and driver interfaces on the simulated GPUs.
+
+``api/`` defines each function once. ``bindings`` gives them to ``cuda.bindings``, ``libraries`` to
+native code, and ``program`` builds and runs a CUDA C++ program on them.
+"""
+
+# Importing it installs `bindings`, which must not find this package's modules half imported.
+import cuda.bindings.runtime  # noqa: F401

@@ -1,214 +1,150 @@
-"""``cuda.bindings`` on a simulated GPU: queries, streams and tensor maps."""
+"""``cuda.bindings.driver`` and ``cuda.bindings.runtime`` on the simulated GPUs.
+
+Their functions take C's parameters less the results, and return a status and then the results.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver
 
-from ....diagnostics import SyncError
-from ... import tensor_map
 from ..device import Runtime
+from . import api  # noqa: F401  (importing it registers the functions)
+from .errors import CudaError, NotEmulated
+from .session import Session
+from .signatures import FUNCTIONS, Function
 
-_OK = driver.CUresult.CUDA_SUCCESS
-_INVALID_VALUE = driver.CUresult.CUDA_ERROR_INVALID_VALUE
-_INVALID_DEVICE = driver.CUresult.CUDA_ERROR_INVALID_DEVICE
-_VERSION = 13000
-
-
-class _Driver:
-    """Each method is a function of the driver API, and returns a status and then its results."""
-
-    def __init__(self, device: Runtime) -> None:
-        self._device = device
-        self._capture_mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
-
-    def cuInit(self, _flags: int) -> tuple[Any, ...]:
-        return (_OK,)
-
-    def cuDriverGetVersion(self) -> tuple[Any, ...]:
-        return _OK, _VERSION
-
-    def cuGetErrorName(self, error: Any) -> tuple[Any, ...]:
-        return _OK, driver.CUresult(error).name.encode()
-
-    cuGetErrorString = cuGetErrorName
-
-    def cuDeviceGetCount(self) -> tuple[Any, ...]:
-        return _OK, self._device.system.gpus
-
-    def cuDeviceGet(self, ordinal: int) -> tuple[Any, ...]:
-        return (
-            (_OK, driver.CUdevice(ordinal))
-            if 0 <= ordinal < self._device.system.gpus
-            else (_INVALID_DEVICE, None)
-        )
-
-    def cuDeviceGetName(self, length: int, _device: Any) -> tuple[Any, ...]:
-        return _OK, self._device.name.encode()[: length - 1].ljust(length, b"\0")
-
-    def cuDeviceGetUuid(self, _device: Any) -> tuple[Any, ...]:
-        return _OK, driver.CUuuid()
-
-    def cuDeviceTotalMem(self, _device: Any) -> tuple[Any, ...]:
-        return _OK, self._device.model.memory
-
-    def cuDeviceGetAttribute(self, attribute: Any, _device: Any) -> tuple[Any, ...]:
-        arch, model = self._device.arch, self._device.model
-        answers = {
-            "COMPUTE_CAPABILITY_MAJOR": arch.sm // 10,
-            "COMPUTE_CAPABILITY_MINOR": arch.sm % 10,
-            "MULTIPROCESSOR_COUNT": model.sm_count,
-            "WARP_SIZE": 32,
-            "MAX_THREADS_PER_BLOCK": model.threads_per_block,
-            "MAX_THREADS_PER_MULTIPROCESSOR": model.threads_per_sm,
-            "MAX_REGISTERS_PER_BLOCK": model.registers,
-            "MAX_REGISTERS_PER_MULTIPROCESSOR": model.registers,
-            "MAX_SHARED_MEMORY_PER_BLOCK": model.static_shared,
-            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": model.shared_per_block,
-            "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": model.shared_per_sm,
-            "L2_CACHE_SIZE": model.l2_cache,
-            "CLOCK_RATE": model.clock_khz,
-            "COOPERATIVE_LAUNCH": 1,
-            "CLUSTER_LAUNCH": int(arch.sm >= 90),
-            "TENSOR_MAP_ACCESS_SUPPORTED": int(arch.sm >= 90),
-            "MULTICAST_SUPPORTED": int(self._device.multicast),
-        }
-        name = driver.CUdevice_attribute(attribute).name
-        if (answer := answers.get(name.removeprefix("CU_DEVICE_ATTRIBUTE_"))) is None:
-            _refuse(name)
-        return _OK, answer
-
-    def cuDevicePrimaryCtxRetain(self, _device: Any) -> tuple[Any, ...]:
-        return _OK, driver.CUcontext(1)
-
-    def cuDevicePrimaryCtxRelease(self, _device: Any) -> tuple[Any, ...]:
-        return (_OK,)
-
-    def cuCtxGetCurrent(self) -> tuple[Any, ...]:
-        return _OK, driver.CUcontext(1)
-
-    def cuCtxSetCurrent(self, _context: Any) -> tuple[Any, ...]:
-        return (_OK,)
-
-    def cuCtxGetDevice(self) -> tuple[Any, ...]:
-        return self.cuDeviceGet(0)
-
-    def cuCtxSynchronize(self) -> tuple[Any, ...]:
-        self._device.synchronize()
-        return (_OK,)
-
-    def cuStreamSynchronize(self, stream: Any) -> tuple[Any, ...]:
-        self._device.stream(int(stream or 0)).synchronize()
-        return (_OK,)
-
-    def cuStreamGetCaptureInfo(self, stream: Any) -> tuple[Any, ...]:
-        graph = self._device.stream(int(stream or 0)).capture
-        status = driver.CUstreamCaptureStatus(int(graph is not None))
-        return _OK, status, driver.cuuint64_t(graph.id if graph else 0), None, [], [], 0
-
-    def cuStreamIsCapturing(self, stream: Any) -> tuple[Any, ...]:
-        return self.cuStreamGetCaptureInfo(stream)[:2]
-
-    def cuThreadExchangeStreamCaptureMode(self, mode: Any) -> tuple[Any, ...]:
-        previous, self._capture_mode = self._capture_mode, mode
-        name = driver.CUstreamCaptureMode(mode).name.removeprefix("CU_STREAM_CAPTURE_MODE_")
-        self._device.thread.capture_mode = name.lower()
-        return _OK, previous
-
-    def cuTensorMapEncodeTiled(
-        self,
-        tensorDataType: Any,
-        tensorRank: Any,
-        globalAddress: Any,
-        globalDim: Sequence[Any],
-        globalStrides: Sequence[Any] | None,
-        boxDim: Sequence[Any],
-        elementStrides: Sequence[Any],
-        interleave: Any,
-        swizzle: Any,
-        l2Promotion: Any,
-        oobFill: Any,
-    ) -> tuple[Any, ...]:
-        tensor = tensorDataType, tensorRank, globalAddress, globalDim, globalStrides, elementStrides
-        modes = interleave, swizzle, l2Promotion, oobFill
-        return self._encode(tensor, _first(int(tensorRank), boxDim), modes)
-
-    def cuTensorMapEncodeIm2col(
-        self,
-        tensorDataType: Any,
-        tensorRank: Any,
-        globalAddress: Any,
-        globalDim: Sequence[Any],
-        globalStrides: Sequence[Any] | None,
-        pixelBoxLowerCorner: Sequence[Any],
-        pixelBoxUpperCorner: Sequence[Any],
-        channelsPerPixel: Any,
-        pixelsPerColumn: Any,
-        elementStrides: Sequence[Any],
-        interleave: Any,
-        swizzle: Any,
-        l2Promotion: Any,
-        oobFill: Any,
-    ) -> tuple[Any, ...]:
-        tensor = tensorDataType, tensorRank, globalAddress, globalDim, globalStrides, elementStrides
-        modes = interleave, swizzle, l2Promotion, oobFill
-        spatial = int(tensorRank) - 2
-        corners = _first(spatial, pixelBoxLowerCorner), _first(spatial, pixelBoxUpperCorner)
-        return self._encode(tensor, [int(channelsPerPixel), int(pixelsPerColumn)], modes, corners)
-
-    def _encode(
-        self,
-        tensor: Sequence[Any],
-        box: Sequence[int],
-        modes: Sequence[Any],
-        corners: tuple[Sequence[int], Sequence[int]] | None = None,
-    ) -> tuple[Any, ...]:
-        dtype, rank, address, shape, strides, steps = tensor
-        try:
-            encoded = tensor_map.encode_for_driver(
-                int(dtype),
-                int(address),
-                _first(int(rank), shape),
-                _first(int(rank) - 1, strides),
-                box,
-                _first(int(rank), steps),
-                [int(mode) for mode in modes],
-                corners,
-            )
-        except SyncError as error:
-            if self._device.log is not None:  # The status does not say what is wrong.
-                name = "cuTensorMapEncodeIm2col" if corners else "cuTensorMapEncodeTiled"
-                self._device.log.note(f"{name}: {error.findings[0].message}")
-            return _INVALID_VALUE, None
-        result = driver.CUtensorMap()
-        ctypes.memmove(result.getPtr(), encoded, len(encoded))
-        return _OK, result
+_ARRAYS = {"u64[]": np.uint64, "u32[]": np.uint32, "i32[]": np.int32}
 
 
-def _first(count: int, values: Sequence[Any] | None) -> list[int]:
-    return [int(value) for value in (values or ())[:count]]
+def install(runtime: Runtime, module: ModuleType) -> None:
+    """Replace the functions of one of the two modules, for the rest of the process."""
+    session = Session.of(runtime)
+    for name, original in list(vars(module).items()):
+        if not name.startswith("cu") or isinstance(original, type) or not callable(original):
+            continue
+        if name not in FUNCTIONS:
+            setattr(module, name, functools.partial(_refuse, f"{module.__name__}.{name}"))
+            continue
+        call = functools.partial(_call, session, module, FUNCTIONS[name])
+        if name in _IRREGULAR:
+            call = functools.partial(_IRREGULAR[name], call, module)
+        setattr(module, name, _with_signature_of(original, call))
 
 
-def _refuse(name: str, *_args: Any, **_kwargs: Any) -> None:
-    raise NotImplementedError(f"{name} is not emulated by `tirx-sync run`")
+def _refuse(name: str, *_args: Any, **_keywords: Any) -> None:
+    raise NotEmulated(name)
 
 
-def _replace_functions(module: ModuleType, prefix: str, emulated: object) -> None:
-    for name, value in list(vars(module).items()):
-        if name.startswith(prefix) and callable(value) and not isinstance(value, type):
-            refusal: Callable[..., None] = functools.partial(_refuse, f"{module.__name__}.{name}")
-            setattr(module, name, getattr(emulated, name, refusal))
+def _with_signature_of(original: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+    signature = functools.cache(lambda: inspect.signature(original))
+
+    @functools.wraps(original)
+    def bind(*args: Any, **keywords: Any) -> Any:
+        bound = signature().bind(*args, **keywords)
+        bound.apply_defaults()
+        return call(*bound.args)
+
+    return bind
 
 
-def install(device: Runtime) -> None:
-    """Make ``device`` the driver's only GPU, for the rest of the process."""
-    _replace_functions(driver, "cu", _Driver(device))
+def _call(session: Session, module: ModuleType, function: Function, *args: Any) -> tuple[Any, ...]:
+    given = iter(args)
+    held: list[Any] = []  # It keeps alive what the arguments point to.
+    arguments: dict[str, Any] = {}
+    structs = {}
+    for parameter in function.parameters:
+        if parameter.out and parameter.name:
+            structs[parameter.name] = getattr(module, parameter.type)()
+            arguments[parameter.name] = structs[parameter.name].getPtr()
+        elif parameter.type == "int[3]":
+            arguments[parameter.name] = [int(next(given)) for _ in "xyz"]
+        elif not parameter.out:
+            value = next(given)
+            if parameter.name in function.takes:
+                arguments[parameter.name] = _to_c(parameter.type, value, held)
+    statuses = driver.CUresult if function.is_driver else module.cudaError_t
+    outs = [parameter for parameter in function.parameters if parameter.out]
+    try:
+        result = session.call(function, arguments)
+    except CudaError as error:
+        session.explain(function, error)
+        return statuses(int(error.status)), *[None] * len(outs)
+    if function.returns:
+        return (statuses(result),) if function.returns == "status" else (statuses(0), result)
+    results = iter(result if isinstance(result, tuple) else [result])
+    return statuses(0), *(
+        structs[out.name] if out.name else _from_c(module, out.type, next(results)) for out in outs
+    )
 
 
-def refuse_runtime(runtime: ModuleType) -> None:
-    _replace_functions(runtime, "cuda", None)
+def _to_c(kind: str, value: Any, held: list[Any]) -> Any:
+    if kind == "str":
+        return value.decode() if isinstance(value, bytes) else value
+    if kind in _ARRAYS and value is not None:  # The room for five spares a check of the length.
+        value = np.array([*map(int, value), *[0] * 5], _ARRAYS[kind])
+    elif kind == "args" and isinstance(value, tuple):
+        values = [
+            each if type_ is None else type_(each.value if isinstance(each, type_) else each)
+            for each, type_ in zip(*value, strict=True)
+        ]
+        held.append(values)
+        pointers = [v.getPtr() if hasattr(v, "getPtr") else ctypes.addressof(v) for v in values]
+        value = np.array(pointers, np.uint64)
+    if value is None:
+        return 0
+    if isinstance(value, ctypes.c_void_p):
+        return value.value or 0
+    if hasattr(value, "__int__") and not isinstance(value, np.ndarray):
+        return int(value)
+    if hasattr(value, "getPtr"):
+        return value.getPtr()
+    # Text, such as PTX, needs the zero that a C string ends with.
+    array = np.frombuffer(value + b"\0" if isinstance(value, bytes) else value, np.uint8)
+    held.append(array)
+    return array.ctypes.data
+
+
+def _from_c(module: ModuleType, kind: str, value: Any) -> Any:
+    return (
+        [] if kind == "list" else getattr(module, kind)(value) if hasattr(module, kind) else value
+    )
+
+
+def _get_name(call: Any, module: ModuleType, length: int, device: Any) -> tuple[Any, ...]:
+    name = bytearray(length)
+    (status,) = call(name, length, device)
+    return status, None if status else bytes(name)
+
+
+def _list_kernels(call: Any, module: ModuleType, count: int, library: Any) -> tuple[Any, ...]:
+    handles = np.zeros(count, np.uint64)
+    (status,) = call(handles, count, library)
+    return status, None if status else [module.CUkernel(int(handle)) for handle in handles]
+
+
+def _exchange_mode(call: Any, module: ModuleType, mode: Any) -> tuple[Any, ...]:
+    held = np.array([int(mode)], np.int32)
+    return *call(held), type(mode)(int(held[0]))
+
+
+def _count_nodes(call: Any, module: ModuleType, graph: Any, wanted: int) -> tuple[Any, ...]:
+    status, count = call(graph, wanted)
+    return status, [], count
+
+
+# Those whose results are not one value for each pointer.
+_IRREGULAR: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "cuDeviceGetName": _get_name,
+    "cuLibraryEnumerateKernels": _list_kernels,
+    "cuThreadExchangeStreamCaptureMode": _exchange_mode,
+    "cudaThreadExchangeStreamCaptureMode": _exchange_mode,
+    "cudaGraphGetNodes": _count_nodes,
+}

@@ -81,6 +81,10 @@ class Graph:
     def capturing(self) -> bool:
         return self._origin.capture is self
 
+    @property
+    def node_count(self) -> int:
+        return sum(clock[stream] for stream, clock in self.streams.items())
+
     def restricts_this_thread(self) -> bool:
         own = self._thread is threading.current_thread()
         return self._mode == "global" or (self._mode == "thread_local" and own)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Compute = Callable[[], Sequence[Access] | None]
 """Moves the bytes of host work. It may return the exact accesses, if only it can know them."""
 
+_MILLISECONDS_PER_OP = 100.0  # So that benchmarks which run for a fixed time end soon.
 _MOST_BUFFERED = 1 << 14
 _MOST_FAILED_QUERIES = 100
 
@@ -42,6 +43,14 @@ class Event:
     def synchronize(self) -> None:
         self._refuse_in_capture()
         self.stream.runtime.host.wait(self.launches)
+
+    def milliseconds_to(self, end: Event) -> float:
+        if (log := self.stream.runtime.log) is not None:
+            log.note(
+                f"the simulator has no clock; events count {_MILLISECONDS_PER_OP:g} ms for each "
+                "launch, copy or torch op"
+            )
+        return _MILLISECONDS_PER_OP * max(end.position - self.position, 1)
 
     def query(self) -> bool:
         self._refuse_in_capture()

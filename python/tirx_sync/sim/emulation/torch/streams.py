@@ -13,9 +13,6 @@ from .. import device as simulated
 from . import backward, state
 from .state import require_gpu
 
-# What elapsed_time counts for each launch or op. It is long, so that a benchmark that repeats its
-# work to fill a given time stops soon.
-_MILLISECONDS_PER_OP = 100.0
 _CUDA = 1  # torch's DeviceType.
 _AnyStream: Any = torch.Stream
 
@@ -135,11 +132,7 @@ class Event:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
         if not (self._event.awaited and end_event._event.awaited):
             raise RuntimeError("Both events must be completed before calculating elapsed time.")
-        state.note(
-            f"the simulator has no clock; events count {_MILLISECONDS_PER_OP:g} ms for each launch "
-            "or torch op"
-        )
-        return _MILLISECONDS_PER_OP * max(end_event._event.position - self._event.position, 1)
+        return self._event.milliseconds_to(end_event._event)
 
 
 def for_any_device(stock: type, ours: Callable[..., Any]) -> type:

@@ -1,0 +1,138 @@
+"""CUTLASS's CuTe DSL examples, unedited, each with its own check against its reference.
+
+    pip install 'nvidia-cutlass-dsl[cu13]==4.9.1'
+    tirx-sync run --arch sm_90a benchmarks/cute_dsl.py cutlass/examples/python/CuTeDSL [PATTERN]
+    tirx-sync run --arch sm_100a benchmarks/cute_dsl.py cutlass/examples/python/CuTeDSL [PATTERN]
+
+It prints a line for each example, with the rules of its findings, and writes the examples' own
+output and the findings to standard error. cute_dsl.txt has the lines of the last run. Each example
+runs as ``__main__`` in a fork of this process, which spares it importing torch and CuTe DSL.
+"""
+
+import os
+import re
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+import cutlass.cute  # noqa: F401
+import torch
+
+from tirx_sync import diagnostics
+from tirx_sync.sim.emulation import process
+
+SMALL = "--mnkl 256,256,256,1"
+PAIRS = "--mma_tiler_mn 256,128 --cluster_shape_mn 2,1"
+HEADS = "--q_shape 1,256,1,128 --k_shape 1,256,1,128"
+GROUPS = "--num_groups 2 --problem_sizes_mnkl (128,256,128,1),(256,128,64,1)"
+
+
+def under(folder: str, examples: dict[str, str]) -> dict[str, str]:
+    return {f"{folder}/{name}.py": arguments for name, arguments in examples.items()}
+
+
+def plain(names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), "")
+
+
+HOPPER = under(
+    "cute/hopper/kernel",
+    {
+        "dense_gemm/dense_gemm": f"{SMALL} --cluster_shape_mn 2,1",
+        "dense_gemm/dense_gemm_persistent": SMALL,
+        "dense_gemm/dense_gemm_fp8_2xacc": SMALL,
+        "dense_gemm/dense_gemm_fp8_gelu_persistent": SMALL,
+        "grouped_gemm/grouped_gemm": GROUPS,
+        "attention/fmha": HEADS,
+        "cta_norm/cta_norm": "--M 16 --N 1024",
+    },
+)
+BLACKWELL = {
+    **under(
+        "experimental/primitives/tma",
+        plain(
+            "tma_1cta_mbarrier tma_load_store tma_load_to_ldmatrix tma_multicast tma_store "
+            "tma_pipeline_count2 tma_pipeline_pingpong tma_pipeline_single_warp "
+            "tma_pipeline_warpspec tma_swizzle_modes tma_tensormap_replace"
+        ),
+    ),
+    **under(
+        "experimental/primitives/tcgen05",
+        {
+            **plain(
+                "1cta_mma_basic 1cta_mma_a_from_tmem 1cta_mma_mn_major 1cta_mma_pipeline "
+                "2cta_mma_basic 2cta_mma_blockscale_m128 2cta_mma_tma_store slicek_m32n8k128 "
+                "cp_narrow_a_to_tmem_mma tmem_ld_st tmem_ld_to_stmatrix_transpose"
+            ),
+            "clusterMxN_2cta_mma": "--mnk 512,512,128",
+            "mcast_clusterMxN_1cta_mma": "--mnk 512,512,128",
+            "mcast_clusterMxN_2cta_mma": "--mnk 512,512,128",
+        },
+    ),
+    **under(
+        "cute/blackwell/kernel",
+        {
+            "dense_gemm/dense_gemm": f"{SMALL} --use_tma_store",
+            "dense_gemm/dense_gemm_software_pipeline": SMALL,
+            "dense_gemm/dense_gemm_persistent": f"{SMALL} {PAIRS} --use_2cta_instrs",
+            "dense_gemm/dense_gemm_persistent_dynamic": SMALL,
+            "dense_gemm/dense_gemm_persistent_prefetch": SMALL,
+            "dense_gemm/dense_gemm_alpha_beta_persistent": SMALL,
+            "blockscaled_gemm/dense_blockscaled_gemm_persistent": f"{SMALL} {PAIRS}",
+            "blockscaled_gemm/dense_blockscaled_gemm_persistent_amax": SMALL,
+            "blockscaled_grouped_gemm/grouped_blockscaled_gemm": "",
+            "blockwise_gemm/blockwise_gemm": SMALL,
+            "blockwise_gemm/contiguous_grouped_gemm": SMALL,
+            "blockwise_gemm/masked_grouped_gemm": SMALL,
+            "grouped_gemm/grouped_gemm": GROUPS,
+            "attention/fmha/fmha": HEADS,
+            "attention/fmha/fmha_bwd": "--s_q 256 --s_k 256 --h_q 1 --h_k 1",
+            "attention/mla/mla_decode_fp16": "",
+            "rmsnorm/rmsnorm": "--M 16 --N 4096",
+        },
+    ),
+}
+
+
+def check(path: Path, arguments: str) -> str:
+    """Run one example, and say how it ended and what was found."""
+    sys.argv, outcome = [str(path), *arguments.split()], "passes"
+    sys.path.insert(0, str(path.parent))
+    with diagnostics.sink.collect() as findings:
+        try:
+            try:
+                runpy.run_path(str(path), run_name="__main__")
+            except SystemExit as exit:
+                if exit.code:
+                    raise
+            torch.cuda.synchronize()
+        except BaseException:
+            traceback.print_exc()
+            outcome = "fails"
+    print(*findings, sep="\n")
+    if not process.installed.launches:
+        outcome = "fails"
+    found = sorted({f"{finding.severity}:{finding.rule}" for finding in findings})
+    return " ".join([outcome, *found])
+
+
+def main(root: str, pattern: str = "") -> None:
+    examples = HOPPER if torch.cuda.get_device_capability() == (9, 0) else BLACKWELL
+    for name, arguments in examples.items():
+        if not re.search(pattern, name):
+            continue
+        if (child := os.fork()) == 0:
+            table = os.dup(1)
+            os.dup2(2, 1)
+            print(f"=== {name} {arguments}", flush=True)
+            line = f"{name}: {check(Path(root, name), arguments)}\n"
+            sys.stdout.flush()
+            os.write(table, line.encode())
+            os._exit(0)
+        if status := os.waitpid(child, 0)[1]:
+            print(f"{name}: fails with wait status {status}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
