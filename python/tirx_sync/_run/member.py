@@ -41,6 +41,7 @@ _CLIENTS = (
 # The emulation imports these, so it cannot be loaded while one of them is half imported.
 _FOUNDATIONS = ("cuda.bindings.runtime", "torch", "tvm_ffi", "tirx_sync.sim")
 _LIBRARIES = ("cutlass", "runpy", "threading", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi")
+_putenv = os.putenv
 
 current: Member | None = None
 
@@ -88,6 +89,8 @@ class Member:
         os.register_at_fork(after_in_child=self._forked)
         os._exit = self._after_finishing(os._exit)
         wrapt.wrap_function_wrapper(subprocess.Popen, "__init__", self._start_child)
+        for name in "putenv", "unsetenv":
+            wrapt.wrap_function_wrapper(os, name, self._change_environment)
         sys.excepthook = functools.partial(self.describe, sys.excepthook)
 
     def watch_imports(self) -> None:
@@ -107,7 +110,7 @@ class Member:
     def become_tester(self) -> None:
         """Have the processes that start from now on report to this one's tests."""
         self.settings = dataclasses.replace(self.settings, tester=os.getpid())
-        self.sink.tester, self.sink.warns = os.getpid(), True
+        self.sink.tester, self.sink.warns = 0, True
         os.environ.update(self.settings.variables(os.environ))
 
     def finish(self) -> None:
@@ -172,6 +175,7 @@ class Member:
     def _forked(self) -> None:
         """The parent answers for the launches that it had queued."""
         self.sink.queued, self.sink.prints, self._inherits_queue = 0, False, True
+        self.sink.tester = self.settings.tester
         self.sink.collected = None  # The child never returns to the block that collects.
         self._outlast_termination(False)
 
@@ -207,6 +211,14 @@ class Member:
                 self._leave()
         finally:
             signal.raise_signal(number)
+
+    def _change_environment(self, change: Any, _module: object, args: Any, _kwargs: Any) -> None:
+        """Whatever the program does to ``os.environ``, its children inherit the run."""
+        name, *value = map(os.fsdecode, args)
+        if (kept := self.settings.variables({name: "".join(value)}).get(name)) is None:
+            change(*args)
+        else:
+            _putenv(name, kept)
 
     def _start_child(self, start: Any, _process: object, args: Any, kwargs: Any) -> None:
         """A child joins the run even with an environment of its own, and the leader awaits it."""

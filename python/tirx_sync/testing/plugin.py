@@ -10,7 +10,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -76,8 +76,8 @@ def pytest_configure(config: pytest.Config) -> None:
         member = _lead_run(config)
     elif not member.settings.tvm_only:
         raise pytest.UsageError("--tirx-sim and `tirx-sync run` each simulate the GPU; use one")
-    elif member.settings.arch != config.getoption("tirx_sim"):
-        raise pytest.UsageError(f"--tirx-sim: tvm.cuda(0) is a {member.settings.arch} already")
+    elif any(getattr(member.settings, name) != v for name, v in _chosen(config).items()):
+        raise pytest.UsageError("--tirx-sim: this process is simulated already, with other options")
     if member is not None:
         from .checked_tests import CheckedTests
 
@@ -86,23 +86,29 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("--tirx-gpu needs a GPU and found none; see `tirx-sync doctor`")
 
 
+def _chosen(config: pytest.Config) -> dict[str, Any]:
+    return {
+        "arch": config.getoption("tirx_sim"),
+        "seed": config.getoption("tirx_sim_seed"),
+        "tolerate": [] if config.getoption("tirx_sim_strict") else list(_TOLERATED),
+    }
+
+
 def _lead_run(config: pytest.Config) -> Member:
     from .._run import leader, member
     from .._run.settings import Settings
 
     try:
-        Arch.parse(arch := config.getoption("tirx_sim"))
+        Arch.parse(config.getoption("tirx_sim"))
     except ValueError as error:
         raise pytest.UsageError(f"--tirx-sim: {error}") from None
     stack = contextlib.ExitStack()
     atexit.register(stack.close)  # pytest.main() may be called again.
     settings = Settings(
-        arch,
-        stack.enter_context(leader.new_journal()),
+        journal=stack.enter_context(leader.new_journal()),
         leader=os.getpid(),
-        seed=config.getoption("tirx_sim_seed"),
-        tolerate=() if config.getoption("tirx_sim_strict") else _TOLERATED,
         tvm_only=True,
+        **_chosen(config),
     )
     config.stash[_LEADER] = leader.Leader(settings)
     return member.join(settings)

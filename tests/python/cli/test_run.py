@@ -178,6 +178,7 @@ if __name__ == "__main__":
         ("warnings.simplefilter('ignore'); leak()", 1, "no kernel was checked, 1 error"),
         ("leak(); os.execv('/bin/true', ['true'])", 1, "1 error"),
         ("subprocess.run(LEAKING, env={}, capture_output=True); leak()", 1, "1 error"),
+        ("os.environ.clear(); os.system(' '.join(LEAKING))", 1, "1 error"),
         ("subprocess.Popen(LEAKING)", 1, "1 error"),
         ("sink.launched(); os._exit(0)", 1, "1 error"),
         ("os.kill(os.getpid(), 9)", 137, "no kernel was checked"),

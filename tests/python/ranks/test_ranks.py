@@ -67,7 +67,7 @@ def test_the_result_of_an_asynchronous_collective_needs_a_wait():
     [
         ("absent", ["rank 1 never joins rank 0 and rank 2 in all_reduce(SUM)", "rank 1 has ended"]),
         ("mismatched", ["rank 0 calls all_reduce(SUM) on 8 float32", "rank 2 calls", "9 float32"]),
-        ("absent_from_barrier", ["symm_mem_barrier", "rank 1 has ended", "rank 2 waits"]),
+        ("absent_from_barrier", ["signal pad of x", "rank 1 has ended", "rank 2 waits"]),
     ],
 )
 def test_a_deadlock_names_the_ranks(name, texts):

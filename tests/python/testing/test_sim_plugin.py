@@ -82,6 +82,17 @@ def test_gpu_tests_run_unedited_and_only_forgiven_hazards_are_warnings(pytester)
     result.stdout.fnmatch_lines(["*error:*data-race*", "*SyncWarning*mbarrier-uninitialized*"])
 
 
+def test_an_error_outside_any_test_fails_the_session(pytester):
+    pytester.makepyfile(
+        "from tirx_sync import diagnostics, rules\n"
+        "diagnostics.report([rules.finding('tmem-leak', 'at import')], strict=False)\n"
+        "def test_it(): pass"
+    )
+    result = pytester.runpytest_subprocess("--tirx-sim=sm_100a", "-pxdist.plugin", "-n1")
+    result.assert_outcomes(passed=1)
+    assert result.ret == 1 and "at import [tmem-leak]" in result.stderr.str()
+
+
 def test_strict_mode_fails_on_a_hazard(pytester):
     pytester.makepyfile(WRITTEN_FOR_A_GPU)
     options = "--tirx-sim=sm_100a", "--tirx-sim-strict", "--tirx-sim-seed=7", "-ktest_hazard"

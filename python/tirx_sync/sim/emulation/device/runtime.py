@@ -9,14 +9,14 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .... import diagnostics
+from .... import diagnostics, rules
 from ....arch import Arch
 from ....diagnostics import Finding, SyncError
 from ....sink import Sink
 from ...core.system import MAX_MEMORY, Launches, LaunchShape, System, publish
 from ...report import Report
 from .host import Device, Host
-from .memory import Memory
+from .memory import Memory, user_location
 from .model import Model
 from .stream import Stream
 
@@ -177,6 +177,10 @@ class Runtime:
             for finding in error.findings:
                 if self.log is not None and finding.rule not in _REFUSED_BY_A_GPU:
                     self.log.add(finding, fatal=True)
+            raise
+        except NotImplementedError as error:
+            if self.log is not None:
+                self.log.add(rules.finding("unsupported", str(error), user_location()), fatal=True)
             raise
 
     def advance(self, until: Launches | None = None) -> bool:

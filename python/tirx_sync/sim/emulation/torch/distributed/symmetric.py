@@ -48,7 +48,7 @@ class SymmetricMemory:
         self.buffer_ptrs = [tensor.data_ptr() for tensor in self._data]
         self.signal_pad_ptrs = [tensor.data_ptr() for tensor in self._pads]
         self._tables = [
-            _filled(self.device.index, array.array("Q", addresses).tobytes())
+            _filled(self.device.index, array.array("Q", addresses).tobytes(), "pointers in {}")
             for addresses in (self.buffer_ptrs, self.signal_pad_ptrs)
         ]
         self.buffer_ptrs_dev, self.signal_pad_ptrs_dev = (row.data_ptr() for row in self._tables)
@@ -66,8 +66,8 @@ class SymmetricMemory:
             raise RuntimeError(f"SymmetricMemory does not support device type {device}")
         span = 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
         gpu = state.require_gpu(device)
-        data = _allocate(gpu, max(span, 1) * dtype.itemsize)
-        pad = _filled(gpu, bytes(SymmetricMemory.signal_pad_size))
+        data = _allocate(gpu, max(span, 1) * dtype.itemsize, "{}")
+        pad = _filled(gpu, bytes(SymmetricMemory.signal_pad_size), "signal pad of {}")
         tensor = _view(data, [len(data) // dtype.itemsize], dtype, 0, gpu).as_strided(size, stride)
         setattr(storage.storage_of(tensor), _MARK, _Block(data, pad, group_name))
         return tensor
@@ -180,14 +180,18 @@ def _meet(block: _Block, group: Group) -> SymmetricMemory:
     return SymmetricMemory(copies, group.rank(), offers[0][2] or 0)
 
 
-def _allocate(gpu: int, nbytes: int) -> Tensor:
+def _allocate(gpu: int, nbytes: int, name: str) -> Tensor:
+    """In ``name``, braces stand for what the program's line calls the tensor."""
     with mock.patch.object(state.call, "cached", False):
-        return torch.empty(nbytes, dtype=torch.uint8, device=state.device(gpu))
+        tensor = torch.empty(nbytes, dtype=torch.uint8, device=state.device(gpu))
+    block, variable = storage.allocation_of(tensor).block, storage.name_here()  # type: ignore[union-attr]
+    block.name = lambda: f"GPU {gpu}'s {name.format(variable())}"  # type: ignore[union-attr]
+    return tensor
 
 
-def _filled(gpu: int, data: bytes) -> Tensor:
+def _filled(gpu: int, data: bytes, name: str) -> Tensor:
     """Memory that has always held ``data``. A copy would order the rank's work, and hide races."""
-    tensor = _allocate(gpu, len(data))
+    tensor = _allocate(gpu, len(data), name)
     ctypes.memmove(storage.host_pointer(storage.storage_of(tensor)), data, len(data))
     state.runtime.memory.mark_written([storage.access_of(tensor, write=True)])
     return tensor
