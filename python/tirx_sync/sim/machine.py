@@ -184,7 +184,7 @@ class Machine:
         or of GPU 0. One with TVM's attribute for a programmatic dependent launch gets one.
         """
         stream = self._choose_stream(gpu, stream)
-        from .host import cuda_module, host_code  # They import TVM, which launch_ptx does without.
+        from .host import host_code  # It imports TVM, which launch_ptx does without.
 
         compiled = host_code.compile_for(func, self._arch)
         if len(args) != len(compiled.names):
@@ -208,8 +208,7 @@ class Machine:
 
         with self._system.lock:
             values = list(map(on_device, args, compiled.names, compiled.dtypes))
-            target = cuda_module.Stream(self._system, stream.gpu, stream._number, names)
-            compiled.call(target, values)
+            compiled.call(stream, names, values)
 
     def launch_ptx(
         self,
@@ -246,7 +245,7 @@ class Machine:
                 self._pack(value, parameter, f"argument {index}", stream.gpu, names)
                 for index, (value, parameter) in enumerate(zip(args, parameters, strict=True))
             ]
-            self._system.enqueue(loaded, kernel, stream.gpu, shape, packed, stream._number, names)
+            stream._enqueue(loaded, kernel, shape, packed, names)
 
     def synchronize(self) -> Report:
         """Run everything that is queued. Arrays change in place, and only while something runs."""

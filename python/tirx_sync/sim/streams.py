@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .core.arrays import Region
+from .core.program import Program
+from .core.system import LaunchShape, System
 from .report import Report
 
 if TYPE_CHECKING:
@@ -48,7 +52,7 @@ class Stream:
 
     def record(self) -> Event:
         """An event that follows the stream's launches and waits so far."""
-        return Event(self._machine, self._machine._system.record(self._number))
+        return Event(self._machine, self._system.record(self._number))
 
     def wait(self, event: Event) -> None:
         """Make the stream's later launches follow ``event``, which may be of another GPU."""
@@ -56,7 +60,7 @@ class Stream:
             raise TypeError(f"event must come from Stream.record, got {type(event).__name__}")
         if event._machine is not self._machine:
             raise ValueError("the event is of another Machine")
-        self._machine._system.wait(self._number, event._launches)
+        self._system.wait(self._number, event._launches)
 
     def synchronize(self) -> Report:
         """Run until the stream's launches have ended, and report on all that ran meanwhile.
@@ -65,3 +69,17 @@ class Stream:
         later launches still race with theirs.
         """
         return self.record().synchronize()
+
+    @property
+    def _system(self) -> System:
+        return self._machine._system
+
+    def _enqueue(
+        self,
+        code: Program,
+        kernel: str,
+        shape: LaunchShape,
+        args: Sequence[bytes],
+        names: Sequence[Region],
+    ) -> None:
+        self._system.enqueue(code, kernel, self.gpu, shape, args, self._number, names)

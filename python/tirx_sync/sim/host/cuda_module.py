@@ -19,7 +19,8 @@ from ...toolchain import nvidia
 from ..core import program
 from ..core.arrays import Region
 from ..core.native import callback, shim
-from ..core.system import LaunchShape, System
+from ..core.system import LaunchShape
+from ..streams import Stream
 from . import source_notes
 
 _COOPERATIVE = "tirx.use_cooperative_launch"
@@ -32,24 +33,11 @@ _HANDLE = 3
 _WIDTHS = {0: (32, 64), 1: (32,), 2: (32, 64)}  # That TVM passes, by DLPack's type code.
 
 
-@dataclass(frozen=True)
-class Stream:
-    """Where the host code of one :class:`Machine` call launches, and allocates."""
-
-    system: System
-    gpu: int
-    number: int
-    names: Sequence[Region]
-
-    def launch(
-        self, code: program.Program, name: str, shape: LaunchShape, args: Sequence[bytes]
-    ) -> None:
-        self.system.enqueue(code, name, self.gpu, shape, args, self.number, self.names)
-
-
 Launch = Callable[[program.Program, str, LaunchShape, Sequence[bytes]], None]
 
-current_stream: contextvars.ContextVar[Stream] = contextvars.ContextVar("tirx_sync.sim.stream")
+current_call: contextvars.ContextVar[tuple[Stream, Sequence[Region]]]
+current_call = contextvars.ContextVar("tirx_sync.sim.call")
+"""The stream of the :class:`Machine` call whose host code is running, and its names for arrays."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +15,13 @@ import tvm_ffi
 
 from ...compiler import cuda_source, options
 from .. import tensor_map
-from ..core.arrays import HostArray
+from ..core.arrays import HostArray, Region
 from ..core.native import shim
+from ..core.program import Program
+from ..core.system import LaunchShape
+from ..streams import Stream
 from . import cuda_module, workspaces
-from .cuda_module import Stream, current_stream
+from .cuda_module import current_call
 
 _compiling = threading.RLock()
 # A Machine leaves TVM's CUDA runtime to the real GPU, if there is one. Host code needs these of it.
@@ -37,12 +40,12 @@ class Compiled:
     names: list[str]
     dtypes: list[str]  # Of those that are scalars.
 
-    def call(self, stream: Stream, args: list[Any]) -> None:
-        token = current_stream.set(stream)
+    def call(self, stream: Stream, names: list[Region], args: list[Any]) -> None:
+        token = current_call.set((stream, names))
         try:
             self.module[self.entry](*args)
         finally:
-            current_stream.reset(token)
+            current_call.reset(token)
 
 
 def compile_for(func: tvm.tirx.PrimFunc | tvm.IRModule, arch: str) -> Compiled:
@@ -88,8 +91,9 @@ def _compile(source: _Source, arch: str) -> Compiled:
     return Compiled(host, entry, names, dtypes)
 
 
-def _launch(*launch: Any) -> None:
-    current_stream.get().launch(*launch)
+def _launch(code: Program, kernel: str, shape: LaunchShape, args: Sequence[bytes]) -> None:
+    stream, names = current_call.get()
+    stream._enqueue(code, kernel, shape, args, names)
 
 
 def device_tensor(array: HostArray, address: int, name: str, gpu: int) -> tvm_ffi.Tensor:

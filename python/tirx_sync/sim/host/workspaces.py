@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import tvm_ffi
 
 from ..core.native import entry_point
-from .cuda_module import current_stream
+from .cuda_module import current_call
 
 _CUDA = 2  # kDLCUDA
 _Stock = Callable[..., int]
@@ -19,14 +19,14 @@ _Stock = Callable[..., int]
 def _allocate(stock: _Stock, kind: int, device: int, nbytes: int, *hints: int) -> int:
     if kind & 0xFF != _CUDA:
         return stock(kind, device, nbytes, *hints)
-    stream = current_stream.get()
-    return stream.system.allocate("workspace", stream.gpu, nbytes)
+    stream, _ = current_call.get()
+    return stream._system.allocate("workspace", stream.gpu, nbytes)
 
 
 def _free(stock: _Stock, kind: int, device: int, address: int, *_: int) -> int:
     if kind & 0xFF != _CUDA:
         return stock(kind, device, address, 0, 0)
-    current_stream.get().system.free(address)
+    current_call.get()[0]._system.free(address)
     return 0
 
 
