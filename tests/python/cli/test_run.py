@@ -41,7 +41,7 @@ if __name__ == "__main__":
 
 def test_the_tests_written_for_a_gpu_pass():
     result = tirx_sync_run(
-        "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/python/run", cwd=ROOT
+        "--gpus=2", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/python/run", cwd=ROOT
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"^\d+ passed(, \d+ warnings?)? in", result.stdout, re.MULTILINE)

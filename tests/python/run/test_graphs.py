@@ -23,6 +23,7 @@ QUEUED = {
     "from pinned": lambda t: t.x.copy_(t.pinned, non_blocking=True),
     "to pinned": lambda t: t.x.to("cpu", non_blocking=True),
     "sort": lambda t: t.x.sort(),
+    "clip_grad_norm": lambda t: torch.nn.utils.clip_grad_norm_(t.leaf, 1.0),
 }
 # These wait for a copy from pageable memory. torch refuses them itself, and the capture goes on.
 UPLOADS = {
@@ -67,6 +68,8 @@ def t():
     x = torch.ones(8, device="cuda")
     rows, pinned = torch.arange(4, device="cuda"), torch.ones(8).pin_memory()
     made = SimpleNamespace(x=x, mask=x > 0, one=x[0].clone(), rows=rows, pinned=pinned)
+    made.leaf = x.clone().requires_grad_()
+    made.leaf.grad = x.clone()
     made.other, made.earlier = cuda.Stream(), recorded()
     cuda.synchronize()
     yield made

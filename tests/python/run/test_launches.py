@@ -340,6 +340,21 @@ def test_a_kernel_that_waits_for_no_launch_is_a_deadlock_where_the_host_waits(re
             later.item()
 
 
+@pytest.mark.requires_gpu(count=2)
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_kernel_reads_a_peers_memory_after_a_wait_for_its_stream(waits, reports):
+    with reports(*[] if waits else ["data-race"]):
+        x = ones()
+        with torch.cuda.device(1):
+            y = ones().copy_(x)
+            assert triton.runtime.driver.active.get_active_torch_device() == y.device
+            x.add_(1)
+            if waits:
+                torch.cuda.current_stream().wait_stream(torch.cuda.current_stream(0))
+            triton_double[(1,)](x, y, N)
+        assert y[0] == 4
+
+
 def test_a_kernel_that_is_not_modelled_is_an_error_even_if_it_is_caught(reports):
     @triton.jit
     def profiled(out):

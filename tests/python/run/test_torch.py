@@ -261,8 +261,11 @@ def test_a_module_trains_under_autocast_with_a_scaler():
         with pytest.raises(RuntimeError, match="unsafe to autocast"):
             nn.functional.binary_cross_entropy(result, result)
     scaler.scale(result.sum()).backward()
+    before = layer.weight.clone()
     assert result.dtype == torch.float16
     assert_close(layer.weight.grad, torch.full((4, 4), 8.0, device=GPU))
+    scaler.step(torch.optim.SGD(layer.parameters(), lr=1, fused=True))
+    assert_close(layer.weight, before - 2)
 
 
 def test_a_default_device_applies_to_factories():
@@ -304,12 +307,12 @@ def test_allocated_memory_is_counted():
     assert torch.cuda.memory_allocated() == before
 
 
-def test_there_is_one_gpu_of_the_chosen_architecture(simulated):
-    assert torch.cuda.is_available() and torch.cuda.device_count() == 1
+def test_the_gpus_are_of_the_chosen_architecture(simulated):
+    assert torch.cuda.is_available() and torch.cuda.device_count() == simulated.system.gpus
     assert torch.cuda.get_device_capability() == (10, 0) and torch.cuda.is_bf16_supported()
     assert torch.cuda.get_device_properties("cuda").multi_processor_count == 148
-    with pytest.raises(RuntimeError, match="invalid device ordinal 1"):
-        torch.ones(1, device="cuda:1")
+    with pytest.raises(RuntimeError, match="invalid device ordinal 70"):
+        torch.ones(1, device="cuda:70")
 
 
 def test_what_is_not_emulated_is_refused_by_name(simulated):

@@ -61,6 +61,9 @@ class Callers:
                 self._faults[thread] = fault
         self.lock.notify_all()
 
+    def has_fault(self) -> bool:
+        return threading.current_thread() in self._faults
+
     def take_fault(self) -> Finding | None:
         return self._faults.pop(threading.current_thread(), None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import os
 import sys
 import weakref
@@ -25,10 +26,15 @@ _RECLAIM_AFTER_BYTES = 64 << 20
 _LIBRARIES = ("torch.", "tvm.", "tvm_ffi.", "tirx_sync.sim.", "contextlib.")
 
 
+@functools.cache
+def _is_library(module: str | None) -> bool:
+    return f"{module}.".startswith(_LIBRARIES)
+
+
 def user_location() -> Location | None:
     frame: Any = sys._getframe(1)
     while frame is not None:
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+        if not _is_library(frame.f_globals.get("__name__")):
             return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None

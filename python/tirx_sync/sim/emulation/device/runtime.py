@@ -189,18 +189,27 @@ class Runtime:
         Returns False if they cannot end before the program launches more.
         """
         with self.lock:
-            if not self.system.done(until):
-                with self._running():
-                    self._publish(*self.system.run(until, order=False, block=False))
-            self.memory.sweep()
+            if until == () or self.system.done(until):
+                self.memory.sweep()
+                return True
+            with self._running():
+                self._publish(*self.system.run(until, order=False, block=False))
             return self.system.done(until)
 
     def run(self, until: Launches, *, order: bool) -> None:
         """Run launches to their end. With ``order``, all later work of every host follows them."""
         with self.lock, self._running():
-            if self.system.done(until) and not (order and self.system.has_history):
-                return
-            self._publish(*self.system.run(until, order=order))
+            system = self.system
+<<<<<<< Updated upstream
+            if not system.done(until) or (order and system.has_history) or system.callers.has_fault():
+=======
+            if (
+                not system.done(until)
+                or (order and system.has_history)
+                or system.callers.has_fault()
+            ):
+>>>>>>> Stashed changes
+                self._publish(*system.run(until, order=order))
 
     def _busy(self) -> list[Stream]:
         return [stream for host in self.hosts for stream in host.busy]

@@ -161,7 +161,7 @@ class Stream:
         runtime = self.runtime
         with runtime.lock:
             self._order()
-            queued = runtime.system.record(self.id)
+            queued = () if runtime.system.done() else runtime.system.record(self.id)
             others = runtime.position - self._position
             ended = (
                 runtime.system.done(queued) if others == self._stuck_at else runtime.advance(queued)

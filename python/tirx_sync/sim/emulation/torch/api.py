@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..device import Device
+from ..device import Device, Origin
 from . import compute, state, streams
 from .state import require_gpu
 from .storage import gpu_of
@@ -107,6 +107,12 @@ def _empty_cache() -> None:
                 stream.pool.clear()
 
 
+def _sleep(_cycles: int) -> None:
+    """Work that touches nothing, and that the host has yet to wait for."""
+    nothing = state.runtime.memory.access(0, 0, write=False)
+    state.runtime.current.submit(Origin("_sleep", None), [nothing])
+
+
 def _nothing(*_args: Any, **_kwargs: Any) -> None:
     pass
 
@@ -173,7 +179,8 @@ def _emulated() -> dict[str, Any]:
         "initial_seed": lambda: _generator().initial_seed(),
         "get_rng_state": lambda device="cuda": _generator(device).get_state(),
         "set_rng_state": _set_rng_state,
-        **dict.fromkeys(("init", "ipc_collect", "_sleep"), _nothing),
+        **dict.fromkeys(("init", "ipc_collect"), _nothing),
+        "_sleep": _sleep,
         # torch calls this before it really uses CUDA, by whatever way the emulation has missed.
         "_lazy_init": _refusing("this use of CUDA", torch.cuda._lazy_init),
     }

@@ -73,6 +73,9 @@ def install() -> None:
     for name in "__bool__", "__complex__", "__float__", "__index__", "__int__":
         setattr(Tensor, name, transfer.as_number(getattr(Tensor, name)))
 
+    group = torch._C._group_tensors_by_device_and_dtype
+    torch._C._group_tensors_by_device_and_dtype = functools.partial(_group_by_device, group)
+
     # Autograd calls the program's backward methods, and its hooks for saved tensors.
     def program_code(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -92,6 +95,20 @@ def install() -> None:
     torch._C._autograd._push_saved_tensors_default_hooks = lambda *hooks: push_hooks(
         *map(program_code, hooks)
     )
+
+
+def _group_by_device(group: Any, lists: Any, with_indices: bool = False) -> dict[Any, Any]:
+    """Optimizers and gradient clipping move tensors to the devices that this names."""
+    groups: dict[Any, Any] = {}
+    for (device, dtype), (columns, indices) in group(lists, True).items():
+        for row, index in enumerate(indices):
+            gpu = gpu_of(columns[0][row])
+            key = device if gpu is None else state.device(gpu), dtype
+            kept, kept_indices = groups.setdefault(key, ([[] for _ in columns], []))
+            for to, column in zip(kept, columns, strict=True):
+                to += column[row : row + 1]
+            kept_indices += [index] * with_indices
+    return groups
 
 
 def _take_place(

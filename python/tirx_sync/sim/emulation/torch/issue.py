@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,23 +11,23 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..device import Access, Origin, Stream, user_location
-from . import accesses, compute, pinned, state, storage, waits_for_gpu
+from . import accesses, capacity, compute, pinned, state, storage, waits_for_gpu
 from .copies import Copy, copy_of
 from .frozen import Frozen
 from .state import Place, tensors_in
 from .storage import Allocation, allocation_of
 from .traits import UNINITIALIZED, Call
 
-_PRODUCTS = {"mm": "self", "bmm": "self", "addmm": "mat1", "baddbmm": "batch1"}
+<<<<<<< Updated upstream
 
+=======
+>>>>>>> Stashed changes
 
 def issue(call: Call, gpu: int) -> Any:
     """The caller holds the runtime's lock."""
     copy = copy_of(call, gpu)
     home = copy.target if copy else None if state.call.place is Place.CPU else gpu
-    if home is not None:
-        storage.require_room(home, _result_bytes(call))
-    with _as_out_of_memory():
+    with capacity.guard(call, home):
         if call.name not in UNINITIALIZED:
             return _enqueue(call, state.stream(gpu), copy, home)
         result = call.op(*call.args, **call.kwargs)
@@ -149,7 +147,8 @@ def _touched(
 ) -> list[Access]:
     """A write stands for a read of the same bytes."""
     written = accesses.writes(call) + accesses.whole(made, write=True)
-    only_read = [access for access in read if access._replace(write=True) not in written]
+    covered = set(written)
+    only_read = [access for access in read if access._replace(write=True) not in covered]
     return only_read + written + (copy.host_accesses(call, result) if copy else [])
 
 
@@ -157,16 +156,16 @@ def _place(call: Call, result: Any, gpu: int | None) -> list[Tensor]:
     """Mark the results that have a new storage, and return them."""
     if gpu is None:
         return []
-    old = [storage.storage_of(tensor) for tensor in call.operands]
+    old = {id(known): known for known in map(storage.storage_of, call.operands)}
     marks = map(allocation_of, call.operands)
     tentative = state.call.place is not Place.GPU and all(m and m.tentative for m in marks)
     made = []
     for tensor in tensors_in([result]):
         if (new := storage.storage_of(tensor)) is None:
             raise state.refusal(f"a CUDA tensor of layout {tensor.layout}")
-        if not any(new is known for known in old):
+        if id(new) not in old:
             Allocation(new, gpu).tentative = tentative
-            old.append(new)
+            old[id(new)] = new
             made.append(tensor)
     return made
 
@@ -178,57 +177,19 @@ def _poison(tensors: list[Tensor]) -> None:
 
 def _allocate_results(call: Call) -> Any:
     """What an op returns, without running it."""
-    twins = {id(tensor): _empty_like(tensor, "meta") for tensor in call.operands}
-    originals = {id(twins[id(tensor)]): tensor for tensor in call.operands}
-    args, kwargs = tree_map_only(Tensor, lambda t: twins[id(t)], (call.args, call.kwargs))
-    if "device" in call.traits.arguments:
-        kwargs["device"] = torch.device("meta")
+    results, originals = call.on_meta()
 
     def allocate(twin: Tensor) -> Tensor:
         if (original := originals.get(id(twin))) is None:
-            return _empty_like(twin, "cpu")
+<<<<<<< Updated upstream
+            return torch.empty_strided(twin.shape, twin.stride(), dtype=twin.dtype, device=state.CPU)
+=======
+            return torch.empty_strided(
+                twin.shape, twin.stride(), dtype=twin.dtype, device=state.CPU
+            )
+>>>>>>> Stashed changes
         if original.shape == twin.shape:
             return original
         return resize(Call(torch.ops.aten.resize_.default, (original, twin.shape), {}))
 
-    return tree_map_only(Tensor, allocate, call.op(*args, **kwargs))
-
-
-def _empty_like(tensor: Tensor, device: str) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-
-
-def _result_bytes(call: Call) -> int:
-    """A lower bound, for the ops whose results can dwarf their operands.
-
-    A tensor that is too large for the GPU must be refused before the CPU fills it.
-    """
-    tensors = call.operands
-    if call.traits.written:
-        return 0
-    if "size" in call.traits.arguments and "dtype" in call.traits.arguments:
-        count = math.prod(call["size"])
-    elif call.name == "repeat":
-        count = tensors[0].numel() * math.prod(call["repeats"])
-    elif call.name in _PRODUCTS:
-        count = math.prod((*call[_PRODUCTS[call.name]].shape[:-1], *tensors[-1].shape[-1:]))
-    elif tensors and (
-        torch.Tag.pointwise in call.op.tags or call.name.endswith(("_like", "clone"))
-    ):
-        shapes = [(1,) * (max(t.ndim for t in tensors) - t.ndim) + (*t.shape,) for t in tensors]
-        count = math.prod(min(sizes) and max(sizes) for sizes in zip(*shapes, strict=True))
-        return count * (call["dtype"].itemsize if call["dtype"] else 1)
-    else:
-        return 0
-    dtype = call["dtype"] or (tensors[-1].dtype if tensors else torch.get_default_dtype())
-    return count * dtype.itemsize
-
-
-@contextlib.contextmanager
-def _as_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if "DefaultCPUAllocator" not in str(error):
-            raise
-        raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. {error}") from None
+    return tree_map_only(Tensor, allocate, results)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -15,17 +17,29 @@ from .state import require_gpu
 
 _CUDA = 1  # torch's DeviceType.
 _AnyStream: Any = torch.Stream
+# torch hands out this many streams in turn. Here only those that the program has dropped come back.
+_POOL_SIZE = 32
+_dropped: dict[simulated.Device, deque[simulated.Stream]] = defaultdict(deque)
 
 
 class Stream(_AnyStream):
     """Its ``stream_id`` is the simulated stream's handle."""
 
     _stream: simulated.Stream
+    _on_drop: Callable[..., object] = lambda _self: None
 
     def __new__(cls, device: Any = None, priority: int = 0, **ids: int) -> Stream:
         if "stream_id" in ids:
             return cls._wrap(state.runtime.stream(ids["stream_id"], ids["device_index"]))
-        return cls._wrap(state.runtime.devices[require_gpu(device)].new_stream(), priority)
+        on = state.runtime.devices[require_gpu(device)]
+        dropped = _dropped[on]
+        reusable = len(dropped) > _POOL_SIZE and dropped[0].capture is None
+        made = cls._wrap(dropped.popleft() if reusable else on.new_stream(), priority)
+        made._on_drop = functools.partial(dropped.append, made._stream)
+        return made
+
+    def __del__(self) -> None:
+        self._on_drop()
 
     @classmethod
     def _wrap(cls, stream: simulated.Stream, priority: int = 0) -> Stream:
@@ -139,18 +153,28 @@ def for_any_device(stock: type, ours: Callable[..., Any]) -> type:
     """A stand-in for ``torch.Stream`` or ``torch.Event``, which take a device of any kind."""
 
     class Type(type):
-        def __call__(cls, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if device is not None and state.gpu_named(device) is None:
-                return stock(device, *args, **kwargs)
-            return ours(device, *args, **kwargs) if ours is Stream else ours(*args, **kwargs)
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs) if cls is stand_in else super().__call__(*args, **kwargs)
 
         def __instancecheck__(cls, value: object) -> bool:
             return cls.__subclasscheck__(type(value))
 
         def __subclasscheck__(cls, other: type) -> bool:
-            return stock in other.__mro__ or ours in other.__mro__
+<<<<<<< Updated upstream
+            return any(base in other.__mro__ for base in ((stock, ours) if cls is stand_in else [cls]))
+=======
+            return any(
+                base in other.__mro__ for base in ((stock, ours) if cls is stand_in else [cls])
+            )
+>>>>>>> Stashed changes
 
-    return Type(stock.__name__, (stock,), {"__module__": "torch"})
+    def make(device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if device is not None and state.gpu_named(device) is None:
+            return stock(device, *args, **kwargs)
+        return ours(device, *args, **kwargs) if ours is Stream else ours(*args, **kwargs)
+
+    stand_in = Type(stock.__name__, (stock,), {"__module__": "torch"})
+    return stand_in
 
 
 class CUDAGraph:

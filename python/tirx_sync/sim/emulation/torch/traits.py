@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from .state import tensors_in
 
@@ -56,6 +57,17 @@ class Call:
     @property
     def targets(self) -> list[torch.Tensor]:
         return list(tensors_in(map(self.named.get, self.written)))
+
+    def on_meta(self) -> tuple[Any, dict[int, torch.Tensor]]:
+        """The results for meta twins of the operands, and each operand by the id of its twin."""
+        twins = {
+            id(t): torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+            for t in self.operands
+        }
+        args, kwargs = tree_map_only(torch.Tensor, lambda t: twins[id(t)], (self.args, self.kwargs))
+        if "device" in self.traits.arguments:
+            kwargs["device"] = torch.device("meta")
+        return self.op(*args, **kwargs), {id(twins[id(t)]): t for t in self.operands}
 
 
 @functools.cache

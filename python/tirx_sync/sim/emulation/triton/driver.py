@@ -39,11 +39,11 @@ class Array:
 
 
 class Driver(DriverBase):
-    """Triton's driver interface. Triton keeps compiled kernels by device, which is ``ordinal``."""
+    """Triton's driver interface. Triton keeps compiled kernels by device: ``ordinal``, if given."""
 
     launcher_cls = Launcher
 
-    def __init__(self, device: Runtime, ordinal: int = 0) -> None:
+    def __init__(self, device: Runtime, ordinal: int | None = None) -> None:
         self.device = device
         self.utils = _Utils(device)
         self._ordinal = ordinal
@@ -64,22 +64,23 @@ class Driver(DriverBase):
         return GPUTarget("cuda", self.device.arch.sm, 32)
 
     def get_current_device(self) -> int:
-        return self._ordinal
+        return self.device.thread.gpu if self._ordinal is None else self._ordinal
 
     def set_current_device(self, index: int) -> None:
         if index != self._ordinal:
-            raise ValueError(f"only cuda:{self._ordinal} is simulated, got cuda:{index}")
+            self.device.select(index)
 
     def get_device_capability(self, _index: object = None) -> tuple[int, int]:
         return divmod(self.device.arch.sm, 10)
 
-    def get_current_stream(self, _index: object = None) -> int:
-        return self.device.current.handle
+    def get_current_stream(self, index: int | None = None) -> int:
+        gpu = self.device.thread.gpu if index is None or index == self._ordinal else index
+        return self.device.devices[gpu].current.handle
 
     def get_active_torch_device(self) -> Any:
         import torch
 
-        return torch.device("cuda", 0)
+        return torch.device("cuda", self.device.thread.gpu)
 
     def get_device_interface(self) -> Any:
         import torch
