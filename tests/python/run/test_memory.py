@@ -101,11 +101,7 @@ TOO_LARGE = {
     "empty": lambda _: torch.empty(1 << 40, device="cuda"),
     "zeros": lambda _: torch.zeros(1 << 20, 1 << 16, device="cuda"),
     "broadcast": lambda x: x[:, None] + x,
-<<<<<<< Updated upstream
-    "outer sum": lambda x: x[:1 << 18, None] + x[:1 << 18],
-=======
     "outer sum": lambda x: x[: 1 << 18, None] + x[: 1 << 18],
->>>>>>> Stashed changes
     "product": lambda x: x[:, None] @ x[None],
     "contiguous": lambda x: x.expand(1 << 20, -1).contiguous(),
     "resize": lambda x: x.resize_(1 << 40),

@@ -200,15 +200,11 @@ class Runtime:
         """Run launches to their end. With ``order``, all later work of every host follows them."""
         with self.lock, self._running():
             system = self.system
-<<<<<<< Updated upstream
-            if not system.done(until) or (order and system.has_history) or system.callers.has_fault():
-=======
             if (
                 not system.done(until)
                 or (order and system.has_history)
                 or system.callers.has_fault()
             ):
->>>>>>> Stashed changes
                 self._publish(*system.run(until, order=order))
 
     def _busy(self) -> list[Stream]:

@@ -18,10 +18,6 @@ from .state import Place, tensors_in
 from .storage import Allocation, allocation_of
 from .traits import UNINITIALIZED, Call
 
-<<<<<<< Updated upstream
-
-=======
->>>>>>> Stashed changes
 
 def issue(call: Call, gpu: int) -> Any:
     """The caller holds the runtime's lock."""
@@ -181,13 +177,9 @@ def _allocate_results(call: Call) -> Any:
 
     def allocate(twin: Tensor) -> Tensor:
         if (original := originals.get(id(twin))) is None:
-<<<<<<< Updated upstream
-            return torch.empty_strided(twin.shape, twin.stride(), dtype=twin.dtype, device=state.CPU)
-=======
             return torch.empty_strided(
                 twin.shape, twin.stride(), dtype=twin.dtype, device=state.CPU
             )
->>>>>>> Stashed changes
         if original.shape == twin.shape:
             return original
         return resize(Call(torch.ops.aten.resize_.default, (original, twin.shape), {}))

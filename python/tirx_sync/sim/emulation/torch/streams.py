@@ -160,13 +160,9 @@ def for_any_device(stock: type, ours: Callable[..., Any]) -> type:
             return cls.__subclasscheck__(type(value))
 
         def __subclasscheck__(cls, other: type) -> bool:
-<<<<<<< Updated upstream
-            return any(base in other.__mro__ for base in ((stock, ours) if cls is stand_in else [cls]))
-=======
             return any(
                 base in other.__mro__ for base in ((stock, ours) if cls is stand_in else [cls])
             )
->>>>>>> Stashed changes
 
     def make(device: Any = None, *args: Any, **kwargs: Any) -> Any:
         if device is not None and state.gpu_named(device) is None:
