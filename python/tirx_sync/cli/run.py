@@ -68,14 +68,6 @@ def add_parser(commands: argparse._SubParsersAction) -> None:
 def run(args: argparse.Namespace) -> int:
     """Return the program's own exit status if that is not zero, or else 1 after any error."""
     command = _command(args)
-    if args.ranks:
-        if args.gpus and args.gpus < args.ranks:
-            args.error(f"--nproc-per-node {args.ranks} needs as many GPUs, got --gpus {args.gpus}")
-        if (command[1] == "--" and command[2].endswith(".cu")) or not importlib.util.find_spec(
-            "torch"
-        ):
-            args.error("--nproc-per-node takes a Python program, and needs torch")
-        command[1:1] = ["-m", "tirx_sync._run.torchrun", str(args.ranks)]
     ignore = [rule for given in args.ignore for rule in given.split(",")]
     try:
         rules.validate(ignore, "--ignore")
@@ -106,15 +98,22 @@ def _command(args: argparse.Namespace) -> list[str]:
     is_cuda = args.module is None and argv[0].lower().endswith(".cu")
     if args.nvcc_flags and not is_cuda:
         args.error("--nvcc-flags is for a PROGRAM.cu")
+    launcher = [cuda_program.__file__, args.nvcc_flags] if is_cuda else []
+    python = [sys.executable]
+    if args.ranks:
+        if is_cuda or not importlib.util.find_spec("torch"):
+            args.error("--nproc-per-node takes a Python program, and needs torch")
+        if args.gpus and args.gpus < args.ranks:
+            args.error(f"--nproc-per-node {args.ranks} needs as many GPUs, got --gpus {args.gpus}")
+        python += ["-m", "tirx_sync._run.torchrun", str(args.ranks)]
     if args.module is None:
         if not os.path.exists(argv[0]):
             args.error(f"no such file: {argv[0]}")
-        launcher = [cuda_program.__file__, args.nvcc_flags] if is_cuda else []
-        return [sys.executable, "--", *launcher, *argv]
+        return [*python, "--", *launcher, *argv]
     top = argv[0].partition(".")[0] or "?"
     if not (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)):
         args.error(f"no module named {argv[0]}")
-    return [sys.executable, "-m", *argv]
+    return [*python, "-m", *argv]
 
 
 def _between(low: int, high: int = _LARGEST) -> Callable[[str], int]:

@@ -1,6 +1,7 @@
 """Programs of several ranks. cli/test_run.py runs these under ``tirx-sync run --gpus 4``."""
 
 import socket
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -52,9 +53,10 @@ def test_nothing_less_than_a_barrier_orders_a_peers_buffer(between):
     assert {finding.rule for finding in errors(2, "peer_read", between)} == {"data-race"}
 
 
-def test_a_triton_all_reduce_is_clean_and_races_without_its_barrier():
-    spawn(4, "triton_all_reduce", True)
-    assert "data-race" in {finding.rule for finding in errors(4, "triton_all_reduce", False)}
+@pytest.mark.parametrize("language", ["triton", *(["cute"] if find_spec("cutlass") else [])])
+def test_a_kernels_all_reduce_is_clean_and_races_without_its_barrier(language):
+    spawn(4, f"{language}_all_reduce", True)
+    assert {finding.rule for finding in errors(4, f"{language}_all_reduce", False)} == {"data-race"}
 
 
 def test_the_result_of_an_asynchronous_collective_needs_a_wait():

@@ -174,6 +174,14 @@ def triton_all_reduce(rank, world, barrier):
     assert not barrier or torch.equal(out, world * part((world - 1) / 2, 128))
 
 
+def cute_all_reduce(rank, world, barrier):
+    from support.cute_all_reduce import all_reduce
+
+    x, handle = symmetric(rank)
+    all_reduce(handle, out := torch.empty_like(x), barrier)
+    assert not barrier or torch.equal(out, world * part((world - 1) / 2, 128))
+
+
 def our_collectives(rank, world):
     torch.manual_seed(0)
     sequence = distributed_worker.each_collective(world, torch.bfloat16, 256, "cuda")

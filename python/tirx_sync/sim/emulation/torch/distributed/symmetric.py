@@ -87,6 +87,8 @@ class SymmetricMemory:
                     "that have it)"
                 )
             block.handles[name] = _meet(block, group)
+            # As torch does to upload the pointers. It is after the meeting, so no peer knows of it.
+            state.stream(block.data.device.index).synchronize()
         return block.handles[name]
 
     @staticmethod
