@@ -19,7 +19,9 @@ def one_shot(
         if thread == 0:
             for pad in pads:
                 cute.arch.atomic_add(pad.iterator, cutlass.Int32(1), sem="release", scope="sys")
-            while cute.arch.load(own_pad.iterator, cutlass.Int32, sem="acquire", scope="sys") < len(pads):
+            while cute.arch.load(own_pad.iterator, cutlass.Int32, sem="acquire", scope="sys") < len(
+                pads
+            ):
                 pass
         cute.arch.sync_threads()
     total = cutlass.Float32(0)
