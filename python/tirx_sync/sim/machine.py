@@ -140,6 +140,7 @@ class Machine:
     def stream(self, gpu: int = 0) -> Stream:
         """A new stream on a GPU. Only events order it with others, the default stream included."""
         gpu = self._check_gpu(gpu)
+        self._system.has_side_streams = True
         return Stream(self, self._system.new_stream(gpu), gpu)
 
     def default_stream(self, gpu: int = 0) -> Stream:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from ...diagnostics import Finding
 from . import threads
 
 _POLL_SECONDS = 0.01  # How often a waiter looks at the other threads. No verdict depends on it.
+_POLLS_BEFORE_TELLING = 300
 
 
 class Callers:
@@ -35,7 +37,7 @@ class Callers:
     def another_waits(self, me: Thread) -> bool:
         return bool(self._waiting.keys() - {me})
 
-    def wait(self, ready: Callable[[], bool]) -> bool:
+    def wait(self, ready: Callable[[], bool], tell: Callable[[str], object] | None) -> bool:
         """Give up the lock until ``ready()``. Returns False if no other thread can make it true.
 
         Threads run while they are inspected, so that takes two equal snapshots in a row.
@@ -44,11 +46,13 @@ class Callers:
         self._waiting[me] = woken = lambda: ready() or me in self._faults
         self.lock.notify_all()
         try:
-            while not woken():
-                blocked = self._blocked_peers()
-                if blocked is not None and blocked == previous:
+            for poll in itertools.takewhile(lambda _: not woken(), itertools.count()):
+                peers = self._inspect_peers()
+                if not isinstance(peers, Thread) and peers == previous:
                     return False
-                previous = blocked
+                if isinstance(peers, Thread) and tell and poll == _POLLS_BEFORE_TELLING:
+                    tell(f"the kernels are stuck until the thread {peers.name} launches, or ends")
+                previous = peers
                 self.lock.wait(_POLL_SECONDS)
             return True
         finally:
@@ -70,27 +74,29 @@ class Callers:
     def forget_finished(self) -> None:
         self._latest = {key: value for key, value in self._latest.items() if key.is_alive()}
 
-    def _blocked_peers(self) -> dict[Thread, FrameType] | None:
-        """Where each thread that could launch is blocked, or None if one of them is not."""
+    def _inspect_peers(self) -> Thread | dict[Thread, FrameType]:
+        """A thread that may still launch, or else the frames in which the others are blocked."""
         frames, blocked = sys._current_frames(), {}
         for thread in threading.enumerate():
             frame = frames.get(thread.ident or 0)
             if thread in self._waiting:
                 if self._waiting[thread]():
-                    return None
+                    return thread
             elif frame is None:  # It is just starting.
                 if thread not in self._older:
-                    return None
+                    return thread
             elif threads.is_blocked(frame):
                 blocked[thread] = frame
             elif self._could_launch(thread, frame):
-                return None
+                return thread
         return blocked
 
     def _could_launch(self, thread: Thread, frame: FrameType) -> bool:
         """A daemon, or a thread older than the machine, counts only if it can reach the machine."""
         if not (thread.daemon or thread in self._older) or thread in self._latest:
             return True
+        if isinstance(thread, threading._DummyThread):  # A library's own, such as pytest-xdist's.
+            return False
         if thread not in self._users and threads.can_reach(frame, self):
             self._users.add(thread)
         return thread in self._users

@@ -123,6 +123,7 @@ class System:
         self.launches = 0
         self.on_map: Callable[[HostArray, str], object] = lambda array, name: None
         self.on_stuck: Callable[[Finding], Finding | None] | None = None
+        self.has_side_streams = False  # Whether a GPU takes launches on more than one stream.
         self.has_history = False  # Whether there is work that the host has not waited for.
         self._progress = progress
         self._mappings = Mappings(self.handle)
@@ -400,7 +401,7 @@ class System:
 
     def _await_peers(self, until: Launches) -> Launches | None:
         """Kernels are stuck. If another thread may yet launch their peers, what to run next."""
-        if core().busy_gpus(self.handle) == len(self._stream_gpus):
+        if not self.has_side_streams and core().busy_gpus(self.handle) == self.gpus:
             return None  # Any new launch would queue behind a stuck one.
         own, nodes, me = self.callers.own_launches(), self._nodes, threading.current_thread()
 
@@ -409,7 +410,7 @@ class System:
             return bool(own) and self.done(own) and self.callers.another_waits(me)
 
         if not self.callers.wait(
-            lambda: self._nodes != nodes or self.done(until) or blocks_another()
+            lambda: self._nodes != nodes or self.done(until) or blocks_another(), self._progress
         ):
             return None
         return own if blocks_another() else until

@@ -44,6 +44,7 @@ class Device:
     def new_stream(self, *, blocking: bool = False, name: str = "") -> Stream:
         """A ``blocking`` stream and the default stream wait for each other's earlier work."""
         with self.host.runtime.lock:
+            self.host.runtime.system.has_side_streams = True
             self.host.numbered_streams += not name
             name = name or f"stream {self.host.numbered_streams}"
             stream = Stream(self, name, self.host.runtime.next_handle(), blocking=blocking)

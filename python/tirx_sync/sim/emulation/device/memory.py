@@ -16,6 +16,7 @@ from ....diagnostics import Finding, Location, SyncError
 from ...core.host_work import Access, Origin, Pointer
 from ...core.native import core
 from ...core.system import Launches, System
+from ...findings.wording import Fact
 from .allocator import Freed, Pool
 
 if TYPE_CHECKING:
@@ -181,8 +182,8 @@ class Memory:
             return None
         if (place := self._system.find_unwritten(access)) is None:
             return None
-        message = f"{origin.name} reads {place}, which nothing has written"
-        return rules.finding("poison-read", message, origin.location)
+        fields: dict[str, int | str] = {"access": origin.name, "place": place}
+        return Fact("poison-read", fields, origin.location, None, "ptx").finding()
 
     def check_alive(self, origin: Origin, accesses: Iterable[Access]) -> None:
         """Only a graph can hold on to an access after the program has freed its memory."""

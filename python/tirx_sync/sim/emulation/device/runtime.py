@@ -157,7 +157,7 @@ class Runtime:
         So they run first, if it names that memory or if they cannot be meant to overlap with it.
         """
         if self.memory.has_dropped:
-            overlaps = shape.dependent or self.streams or self.system.gpus > 1
+            overlaps = shape.dependent or self.system.has_side_streams or self.system.gpus > 1
             if not overlaps or self.memory.must_reclaim(args):
                 self.advance()
 
