@@ -8,6 +8,7 @@ standard error. cuda_programs.txt has the lines of the last run.
 
 The samples are those of the folders below that have a .cu file and include no other library. Most
 fix sizes that suit a GPU, so each gets a limited CPU time, after which it counts as too large.
+CUTLASS's examples need cuRAND's headers, from a toolkit or through NVCC_APPEND_FLAGS=-I....
 """
 
 import os

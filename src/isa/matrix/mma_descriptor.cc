@@ -45,16 +45,18 @@ MmaDescriptor::MmaDescriptor(const Agent& agent, const MmaForm& form, uint32_t b
     Fail(agent, "mma-descriptor", Str("in instruction descriptor ", Hex{bits}, ", ", rule...));
   };
   auto input = [&](const char* name, int index, int scale_id_bit) {
-    uint32_t code = field(7 + 3 * index, 3);
+    uint32_t code = field(7 + 3 * index, form.packs_nibbles() ? 3 - index : 3);
     auto type = InputType(form.kind, code);
     require(type.has_value(), "type code ", code, " of ", name, " is not one of this kind");
     return MmaInput{*type, field(13 + index, 1) != 0, field(15 + index, 1) != 0,
                     form.scaled() ? field(scale_id_bit, 2) : 0};
   };
-  uint32_t reserved = form.packs_nibbles()        ? 0x0701904B
+  uint32_t reserved = form.packs_nibbles()        ? 0x0701804B
                       : form.scaled()             ? 0x8700004B
                       : form.kind == MmaKind::kI8 ? 0x20806040
                                                   : 0x20800048;
+  // Bit 12 is the version of the sparsity format. CuTe DSL sets it in dense MMAs too.
+  if (form.packs_nibbles() && form.sparse) reserved |= 1 << 12;
   require(!(bits & reserved), "the bits ", Hex{bits & reserved}, " must be zero for this kind");
   require(field(2, 1) == form.sparse, "the sparsity bit must be set for .sp, and only for it");
   a = input("A", 0, 29);

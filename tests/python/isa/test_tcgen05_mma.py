@@ -161,3 +161,8 @@ def test_metadata_that_names_a_place_twice_stops_the_run():
     problem.rig.tmem[0, 7, mma_problem.METADATA] = 0x44444445
     with pytest.raises(SyncError, match="lane 7 holds the invalid code 0x5"):
         problem.run()
+
+
+def test_a_dense_4_bit_mma_ignores_the_version_of_the_sparsity_format(run_sm100):
+    problem = Problem(**NV4).set_up(run_sm100)
+    np.testing.assert_array_equal(problem.run(flip=1 << 12), problem.expected())

@@ -1,5 +1,6 @@
 // Ignores every status. Each comment names the rule of the finding that its line must get.
 #include <cstdlib>
+#include <thread>
 
 constexpr int kCount = 64, kBytes = kCount * sizeof(int);
 
@@ -14,6 +15,9 @@ __global__ void reverse(int* x) {
 __global__ void fill(int* x) { x[threadIdx.x] = 1; }
 __global__ void overrun(int* x) {
   x[threadIdx.x + 1] = 0;  // out-of-bounds
+}
+__global__ void stuck(int* x) {
+  while (atomicAdd(x, 0) != 7);  // deadlock
 }
 __global__ void last(int* x) {
   *x = threadIdx.x;  // data-race
@@ -55,6 +59,7 @@ int main() {
 
   overrun<<<1, kCount>>>(x);
   if (cudaDeviceSynchronize() != cudaErrorIllegalAddress) return 3;
+  std::thread([&] { stuck<<<1, 1>>>(x), cudaDeviceSynchronize(); }).join();
   last<<<1, kCount>>>(x);  // Nothing waits for it.
   exit(0);
 }

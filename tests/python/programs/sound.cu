@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 #include <vector>
 
 namespace cg = cooperative_groups;
@@ -49,6 +50,10 @@ __global__ void store_box(const __grid_constant__ CUtensorMap map) {
       "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::"l"(&map),
       "r"(unsigned(__cvta_generic_to_shared(box)))
       : "memory");
+}
+__global__ void count_up(int* x, int from) {
+  while (atomicCAS(x, from, from + 1) != from) {
+  }
 }
 __global__ void greet() { printf("from the GPU\n"); }
 
@@ -182,6 +187,25 @@ void Launches() {
   EXPECT(At(x + 11) == 11 && At(x + 13) == -1 && At(x + 23) == -7);
 }
 
+// Each thread has its own last error, and one's kernel may wait for another's later launch.
+void Threads() {
+  int* flag;
+  cudaStream_t streams[2];
+  OK(cudaMalloc(&flag, sizeof *flag));
+  OK(cudaMemset(flag, 0, sizeof *flag));
+  for (auto& stream : streams) OK(cudaStreamCreate(&stream));
+  count_up<<<1, 1>>>(flag, 0);  // On a GPU, loading a kernel may wait for those that run.
+  std::thread other([&] {
+    EXPECT(cudaSetDevice(99) != cudaSuccess && cudaGetLastError() == cudaErrorInvalidDevice);
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    count_up<<<1, 1, 0, streams[1]>>>(flag, 1);
+  });
+  count_up<<<1, 1, 0, streams[0]>>>(flag, 2);
+  OK(cudaStreamSynchronize(streams[0]));
+  other.join();
+  EXPECT(At(flag) == 3);
+}
+
 struct Farewell {
   ~Farewell() { printf("from a destructor\n"); }
 } farewell;
@@ -192,6 +216,7 @@ int main(int argc, char** argv) {
   Symbols();
   Streams();
   Launches();
+  Threads();
   printf("%d %s\n", FLAG, argc > 1 ? argv[1] : "");
   greet<<<1, 1>>>();
   OK(cudaDeviceSynchronize());

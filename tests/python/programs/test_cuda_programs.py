@@ -28,7 +28,7 @@ def test_a_sound_program_gets_its_flags_and_arguments_and_no_finding():
         "--arch=sm_90", "--nvcc-flags=-DFLAG=7 -lcuda", "sound.cu", "-x", cwd=HERE
     )
     assert (result.returncode, result.stdout) == (0, SOUND_OUTPUT), result.stderr
-    assert result.stderr.endswith("13 launches on a simulated sm_90a, no findings\n")
+    assert result.stderr.endswith("16 launches on a simulated sm_90a, no findings\n")
 
 
 @needs_nvcc
@@ -45,7 +45,7 @@ def test_the_sound_program_does_the_same_on_a_gpu(tmp_path):
 def test_each_fault_is_an_error_at_its_line_though_the_program_ignores_it():
     result = tirx_sync_run("faulty.cu", cwd=HERE)
     lines = (HERE / "faulty.cu").read_text().splitlines()
-    marks = (re.search(r";\s+// (\w+-[\w-]+|unsupported)", line) for line in lines)
+    marks = (re.search(r";\s+// (\w+-[\w-]+|unsupported|deadlock)", line) for line in lines)
     expected = {(number, mark[1]) for number, mark in enumerate(marks, 1) if mark}
     found = set()
     for finding in re.split(r"\n(?=\S)", result.stderr):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,6 +16,8 @@ from .images import Code
 
 Parse = Callable[[str], Program]
 
+_SYSTEM_SCOPE = re.compile(rb"\.sys\b|\.volatile\.(?!shared)")
+
 
 class Module:
     """An image on a GPU of ``arch``. Its PTX is parsed when something first needs it."""
@@ -22,6 +25,7 @@ class Module:
     def __init__(self, codes: list[Code], arch: Arch, parse: Parse = Program) -> None:
         self.arch = arch
         self.handles: dict[str, int] = {}  # Of the kernels that have been asked for.
+        self.may_signal_cpu = False  # Whether `program` has accesses that the CPU may race with.
         self._codes = codes
         self._parse = parse
 
@@ -65,6 +69,7 @@ class Module:
             )
         if code.compressed:
             raise _refusal("the binary's PTX is compressed", "Build it with nvcc --no-compress.")
+        self.may_signal_cpu = bool(_SYSTEM_SCOPE.search(code.text))
         program = self._parse(code.text.decode(errors="backslashreplace"))
         program.run_on(self.arch)
         return program

@@ -26,6 +26,7 @@ from . import elf
 from .cpp_lines import HostLines, Sources
 from .errors import CudaError
 from .libraries import Client
+from .native_threads import NativeThreads
 from .session import Session
 from .signatures import Function
 
@@ -77,7 +78,9 @@ def build(source: str, flags: Sequence[str], arch: Arch) -> bytearray:
         )
         sys.stderr.write(result.stdout)
         if result.returncode:
-            _refuse_libraries(re.findall(r"error: (\S+): No such file", result.stdout), _LIBRARY)
+            # The device functions of cuRAND are all in their header, and run like any other code.
+            missing = re.findall(r"error: (?!curand_kernel)(\S+): No such file", result.stdout)
+            _refuse_libraries(missing, _LIBRARY)
             raise Refusal(f"nvcc cannot build {source}")
         image = bytearray(library.read_bytes())
     _refuse_libraries(elf.imports(image), _LIBRARY + "[A-Za-z_]*[A-Z_]")
@@ -149,6 +152,7 @@ def run(runtime: Runtime, image: bytearray, argv: Sequence[str]) -> NoReturn:
     session.parse = lambda ptx: Program(sources.relocate(ptx), "cuda")
     lines = HostLines(sources)
     session.locate, session.host_memory.locate = lines.of_caller, lines.of_instruction
+    runtime.system.on_stuck = NativeThreads(runtime).await_launch
     sys.stdout = _CStdout()
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGSEGV):  # Python and TVM handle these.
         signal.signal(number, signal.SIG_DFL)

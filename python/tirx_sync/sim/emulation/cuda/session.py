@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import threading
@@ -28,6 +29,8 @@ _PER_THREAD_STREAM = 2
 
 class _Thread(threading.local):
     def __init__(self) -> None:
+        # Python would forget a native thread, and so its current device, after each call.
+        ctypes.pythonapi.PyGILState_Ensure()
         self.function = ""  # That is being called.
         self.last_error = cudaError_t.cudaSuccess
         self.configurations: list[tuple[Any, ...]] = []  # Each is what one <<< >>> holds.

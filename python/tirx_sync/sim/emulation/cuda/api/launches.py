@@ -15,6 +15,7 @@ from ..... import rules
 from .....diagnostics import Location, SyncError
 from ....core.program import Program, occupancy
 from ....core.system import LaunchShape
+from ...device import Stream
 from ..errors import CudaError, NotEmulated, require
 from ..modules import Kernel
 from ..session import Session
@@ -114,10 +115,23 @@ def _launch(
         located = dataclasses.replace(finding, message=message, location=_site(cuda))
         raise CudaError(status, message, located) from None
     if cuda.host_memory.buffers:
-        words = (
-            word for each in arguments for word in memoryview(each[: len(each) & -8]).cast("Q")
+        _watch_host_memory(cuda, kernel, queue, arguments)
+
+
+def _watch_host_memory(
+    cuda: Session, kernel: Kernel, queue: Stream, arguments: list[bytes]
+) -> None:
+    words = {word for each in arguments for word in memoryview(each[: len(each) & -8]).cast("Q")}
+    named = [(word, None) for word in words if cuda.host_memory.find(word)]
+    if not kernel.module.may_signal_cpu:
+        cuda.host_memory.watch(queue, named)
+    elif named:
+        cuda.note(
+            f"the CPU's accesses to the memory of {kernel.module.program.short_name(kernel.name)} "
+            "are not checked: its file has volatile or system-scope accesses, which may be flags"
         )
-        cuda.host_memory.watch(queue, ((word, None) for word in set(words) if word < 2**63))
+        if queue.capture is None:
+            queue.advance()  # The CPU may poll for its signal, and never wait.
 
 
 @function(
