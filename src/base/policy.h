@@ -35,6 +35,8 @@ inline constexpr Idiom kOneValueOneStore{"data-race", kNote, kProofStands,
 // Threads in no order store one value with different kinds of instruction.
 inline constexpr Idiom kOneValue{"data-race", kWarning, kUnsearched,
                                  "kernels that clear a buffer twice"};
+// Threads store the result of one reduction, which each lane has rounded in its own way.
+inline constexpr Idiom kOneReduction{"data-race", kNote, kUnsearched, "Triton's sums of products"};
 // A thread writes and exits, and the others read after a barrier that waited for that exit.
 inline constexpr Idiom kExitBeforeBarrier{"data-race", kNote, kProofStands,
                                           "kernels whose spare threads return early"};
@@ -54,12 +56,15 @@ inline constexpr Idiom kPackedElements{"mixed-size", kNote, kProofStands,
 // Atomics of different sizes update the same bytes.
 inline constexpr Idiom kMixedSizeAtomics{"mixed-size", kNote, kProofStands,
                                          "narrow atomics made of a 32-bit compare-and-swap"};
-// A bulk reduction is in no order with an ordinary atomic or a strong load.
+// A bulk reduction is in no order with a poll, or with an atomic whose result is not used.
 inline constexpr Idiom kBulkReductionBesideAtomics{"data-race", kNote, kProofStands,
                                                    "split-K epilogues that mix the two"};
 // Two stores to a flag, one of them a release, are in no order.
 inline constexpr Idiom kUnorderedFlagStores{"lost-signal", kWarning, kProofStands,
                                             "flags that their reader clears"};
+// A relaxed store and a relaxed red are in no order, and no thread waits for that location.
+inline constexpr Idiom kResetBesideCount{"lost-signal", kWarning, kProofStands,
+                                         "counters whose exact value does not matter"};
 // Memory is written after an ld.global.nc of it, in the same launch.
 inline constexpr Idiom kWriteAfterNonCoherentLoad{"non-coherent-load", kWarning, kUnsearched,
                                                   "in-place kernels with __restrict__ pointers"};
@@ -85,11 +90,14 @@ inline constexpr Idiom kMapRewrittenBetweenLaunches{"proxy-fence", kWarning, kUn
 // The lanes of a warp reach an .aligned barrier through different instructions.
 inline constexpr Idiom kBarrierInBothBranches{"divergent-barrier", kWarning, kProofStands,
                                               "CUDA C++ since sm_70"};
+// The warps of a warpgroup give setmaxnreg different counts.
+inline constexpr Idiom kRegistersByWarp{"setmaxnreg", kWarning, kProofStands,
+                                        "attention kernels whose spare warps take fewer"};
 // No thread waits for some phase of an mbarrier.
 inline constexpr Idiom kUnwaitedPhase{"mbarrier-missed-phase", kWarning, kProofStands,
                                       "pipelines that wait for the last stage alone"};
-// A kernel that frees a pair's tensor memory leaves a remote arrival that nothing waits for. It is
-// still an error in a schedule where the target has exited.
+// A CTA arrives on its peer's mbarrier and then frees the pair's tensor memory, and nothing waits
+// for the arrival. It is still an error in a schedule where the peer has exited.
 inline constexpr Idiom kPairLeavesArrival{"exited-cta", kWarning, kUnsearched,
                                           "tirx-kernels' persistent GEMM"};
 // A CTA exits with no wait for its bulk store.

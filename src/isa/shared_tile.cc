@@ -36,6 +36,8 @@ MatrixDescriptor::MatrixDescriptor(const Agent& agent, uint64_t bits)
   require(!absolute_leading_ || (mode == 2 && swizzle_.first_line == 0),
           "an absolute leading address needs the 128-byte swizzle and no base offset");
   swizzle_.CheckStart(agent, start_);
+  const Ref start{nullptr, Space::kShared, swizzle_(start_), &agent.warp.cta};
+  agent.warp.machine.observers.Notify(&Observer::OnDescriptor, {agent, start, swizzle_.mode()});
 }
 
 MatrixDescriptor MatrixDescriptor::OfWgmma(const Agent& agent, uint64_t bits) {

@@ -18,6 +18,7 @@ struct Swizzle {
   uint32_t first_line = 0;  // The line on which the pattern starts.
 
   bool active() const { return span > kChunk; }
+  SwizzleMode mode() const { return {uint8_t(span), uint8_t(atom)}; }
   uint32_t period() const { return 128 * (span / atom); }
   uint32_t operator()(uint32_t address) const {
     return address ^ (((address >> 7) - first_line) * atom & (span - 1));

@@ -24,8 +24,14 @@ uint32_t* Committed(Warp& warp, AsyncKind kind) {
 }  // namespace
 
 bool CompletesBefore(const AsyncOp& earlier, const AsyncOp& later) {
-  return &earlier.warp == &later.warp && earlier.kind == later.kind &&
-         (later.after_earlier || later.kind == AsyncKind::kTensor);
+  if (earlier.kind != later.kind) return false;
+  if (&earlier.warp == &later.warp) return later.after_earlier || later.kind == AsyncKind::kTensor;
+  // The tensor core of a CTA or a pair keeps a pipelined pair in order, whichever warps issued it.
+  const uint32_t group = later.inst.traits.cta_group;
+  return earlier.warp.cta.rank / group == later.warp.cta.rank / group &&
+         &earlier.warp.cta.cluster == &later.warp.cta.cluster &&
+         ArePipelined(earlier.inst.traits.role, later.inst.traits.role,
+                      earlier.pipeline == later.pipeline);
 }
 
 void AsyncQueue::Add(std::unique_ptr<AsyncOp> op) {

@@ -7,6 +7,12 @@
 
 namespace sim {
 
+// The bytes within which a tile's chunks are permuted, and the bytes that stay together.
+struct SwizzleMode {
+  uint8_t span = 0, atom = 0;
+  bool operator==(const SwizzleMode&) const = default;
+};
+
 class AsyncOp {
  public:
   // Operands must be read here, at issue: the registers will have changed by completion.
@@ -30,6 +36,7 @@ class AsyncOp {
   const Inst& inst;
   uint64_t id = 0;        // Unique in the machine, rising in the order of issue.
   uint64_t pipeline = 0;  // Of a tcgen05.mma: equal for those of one accumulator, shape and kind.
+  SwizzleMode swizzle;    // Of a TMA load.
 
  private:
   friend class AsyncQueue;

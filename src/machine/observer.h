@@ -50,7 +50,11 @@ enum class FenceKind : uint8_t {
   kTensorAfter,   // tcgen05.fence::after_thread_sync.
   kTensorWaitLoad,
   kTensorWaitStore,
-  kGridDependency,  // A griddepcontrol.wait has passed: `Launch::primary` has ended.
+  // These two are sent for a tcgen05.ld that no wait follows at once. `inst` is the load in both.
+  kTensorLoadIssued,
+  kTensorLoadUsed,    // An instruction has needed its result.
+  kLaunchDependents,  // griddepcontrol.launch_dependents.
+  kGridDependency,    // A griddepcontrol.wait has passed: `Launch::primary` has ended.
 };
 
 struct FenceEvent {
@@ -115,6 +119,13 @@ struct TensorAllocEvent {
   uint32_t column, columns;
 };
 
+// An MMA or a tcgen05.cp has been given a tile of shared memory.
+struct DescriptorEvent {
+  const Agent& agent;
+  const Ref& start;  // It has no storage, and may be out of bounds.
+  SwizzleMode swizzle;
+};
+
 class Observer {
  public:
   virtual ~Observer() = default;
@@ -135,6 +146,7 @@ class Observer {
   // Sent after the operation's own accesses and signals.
   virtual void OnAsyncComplete(const AsyncOp&) {}
   virtual void OnGroup(const GroupEvent&) {}
+  virtual void OnDescriptor(const DescriptorEvent&) {}
   virtual void OnTensorAlloc(const TensorAllocEvent&) {}
   // Asked after a strong access: other bytes to take the place of memory's, or null. They are an
   // older value for a load to return, or room for a store that a newer one has overwritten.

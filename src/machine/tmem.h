@@ -46,8 +46,12 @@ class Tmem : public Extension {
   std::vector<Block> blocks;
   // Blocks that the even CTA of a pair reserved here, and that no alloc here has returned yet.
   std::deque<Block> unclaimed;
-  // By instruction, those that the peer has yet to match: the warp that waits for it, or null.
-  std::map<Role, std::deque<Warp*>> unmatched;
+  struct Unmatched {
+    const Inst* inst;
+    Warp* waiter;     // Null if its warp has gone on.
+    uint32_t column;  // Of a dealloc.
+  };
+  std::map<Role, std::deque<Unmatched>> unmatched;  // Those that the peer has yet to match.
   const Inst* relinquished_at = nullptr;
   int cta_group = 0;  // Zero until the first instruction that names one.
 

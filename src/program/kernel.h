@@ -60,6 +60,8 @@ struct Kernel {
   uint32_t register_bytes = 0;
 
   std::vector<Placement> parameters, shared;  // In rising order. Dynamic shared memory is last.
+  // Each instruction that names a .local variable, by its index in `code`.
+  std::vector<std::pair<uint32_t, Placement>> local_addresses;
   uint32_t parameter_bytes = 0;
   uint32_t local_bytes = 0;
   uint32_t dynamic_shared_start = 0;

@@ -164,6 +164,9 @@ Operand Linker::AddressOf(const Variable& variable, uint64_t offset, unsigned bi
       offset += std::ranges::find(kernel_.parameters, &variable, &Placement::variable)->offset;
       return Constant(bits, offset + (generic ? kParamWindow : 0));
     default:
+      if (variable.kind == Variable::kLocal)
+        kernel_.local_addresses.push_back(
+            {uint32_t(kernel_.code.size()), {&variable, LocalOffset(variable)}});
       return Constant(bits, offset + LocalOffset(variable) + (generic ? kLocalWindow : 0));
   }
 }

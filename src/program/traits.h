@@ -56,11 +56,29 @@ struct Traits {
   bool polls = false;                  // It reads what another thread may change at any time.
   bool arrives = false;                // On a barrier or an mbarrier.
   bool waits = false;                  // For a barrier.
+  bool shuffles = false;               // shfl. See program/shuffle.h.
+  bool awaits_tensor_loads = false;    // tcgen05.wait::ld.
   bool counts = false;                 // An atomic add or inc.
   uint8_t outcomes = 0;                // Of an integer comparison that combines with nothing.
   uint8_t cta_group = 1;               // Of a tcgen05 instruction.
   UpdateOp update = UpdateOp::kOther;
   uint8_t truth_table = 0;  // Of logic on predicates a and b: bit 2a + b is the result.
 };
+
+// Whether a tcgen05 instruction runs after one that was issued before it (ISA 9.7.16.6.2).
+// `same_mma` says that two MMAs have one accumulator, shape and kind.
+constexpr bool ArePipelined(Role first, Role second, bool same_mma) {
+  if (first == Role::kTensorMma)
+    return second == Role::kTensorShift || (second == Role::kTensorMma && same_mma);
+  if (first == Role::kTensorShift && second == Role::kTensorRowCopy) return true;
+  return second == Role::kTensorMma &&
+         (first == Role::kTensorCopy || first == Role::kTensorRowCopy ||
+          first == Role::kTensorShift);
+}
+
+// Whether it blocks until other warps give up registers or tensor memory.
+constexpr bool WaitsForResource(const Traits& traits) {
+  return traits.role == Role::kSetRegisters || traits.role == Role::kTensorAlloc;
+}
 
 }  // namespace sim

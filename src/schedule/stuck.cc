@@ -91,6 +91,9 @@ void AddOthers(std::vector<Waiter>& waiters, const std::vector<Warp*>& warps) {
 
 void FailDeadlocked(const std::vector<Warp*>& warps, std::vector<Waiter> waiters) {
   AddOthers(waiters, warps);
+  // Whoever waits for such a warp is stuck because of it.
+  std::ranges::stable_partition(waiters,
+                                [](const Waiter& w) { return WaitsForResource(w.inst->traits); });
   const Launch& launch = waiters.at(0).warp->cta.launch;
   Fields fields{{"kernel", launch.kernel->name()}};
   for (const auto& other : launch.machine.launches) {
@@ -104,7 +107,8 @@ void FailDeadlocked(const std::vector<Warp*>& warps, std::vector<Waiter> waiters
     if (other.get() != &launch) fields.emplace_back("other_kernel", other->kernel->name());
     Stop("deadlock/no-room", std::move(fields), waiters);
   }
-  Stop("deadlock", std::move(fields), waiters);
+  const bool registers = waiters[0].inst->traits.role == Role::kSetRegisters;
+  Stop(registers ? "deadlock/registers" : "deadlock", std::move(fields), waiters);
 }
 
 void FailStepLimit(const Machine& machine, const std::vector<Warp*>& warps) {

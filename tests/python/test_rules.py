@@ -38,7 +38,7 @@ def test_every_rule_in_the_catalogue_is_in_the_sources():
 
 def test_the_core_and_the_catalogue_of_words_have_the_same_kinds():
     core = "".join(path.read_text("utf-8") for path in ROOT.glob("src/**/*.cc"))
-    worded = {*catalogue.CONFLICTS, *catalogue.FINDINGS, *catalogue.NOTES}
+    worded = {*catalogue.CONFLICTS, *catalogue.FINDINGS, *catalogue.NOTES, *catalogue.CAUSES}
     assert set(KIND.findall(core)) == {kind for kind in worded if "/" in kind}
 
 

@@ -1,7 +1,9 @@
 #include "analysis/race/detector.h"
 
 #include "analysis/race/sync/barriers.h"
+#include "analysis/race/sync/exits.h"
 #include "analysis/race/sync/mbarriers.h"
+#include "analysis/race/sync/swizzles.h"
 #include "analysis/race/sync/tensor_maps.h"
 #include "analysis/race/sync/tensor_memory.h"
 
@@ -29,6 +31,9 @@ class RaceDetector : public Detector {
   uint64_t bytes() const override { return std::max<int64_t>(bytes_, 0); }
   uint8_t* TakeStaleBytes() override { return parts_->accesses.TakeStaleBytes(); }
   std::vector<Finding> TakeStaleReads() override { return stale_.Take(); }
+  void OnFault(const Finding& fault) override {
+    if (parts_) parts_->world.causes.OnFault(fault);
+  }
 
   void MarkWritten(const Allocation& buffer, uint64_t offset, uint64_t size) override {
     std::vector<bool>& bytes = written_[buffer.address];
@@ -63,10 +68,12 @@ class RaceDetector : public Detector {
   }
   void OnCtaExit(Cta& cta) override {
     World& world = Settled();
-    world.CheckExit(world.Of(cta));
+    world.OnTrigger(world.Of(cta), nullptr);
+    CheckExit(world, world.Of(cta));
   }
   void OnCtaRetire(Cta& cta) override {
     World& world = Settled();
+    world.causes.OnRetire(cta.cluster);
     world.Retire(cta);
     world.SweepIfDue();
   }
@@ -110,6 +117,14 @@ class RaceDetector : public Detector {
         const Actor actor = warp.ActorOf(loads ? Strand::kTensorLoad : Strand::kTensorStore);
         return warp.execution.executed.Raise({actor, warp.Tick().time});
       }
+      case FenceKind::kTensorLoadIssued:
+        warp.tensor_loads[&event.inst] = warp.Tick().time;
+        return;
+      case FenceKind::kTensorLoadUsed:
+        return warp.execution.used.Raise(
+            {warp.ActorOf(Strand::kTensorLoad), warp.tensor_loads[&event.inst]});
+      case FenceKind::kLaunchDependents:
+        return world.OnTrigger(warp.cta, &warp);
       case FenceKind::kGridDependency:
         if (const Past* end = world.EndOf(event.warp.cta.launch.primary)) {
           warp.Learn(event.lanes, *end);
@@ -125,7 +140,10 @@ class RaceDetector : public Detector {
     World& world = Settled();
     WarpState& warp = world.Of(event.warp);
     if (event.kind == GroupEvent::kCommit) return warp.Commit(event);
-    warp.Wait(event, world.Of(event.issuer), [&](Epoch work, Mask lanes) {
+    WarpState& issuer = world.Of(event.issuer);
+    warp.Wait(event, issuer, [&](Epoch work, Mask lanes) {
+      // A warpgroup's wgmma is complete only once each of its warps has come as far as the commit.
+      if (&issuer != &warp) warp.execution.executed.Raise({issuer.actor(), work.time});
       Log(EdgeEnd::kCompletion, event.warp, lanes, event.inst, Scope::kNone, work);
     });
   }
@@ -169,6 +187,8 @@ class RaceDetector : public Detector {
       world.actors.Retire(state.epoch.actor, state.epoch.time);
     world.ops.erase(&op);
   }
+
+  void OnDescriptor(const DescriptorEvent& event) override { CheckSwizzle(Settled(), event); }
 
   void OnTensorAlloc(const TensorAllocEvent& event) override {
     race::OnTensorAlloc(Settled(), parts_->accesses, event);

@@ -93,15 +93,6 @@ bool SameOperation(const Record& earlier, const Record& later) {
          earlier.epoch.time == later.epoch.time;
 }
 
-// The pairs of tcgen05 instructions that run in the order of issue (ISA 9.7.16.6.2).
-bool Pipelined(const Record& earlier, const Record& later) {
-  const Role first = earlier.inst->traits.role, second = later.inst->traits.role;
-  if (second == Role::kTensorMma)
-    return first != Role::kTensorMma || earlier.detail == later.detail;
-  return (first == Role::kTensorShift && second == Role::kTensorRowCopy) ||
-         (first == Role::kTensorMma && second == Role::kTensorShift);
-}
-
 // Tensor memory is ordered by execution alone, once the earlier access is known to be complete.
 Hazard JudgeTensor(const Record& earlier, const Current& now) {
   const Record& later = now.record;
@@ -115,7 +106,9 @@ Hazard JudgeTensor(const Record& earlier, const Current& now) {
   const bool complete = covered & Bit(earlier.lane) || (same_warp && !earlier.async());
   if (!complete) {
     if (!queued || !(same_warp || order.executed.Has(issue))) return Hazard::kUnordered;
-    if (!Pipelined(earlier, later)) return Hazard::kNotPipelined;
+    if (!ArePipelined(earlier.inst->traits.role, later.inst->traits.role,
+                      earlier.detail == later.detail))
+      return Hazard::kNotPipelined;
   }
   const bool committed = complete && earlier.strand == Strand::kTensor;
   const bool frees = !earlier.async() || !later.async();
@@ -142,6 +135,12 @@ bool NeedsNoScope(const Record& earlier, const Current& now) {
   if (earlier.async() && !earlier.writes()) return true;
   return now.op && now.space == Space::kShared &&
          (earlier.block != now.record.block || earlier.order.proxy == Proxy::kAsync);
+}
+
+// Whether a strong access uses the value that it finds, and does not try again until that changes.
+bool TakesValue(const Record& record) {
+  const CodeFacts& facts = record.block->grid->facts;
+  return facts.UsesResult(*record.inst) && !facts.Polls(*record.inst);
 }
 
 // As `Classify`, of the order alone: the two need not conflict.
@@ -230,7 +229,10 @@ Hazard Classify(const Record& earlier, Mask& lanes, const Current& now, int lane
     return Hazard::kNonCoherent;
   if (earlier.strong() && later.strong() && ScopesMeet(earlier, later)) {
     const bool stores = earlier.kind == AccessKind::kWrite || later.kind == AccessKind::kWrite;
-    if (!earlier.element || !later.element) return stores ? hazard : Hazard::kBulkReduction;
+    if (!earlier.element || !later.element) {
+      return stores || TakesValue(earlier.element ? earlier : later) ? hazard
+                                                                     : Hazard::kBulkReduction;
+    }
     if (earlier.updates() && later.updates()) return Hazard::kMixedSizeAtomics;  // 8.7.2
     if (earlier.size == later.size) return Hazard::kPackedElements;
   }

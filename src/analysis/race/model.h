@@ -39,6 +39,7 @@ enum class Hazard : uint8_t {
   kRelayedFence,
   kUnscopedArrival,
   kSameValue,
+  kSameReduction,
   kPackedElements,
   kMixedSizeAtomics,
   kBulkReduction,

@@ -8,10 +8,6 @@ namespace {
 // One missing barrier can show at hundreds of places.
 constexpr size_t kMostFindingsPerRule = 8;
 
-constexpr Rule kExitedCta{"exited-cta/remote-access"};
-constexpr Rule kPairLeavesArrival{kExitedCta.kind, &idiom::kPairLeavesArrival};
-constexpr Rule kStoreInFlight{"exited-cta/bulk-store", &idiom::kExitUnderBulkStore};
-
 }  // namespace
 
 Event EventOf(const Record& record, Mask lanes) {
@@ -47,14 +43,18 @@ void World::Begin(const Launch& launch) {
     if (const Past* end = EndOf(predecessor)) start.Join(*end);
   }
   const auto primary = launches_.find(launch.primary);
-  if (primary != launches_.end()) start.Join(primary->second.start);
+  if (primary != launches_.end()) {
+    start.Join(primary->second.start);
+    // It begins once every CTA of its primary has triggered it, so one that had waited is enough.
+    if (primary->second.triggers_after_wait) start.Join(*EndOf(primary->second.primary));
+  }
   Epoch end{0, 1};
   end.actor = actors.Take(end.time);
   CodeFacts& facts = facts_.try_emplace(launch.kernel.get(), *launch.kernel).first->second;
   const Counted<Grid> grid(Grid{facts, launch.device, launch.block, launches_.size() + 1, end,
                                 start.clocks[kCausality], launch.primary != 0,
                                 launch.cluster.Count() > 1});
-  launches_[launch.id] = {grid, start, start};
+  launches_[launch.id] = {grid, start, start, launch.primary};
   if (launch.work) return;  // It neither releases nor acquires, so an overlap with it adds no edge.
   std::erase_if(latest_launches_,
                 [&](uint64_t other) { return grid->start.Has(launches_[other].grid->end); });
@@ -89,6 +89,19 @@ void World::Start(Cta& cta) {
     state->starts.push_back({warp.actor(), warp.time});
   }
   ctas[&cta] = std::move(state);
+}
+
+void World::OnTrigger(CtaState& cta, const WarpState* warp) {
+  LaunchState& launch = launches_.at(cta.cta.launch.id);
+  const auto primary = launches_.find(launch.primary);
+  if (primary == launches_.end() || (cta.triggered && !warp)) return;
+  const auto has_waited = [&](const auto& each) {
+    return each->execution.executed.Has(primary->second.grid->end);
+  };
+  const bool after_wait = (warp ? has_waited(warp) : std::ranges::any_of(cta.warps, has_waited)) &&
+                          (!cta.triggered || cta.triggered_after_wait);
+  launch.triggers_after_wait += after_wait - std::exchange(cta.triggered_after_wait, after_wait);
+  cta.triggered = true;
 }
 
 void World::Retire(Cta& cta) {
@@ -158,21 +171,6 @@ void World::AddRemoteAccess(const Source& source, Epoch epoch, CtaState& owner) 
     owner.prune_remote_at = 2 * accesses.size() + kWarpSize;
   }
   accesses.push_back(access);
-}
-
-void World::CheckExit(CtaState& cta) {
-  for (const auto& [warp, store] : cta.bulk_stores) {
-    if (AnyWarpMayFollow(cta, store.epoch) || !Fresh(kStoreInFlight, *store.inst)) continue;
-    Report(kStoreInFlight, store, {});
-  }
-  PruneRemoteAccesses(cta);
-  for (const Event& access : cta.remote_accesses) {
-    const bool idiom =
-        access.inst->traits.role == Role::kMBarrier && access.block->grid->facts.frees_pair();
-    const Rule& rule = idiom ? kPairLeavesArrival : kExitedCta;
-    if (!Fresh(rule, *access.inst)) continue;
-    Report(rule, access, {{"target", Describe(cta.cta)}});
-  }
 }
 
 bool World::Fresh(const Rule& rule, const Inst& inst) {

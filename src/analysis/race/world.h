@@ -7,6 +7,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "analysis/race/report/causes.h"
 #include "analysis/race/report/edges.h"
 #include "analysis/race/shadow/shadow.h"
 #include "machine/machine.h"
@@ -63,6 +64,8 @@ struct MBarrierState : SplitBarrier {
   std::array<Event, 2> completers;    // What completed the last phase, and the one before.
   std::vector<Event> waiters;         // The warps that have seen the last phase complete.
   std::vector<Event> users;           // The last use by each warp.
+  uint64_t phase = 0;                 // How many phases have completed.
+  uint32_t failed_warps = 0;          // Those whose wait has failed in this phase.
   uint64_t awaited = 0;               // One more than the last phase that a wait saw.
   bool used = false;                  // Whether anyone has waited.
   std::pair<Event, Event> ambiguous;  // A signal and a completer in no order, until someone waits.
@@ -97,11 +100,19 @@ struct CtaState {
   std::vector<Event> remote_accesses{};  // By other CTAs. They must precede this one's exit.
   size_t prune_remote_at = 0;
   std::map<int, Event> bulk_stores{};  // The last of each warp, whose read must precede it too.
+  // What its last free of a pair's tensor memory follows, and its arrivals that the peer never saw.
+  ExecutionOrder before_pair_free{};
+  std::vector<Event> unseen_by_peer{};
+  BarrierHistory barrier_history{};
+  // Whether it has let the next launch begin, and whether only after a griddepcontrol.wait.
+  bool triggered = false, triggered_after_wait = false;
 };
 
 struct LaunchState {
   Counted<Grid> grid;
   Past start, end;
+  uint64_t primary = 0;
+  uint32_t triggers_after_wait = 0;  // How many CTAs have `triggered_after_wait`.
 };
 
 // Whoever sent an event: a thread, or its asynchronous operation.
@@ -119,9 +130,10 @@ struct Source {
 
 class World {
  public:
-  explicit World(Machine& machine) : machine(machine) {}
+  explicit World(Machine& machine) : machine(machine), causes(*this) {}
 
   Machine& machine;
+  Causes causes;
   Actors actors;
   Records records;
   Lists lists;
@@ -129,6 +141,8 @@ class World {
   std::unordered_map<const Cta*, std::unique_ptr<CtaState>> ctas;
   std::unordered_map<const AsyncOp*, OpState> ops;
   std::unordered_map<const Allocation*, Shadow> buffers;
+  // By `Location::id`, a reset and a count in no order that no thread has yet been seen to poll.
+  std::unordered_map<uint64_t, std::pair<Event, Fields>> unpolled_resets;
   bool weak_memory = false;
   ByInstance<Clock> sc_order;  // What the fence.sc so far have ordered, if memory is weak.
   uint64_t last_id = 0;        // Of a barrier or a location.
@@ -147,6 +161,8 @@ class World {
   // What follows the end of that launch. Null if the host has since waited for everything.
   const Past* EndOf(uint64_t launch) const;
   void Start(Cta& cta);
+  // `warp` has run griddepcontrol.launch_dependents. Null stands for the CTA's exit.
+  void OnTrigger(CtaState& cta, const WarpState* warp);
   void Retire(Cta& cta);
   void SweepIfDue();
 
@@ -157,7 +173,9 @@ class World {
 
   // Notes that `source` has used memory or an mbarrier of `owner`.
   void AddRemoteAccess(const Source& source, Epoch epoch, CtaState& owner);
-  void CheckExit(CtaState& cta);
+  // Forgets the remote accesses that some warp of `cta` follows.
+  void PruneRemoteAccesses(CtaState& cta);
+  bool AnyWarpMayFollow(const CtaState& cta, Epoch epoch);
 
   // Whether to report `rule` at `inst`. Copies of a line that unrolling made count as one.
   bool Fresh(const Rule& rule, const Inst& inst);
@@ -176,9 +194,6 @@ class World {
   }
 
  private:
-  void PruneRemoteAccesses(CtaState& cta);
-  bool AnyWarpMayFollow(const CtaState& cta, Epoch epoch);
-
   std::map<const Kernel*, CodeFacts> facts_;
   std::unordered_map<uint64_t, LaunchState> launches_;
   std::set<uint64_t> latest_launches_;  // Those that no other follows.

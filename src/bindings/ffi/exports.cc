@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "analysis/extents.h"
+#include "analysis/variables.h"
 #include "bindings/ffi/system.h"
 
 namespace sim {
@@ -56,8 +57,10 @@ void Reseed(void* machine, int64_t seed) {
 void DetectRaces(void* machine) {
   System& system = AsSystem(machine);
   system.extents = MakeExtentCheck();
+  system.variables = MakeVariableCheck();
   system.detector = race::MakeDetector(system.machine);
   system.machine.observers.Add(*system.extents);
+  system.machine.observers.Add(*system.variables);
   system.machine.observers.Add(*system.detector);
   system.machine.observers.Add(system.timeline);
 }
@@ -160,6 +163,7 @@ ffi::Optional<List> Run(void* machine, Integers event, ffi::Optional<ffi::Functi
     system.Run(ToEvent(event), poll);
     return std::nullopt;
   } catch (const Fault& fault) {
+    if (system.detector) system.detector->OnFault(fault.finding);
     return ToResult(system, fault.finding);
   } catch (const std::bad_alloc&) {
     return ToResult(system, {"memory-limit/host"});

@@ -39,7 +39,7 @@ struct Program {
 struct System : Runtime {
   using Runtime::Runtime;
   std::unique_ptr<race::Detector> detector;
-  std::unique_ptr<Observer> extents;
+  std::unique_ptr<Observer> extents, variables;
   Timeline timeline;
 };
 

@@ -180,6 +180,8 @@ void TensorBox::AddRow(const Agent& agent, const int64_t* index) {
                   static_cast<uint32_t>(at + (first - index[0]) * bits / 8), size});
 }
 
+Swizzle TensorBox::swizzle() const { return SwizzleOf(map); }
+
 SharedTile TensorBox::Tile(const Agent& agent, const Ref& start) const {
   if (start.address % kTileAlign) {
     Fail(agent, "misaligned-access",

@@ -35,6 +35,7 @@ class TensorBox {
   // Faults on an invalid map.
   TensorBox(const Agent& agent, const BoxOperands& operands);
 
+  Swizzle swizzle() const;
   // Where the rows lie in shared memory if the first is at `address`.
   SharedTile Tile(const Agent& agent, const Ref& start) const;
   // Reads the box from global memory, in the form that it has in shared memory.

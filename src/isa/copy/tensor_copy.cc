@@ -38,6 +38,7 @@ class TensorLoad : public AsyncOp {
         start_(Resolve(agent(), inst.space, warp.Address(inst.ops[0], lane), kChunk, kChunk)),
         tile_(box_.Tile(agent(), start_)),
         receivers_(agent(), *start_.cta, 2 + form().coordinates, form().multicast, form().pair) {
+    swizzle = box_.swizzle().mode();
     if (box_.map.padded() && box_.map.swizzle == 3 && box_.map.atomicity == 3) {
       Fail(agent(), "tensor-map", "padded elements cannot be loaded with 64-byte swizzle atoms");
     }

@@ -59,15 +59,22 @@ std::string DescribePeerWait(const Warp& warp, const Wait&) {
 
 // The n-th alloc, dealloc or relinquish of one CTA of a pair goes with the n-th of the other. The
 // first to come may or may not wait for the second.
-void MeetPeer(Warp& warp, const Inst& inst) {
+void MeetPeer(Warp& warp, const Inst& inst, uint32_t column = 0) {
   if (inst.traits.cta_group == 1) return;
   Cta& peer = PeerOf(warp.cta);
   if (auto& early = Tmem::Of(peer).unmatched[inst.traits.role]; !early.empty()) {
-    if (early.front()) early.front()->Wake(&kPeerCame);
+    const Tmem::Unmatched& match = early.front();
+    if (match.column != column) {
+      Fail({warp, 0, inst}, "tmem-pair-order",
+           Str("it frees the block at column ", column, ", but the same dealloc of its peer, at ",
+               Where(*match.inst), ", freed the one at column ", match.column));
+    }
+    if (match.waiter) match.waiter->Wake(&kPeerCame);
     return early.pop_front();
   }
   const bool blocks = warp.machine.Choose(Choice::kPairBlocks, 2);
-  Tmem::Of(warp.cta).unmatched[inst.traits.role].push_back(blocks ? &warp : nullptr);
+  Tmem::Of(warp.cta).unmatched[inst.traits.role].push_back(
+      {&inst, blocks ? &warp : nullptr, column});
   if (blocks) warp.Suspend(inst, kAllLanes, {&kPeerCame, DescribePeerWait});
 }
 
@@ -147,7 +154,7 @@ void Dealloc(Warp& warp, const Inst& inst, Mask lanes) {
   for (Cta* neighbour : OnSameSm(warp.cta)) {
     for (auto& cta : neighbour->cluster.ctas) cta->Wake(&kColumnsFreed);
   }
-  MeetPeer(warp, inst);
+  MeetPeer(warp, inst, column);
 }
 
 void Relinquish(Warp& warp, const Inst& inst, Mask lanes) {

@@ -4,6 +4,7 @@
 #include "base/numeric.h"
 #include "isa/issue.h"
 #include "machine/tmem.h"
+#include "program/linker.h"
 
 namespace sim {
 namespace {
@@ -119,6 +120,62 @@ void StoreTmem(Warp& warp, const Inst& inst, Mask lanes) {
               });
 }
 
+// The use of a load's result waits for it, which some kernels take for a tcgen05.wait::ld. A mov
+// is no use, since ptxas merges its result with its source.
+struct UnusedResults : Extension {
+  std::unordered_map<uint32_t, const Inst*> loads;  // By register.
+};
+
+void TrackResults(Warp& warp, const Inst& inst, Mask lanes) {
+  inst.wrapped(warp, inst, lanes);
+  const auto notify = [&](const Inst& load, FenceKind kind) {
+    warp.machine.observers.Notify(&Observer::OnFence, {warp, lanes, load, kind, {}});
+  };
+  auto& loads = warp.state.Get<UnusedResults>().loads;
+  const Inst* source = nullptr;
+  for (const Operand& op : inst.ops) {
+    const auto load = op.bank == Operand::kRegisters ? loads.find(op.reg) : loads.end();
+    if (op.written || load == loads.end()) continue;
+    source = load->second;
+    if (inst.traits.role == Role::kMove) continue;
+    notify(*source, FenceKind::kTensorLoadUsed);
+    std::erase_if(loads, [&](const auto& item) { return item.second == source; });
+    source = nullptr;
+  }
+  if (inst.wrapped == LoadTmem) notify(*(source = &inst), FenceKind::kTensorLoadIssued);
+  for (const Operand& op : inst.ops) {
+    if (op.written && source) loads[op.reg] = source;
+    if (op.written && !source) loads.erase(op.reg);
+  }
+}
+
+// Whether a wait follows `load` before any branch, arrival or barrier.
+bool IsAwaited(const Kernel& kernel, const Inst& load) {
+  for (const Inst& inst : std::span(&load, kernel.code.data() + kernel.code.size())) {
+    if (inst.traits.awaits_tensor_loads && !inst.guarded) return true;
+    if (inst.traits.role == Role::kBranch || inst.traits.arrives || inst.traits.waits) break;
+  }
+  return false;
+}
+
+// Wraps the other loads, and whatever names one of their results or a copy of one.
+void WatchUnawaitedLoads(Kernel& kernel) {
+  std::vector<bool> watched(kernel.registers.size());
+  const auto is_watched = [&](const Operand& op) {
+    return op.bank == Operand::kRegisters && watched[op.reg];
+  };
+  for (bool grew = true; std::exchange(grew, false);) {
+    for (Inst& inst : kernel.code) {
+      const bool loads = inst.exec == LoadTmem && !IsAwaited(kernel, inst);
+      if (inst.wrapped || !(loads || std::ranges::any_of(inst.ops, is_watched))) continue;
+      inst.wrapped = std::exchange(inst.exec, TrackResults);
+      for (const Operand& op : inst.ops) {
+        if (op.written && (loads || inst.traits.role == Role::kMove)) grew = watched[op.reg] = true;
+      }
+    }
+  }
+}
+
 Fragment TakeFragment(Decoder& d, std::string_view packing) {
   d.Expect("sync");
   d.Expect("aligned");
@@ -166,6 +223,7 @@ void DecodeLoad(Decoder& d) {
   TakeTmemAddress(d, f);
   d.Attach(std::move(f));
   d.inst.exec = LoadTmem;
+  d.linker().RequirePass(WatchUnawaitedLoads);
 }
 
 void DecodeStore(Decoder& d) {

@@ -51,6 +51,7 @@ void DecodeFence(Decoder& d) {
 template <FenceKind kKind>
 void DecodeWait(Decoder& d) {
   DecodeFence<kKind>(d);
+  d.inst.traits.awaits_tensor_loads = kKind == FenceKind::kTensorWaitLoad;
   d.Expect("sync");
   d.Expect("aligned");
   d.inst.exec = [](Warp& warp, const Inst& inst, Mask lanes) {

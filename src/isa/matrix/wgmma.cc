@@ -175,6 +175,9 @@ void Issue(Warp& warp, const Inst& inst, Mask lanes) {
   step.keep_d = keep_d;
   JoinWarpgroup(warp, step);
   ClaimRegisters(warp, inst);
+  WgmmaProgress& progress = warp.state.Get<WgmmaProgress>();
+  progress.last_wgmma = &inst;
+  progress.last_group = progress.commits + 1;
   Chain*& latest = warp.state.Get<Chain::Latest>().unfinished;
   if (inst.mode && latest) return latest->Add(step);
   auto chain = std::make_unique<Chain>(warp, inst);

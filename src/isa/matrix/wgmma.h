@@ -43,7 +43,9 @@ void JoinWarpgroup(Warp& warp, const WarpgroupStep& step);
 struct WgmmaProgress : Extension {
   uint32_t fences = 0;
   uint32_t commits = 0;
-  uint32_t awaited = 0;             // The groups that its waits have covered.
+  uint32_t awaited = 0;  // The groups that its waits have covered.
+  const Inst* last_wgmma = nullptr;
+  uint32_t last_group = 0;          // Of `last_wgmma`, counted from one.
   bool waited_since_fence = false;  // Whether it has passed a wait since its last fence.
 };
 

@@ -44,6 +44,11 @@ struct Warpgroups : Extension {
 
   void OnThreadExit(Warp& warp, const Inst&) override {
     if (warp.live) return;
+    const WgmmaProgress& progress = warp.state.Get<WgmmaProgress>();
+    if (progress.last_group > progress.awaited) {
+      Flag({warp, 0, *progress.last_wgmma}, "wgmma-wait",
+           "the warp exits, and no wgmma.wait_group has covered it");
+    }
     Warpgroup& group = groups[warp.index / kWarps];
     const auto next = group.Next(warp.index % kWarps);
     if (next == group.open.end()) return;

@@ -112,7 +112,11 @@ void DecodeSleep(Decoder& d) {
 
 void Nothing(Warp&, const Inst&, Mask) {}
 
-void ReleaseDependents(Warp& warp, const Inst&, Mask) { warp.cta.ReleaseDependents(); }
+void ReleaseDependents(Warp& warp, const Inst& inst, Mask lanes) {
+  warp.machine.observers.Notify(&Observer::OnFence,
+                                {warp, lanes, inst, FenceKind::kLaunchDependents, {}});
+  warp.cta.ReleaseDependents();
+}
 
 std::string DescribePrimary(const Warp&, const Wait&) { return "the launch before it to end"; }
 

@@ -42,6 +42,13 @@ struct Response {
   uint32_t cancelled;
 };
 
+constexpr Response kRefusal{{~0u, ~0u, ~0u}, false};
+
+// The query at which a CTA has learnt that there was nothing left to cancel.
+struct Refusal : Extension {
+  const Inst* seen_at = nullptr;
+};
+
 class TryCancel : public AsyncOp {
  public:
   explicit TryCancel(const Agent& issuer)
@@ -51,11 +58,15 @@ class TryCancel : public AsyncOp {
     if (response_.cta != &warp.cta || barrier_.cta != &warp.cta) {
       Fail(issuer, "remote-address", "both addresses must be in the block's own shared memory");
     }
+    if (const Inst* query = warp.cta.state.Get<Refusal>().seen_at) {
+      Flag(issuer, "cancel-after-refusal",
+           Str("the block has already seen a request fail, at ", Where(*query)));
+    }
   }
 
   void Complete() override {
     Launch& launch = warp.cta.launch;
-    Response response{{~0u, ~0u, ~0u}, false};
+    Response response = kRefusal;
     if (!launch.unstarted.empty()) {
       const Dim3 first = launch.CtaId(launch.clusters().At(launch.TakeUnstarted()), 0);
       response = {{first.x, first.y, first.z}, true};
@@ -98,6 +109,9 @@ void QueryCancel(Warp& warp, const Inst& inst, Mask lanes) {
       const size_t index = inst.mode + i;
       const uint32_t word = halves[index / 2 * kWarpSize + lane] >> (index % 2 * 32);
       if (inst.ops[i].bits == 1) {
+        const uint64_t bits[] = {halves[lane], halves[kWarpSize + lane]};
+        if (!std::memcmp(bits, &kRefusal, sizeof bits))
+          warp.cta.state.Get<Refusal>().seen_at = &inst;
         warp.SetPred(inst.ops[i], Bit(lane), word == 1 ? kAllLanes : 0);
       } else {
         warp.Set(inst.ops[i], lane, word);

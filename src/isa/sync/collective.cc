@@ -4,6 +4,7 @@
 
 #include "isa/scalar/float_elements.h"
 #include "machine/machine.h"
+#include "program/shuffle.h"
 
 namespace sim {
 namespace {
@@ -56,8 +57,6 @@ void Meet(Warp& warp, const Inst& inst, Mask lanes) {
   }
 }
 
-enum ShuffleMode { kUp, kDown, kButterfly, kIndex };
-
 template <ShuffleMode kMode>
 void Shuffle(const Meeting& m) {
   alignas(32) uint32_t values[kWarpSize];
@@ -68,15 +67,9 @@ void Shuffle(const Meeting& m) {
     const uint32_t *choices = m.warp.U32(ops[3]), *controls = m.warp.U32(ops[4]);
     alignas(32) uint32_t sources[kWarpSize], results[kWarpSize];
     const Mask in_range = LanesWhere([&](int lane) {
-      const int b = choices[lane] & 31, segment = controls[lane] >> 8 & 31;
-      const int limit = (lane & segment) | (controls[lane] & 31 & ~segment);
-      const int from = kMode == kUp          ? lane - b
-                       : kMode == kDown      ? lane + b
-                       : kMode == kButterfly ? lane ^ b
-                                             : (lane & segment) | (b & ~segment);
-      const bool valid = kMode == kUp ? from >= limit : from <= limit;
-      sources[lane] = valid ? from : lane;
-      return valid;
+      const int from = ShuffleSource(kMode, lane, choices[lane], controls[lane]);
+      sources[lane] = from < 0 ? lane : from;
+      return from >= 0;
     });
     for (int lane = 0; lane < kWarpSize; ++lane) results[lane] = values[sources[lane]];
     Blend(m.warp.U32(ops[0]), results, party.lanes);
@@ -158,6 +151,7 @@ void TakeCollective(Decoder& d, Type result, Type type, int sources, Handler exe
 
 void DecodeShfl(Decoder& d) {
   d.inst.mode = d.ExpectOneOf({"up", "down", "bfly", "idx"});
+  d.inst.traits.shuffles = true;
   const Handler by_mode[] = {Vectorized<Meet<Shuffle<kUp>>>(), Vectorized<Meet<Shuffle<kDown>>>(),
                              Vectorized<Meet<Shuffle<kButterfly>>>(),
                              Vectorized<Meet<Shuffle<kIndex>>>()};

@@ -77,7 +77,8 @@ def simulate(program: Program, seed: int) -> Run:
             reports = [*launcher(machine), machine.synchronize()]
         except SyncError as error:
             return Run(launcher, list(error.findings[-1:]), [], False)
-    findings = [finding for report in reports for finding in report.findings]
+    listed = [finding for report in reports for finding in report.findings]
+    findings = [finding for cause in listed for finding in (cause, *cause.effects)]
     return Run(launcher, findings, [note for report in reports for note in report.notes], True)
 
 

@@ -31,18 +31,19 @@ extern "C" __global__ void kernel(int* data, int* flag, int* out, int broken) {
 
 
 @functools.cache
-def compiled(body):
+def compiled(body, arch="sm_90a", bounds=""):
     """The PTX of a kernel whose line ``n`` is that of ``body``."""
     lines = enumerate(body.splitlines(), 1)
     marked = "".join(f"{mark_for(Location('case.cu', n))}\n{line}\n" for n, line in lines)
-    return nvidia.compile_ptx(f"{HEADER}{marked}}}", "sm_90a", line_info=True)
+    header = HEADER.replace("void kernel", f"void {bounds} kernel")
+    return nvidia.compile_ptx(f"{header}{marked}}}", arch, line_info=True)
 
 
-def launch(machine, body, broken=False, *, grid=1, block=64, cluster=None):
+def launch(machine, body, broken=False, *, grid=1, block=64, cluster=None, **target):
     """Queue the kernel on zeros, and return its ``out``."""
     data, flag, out = (np.zeros(max(grid * block, 256), "int32") for _ in range(3))
     shape = {"grid": grid, "block": block, "cluster": cluster}
-    machine.launch_ptx(compiled(body), data, flag, out, int(broken), **shape)
+    machine.launch_ptx(compiled(body, **target), data, flag, out, int(broken), **shape)
     return out
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from ... import diagnostics, rules
 from ...diagnostics import Finding, SyncError
+from ..findings import causes
 from ..findings.languages import Language
 from ..findings.wording import Fact
 from ..report import Note, Report
@@ -420,16 +421,23 @@ class System:
         self.has_history = self._has_run = False
 
     def _result(self, packed: Sequence[Any]) -> _Result:
-        finding = Fact.unpack(packed, self._languages).finding(self.seed)
+        fact = Fact.unpack(packed, self._languages)
         site = Site(*packed[6]) if packed[6] else None
-        return _Result(finding, site, packed[7] or finding.rule in self._ignore)
+        return _Result(
+            fact.finding(self.seed), site, packed[7] or fact.rule in self._ignore, fact.kernel
+        )
 
-    def _sort(self, flagged: Iterable[Sequence[Any]], report: Report) -> list[_Result]:
-        """Add the notes and the generated idioms to ``report``, and return the findings to show."""
+    def _sort(
+        self, flagged: Iterable[Sequence[Any]], report: Report
+    ) -> tuple[list[_Result], list[Fact]]:
+        """Add notes and generated idioms to ``report``. Returns the findings, and their causes."""
         shown: list[_Result] = []
+        found_causes = []
         for packed in flagged:
             fact = Fact.unpack(packed, self._languages)
-            if fact.is_generated:
+            if fact.rule == "cause":
+                found_causes.append(fact)
+            elif fact.is_generated:
                 report.generated.append(fact.finding(self.seed))
             elif fact.is_note:
                 report.notes.append(fact.note())
@@ -442,13 +450,13 @@ class System:
         if names := ", ".join(sorted({finding.rule for finding in report._ignored})):
             text = f"findings of {names} were ignored"
             report.notes.append(Note(text, "note/ignored", {"rules": names}, survives_proof=True))
-        return shown
+        return shown, found_causes
 
     def _take_results(self, stopped_by: _Result | None) -> tuple[Report, Finding | None]:
         flagged, printed, steps = core().take_results(self.handle)
         report = Report(output=_decode(printed), steps=steps - self._steps)
         self._steps = steps
-        shown = [(result.finding, result.site) for result in self._sort(flagged, report)]
+        results, found_causes = self._sort(flagged, report)
         if self._detect:
             reads = core().take_stale_reads(self.handle)
             stale = [Fact.unpack(read, self._languages).stale_read() for read in reads]
@@ -462,7 +470,12 @@ class System:
         if stopped_by:
             fault = self.blame_stale_reads(stopped_by.explain(report.output))
             self._stale_reads = []
-            shown.append((fault, stopped_by.site))
+            results.append(dataclasses.replace(stopped_by, finding=fault))
+        folded = causes.fold([(r.finding, r.kernel) for r in results], found_causes, fault)
+        fault = folded[-1] if stopped_by else None
+        shown = [(finding, r.site) for finding, r in zip(folded, results, strict=True) if finding]
+        # A finding that names a cause comes first, unless it has stopped the run.
+        shown.sort(key=lambda item: item[0] is fault or "cause" not in item[0].fields)
         report.findings = [finding for finding, _ in shown]
         if self._detect:
             spans, names, dropped = core().take_timeline(self.handle)
@@ -493,6 +506,7 @@ class _Result:
     finding: Finding
     site: Site | None = None
     ignored: bool = False
+    kernel: str = ""
 
     def explain(self, output: str) -> Finding:
         """The finding of a fault that has stopped the run."""

@@ -97,6 +97,10 @@ CONFLICTS = {
         "two threads, after its store and before its next access."),
     "data-race/unfinished": Words(
         "the earlier one is asynchronous, and not known to be complete", _AWAIT),
+    "data-race/unfinished-store": Words(
+        "the earlier one is asynchronous, and not known to be complete",
+        "Wait for its group with cp.async.bulk.wait_group, and then synchronize. The .read form "
+        "waits only until the source has been read."),
     "data-race/issued-first": Words(
         "this one is asynchronous and was issued first, and nothing waits for it in between",
         _AWAIT),
@@ -110,6 +114,8 @@ CONFLICTS = {
     "data-race/same-value": Words(
         "nothing orders them, but both write the same value",
         "Let one thread write, or order the two writes."),
+    "data-race/same-reduction": Words(
+        "nothing orders them, but both write the result of one reduction, apart from its rounding"),
     "data-race/bulk-reduction": Words("both are atomic, but they are in different proxies"),
     "data-race/converged-warp": Words(
         "only the convergence of a warp, with no bar.warp.sync, orders them"),
@@ -266,6 +272,12 @@ FINDINGS = {
     "tensor-map/space": Words(
         USUAL, "Keep it in a __grid_constant__ parameter, or in global or constant memory."),
     "swizzle-alignment": Words(USUAL, "Align the tile to {alignment} bytes."),
+    "swizzle-mismatch": Words(
+        "{access} reads {place} with {swizzle}, but the TMA load at {other_line} wrote it with "
+        "{other_swizzle}"),
+    "deadlock/registers": Words(
+        "deadlock in {kernel}:{waiters}",
+        "Ask for no more registers than the other warps give up with setmaxnreg.dec."),
     "deadlock": Words("deadlock in {kernel}:{waiters}", _STUCK),
     "deadlock/no-room": Words(
         "deadlock in {kernel}, where {unstarted} blocks[ of a launch of {other_kernel}] cannot "
@@ -283,6 +295,70 @@ FINDINGS = {
     "invalid-launch/seed": Words(USUAL, "Replay it with the same arguments, options and release."),
 }  # fmt: skip
 
+
+class Cause(NamedTuple):
+    """What src/analysis/race/report/causes.h finds. It is put before a finding of ``rule``."""
+
+    rule: str
+    message: str
+    fix: str
+
+
+_TRACK_PHASE = "Wait for parity 0 on the first lap of a full barrier, and flip it after each lap."
+
+CAUSES = {
+    "cause/bytes": Cause(
+        "mbarrier-surplus-arrival",
+        "{line} expects {expected} bytes in phase {phase} of {place}, but its copies bring "
+        "{bytes}[ ({sources})]",
+        "Expect the sum of the copies that signal this mbarrier, those of other CTAs included."),
+    "cause/count": Cause(
+        "mbarrier-surplus-arrival",
+        "{place} has a count of {count}, but {arrivals} arrive in its phase {phase} ({sources})",
+        "Initialize the mbarrier with the number of arrivals in a phase, or change who arrives."),
+    "cause/repeated-wait": Cause(
+        "data-race",
+        "the wait at {line} passes parity {parity} of {place} a second time, in the same phase",
+        "Wait on each stage in turn, and flip the parity after each lap of the ring."),
+    "cause/fresh-wait": Cause(
+        "data-race",
+        "the wait at {line} passes at once, since no phase of {place} has completed and its parity "
+        "is 1",
+        _TRACK_PHASE),
+    "cause/missing-wait": Cause(
+        "data-race",
+        "no thread waits on {place}, on which {line} arrives",
+        "Wait on that mbarrier before using the memory that it guards."),
+    "cause/runs-ahead": Cause(
+        "mbarrier-surplus-arrival",
+        "the warp that arrives at {line} never waits, and no thread has waited on {unused}",
+        "Before filling a stage again, wait until its consumers have released it."),
+    "cause/early-signal": Cause(
+        "data-race",
+        "the arrival on {place} at {line} comes before the access is complete, and lets the wait "
+        "at {wait} pass",
+        "Arrive only after the wait or the commit that covers the access, on its own stage."),
+    "cause/late-access": Cause(
+        "data-race",
+        "the arrival on {place} at {line} comes before the access, and lets the wait at {wait} "
+        "pass",
+        "Arrive after the last access to the stage, and wait again before the next."),
+    "cause/unseen-phase": Cause(
+        "deadlock",
+        "the wait at {line} is for parity {parity} of {place}, but its warp has never waited for "
+        "phase {phase}, which is complete",
+        _TRACK_PHASE),
+    "cause/first-wait": Cause(
+        "deadlock",
+        "the first wait of the producer, at {line}, is for parity 0 of {place}, on which nothing "
+        "can have arrived",
+        "Start a producer with parity 1, which a new mbarrier passes at once."),
+    "cause/no-signal": Cause(
+        "deadlock",
+        "nothing has ever arrived on {place}[ or {others}]",
+        "Add the arrival or the commit that the wait lacks, or check its guard and its mbarrier."),
+}  # fmt: skip
+
 # Each tells of something that a run could not see, so no proof survives it.
 NOTES = {
     "note/extent-not-enforced": "{line}: the extent of {buffer} was not enforced, since {reason}",
@@ -296,5 +372,6 @@ NOTES = {
 # outcome that they allow. For an idiom, src/base/policy.h decides.
 SEARCHED = frozenset(
     "divergent-barrier lost-signal mbarrier-init-fence mbarrier-missed-phase overtaken-wait "
-    "swizzle-alignment tma-ragged-store tmem-address-race tmem-growing-size tmem-lane".split()
+    "swizzle-alignment swizzle-mismatch tma-ragged-store tmem-address-race tmem-growing-size "
+    "tmem-lane".split()
 )

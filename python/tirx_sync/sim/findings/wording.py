@@ -48,6 +48,7 @@ class Fact:
     fields: dict[str, int | str]
     location: Location | None
     idiom: _Idiom | None
+    kernel: str
     language: Language
 
     @classmethod
@@ -60,6 +61,7 @@ class Fact:
             dict(zip(map(str, values[::2]), values[1::2], strict=True)),
             Location(os.fsdecode(bytes(file)), line) if file else None,
             _Idiom(bool(idiom[0]), idiom[1], str(idiom[2])) if idiom else None,
+            str(kernel),
             languages.get(str(kernel), "ptx"),
         )
 
@@ -112,6 +114,11 @@ class Fact:
         else:
             text = self._fill(catalogue.NOTES[self.kind])
         return Note(text, self.kind, self.fields, self.survives_proof)
+
+    def cause(self) -> tuple[str, str]:
+        """For a kind ``cause/...``: what is wrong, and the fix."""
+        _, message, fix = catalogue.CAUSES[self.kind]
+        return self._fill(message), self._fill(fix)
 
     def stale_read(self) -> str:
         """For a load that missed a write or a store that came late: why, and what forbids it."""

@@ -137,7 +137,11 @@ class Summary:
 
     @property
     def findings(self) -> list[Finding]:
-        return sorted(self._findings.values(), key=lambda finding: finding.severity != "error")
+        """Errors first, led by those that name a cause. The effects of those are left out."""
+        found = self._findings.values()
+        effects = {_identity(effect) for finding in found for effect in finding.effects}
+        listed = [f for f in found if "cause" in f.fields or _identity(f) not in effects]
+        return sorted(listed, key=lambda f: (f.severity != "error", "cause" not in f.fields))
 
     def compare(self, run: Run) -> list[results.Difference]:
         if self.baseline is None:
@@ -181,6 +185,8 @@ def gravity(report: Report) -> int:
 
 
 def _identity(finding: Finding) -> Hashable:
+    if "cause" in finding.fields:
+        return finding.rule, finding.fields["cause"], finding.fields["cause_line"]
     place = finding.location or finding.fields.get("ptx_line") or finding.message.partition(":")[0]
     return finding.rule, finding.severity, place
 

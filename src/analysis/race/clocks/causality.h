@@ -129,8 +129,10 @@ struct ExecutionOrder {
 
   Clock executed;
   Clock fenced;  // What a tcgen05.fence::before_thread_sync has followed.
+  Clock used;    // The tcgen05.ld whose results have been used.
 
   void Join(const ExecutionOrder& other) {
+    used.Join(other.used);
     executed.Join(other.executed);
     fenced.Join(other.fenced);
   }

@@ -1,8 +1,8 @@
 // What the detector learns from a kernel's code alone.
 #pragma once
 
-#include <unordered_map>
-
+#include "analysis/lanes/dead_loads.h"
+#include "analysis/lanes/reductions.h"
 #include "machine/memory.h"
 #include "program/kernel.h"
 
@@ -21,39 +21,26 @@ class CodeFacts {
   // A fence.sc that a strong read or a wait can precede.
   bool has_late_sc_fence() const { return has_late_sc_fence_; }
   Scope narrowest_access() const { return narrowest_access_; }
-  bool frees_pair() const { return frees_pair_; }
   bool UsesResult(const Inst& inst) const;
   // Whether it is the test of a loop that only one value ends.
   bool AwaitsOneValue(const Inst& load) const;
 
-  // The lanes in which a selp is about to drop what `load` reads. Compilers load for every lane
-  // and select afterwards, and a value that is dropped races with nothing.
-  Mask LanesThatDrop(Warp& warp, const Inst& load) {
-    return has_select_ && load.traits.role == Role::kLoad ? RunAhead(warp, load) : 0;
-  }
-  // Whether a result of the tcgen05.ld `load` is used before the next barrier or arrival.
-  bool UsesResultFirst(const Inst& load);
+  // Whether a loop waits for what it reads.
+  bool Polls(const Inst& inst) const;
+
+  // The lanes in which what `load` reads will reach nothing, and so races with nothing.
+  Mask LanesThatDrop(Warp& warp, const Inst& load) { return dead_loads_.LanesOf(warp, load); }
+  Reductions reductions;
 
  private:
-  // The selp that alone receives a loaded value, and what has yet to compute its predicate.
-  struct Selection {
-    const Inst* select = nullptr;
-    bool keeps_if = false;
-    std::vector<const Inst*> predicate = {};
-  };
-
   uint32_t Pc(const Inst& inst) const { return &inst - kernel.code.data(); }
-  Selection FindSelection(const Inst& load) const;
-  Mask RunAhead(Warp& warp, const Inst& load);
 
   std::vector<uint32_t> reads_;  // How many operands read each register.
-  std::vector<Position> positions_;
+  std::vector<bool> in_polling_loop_;
   uint32_t acquire_scopes_ = 0, after_last_acquire_ = 0;
-  bool has_acquire_operation_ = false, has_late_sc_fence_ = false, has_select_ = false;
-  bool frees_pair_ = false;
+  bool has_acquire_operation_ = false, has_late_sc_fence_ = false;
   Scope narrowest_access_ = Scope::kSys;
-  std::vector<std::optional<Selection>> selections_;
-  std::unordered_map<const Inst*, bool> uses_result_first_;
+  DeadLoads dead_loads_;
 };
 
 // For a load that awaits one value: whether `value` is that one.

@@ -37,7 +37,7 @@ WarpState::WarpState(CtaState& cta, const Counted<Block>& block, Actors& actors,
     : cta(cta),
       block(block),
       groups{{kAllLanes, {start, {}, {}, {}}, {}, {}}},
-      execution{start.clocks[kCausality], {}},
+      execution{start.clocks[kCausality], {}, {}},
       actors_(actors) {
   groups[0].past.actors[0] = ActorOf(Strand::kThread);
   groups[0].past.own[kCausality][0] = ThreadPast::kNow;

@@ -49,6 +49,7 @@ class WarpState {
   ExecutionOrder execution;
   ExecutionOrder after_fence;  // `execution` at the last tcgen05.fence::after_thread_sync.
   Mask exited = 0;
+  std::unordered_map<const Inst*, Time> tensor_loads;  // When each that has no wait last ran.
   Counted<std::array<LastPoll, kWarpSize>> last_polls;
 
   Actor actor() const { return strands_[0]; }

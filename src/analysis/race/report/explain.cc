@@ -14,6 +14,7 @@ constexpr Rule kNoRelease{"data-race/no-release"};
 constexpr Rule kEarlyFence{"data-race/early-fence"};
 constexpr Rule kNoAcquire{"data-race/no-acquire"};
 constexpr Rule kUnfinished{"data-race/unfinished"};
+constexpr Rule kUnfinishedStore{"data-race/unfinished-store"};
 constexpr Rule kIssuedFirst{"data-race/issued-first"};
 constexpr Rule kNarrowRelease{"narrow-scope/release"};
 constexpr Rule kNarrowAcquire{"narrow-scope/acquire"};
@@ -31,6 +32,7 @@ constexpr Rule kRelayedFence{"data-race/relayed-fence", &idiom::kRelayedFence};
 constexpr Rule kUnscopedArrival{"narrow-scope/arrival", &idiom::kUnscopedArrival};
 constexpr Rule kSameStore{"data-race/same-value", &idiom::kOneValueOneStore};
 constexpr Rule kSameValue{kSameStore.kind, &idiom::kOneValue};
+constexpr Rule kSameReduction{"data-race/same-reduction", &idiom::kOneReduction};
 constexpr Rule kPackedElements{"mixed-size/packed", &idiom::kPackedElements};
 constexpr Rule kMixedSizeAtomics{"mixed-size/atomics", &idiom::kMixedSizeAtomics};
 constexpr Rule kBulkReduction{"data-race/bulk-reduction", &idiom::kBulkReductionBesideAtomics};
@@ -115,6 +117,7 @@ class Diagnosis {
       case Hazard::kExit:              return kExit;
       case Hazard::kRelayedFence:      return kRelayedFence;
       case Hazard::kUnscopedArrival:   return kUnscopedArrival;
+      case Hazard::kSameReduction:     return kSameReduction;
       case Hazard::kPackedElements:    return kPackedElements;
       case Hazard::kMixedSizeAtomics:  return kMixedSizeAtomics;
       case Hazard::kBulkReduction:     return kBulkReduction;
@@ -151,10 +154,8 @@ class Diagnosis {
     const bool same_warp = earlier_.issuer == later_.issuer;
     const bool issued =
         same_warp || now_.execution().executed.Has({earlier_.issuer, earlier_.epoch.time});
-    if (issued && earlier_.strand == Strand::kTensorLoad &&
-        earlier_.block->grid->facts.UsesResultFirst(*earlier_.inst)) {
+    if (earlier_.strand == Strand::kTensorLoad && now_.execution().used.Has(earlier_.epoch))
       return kResultUsed;
-    }
     if (earlier_.Is(Role::kTensorFree) || later_.Is(Role::kTensorFree)) {
       const Record& access = earlier_.Is(Role::kTensorFree) ? later_ : earlier_;
       const bool by_peer = earlier_.block != later_.block && access.strand != Strand::kTensor;
@@ -191,6 +192,13 @@ Fields Particulars(const Rule& rule, const Record& earlier, const Record& later)
                                                             : "wait for a tcgen05.commit"}};
 }
 
+// Whether the finding says only that an edge is missing, and not which instruction is at fault.
+bool LacksEdge(const Rule& rule) {
+  return std::ranges::count(std::array{&kNoEdge, &kNoEdgeOut, &kShortChain, &kUnfinished,
+                                       &kIssuedFirst, &kTensorRace, &kTensorWait},
+                            &rule);
+}
+
 Field SpanField(std::string_view name, Span span) { return {name, kSpanNames[int(span)]}; }
 
 }  // namespace
@@ -215,7 +223,8 @@ Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const 
   if (earlier.block->grid != later.block->grid && !chain.last)
     return {grid.dependent || earlier.block->grid->dependent ? &kNoGridWait : &kNoLaunchOrder};
   const bool same_warp = earlier.issuer == later.issuer;
-  if (earlier.async() && !now.execution().executed.Has(earlier.epoch)) return {&kUnfinished};
+  if (earlier.async() && !now.execution().executed.Has(earlier.epoch))
+    return {earlier.strand == Strand::kBulkWrite ? &kUnfinishedStore : &kUnfinished};
   if (now.op && same_warp && !earlier.async() && earlier.epoch.time > later.epoch.time)
     return {&kIssuedFirst};
   Fields fields{SpanField("span", SpanBetween(earlier, later))};
@@ -257,6 +266,8 @@ void Report(World& world, const Conflict& conflict, const Current& now) {
     fields.emplace_back("kernel", later.block->grid->facts.kernel.name());
     fields.emplace_back("other_kernel", earlier.block->grid->facts.kernel.name());
   }
+  if (!rule->idiom && now.space != Space::kGlobal && LacksEdge(*rule))
+    world.causes.OnRace(earlier, later);
   Event at = EventOf(later, Bit(conflict.lane));
   at.lane = conflict.lane;
   world.Report(*rule, at, std::move(fields));

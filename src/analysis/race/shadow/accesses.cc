@@ -122,6 +122,7 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
     record.epoch = {record.strand == op->strand ? op->epoch.actor : warp.ActorOf(record.strand),
                     op->epoch.time};
     record.collective |= op->strand == Strand::kIndependent && !record.writes();
+    record.swizzle = agent.op->swizzle;
     const uint64_t pipeline = agent.op->pipeline * 0x9E3779B97F4A7C15;
     record.detail =
         event.order.proxy == Proxy::kTensorMap ? warp.ActorOf(Strand::kBulkRead) : pipeline >> 32;

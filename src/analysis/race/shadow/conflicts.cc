@@ -12,6 +12,10 @@ bool IsPlainStore(const Record& record) {
   return record.kind == AccessKind::kWrite && !record.strong();
 }
 
+bool StoresOneValue(Hazard hazard) {
+  return hazard == Hazard::kSameValue || hazard == Hazard::kSameReduction;
+}
+
 // Sets aside the accesses of launches that ended before that of `now` began.
 void SkipEnded(Records& records, Location& location, const Record& now) {
   if (std::exchange(location.ended_for, now.block->grid->number) == now.block->grid->number) return;
@@ -56,6 +60,16 @@ bool Conflicts::StoresSameValue(const Record& earlier, uint32_t begin, uint32_t 
     return false;
   return value_ && begin != end &&
          !std::memcmp(value_ + (begin - begin_), ref_.storage() + (begin - begin_), end - begin);
+}
+
+bool Conflicts::StoresSameReduction(const Record& earlier, uint32_t begin, uint32_t end) const {
+  const Record& later = open_.now.record;
+  if (earlier.inst != later.inst || earlier.block != later.block || !IsPlainStore(later) ||
+      !value_ || begin == end)
+    return false;
+  return later.block->grid->facts.reductions.IsAnotherRounding(
+      *open_.now.warp->cta.cta.warps[later.warp], *later.inst, lane_, begin - begin_,
+      {ref_.storage() + (begin - begin_), end - begin});
 }
 
 // A plain store is morally strong with its own thread's atomic (ISA 8.7), and so whoever observes
@@ -111,6 +125,8 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
       hazard = ClassifyThroughAtomic(earlier, lanes, *now, begin);
     if (hazard == Hazard::kUnordered && StoresSameValue(earlier, begin, end))
       hazard = Hazard::kSameValue;
+    if (hazard == Hazard::kUnordered && StoresSameReduction(earlier, begin, end))
+      hazard = Hazard::kSameReduction;
     if (hazard == Hazard::kNone) continue;
     gravest = std::max(gravest, hazard);
     const bool repeats_init = hazard == Hazard::kSameValue && earlier.Is(Role::kMBarrier);
@@ -120,7 +136,7 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
     const bool own_lane =
         earlier.issuer == now->record.issuer && !now->record.collective && !now->op;
     if (hazard == Hazard::kUnordered ||
-        (hazard != Hazard::kSameValue && !location && !acquired && !own_lane)) {
+        (!StoresOneValue(hazard) && !location && !acquired && !own_lane)) {
       earlier.before_all |= lanes;
     }
   }
@@ -140,7 +156,7 @@ bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
         })) {
       break;
     }
-    if (unsafe && Resolve(entry, unsafe, begin, end) == Hazard::kSameValue) {
+    if (unsafe && StoresOneValue(Resolve(entry, unsafe, begin, end))) {
       CheckList(cell.old_writes, begin);
       CheckList(cell.old_reads, begin);
       return true;

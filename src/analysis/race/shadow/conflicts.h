@@ -61,6 +61,7 @@ class Conflicts {
     return entry.lanes & ~open_.SafeLanes(world_.records[entry.record]).Before(lane_);
   }
   bool StoresSameValue(const Record& earlier, uint32_t begin, uint32_t end) const;
+  bool StoresSameReduction(const Record& earlier, uint32_t begin, uint32_t end) const;
   void CheckList(const List& list, uint32_t at);
   void CheckLocation(Location& location);
   Hazard ClassifyThroughAtomic(const Record& store, Mask lanes, const Current& now, uint32_t at);

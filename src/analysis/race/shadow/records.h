@@ -2,6 +2,7 @@
 #pragma once
 
 #include "analysis/race/clocks/release.h"
+#include "machine/async.h"
 
 namespace sim::race {
 
@@ -25,6 +26,7 @@ struct Record {
   uint8_t size = 0, element = 0;  // In bytes, of a strong access. A bulk reduction has neither.
   bool collective = false;        // It belongs to no one lane.
   bool remote = false;            // In another CTA's shared memory.
+  SwizzleMode swizzle;            // Of a TMA load.
   // Records of one epoch and one class, other than zero, get the same verdict against any access.
   uint8_t verdict_class = 0;
 

@@ -10,21 +10,35 @@ namespace {
 
 constexpr Rule kLostCount{"lost-signal"};
 constexpr Rule kLostStore{kLostCount.kind, &idiom::kUnorderedFlagStores};
+constexpr Rule kResetBesideCount{kLostCount.kind, &idiom::kResetBesideCount};
 constexpr Rule kOvertaken{"overtaken-wait"};
 
 // A lock is taken from under those who wait for it, by design.
 bool MayOvertake(const Record& write) { return !write.updates() || write.inst->traits.counts; }
 
+Fields PairFields(World& world, const Record& write, const Ref& ref, const Record& other,
+                  Mask other_lanes) {
+  return {{"verb", Verb(write)},
+          {"place", Describe(ref)},
+          {"space", SpaceName(ref.space)},
+          {"other", world.Cite(EventOf(other, other_lanes))},
+          {"other_verb", Verb(other)}};
+}
+
 void ReportPair(World& world, const Rule& rule, const Record& write, Mask lanes, const Ref& ref,
                 const Record& other, Mask other_lanes) {
   if (!world.Fresh(rule, *write.inst)) return;
-  const Event at = EventOf(write, lanes);
-  world.Report(rule, at,
-               {{"verb", Verb(write)},
-                {"place", Describe(ref)},
-                {"space", SpaceName(ref.space)},
-                {"other", world.Cite(EventOf(other, other_lanes))},
-                {"other_verb", Verb(other)}});
+  world.Report(rule, EventOf(write, lanes), PairFields(world, write, ref, other, other_lanes));
+}
+
+// Whether a red and a store are part of a protocol: the red releases, or a thread polls the word.
+bool IsProtocol(World& world, const Location& location, const Record& red) {
+  const auto polls = [&](const StrongAccess& access) {
+    const Record& record = world.records[access.record];
+    return record.block->grid->facts.Polls(*record.inst);
+  };
+  return red.release->orders_memory() || std::ranges::any_of(location.reads, polls) ||
+         std::ranges::any_of(location.writes, polls);
 }
 
 // An atom may be a poll, or a try for a lock. A red can only be a signal.
@@ -41,6 +55,17 @@ void CheckStaleWait(World& world, const Entry& write, const Current& now, const 
   ReportPair(world, kOvertaken, missed, write.lanes, ref, now.record, Bit(agent.lane));
 }
 
+void CheckPoll(World& world, const Location& location, const Record& read) {
+  const auto reset = world.unpolled_resets.find(location.id);
+  if (reset == world.unpolled_resets.end() || !read.block->grid->facts.Polls(*read.inst)) return;
+  auto [at, fields] = std::move(world.unpolled_resets.extract(reset).mapped());
+  if (!world.Fresh(kLostCount, *at.inst)) return;
+  std::erase_if(world.machine.findings, [&](const Finding& finding) {
+    return finding.idiom == kResetBesideCount.idiom && finding.inst == at.inst;
+  });
+  world.Report(kLostCount, at, std::move(fields));
+}
+
 void CheckFlagWrite(World& world, Location& location, const Current& now, const Agent& agent,
                     const Ref& ref, bool changes) {
   const Record& later = now.record;
@@ -52,7 +77,14 @@ void CheckFlagWrite(World& world, Location& location, const Current& now, const 
         world.MayFollow(now.execution(), earlier.epoch)) {
       return;
     }
-    ReportPair(world, rule, later, Bit(agent.lane), ref, earlier, entry.lanes);
+    const bool harmless =
+        &rule == &kLostCount && !IsProtocol(world, location, later.updates() ? later : earlier);
+    if (harmless && !world.unpolled_resets.contains(location.id)) {
+      world.unpolled_resets[location.id] = {EventOf(later, Bit(agent.lane)),
+                                            PairFields(world, later, ref, earlier, entry.lanes)};
+    }
+    ReportPair(world, harmless ? kResetBesideCount : rule, later, Bit(agent.lane), ref, earlier,
+               entry.lanes);
   };
 
   if (changes && MayOvertake(later)) {

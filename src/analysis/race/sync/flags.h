@@ -10,6 +10,9 @@ namespace sim::race {
 void CheckFlagWrite(World& world, Location& location, const Current& now, const Agent& agent,
                     const Ref& ref, bool changes);
 
+// If `read` is a poll, a count that a reset of `location` may have erased was a signal after all.
+void CheckPoll(World& world, const Location& location, const Record& read);
+
 // The wait `now` has found its value only by missing `write`.
 void CheckStaleWait(World& world, const Entry& write, const Current& now, const Agent& agent,
                     const Ref& ref);

@@ -33,10 +33,12 @@ void MBarriers::OnEvent(const MBarrierEvent& event) {
   CtaState& owner = world_.Of(*event.ref.cta);
   MBarrierState& state = owner.mbarriers[event.ref.address];
   if (event.kind == MBarrierEvent::kPhaseComplete) return CompletePhase(event, state);
+  const bool continues = Continues(event, state);
+  if (!continues) Close();
+  Remember(event, owner, state);
   // The arrival that it is a part of stands for it.
   if (event.kind == MBarrierEvent::kExpectTx && event.agent.inst.traits.arrives) return;
-  if (Continues(event, state)) return ContinueArrival(event, state);
-  Close();
+  if (continues) return ContinueArrival(event, state);
   const Source source = world_.Of(event.agent);
   switch (event.kind) {
     case MBarrierEvent::kInit:
@@ -63,6 +65,43 @@ void MBarriers::OnEvent(const MBarrierEvent& event) {
       world_.AddRemoteAccess(source, source.Now().epoch, owner);
       if (event.kind != MBarrierEvent::kExpectTx) Signal(event, source, state);
   }
+}
+
+void MBarriers::Remember(const MBarrierEvent& event, CtaState& owner, MBarrierState& state) {
+  const Warp& warp = event.agent.warp;
+  BarrierStep::Kind kind;
+  switch (event.kind) {
+      // clang-format off
+    case MBarrierEvent::kArrive:     kind = BarrierStep::kArrive; break;
+    case MBarrierEvent::kExpectTx:   kind = BarrierStep::kExpect; break;
+    case MBarrierEvent::kCompleteTx: kind = BarrierStep::kBytes; break;
+    case MBarrierEvent::kWaitPassed: kind = BarrierStep::kPassed; break;
+      // clang-format on
+    case MBarrierEvent::kWaitFailed:
+      if (state.failed_warps & Bit(warp.index)) return;
+      state.failed_warps |= Bit(warp.index);
+      kind = BarrierStep::kFailed;
+      break;
+    default:
+      return;
+  }
+  const Source source = world_.Of(event.agent);
+  const uint32_t phase = event.barrier.phase;
+  uint32_t intended = phase;
+  for (const Event& completer : state.completers) {
+    if (kind >= BarrierStep::kPassed || !completer || world_.Follows(source, completer)) break;
+    --intended;
+  }
+  world_.causes.Add(
+      owner.barrier_history,
+      {kind, source.op != nullptr, uint8_t(warp.index), &*source.warp.block, &event.agent.inst,
+       event.lanes, source.op ? source.op->epoch.time : source.warp.time, state.id,
+       uint32_t(event.ref.address), event.barrier.expected, event.value, phase, intended});
+}
+
+void MBarriers::ReportPhaseError(const Rule& rule, const Event& at, Fields fields) {
+  if (!rule.idiom) world_.causes.OnPhaseError(*at.block, at.warp);
+  world_.Report(rule, at, std::move(fields));
 }
 
 void MBarriers::OnInitFence(const FenceEvent& event) {
@@ -237,10 +276,10 @@ void MBarriers::ReportAmbiguous(const MBarrierEvent& event, MBarrierState& state
   if (!state.ambiguous.first) return;
   auto [signal, completer] = std::exchange(state.ambiguous, {});
   if (!world_.Fresh(kSurplus, *signal.inst)) return;
-  world_.Report(kSurplus, signal,
-                {{"place", Describe(event.ref)},
-                 {"count", event.barrier.expected},
-                 {"other", world_.Cite(completer)}});
+  ReportPhaseError(kSurplus, signal,
+                   {{"place", Describe(event.ref)},
+                    {"count", event.barrier.expected},
+                    {"other", world_.Cite(completer)}});
 }
 
 void MBarriers::CompletePhase(const MBarrierEvent& event, MBarrierState& state) {
@@ -248,10 +287,12 @@ void MBarriers::CompletePhase(const MBarrierEvent& event, MBarrierState& state) 
   const ExecutionOrder& arrivals = state.open.sequence.Mutable().execution;
   for (const Event& waiter : state.waiters) {
     if (world_.MayFollow(arrivals, waiter.epoch) || !world_.Fresh(kLapped, *waiter.inst)) continue;
-    world_.Report(kLapped, waiter,
-                  {{"place", Describe(event.ref)}, {"other", world_.Cite(state.latest)}});
+    ReportPhaseError(kLapped, waiter,
+                     {{"place", Describe(event.ref)}, {"other", world_.Cite(state.latest)}});
   }
   state.waiters.clear();
+  state.phase = event.barrier.phase;
+  state.failed_warps = 0;
   state.completers = {state.latest, state.completers[0]};
   state.completed = state.open;
 }
@@ -263,11 +304,11 @@ void MBarriers::PassPhase(const MBarrierEvent& event, const Source& source, MBar
         !world_.Follows(source, skipped) && !world_.Follows(source, state.completers[0]);
     const Rule& rule = ambiguous ? kAmbiguous : kUnwaited;
     if ((ambiguous || state.awaited + 1 < phases) && world_.Fresh(rule, event.agent.inst)) {
-      world_.Report(rule, source.Now(),
-                    {{"place", Describe(event.ref)},
-                     {"phase", phases - 1},
-                     {"skipped", phases - 2},
-                     {"other", world_.Cite(skipped)}});
+      ReportPhaseError(rule, source.Now(),
+                       {{"place", Describe(event.ref)},
+                        {"phase", phases - 1},
+                        {"skipped", phases - 2},
+                        {"other", world_.Cite(skipped)}});
     }
   }
   state.awaited = phases;

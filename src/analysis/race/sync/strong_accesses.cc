@@ -59,6 +59,7 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
 
   if (!record.writes() || record.updates()) {
     for (Location* location : elements) {
+      if (!world_.unpolled_resets.empty()) CheckPoll(world_, *location, record);
       const ReleaseSequence* sequence = Observe(open, event, *location, depth);
       if (!Acquires(record.order.sem)) continue;
       if (elements.size() == 1) conflicts.acquired = sequence;

@@ -35,6 +35,7 @@ void Free(World& world, Accesses& accesses, const TensorAllocEvent& event, CtaSt
   const TensorBlock& peers = peer.tensor_blocks[block - cta.tensor_blocks.begin()];
   if (!peers.freed) Overwrite(accesses, event, peer.cta);
   const Source source = world.Of(agent);
+  source.warp.Publish(source.warp.Tick(), cta.before_pair_free);
   if (peers.alloc && !world.Follows(source, peers.alloc) &&
       world.Fresh(kFreeBeforePeer, agent.inst)) {
     world.Report(kFreeBeforePeer, source.Now(), {{"other", world.Cite(peers.alloc)}});

@@ -1,0 +1,68 @@
+"""Put the cause of a broken pipeline first, and fold its effects under it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from ...diagnostics import Finding
+from . import catalogue
+from .wording import Fact
+
+# What a wrong count, phase or hand-over leads to, in shared or tensor memory.
+_EFFECTS = frozenset(
+    "data-race exited-cta mbarrier-missed-phase mbarrier-surplus-arrival mbarrier-uninitialized "
+    "poison-read proxy-fence tcgen05-fence tcgen05-wait tmem-free-under-access".split()
+)
+
+# These name a cause themselves.
+_OWN_CAUSES = ("mbarrier-init-race", "mbarrier-surplus-arrival/one-instruction")
+
+
+def fold(
+    findings: Sequence[tuple[Finding, str]], causes: Sequence[Fact], fault: Finding | None
+) -> list[Finding | None]:
+    """What stands in the place of each finding, given with its kernel: None if it was folded.
+
+    The ``fault`` that stopped the run may take the cause, but is never folded.
+    """
+    result: list[Finding | None] = [finding for finding, _ in findings]
+    for cause in causes:
+        related = {
+            index: finding
+            for index, (finding, kernel) in enumerate(findings)
+            if kernel == cause.kernel and result[index] is finding and _may_follow(finding)
+        }
+        errors = [index for index, finding in related.items() if finding.severity == "error"]
+        rule = catalogue.CAUSES[cause.kind].rule
+        if not errors or any(f.kind in _OWN_CAUSES for f, of in findings if of == cause.kernel):
+            continue
+        if rule == "deadlock" and related[errors[0]] is not fault:
+            continue  # An error before the hang is the likelier cause.
+        lead = next((index for index in errors if related[index].rule == rule), errors[0])
+        effects = {i: f for i, f in related.items() if i != lead and f is not fault}
+        result[lead] = _explained(related[lead], cause, tuple(effects.values()))
+        for index in effects:
+            result[index] = None
+    return result
+
+
+def _may_follow(finding: Finding) -> bool:
+    in_pipeline = finding.rule in _EFFECTS and finding.fields.get("space") != "global"
+    return in_pipeline or finding.rule == "deadlock"
+
+
+def _explained(lead: Finding, cause: Fact, effects: tuple[Finding, ...]) -> Finding:
+    text, fix = cause.cause()
+    if lead.rule == "deadlock":
+        headline, _, waiters = lead.message.partition(":\n")
+        message = f"{headline}, since {text}:\n{waiters}"
+    else:
+        message = f"{text}. As a result, {lead.message}"
+    return dataclasses.replace(
+        lead,
+        message=message,
+        fix=fix,
+        fields={**lead.fields, "cause": cause.kind, "cause_line": cause.fields["line"]},
+        effects=effects,
+    )

@@ -1,0 +1,156 @@
+#include "analysis/lanes/lane_liveness.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/lanes/thread_constants.h"
+#include "machine/machine.h"
+#include "program/liveness.h"
+#include "program/shuffle.h"
+
+namespace sim {
+namespace {
+
+// A shuffle, a vote or an mma.sync: it computes registers from those of the whole warp.
+bool ComputesAcrossLanes(const Inst& inst) {
+  return inst.traits.collective && inst.traits.role == Role::kOther &&
+         inst.traits.async == AsyncKind::kNone &&
+         std::ranges::any_of(inst.ops, &Operand::written) &&
+         std::ranges::none_of(inst.ops, &Operand::is_address);
+}
+
+// A register has one mask for the whole kernel. That loses little, since compilers emit few
+// registers that are written twice.
+class LaneLiveness {
+ public:
+  explicit LaneLiveness(Warp& warp)
+      : kernel_(*warp.cta.launch.kernel),
+        constants_(warp),
+        targets_(kernel_.code.size()),
+        reach_(kernel_.code.size() + 1),
+        effects_(kernel_.code.size()),
+        live_(kernel_.registers.size()) {
+    for (size_t i = 0; i < kernel_.branches.size(); ++i)
+      targets_[kernel_.branches[i]] = kernel_.targets[i];
+    FindReach();
+  }
+
+  const std::vector<Mask>& reach() const { return reach_; }
+
+  void FindLiveRegisters() {
+    do {
+      for (uint32_t pc = kernel_.code.size(); pc-- > 0;) Visit(pc);
+    } while (std::exchange(changed_, false));
+  }
+
+  Mask LiveResults(const Inst& inst) const {
+    Mask lanes = 0;
+    for (const Operand& op : inst.ops) lanes |= op.written && IsRegister(op) ? live_[op.reg] : 0;
+    return lanes;
+  }
+
+ private:
+  Mask GuardMayBe(const Inst& inst, bool value) {
+    return inst.guarded ? constants_.MayBe(inst.guard, value) : value ? kAllLanes : 0;
+  }
+
+  static bool Leaves(const Inst& inst) {
+    return inst.traits.role == Role::kBranch || inst.traits.role == Role::kExit;
+  }
+
+  void FindReach() {
+    reach_[0] = kAllLanes;
+    for (bool again = true; std::exchange(again, false);) {
+      for (uint32_t pc = 0; pc < kernel_.code.size(); ++pc) {
+        const Inst& inst = kernel_.code[pc];
+        reach_[pc + 1] |= Leaves(inst) ? reach_[pc] & GuardMayBe(inst, false) : reach_[pc];
+        for (uint32_t target : targets_[pc]) {
+          const Mask taken = reach_[pc] & GuardMayBe(inst, true);
+          again |= target <= pc && taken & ~reach_[target];
+          reach_[target] |= taken;
+        }
+      }
+    }
+  }
+
+  void Use(const Operand& op, Mask lanes) {
+    if (!IsRegister(op) || !(lanes & ~live_[op.reg])) return;
+    // A predicate that is known in a lane depends on nothing there.
+    if (op.bits == 1) lanes &= constants_.MayBe(op, true) & constants_.MayBe(op, false);
+    changed_ |= (lanes & ~live_[op.reg]) != 0;
+    live_[op.reg] |= lanes;
+  }
+
+  void UseSources(const Inst& inst, Mask lanes) {
+    for (const Operand& op : inst.ops) {
+      // A wgmma reads its results too.
+      if (!op.written || inst.traits.async != AsyncKind::kNone) Use(op, lanes);
+    }
+  }
+
+  // Those of `lanes` that do something between the forward branch or exit at `pc` and the place
+  // where its two ways have met again.
+  Mask EffectsUntilJoin(uint32_t pc, Mask lanes) const {
+    Mask effects = 0;
+    for (uint32_t end = pc + 1; pc < end && lanes & ~effects; ++pc) {
+      effects |= effects_[pc];
+      if (kernel_.code[pc].traits.role == Role::kExit) end = kernel_.code.size();
+      for (uint32_t target : targets_[pc]) end = std::max(end, target);
+    }
+    return lanes & effects;
+  }
+
+  void VisitCollective(const Inst& inst, Mask wanted) {
+    const auto sources = inst.traits.shuffles ? constants_.SourcesOf(inst) : std::nullopt;
+    if (!sources) return UseSources(inst, wanted ? kAllLanes : 0);
+    Mask read = 0;
+    for (int lane : Lanes(wanted)) read |= Bit((*sources)[lane]);
+    Use(inst.ops[kShuffled], read);
+  }
+
+  void Visit(uint32_t pc) {
+    const Inst& inst = kernel_.code[pc];
+    const Mask runs = reach_[pc] & GuardMayBe(inst, true), wanted = runs & LiveResults(inst);
+    Mask effects = runs, guard_matters = reach_[pc];
+    if (Leaves(inst) && (targets_[pc].empty() || targets_[pc][0] > pc)) {
+      effects = 0;
+      if (inst.guarded) guard_matters = EffectsUntilJoin(pc, reach_[pc]);
+    } else if (inst.traits.role == Role::kSelect) {
+      Use(inst.ops[1], wanted & constants_.MayBe(inst.ops[3], true));
+      Use(inst.ops[2], wanted & constants_.MayBe(inst.ops[3], false));
+      Use(inst.ops[3], effects = guard_matters = wanted);
+    } else if (OnlyComputes(kernel_, inst)) {
+      UseSources(inst, effects = guard_matters = wanted);
+    } else if (ComputesAcrossLanes(inst)) {
+      VisitCollective(inst, wanted);
+      Use(inst.ops.back(), inst.traits.shuffles ? runs : 0);  // The member mask.
+    } else {
+      UseSources(inst, runs);
+      if (inst.traits.role == Role::kLoad && inst.order.sem == Sem::kWeak) effects = wanted;
+    }
+    if (inst.guarded) Use(inst.guard, guard_matters);
+    changed_ |= std::exchange(effects_[pc], effects) != effects;
+  }
+
+  const Kernel& kernel_;
+  ThreadConstants constants_;
+  std::vector<std::span<const uint32_t>> targets_;  // Of each instruction.
+  std::vector<Mask> reach_;                         // The lanes that may come to each.
+  std::vector<Mask> effects_;                       // The lanes in which it matters that it runs.
+  std::vector<Mask> live_;                          // By register.
+  bool changed_ = false;
+};
+
+}  // namespace
+
+std::vector<Mask> ReachingLanes(Warp& warp) { return LaneLiveness(warp).reach(); }
+
+std::vector<Mask> DeadResults(Warp& warp) {
+  LaneLiveness liveness(warp);
+  liveness.FindLiveRegisters();
+  std::vector<Mask> dead;
+  for (const Inst& inst : warp.cta.launch.kernel->code) dead.push_back(~liveness.LiveResults(inst));
+  return dead;
+}
+
+}  // namespace sim

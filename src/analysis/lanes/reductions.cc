@@ -1,0 +1,164 @@
+#include "analysis/lanes/reductions.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/lanes/thread_constants.h"
+#include "machine/machine.h"
+#include "program/liveness.h"
+#include "program/shuffle.h"
+
+namespace sim {
+namespace {
+
+constexpr uint8_t kLaneBits = kWarpSize - 1;
+
+// How a register depends on each bit of the lane's index. It is symmetric in a bit if it is made of
+// both inputs of a butterfly's step across that bit, or of neither, and of nothing else that
+// varies.
+struct Dependence {
+  uint8_t varies = 0;
+  uint8_t own = 0;       // It is made of what the lane gives to that step.
+  uint8_t partner = 0;   // It is made of what the lane gets from it.
+  bool rounded = false;  // Floating-point arithmetic has combined the two.
+
+  uint8_t symmetric() const { return kLaneBits & ~varies & ~(own ^ partner); }
+  void Join(const Dependence& other) {
+    varies |= other.varies;
+    own |= other.own;
+    partner |= other.partner;
+    rounded |= other.rounded;
+  }
+  bool operator==(const Dependence&) const = default;
+};
+
+class Symmetry {
+ public:
+  explicit Symmetry(Warp& warp)
+      : kernel_(*warp.cta.launch.kernel),
+        constants_(warp),
+        inputs_(kernel_.registers.size()),
+        registers_(kernel_.registers.size()) {
+    for (const Preset& preset : kernel_.presets) {
+      if (preset.kind != Preset::kSpecial) continue;
+      const auto in_lane = [&](int lane) { return preset.special(warp, lane, preset.argument); };
+      if (in_lane(0) != in_lane(1)) registers_[preset.operand.reg].varies = kLaneBits;
+    }
+    for (const Inst& inst : kernel_.code) {
+      if (const uint8_t bit = ButterflyBit(inst)) MarkInput(inst.ops[kShuffled], bit, true);
+    }
+    for (bool changed = true; std::exchange(changed, false);) {
+      for (const Inst& inst : kernel_.code) changed |= Visit(inst);
+    }
+  }
+
+  std::vector<uint8_t> RoundedBits() const {
+    std::vector<uint8_t> bits;
+    for (const Dependence& each : registers_) bits.push_back(each.rounded ? each.symmetric() : 0);
+    return bits;
+  }
+
+ private:
+  // The bit in which each lane's index differs from that of the lane that it reads, or zero.
+  uint8_t ButterflyBit(const Inst& inst) {
+    const auto sources = inst.traits.shuffles ? constants_.SourcesOf(inst) : std::nullopt;
+    const unsigned bit = sources ? (*sources)[0] : 0;
+    if (!std::has_single_bit(bit)) return 0;
+    for (unsigned lane = 0; lane < kWarpSize; ++lane) {
+      if (unsigned((*sources)[lane]) != (lane ^ bit)) return 0;
+    }
+    return bit;
+  }
+
+  // The factors of a product count as inputs too, since an fma uses them in its place.
+  void MarkInput(const Operand& op, uint8_t bit, bool or_factors) {
+    if (!IsRegister(op) || inputs_[op.reg] & bit) return;
+    inputs_[op.reg] |= bit;
+    const Inst* inst = constants_.DefinitionOf(op);
+    if (!inst || !OnlyComputes(kernel_, *inst)) return;
+    const bool copies = inst->traits.role == Role::kMove || inst->ops.size() == 2;
+    if (!copies && !(or_factors && inst->ops.size() == 3 && IsFloat(inst->type))) return;
+    for (const Operand& source : inst->ops) {
+      if (!source.written) MarkInput(source, bit, or_factors && copies);
+    }
+  }
+
+  Dependence Of(const Operand& op) {
+    if (!IsRegister(op)) return {};
+    const auto row = constants_.ValueOf(op);
+    Dependence result = row ? Dependence{} : registers_[op.reg];
+    for (int bit = 1; row && bit < kWarpSize; bit *= 2) {
+      for (int lane = 0; lane < kWarpSize; ++lane)
+        result.varies |= (*row)[lane] != (*row)[lane ^ bit] ? bit : 0;
+    }
+    const uint8_t given = inputs_[op.reg] & ~result.symmetric();
+    return {uint8_t(result.varies & ~given), uint8_t(result.own | given),
+            uint8_t(result.partner & ~given), result.rounded};
+  }
+
+  Dependence ResultOf(const Inst& inst) {
+    if (const uint8_t bit = ButterflyBit(inst)) {
+      const Dependence source = Of(inst.ops[kShuffled]);
+      const uint8_t asymmetric = kLaneBits & ~source.symmetric();
+      return {uint8_t(asymmetric & ~bit), 0, uint8_t(asymmetric & bit), source.rounded};
+    }
+    const bool loads = inst.traits.role == Role::kLoad && inst.space != Space::kLocal;
+    if (!loads && !OnlyComputes(kernel_, inst)) return {kLaneBits};
+    Dependence result = inst.guarded ? Of(inst.guard) : Dependence{};
+    for (const Operand& op : inst.ops) {
+      if (!op.written) result.Join(Of(op));
+    }
+    if (loads) return {uint8_t(kLaneBits & ~result.symmetric())};
+    result.rounded |=
+        result.own & result.partner && inst.traits.role == Role::kOther && IsFloat(inst.type);
+    return result;
+  }
+
+  bool Visit(const Inst& inst) {
+    if (std::ranges::none_of(inst.ops, &Operand::written)) return false;
+    const Dependence result = ResultOf(inst);
+    bool changed = false;
+    for (const Operand& op : inst.ops) {
+      if (!op.written || !IsRegister(op)) continue;
+      const Dependence before = registers_[op.reg];
+      registers_[op.reg].Join(result);
+      changed |= before != registers_[op.reg];
+    }
+    return changed;
+  }
+
+  const Kernel& kernel_;
+  ThreadConstants constants_;
+  std::vector<uint8_t> inputs_;  // By register, the bits across which it is shuffled.
+  std::vector<Dependence> registers_;
+};
+
+}  // namespace
+
+bool Reductions::IsAnotherRounding(Warp& warp, const Inst& store, int lane, uint32_t offset,
+                                   std::span<const uint8_t> bytes) {
+  if (store.traits.collective || store.traits.async != AsyncKind::kNone ||
+      !store.ops[0].is_address) {
+    return false;
+  }
+  if (symmetric_.empty()) symmetric_ = Symmetry(warp).RoundedBits();
+  const uint32_t size = Bytes(store.type);
+  while (!bytes.empty()) {
+    const size_t index = 1 + offset / size, start = offset % size;
+    if (index >= store.ops.size() || size > sizeof(uint64_t)) return false;
+    const Operand& element = store.ops[index];
+    const size_t length = std::min(bytes.size(), size - start);
+    const int bits = IsRegister(element) ? symmetric_[element.reg] : 0;
+    bool found = false;
+    for (int other = 0; other < kWarpSize && !found; ++other) {
+      const uint64_t value = warp.Get(element, other) >> 8 * start;
+      found = !((other ^ lane) & ~bits) && !std::memcmp(&value, bytes.data(), length);
+    }
+    if (!found) return false;
+    bytes = bytes.subspan(length);
+    offset += length;
+  }
+  return true;
+}
+
+}  // namespace sim

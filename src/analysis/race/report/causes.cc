@@ -1,0 +1,91 @@
+#include "analysis/race/report/causes.h"
+
+#include "analysis/race/report/post_mortem.h"
+#include "analysis/race/world.h"
+
+namespace sim::race {
+namespace {
+
+constexpr size_t kStepsKept = 2048;
+// Enough for the other roles of a pipeline to finish the phase, and too few to push out its start.
+constexpr uint32_t kStepsAfterSymptom = kStepsKept / 2;
+
+// The lanes of an instruction arrive one by one.
+bool Continues(const BarrierStep& last, const BarrierStep& step) {
+  return last.kind == step.kind && !step.by_work && !step.waits() && last.inst == step.inst &&
+         last.block == step.block && last.warp == step.warp && last.barrier == step.barrier &&
+         last.phase == step.phase && last.lanes < step.lanes;
+}
+
+Suspect SuspectOf(const Record& record) {
+  return {&*record.block, record.warp, record.epoch.time, !record.writes(),
+          record.strand == Strand::kWgmma};
+}
+
+}  // namespace
+
+void Causes::Add(BarrierHistory& history, const BarrierStep& step) {
+  auto& steps = history.steps;
+  if (!steps.empty() && Continues(steps.back(), step)) {
+    steps.back().lanes |= step.lanes;
+    steps.back().value += step.value;
+    return;
+  }
+  if (steps.size() == kStepsKept) {
+    steps.pop_front();
+    history.truncated = true;
+  }
+  steps.push_back(step);
+  const Cluster* cluster = symptoms_.cluster;
+  if (!cluster || step.block->cluster != cluster->index) return;
+  if (--steps_left_ == 0) Diagnose();
+}
+
+bool Causes::Watches(const Block& block) {
+  if (symptoms_.cluster)
+    return Distance(*world_.Of(*symptoms_.cluster->ctas[0]).block, block) <= Scope::kCluster;
+  if (block.retired || !watched_.insert(block.grid->number).second) return false;
+  for (const auto& [cta, state] : world_.ctas) {
+    if (&*state->block == &block) symptoms_.cluster = &cta->cluster;
+  }
+  steps_left_ = kStepsAfterSymptom;
+  return true;
+}
+
+void Causes::OnRace(const Record& earlier, const Record& later) {
+  if (Watches(*later.block) && !symptoms_.race)
+    symptoms_.race = {SuspectOf(earlier), SuspectOf(later)};
+}
+
+void Causes::OnPhaseError(const Block& block, int warp) {
+  if (Watches(block) && !symptoms_.phase_error) symptoms_.phase_error = {&block, warp};
+}
+
+void Causes::OnFault(const Finding& fault) {
+  const std::string_view rule = RuleOf(fault.kind);
+  const bool deadlock = rule == "deadlock", surplus = rule == "mbarrier-surplus-arrival";
+  for (const auto& [cta, state] : world_.ctas) {
+    if (!(deadlock || surplus) || !fault.site || cta->id != fault.site->block ||
+        cta->launch.device != fault.site->gpu || cta->launch.kernel->name() != fault.kernel) {
+      continue;
+    }
+    if (surplus) OnPhaseError(*state->block, fault.site->warp);
+    // One fault in a kernel's code usually stops all of its clusters.
+    if (symptoms_.cluster || Watches(*state->block)) {
+      symptoms_.deadlock = deadlock;
+      symptoms_.stopped = surplus;
+    }
+    break;
+  }
+  if (symptoms_.cluster) Diagnose();
+}
+
+void Causes::Diagnose() {
+  const Symptoms symptoms = std::exchange(symptoms_, {});
+  if (std::optional<Finding> cause = FindCause(world_, symptoms)) {
+    cause->kernel = symptoms.cluster->launch.kernel->name();
+    world_.machine.findings.push_back(*std::move(cause));
+  }
+}
+
+}  // namespace sim::race

@@ -1,0 +1,425 @@
+#include "analysis/race/report/post_mortem.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+#include "analysis/lanes/lane_liveness.h"
+#include "analysis/race/world.h"
+#include "machine/places.h"
+
+namespace sim::race {
+namespace {
+
+using enum BarrierStep::Kind;
+using Cause = std::optional<Finding>;
+
+constexpr size_t kMostBarriersNamed = 3;
+
+struct Step : BarrierStep {
+  Cta* owner;
+  bool whole;  // The history has every step of its phase.
+
+  bool By(const Suspect& suspect) const { return block == suspect.block && warp == suspect.warp; }
+  Suspect suspect() const { return {block, warp}; }
+  std::string place() const { return Describe(Ref{nullptr, Space::kShared, address, owner}); }
+};
+
+// The arrivals, expectations and bytes of one phase of one barrier.
+struct Ledger : std::vector<const Step*> {
+  uint64_t Sum(BarrierStep::Kind kind) const {
+    uint64_t sum = 0;
+    for (const Step* step : *this) sum += step->kind == kind ? step->value : 0;
+    return sum;
+  }
+
+  const Step* First(BarrierStep::Kind kind) const {
+    const auto step = std::ranges::find(*this, kind, &Step::kind);
+    return step == end() ? nullptr : *step;
+  }
+
+  // "16384 at k.py:75, 32768 at k.py:76".
+  std::string ByLine(BarrierStep::Kind kind) const {
+    std::map<std::string, uint64_t> sums;
+    for (const Step* step : *this) {
+      if (step->kind == kind) sums[Where(*step->inst)] += step->value;
+    }
+    std::string text;
+    for (const auto& [line, sum] : sums) text += Str(text.empty() ? "" : ", ", sum, " at ", line);
+    return text;
+  }
+};
+
+// Unrolling makes several instructions of one line.
+bool AreCopies(const Inst& a, const Inst& b) {
+  return a.form == b.form && a.origin->line == b.origin->line && a.origin->file == b.origin->file;
+}
+
+// Whether the lanes of `path` can come to an instruction of `ledger`.
+bool CanReach(Warp& warp, const sim::Path& path, const Ledger& ledger) {
+  const Kernel& kernel = *warp.cta.launch.kernel;
+  const std::vector<Mask> reach = ReachingLanes(warp);
+  std::vector<bool> seen(kernel.code.size());
+  for (std::vector<uint32_t> work{path.pc}; !work.empty();) {
+    const uint32_t pc = work.back();
+    work.pop_back();
+    if (pc >= seen.size() || seen[pc] || !(reach[pc] & path.lanes)) continue;
+    seen[pc] = true;
+    const Inst& inst = kernel.code[pc];
+    if (std::ranges::any_of(ledger, [&](const Step* s) { return AreCopies(*s->inst, inst); }))
+      return true;
+    const Role role = inst.traits.role;
+    if (inst.guarded || (role != Role::kBranch && role != Role::kExit)) work.push_back(pc + 1);
+    if (inst.mode < kernel.branches.size() && kernel.branches[inst.mode] == pc)
+      work.insert(work.end(), kernel.targets[inst.mode].begin(), kernel.targets[inst.mode].end());
+  }
+  return false;
+}
+
+Finding At(const Step& step, const char* kind, Fields fields = {}) {
+  fields.insert(fields.end(), {{"line", Where(*step.inst)}, {"place", step.place()}});
+  if (step.waits()) fields.emplace_back("parity", step.value);
+  return MakeFinding(*step.inst, kind, std::move(fields));
+}
+
+class PostMortem {
+ public:
+  PostMortem(World& world, const Symptoms& symptoms) : world_(world), symptoms_(symptoms) {
+    for (const auto& cta : symptoms.cluster->ctas) {
+      const BarrierHistory& history = world.Of(*cta).barrier_history;
+      std::map<uint64_t, uint32_t> first_phases;
+      for (const BarrierStep& step : history.steps) {
+        const uint32_t first = first_phases.try_emplace(step.barrier, step.phase).first->second;
+        steps_.push_back({step, cta.get(), !history.truncated || step.intended > first});
+      }
+      truncated_ |= history.truncated;
+    }
+    if (symptoms.race) suspects_.assign(symptoms.race->begin(), symptoms.race->end());
+    if (symptoms.phase_error) suspects_.push_back(*symptoms.phase_error);
+  }
+
+  // The checks come in the order of their certainty.
+  Cause Find() const {
+    for (auto check :
+         {&PostMortem::RepeatedWait, &PostMortem::FreshWait, &PostMortem::Surplus,
+          &PostMortem::MissingWait, &PostMortem::EarlySignal, &PostMortem::UnusedBarriers}) {
+      if (Cause cause = (this->*check)()) return cause;
+    }
+    // With one mbarrier, the deadlock's own message says all that there is to say.
+    const bool several = Any([&](const Step& s) { return s.address != steps_[0].address; });
+    if (!symptoms_.deadlock || !several || WaitsForResources()) return {};
+    for (auto check : {&PostMortem::Shortfall, &PostMortem::UnseenPhase, &PostMortem::NoSignal}) {
+      if (Cause cause = (this->*check)()) return cause;
+    }
+    return {};
+  }
+
+ private:
+  template <class Predicate>
+  const Step* Any(Predicate predicate) const {
+    const auto step = std::ranges::find_if(steps_, predicate);
+    return step == steps_.end() ? nullptr : &*step;
+  }
+
+  bool Signals(const Suspect& suspect, uint64_t barrier) const {
+    return Any([&](const Step& s) { return s.barrier == barrier && !s.waits() && s.By(suspect); });
+  }
+
+  bool WaitsOn(const Suspect& suspect, uint64_t barrier) const {
+    return Any([&](const Step& s) { return s.barrier == barrier && s.waits() && s.By(suspect); });
+  }
+
+  // By phase and then by barrier, so that the earliest fault comes first.
+  std::map<std::pair<uint32_t, uint64_t>, Ledger> Ledgers(uint32_t BarrierStep::* phase) const {
+    std::map<std::pair<uint32_t, uint64_t>, Ledger> ledgers;
+    for (const Step& step : steps_) {
+      if (step.whole && !step.waits()) ledgers[{step.*phase, step.barrier}].push_back(&step);
+    }
+    return ledgers;
+  }
+
+  static Cause WrongBytes(const Ledger& ledger, uint32_t phase) {
+    const Step* expect = ledger.First(kExpect);
+    Fields fields{
+        {"phase", phase}, {"expected", ledger.Sum(kExpect)}, {"bytes", ledger.Sum(kBytes)}};
+    if (ledger.First(kBytes)) fields.emplace_back("sources", ledger.ByLine(kBytes));
+    return At(expect ? *expect : *ledger.First(kArrive), "cause/bytes", std::move(fields));
+  }
+
+  static Cause WrongCount(const Ledger& ledger, uint32_t phase) {
+    return At(*ledger.First(kArrive), "cause/count",
+              {{"phase", phase},
+               {"count", ledger[0]->count},
+               {"arrivals", ledger.Sum(kArrive)},
+               {"sources", ledger.ByLine(kArrive)}});
+  }
+
+  // Whether a thread has signalled for two rounds in one phase, so that its sums mean nothing.
+  bool HasTwoRounds(const Ledger& ledger) const {
+    for (const Step* first : ledger) {
+      for (const Step* second : ledger) {
+        if (!AreCopies(*first->inst, *second->inst) || first->kind != second->kind ||
+            !second->By(first->suspect()) || first->time >= second->time) {
+          continue;
+        }
+        if (first->kind == kArrive && first->lanes & second->lanes) return true;
+        const auto between = [&](const Step& s) {
+          return s.kind == kPassed && s.By(first->suspect()) && first->time < s.time &&
+                 s.time <= second->time;
+        };
+        if (Any(between)) return true;
+      }
+    }
+    return false;
+  }
+
+  // More arrivals or bytes belong to a phase than it expects.
+  Cause Surplus() const {
+    for (const auto& [key, ledger] : Ledgers(&BarrierStep::intended)) {
+      const uint64_t arrivals = ledger.Sum(kArrive), count = ledger[0]->count;
+      const bool extra_bytes = arrivals == count && ledger.Sum(kBytes) > ledger.Sum(kExpect);
+      const auto awaits = [&](const Step& s) { return s.waits() && s.barrier == key.second; };
+      if ((arrivals <= count && !extra_bytes) || !Any(awaits) || HasTwoRounds(ledger)) continue;
+      return extra_bytes ? WrongBytes(ledger, key.first) : WrongCount(ledger, key.first);
+    }
+    return {};
+  }
+
+  // A suspect's wait has passed twice on one phase.
+  Cause RepeatedWait() const {
+    for (const Suspect& suspect : suspects_) {
+      std::map<std::tuple<int, const char*, uint64_t, uint32_t>, const Step*> passed;
+      for (const Step& step : steps_) {
+        if (step.kind != kPassed || !step.By(suspect)) continue;
+        // Unrolling makes copies of a line, and a line may also look before it waits.
+        const Origin& origin = *step.inst->origin;
+        const Step*& first = passed[{origin.line ? origin.line : origin.ptx_line,
+                                     origin.file.data(), step.barrier, step.phase}];
+        if (first && first->lanes & step.lanes && first->time < step.time)
+          return At(step, "cause/repeated-wait");
+        first = &step;
+      }
+    }
+    return {};
+  }
+
+  // A consumer has passed a barrier before its first phase: one that counts the bytes of another
+  // warp's copies, or one that the writer of a race signals.
+  Cause FreshWait() const {
+    const Step* before_bytes = Any([&](const Step& s) {
+      const auto expects = [&](const Step& other) {
+        return other.kind == kExpect && other.barrier == s.barrier;
+      };
+      return s.kind == kPassed && s.phase == 0 && Any(expects) && !Signals(s.suspect(), s.barrier);
+    });
+    if (before_bytes) return At(*before_bytes, "cause/fresh-wait");
+    for (size_t i = 0; symptoms_.race && i < 2; ++i) {
+      const Suspect &reader = suspects_[i], &writer = suspects_[1 - i];
+      const Step* wait = Any([&](const Step& s) {
+        if (s.kind != kPassed || s.phase != 0 || !s.By(reader) || s.time > reader.time)
+          return false;
+        const auto supersedes = [&](const Step& later) {
+          return later.kind == kPassed && later.By(reader) && later.barrier == s.barrier &&
+                 later.phase > 0 && later.time <= reader.time;
+        };
+        return Signals(writer, s.barrier) && !Any(supersedes);
+      });
+      if (reader.reads && wait) return At(*wait, "cause/fresh-wait");
+    }
+    return {};
+  }
+
+  // A suspect of a race signals a barrier on which no thread waits.
+  Cause MissingWait() const {
+    if (!symptoms_.race) return {};
+    const Step* signal = Any([&](const Step& s) {
+      const auto awaits = [&](const Step& other) {
+        return other.waits() && other.barrier == s.barrier;
+      };
+      return s.kind == kArrive && (s.By(suspects_[0]) || s.By(suspects_[1])) && !Any(awaits);
+    });
+    return signal ? At(*signal, "cause/missing-wait") : Cause{};
+  }
+
+  // A suspect has let the other go on before its own access was complete, or before it began.
+  Cause EarlySignal() const {
+    if (!symptoms_.race) return {};
+    for (const bool after_access : {true, false}) {
+      for (size_t i = 0; i < 2; ++i) {
+        const Suspect &own = suspects_[i], &other = suspects_[1 - i];
+        const Step* signal = after_access ? FirstSignalAfter(own, other) : SignalBefore(own, other);
+        const Step* wait = Any([&](const Step& s) {
+          return signal && s.kind == kPassed && s.By(other) && s.barrier == signal->barrier &&
+                 s.phase > signal->phase && (!after_access || s.time <= other.time);
+        });
+        if (!wait) continue;
+        return At(*signal, after_access ? "cause/early-signal" : "cause/late-access",
+                  {{"wait", Where(*wait->inst)}});
+      }
+    }
+    return {};
+  }
+
+  // An arrival that hands something to `other`. One that expects bytes leaves that to its copies.
+  bool HandsOver(const Step& step, const Suspect& other) const {
+    const auto brings_bytes = [&](const Step& s) {
+      return s.barrier == step.barrier && s.kind == kExpect;
+    };
+    return step.kind == kArrive && WaitsOn(other, step.barrier) && !Any(brings_bytes);
+  }
+
+  // The first arrival since the access of `own` that a wait before the access of `other` has seen.
+  const Step* FirstSignalAfter(const Suspect& own, const Suspect& other) const {
+    const Step* first = nullptr;
+    for (const Step& step : steps_) {
+      const bool by_group = own.wgmma && step.block == own.block && step.warp / 4 == own.warp / 4;
+      if (!(step.By(own) || by_group) || step.time < own.time || step.kind != kArrive) continue;
+      const auto sees = [&](const Step& s) {
+        return s.kind == kPassed && s.By(other) && s.barrier == step.barrier &&
+               s.phase > step.phase && s.time <= other.time;
+      };
+      if ((!first || step.time < first->time) && Any(sees) && HandsOver(step, other)) first = &step;
+    }
+    return first;
+  }
+
+  // The last arrival before the access of `own`, unless `own` has since waited for `other`.
+  const Step* SignalBefore(const Suspect& own, const Suspect& other) const {
+    const Step* last = nullptr;
+    for (const Step& step : steps_) {
+      if (!step.By(own) || step.time >= own.time || (last && step.time < last->time)) continue;
+      if (HandsOver(step, other)) last = &step;
+    }
+    const auto acquires = [&](const Step& s) {
+      return s.kind == kPassed && s.By(own) && last->time < s.time && s.time <= own.time &&
+             Signals(other, s.barrier);
+    };
+    return last && !Any(acquires) ? last : nullptr;
+  }
+
+  // A thread has come round to a phase that is still open, and some barriers have had no wait.
+  Cause UnusedBarriers() const {
+    if (!symptoms_.phase_error || truncated_) return {};
+    const Suspect& suspect = *symptoms_.phase_error;
+    if (Any([&](const Step& s) { return s.waits() && s.By(suspect); })) return {};
+    const Step* signal = Any([&](const Step& s) { return s.kind == kArrive && s.By(suspect); });
+    if (!signal) return {};
+    std::string names;
+    std::set<std::string> arrays;
+    for (const auto& [address, state] : world_.Of(*signal->owner).mbarriers) {
+      const std::string name = DescribeShared(*signal->owner, address);
+      if (state.used || Signals(suspect, state.id) || arrays.size() == kMostBarriersNamed) continue;
+      if (arrays.insert(name.substr(0, std::min(name.find('['), name.find(" + ")))).second)
+        names += Str(names.empty() ? "" : " or ", name);
+    }
+    return names.empty() ? Cause{} : At(*signal, "cause/runs-ahead", {{"unused", names}});
+  }
+
+  template <class Predicate>
+  bool AnyPath(Predicate predicate) const {
+    for (const auto& cta : symptoms_.cluster->ctas) {
+      for (const auto& warp : cta->warps) {
+        const Suspect suspect{&*world_.Of(*cta).block, warp->index};
+        for (const sim::Path& path : warp->paths()) {
+          if (predicate(*warp, suspect, path)) return true;
+        }
+      }
+    }
+    return false;
+  }
+
+  // The deadlock's own message leads with such a wait.
+  bool WaitsForResources() const {
+    return AnyPath([](Warp&, const Suspect&, const sim::Path& path) {
+      return WaitsForResource(path.at->traits);
+    });
+  }
+
+  // Whether `step` is a wait that still fails.
+  bool IsStuck(const Step& step) const {
+    const auto state = world_.Of(*step.owner).mbarriers.find(step.address);
+    return step.kind == kFailed && state != world_.Of(*step.owner).mbarriers.end() &&
+           state->second.id == step.barrier && state->second.phase == step.phase;
+  }
+
+  // An awaited phase lacks arrivals or bytes, and no thread is left that could bring them.
+  Cause Shortfall() const {
+    for (const auto& [key, ledger] : Ledgers(&BarrierStep::phase)) {
+      const auto awaits = [&](const Step& s) {
+        return std::pair(s.phase, s.barrier) == key && IsStuck(s);
+      };
+      const auto could_signal = [&](Warp& warp, const Suspect& suspect, const sim::Path& path) {
+        return std::ranges::none_of(ledger, [&](const Step* s) { return s->By(suspect); }) &&
+               CanReach(warp, path, ledger);
+      };
+      if (!ledger.First(kArrive) || !Any(awaits) || AnyPath(could_signal)) continue;
+      return ledger.Sum(kArrive) < ledger[0]->count ? WrongCount(ledger, key.first)
+                                                    : WrongBytes(ledger, key.first);
+    }
+    return {};
+  }
+
+  // A warp waits for the next phase, and has not seen the last one complete.
+  Cause UnseenPhase() const {
+    const Step* wait = Any([&](const Step& s) {
+      const auto saw = [&](const Step& other) {
+        return other.kind == kPassed && other.barrier == s.barrier && other.phase == s.phase;
+      };
+      return s.phase > 0 && s.whole && IsStuck(s) &&
+             !Any([&](const Step& other) { return other.By(s.suspect()) && saw(other); });
+    });
+    if (!wait) return {};
+    // If both sides have begun with parity 1, the consumer is the one at fault.
+    const Step* arrival =
+        Any([&](const Step& s) { return s.kind == kArrive && s.barrier == wait->barrier; });
+    const bool filled = Any([&](const Step& s) { return s.by_work && s.barrier == wait->barrier; });
+    const Step* fresh = Any([&](const Step& s) {
+      return arrival && s.kind == kPassed && s.phase == 0 && s.By(arrival->suspect());
+    });
+    if (fresh && wait->phase == 1 && (!filled || LeadsToCopy(*wait->inst)))
+      return At(*fresh, "cause/fresh-wait");
+    return At(*wait, "cause/unseen-phase", {{"phase", wait->phase - 1}});
+  }
+
+  // Whether the code after `wait` starts a copy before it waits again.
+  bool LeadsToCopy(const Inst& wait) const {
+    const Kernel& kernel = *symptoms_.cluster->launch.kernel;
+    for (const Inst* inst = &wait; inst != kernel.code.data() + kernel.code.size(); ++inst) {
+      if (inst->traits.async != AsyncKind::kNone) return inst->traits.async == AsyncKind::kMBarrier;
+    }
+    return false;
+  }
+
+  // Nothing has ever signalled an awaited barrier.
+  Cause NoSignal() const {
+    if (truncated_) return {};
+    const bool begun = Any([](const Step& s) { return !s.waits(); });
+    std::set<const Inst*> waits;
+    std::string others;
+    const Step* first = nullptr;
+    for (const Step& step : steps_) {
+      const auto signals = [&](const Step& s) { return !s.waits() && s.barrier == step.barrier; };
+      if (!IsStuck(step) || Any(signals) || !waits.insert(step.inst).second) continue;
+      if (!begun && LeadsToCopy(*step.inst)) return At(step, "cause/first-wait");
+      if (first && step.address != first->address)
+        others += Str(others.empty() ? "" : " or ", DescribeShared(*step.owner, step.address));
+      if (!first) first = &step;
+    }
+    if (!first || !begun) return {};
+    return At(*first, "cause/no-signal", others.empty() ? Fields{} : Fields{{"others", others}});
+  }
+
+  World& world_;
+  const Symptoms& symptoms_;
+  std::vector<Step> steps_;
+  std::vector<Suspect> suspects_;  // Those of the race come first.
+  bool truncated_ = false;
+};
+
+}  // namespace
+
+std::optional<Finding> FindCause(World& world, const Symptoms& symptoms) {
+  return PostMortem(world, symptoms).Find();
+}
+
+}  // namespace sim::race

@@ -1,0 +1,133 @@
+"""Kernels that look like races and are none, each beside the nearest kernel that is one."""
+
+# ruff: noqa: E501
+
+import numpy as np
+import pytest
+
+from support.cuda_switch import compiled, errors, reports
+from tirx_sync import sim
+
+BUTTERFLY = r"""
+    float x = 1.f / (TID % 16 + 3 + data[TID]), y = (TID & 16 ? -1.001f : 1.f) / (7 + data[TID]), sum;
+    asm("mul.rn.f32 %0, %1, %2;" : "=f"(sum) : "f"(x), "f"(y));
+    sum = fmaf(x, y, __shfl_xor_sync(~0u, sum, 16));
+    for (int bit = 8; bit > 1; bit /= 2) sum += __shfl_xor_sync(~0u, sum, bit);"""
+FIRST_OF_A_WARPGROUP = r"""
+    __shared__ __align__(128) char tile[256]; __shared__ long full, empty;
+    if (TID == 0) { ON("mbarrier.init.shared.b64 [%0], 1", &full); ON("mbarrier.init.shared.b64 [%0], 1", &empty); }
+    RUN("fence.proxy.async"); __syncthreads();
+    #define FILL asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%2], 256; cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 256, [%2];" :: "r"(SHARED(tile)), "l"(data), "r"(SHARED(&full)) : "memory")
+    if (TID == 128) { FILL; PHASE("", &empty, 0); FILL; PHASE("", &full, 1); }
+    if (TID >= 128) return;
+    PHASE("", &full, 0);
+    float d[4] = {}; unsigned long at = SHARED(tile) >> 4 | 0x80000ull;
+    if (!BROKEN) asm volatile("wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0; wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(at) : "memory");
+    if (TID == 0) ON("mbarrier.arrive.shared.b64 _, [%0]", &empty);"""
+
+# BROKEN is a literal here, since these verdicts depend on what the code alone shows.
+KERNELS = {
+    "replicas load, and one stores": ({"block": 128}, r"""
+        int v = GET("ld", data + TID % 16) * 3;
+        if (TID < 16) PUT("st", data + TID, v);
+        if (BROKEN && TID == 77) out[0] = v;"""),
+    "replicas shuffle among themselves": ({}, r"""
+        int v = GET("ld", data + TID % 8), sum = v;
+        for (int bit = BROKEN ? 8 : 4; bit; bit /= 2) sum += __shfl_xor_sync(~0u, sum, bit);
+        if (TID < 8) PUT("st", data + TID, v + sum);"""),
+    "replicas add up over a loop": ({}, r"""
+        int sum = 0;
+        _Pragma("unroll 1") for (int i = 0; i < 3 + broken; ++i) sum += GET("ld", data + i);
+        if (TID == 0) PUT("st", data, sum);
+        if (BROKEN) out[TID] = sum;"""),
+    "replicas branch on the value, and do nothing either way": ({}, r"""
+        if (GET("ld", data) < 5)
+          asm volatile("{ .reg .pred p; setp.le.s32 p, %1, %2; @p st.s32 [%0], 1; }" :: "l"(data + TID), "r"(TID), "n"(BROKEN) : "memory");"""),
+    "a replica's value is an address": ({}, r"""
+        int index = GET("ld", data);
+        if (TID == 0) PUT("st", data, index + 1);
+        if (BROKEN) GET("ld", flag + index);"""),
+    "a guard that the launch decides drops the value": ({}, r"""
+        if (TID == 0) PUT("st", data, 1);
+        asm volatile("{ .reg .pred p; .reg .s32 v; ld.s32 v, [%0]; setp.eq.s32 p, %2, %3; @p st.s32 [%1], v; }" :: "l"(data), "l"(out), "r"(TID), "r"(broken + BROKEN) : "memory");"""),
+    "every lane stores its rounding of one sum": ({}, BUTTERFLY + r"""
+        if (!BROKEN) sum += __shfl_xor_sync(~0u, sum, 1);
+        ((float*)out)[0] = sum;"""),
+    "every lane stores what it has made of one sum": ({"block": 32}, BUTTERFLY + r"""
+        sum += __shfl_xor_sync(~0u, sum, 1);
+        ((float*)out)[0] = BROKEN ? sum + TID : sum * 3 + 1;"""),
+    "one thread releases a stage for its warpgroup": ({"block": 160}, FIRST_OF_A_WARPGROUP),
+    "a relaxed count is reset, and nothing waits for it": ({}, r"""
+        if (TID == 0) PUT("st.relaxed.gpu", flag, 1);
+        if (TID == 32) PUT("red.relaxed.gpu.add", flag, 1);
+        __syncthreads();
+        if (BROKEN) { AWAIT("ld.relaxed.gpu", flag, 1); } else out[TID] = GET("ld.relaxed.gpu", flag);"""),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_only_the_broken_form_is_an_error(name):
+    shape, body = KERNELS[name]
+    assert [r for r in reports(body.replace("BROKEN", "0"), **shape) if errors(r)] == []
+    assert all(map(errors, reports(body.replace("BROKEN", "1"), **shape)))
+
+
+def test_the_roundings_of_one_sum_are_a_note_and_no_proof():
+    shape, body = KERNELS["every lane stores its rounding of one sum"]
+    (report,) = reports(body.replace("BROKEN", "0"), seeds=1, **shape)
+    assert any("apart from its rounding" in obstacle for obstacle in report.obstacles())
+
+
+def test_a_load_that_is_dropped_does_not_hide_one_that_is_used():
+    body = r"""if (TID == 32) { out[0] = GET("ld", data); GET("ld", data); }
+    if (TID == 0) { __nanosleep(9999); PUT("st", data, 1); }"""
+    assert all(map(errors, reports(body)))
+
+
+@pytest.mark.parametrize("bounds", ["__launch_bounds__(256)", "__launch_bounds__(256, 2)"])
+def test_a_setmaxnreg_waits_only_if_ptxas_keeps_it(bounds):
+    body = 'RUN("setmaxnreg.inc.sync.aligned.u32 256"); RUN("setmaxnreg.dec.sync.aligned.u32 24");'
+    (report,) = reports(body, block=256, bounds=bounds, seeds=1)
+    assert [finding.rule for finding in report.findings] == ["deadlock"] * ("," in bounds)
+
+
+WAIT, TRIGGER = 'RUN("griddepcontrol.wait");', 'RUN("griddepcontrol.launch_dependents");'
+
+
+@pytest.mark.parametrize(
+    "middle, races", [(WAIT, False), (WAIT + TRIGGER, False), (TRIGGER + WAIT, True), ("", True)]
+)
+def test_a_dependent_launch_follows_what_its_primary_had_waited_for(middle, races):
+    def scenario(machine):
+        data, out = np.zeros((2, 64), "int32")
+        for index, body in enumerate(["data[TID] = 1;", middle, "out[TID] = data[TID];" + WAIT]):
+            machine.launch_ptx(
+                compiled(body), data, None, out, 0, grid=1, block=64, dependent=index > 0
+            )
+
+    for seed in range(8):
+        assert bool(sim.explore(scenario, schedules=1, seed=seed, progress=False).findings) == races
+
+
+def test_an_mma_of_one_warp_runs_after_the_copy_that_another_has_issued():
+    body = r"""
+    __shared__ __align__(128) int tile[64]; __shared__ long issued, done; __shared__ unsigned slot;
+    tile[TID] = 0x3C003C00;
+    if (TID == 0) { ON("mbarrier.init.shared.b64 [%0], 1", &issued); ON("mbarrier.init.shared.b64 [%0], 2", &done); }
+    if (TID < 32) ON("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], 32", &slot);
+    #define SYNC RUN("tcgen05.fence::before_thread_sync; bar.sync 0; tcgen05.fence::after_thread_sync")
+    RUN("fence.proxy.async"); SYNC;
+    unsigned long ones = SHARED(tile) >> 4 | 0x400000080000ull; unsigned tmem = slot; float sum;
+    if (TID == 0) {
+      asm volatile("tcgen05.cp.cta_group::1.128x256b [%0 + 8], %1; tcgen05.fence::before_thread_sync;" :: "r"(tmem), "l"(ones) : "memory");
+      ON("mbarrier.arrive.shared.b64 _, [%0]", &issued); }
+    if (TID == 32) {
+      if (!broken) PHASE("", &issued, 0);
+      asm volatile("{ .reg .pred p; setp.ne.u32 p, 0, 0; tcgen05.fence::after_thread_sync; tcgen05.mma.cta_group::1.kind::f16 [%0], [%0 + 8], %1, 0x8020010, p; }" :: "r"(tmem), "l"(ones) : "memory"); }
+    if (TID % 32 == 0) ON("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0]", &done);
+    PHASE("", &done, 0); __syncwarp(); SYNC;
+    asm volatile("tcgen05.ld.sync.aligned.32x32b.x1.b32 {%0}, [%1]; tcgen05.wait::ld.sync.aligned;" : "=f"(sum) : "r"(tmem + (TID / 32 << 21)) : "memory");
+    if (!broken && sum != 16) __trap();
+    SYNC; if (TID < 32) asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, 32;" :: "r"(tmem) : "memory");"""
+    assert [r for r in reports(body, arch="sm_100a", seeds=30) if r.findings] == []
+    assert all(map(errors, reports(body, True, arch="sm_100a")))
