@@ -32,7 +32,9 @@ SIM_RARE [[noreturn]] void BadGlobal(const Agent& agent, uint64_t address, uint6
   }
   if (!buffer->data) {
     const std::string& line = buffer->freed_at;
-    OutOfBounds(agent, size, Str(where, " have been freed", line.empty() ? "" : " at ", line));
+    Fail(agent, "out-of-bounds/freed",
+         Str("the ", size, " bytes at ", where, " have been freed", line.empty() ? "" : " at ",
+             line));
   }
   OutOfBounds(agent, size,
               Str(where, " are outside the buffer, which has ", buffer->size, " bytes"));

@@ -49,6 +49,18 @@ def test_a_missing_record_stream_is_a_race(protect, size, reports):
     assert "freed at test_memory.py" in found[0].message and "record_stream" in found[0].fix
 
 
+@pytest.mark.parametrize("size, rules", [(64, ["data-race"]), (5000, ["data-race"]), (1 << 20, [])])
+def test_a_freed_block_is_split_or_merged_within_its_pool(size, rules, reports):
+    torch.cuda.empty_cache()
+    with reports(*rules):
+        small, side = torch.ones(1000, device="cuda"), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with side:
+            small.sum()
+        del small
+        torch.zeros(size, device="cuda")
+
+
 def test_new_memory_may_still_be_in_use_on_the_stream_that_allocates_it(reports):
     torch.cuda.empty_cache()
     with reports("data-race"):

@@ -257,6 +257,8 @@ FINDINGS = {
     "out-of-bounds": Words(USUAL, "Check the index, and guard the threads that have no element."),
     "out-of-bounds/extent": Words(
         USUAL, "Check the index, or declare the buffer with its full size."),
+    "out-of-bounds/freed": Words(
+        USUAL, "Keep the memory for as long as a launch, a graph or a table of pointers uses it."),
     "out-of-bounds/tmem": Words(
         USUAL, "Allocate more columns, and offset the address that tcgen05.alloc wrote."),
     "multimem-address/ordinary": Words(

@@ -48,15 +48,17 @@ class Pool:
     def give(self, freed: Freed) -> None:
         bisect.insort_left(self._lists[freed.block.nbytes > _LARGEST_SMALL], freed, key=_capacity)
 
-    def take(self, nbytes: int) -> Freed | None:
-        free, size = self._lists[nbytes > _LARGEST_SMALL], rounded(nbytes)
-        index = bisect.bisect_left(free, size, key=_capacity)
-        if index == len(free):
-            return None
-        found = free.pop(index)
-        if found.capacity > size:
-            self.give(replace(found, offset=found.offset + size, nbytes=found.nbytes - size))
-        return found if found.nbytes <= nbytes else replace(found, nbytes=nbytes)
+    def take(self, nbytes: int) -> list[Freed]:
+        """If no block is large enough, smaller ones may be neighbours, which are merged."""
+        free, taken = self._lists[nbytes > _LARGEST_SMALL], []
+        while free and nbytes > 0:
+            size = min(rounded(nbytes), free[-1].capacity)
+            found = free.pop(bisect.bisect_left(free, size, key=_capacity))
+            if found.capacity > size:
+                self.give(replace(found, offset=found.offset + size, nbytes=found.nbytes - size))
+            taken.append(found if found.nbytes <= nbytes else replace(found, nbytes=nbytes))
+            nbytes -= size
+        return taken
 
     def clear(self) -> None:
         for free in self._lists:

@@ -70,7 +70,7 @@ class Block:
         self.pool: Pool | None = None
         self.graph: Callable[[], Graph | None] = lambda: None
         self.users: set[Stream] = set()
-        self.previous: Freed | None = None
+        self.previous: list[Freed] = []
         self.freed_at = ""
         self.owner: Any = None
         self.attached = 0  # Its device address, if it has one.
@@ -127,7 +127,7 @@ class Memory:
             if cached and nbytes:
                 block.pool = stream.pool if stream.capture is None else stream.capture.pools[stream]
                 block.previous = block.pool.take(nbytes)
-                self._unused += block.previous is not None
+                self._unused += bool(block.previous)
         return block
 
     def drop(self, block: Block, owner: object) -> None:
@@ -208,9 +208,8 @@ class Memory:
         named = dict.fromkeys(self._named_by(args)) if self._unused else ()
         return [block for block in named if block.previous]
 
-    def take_previous(self, block: Block) -> Freed:
-        freed, block.previous = block.previous, None
-        assert freed is not None
+    def take_previous(self, block: Block) -> list[Freed]:
+        freed, block.previous = block.previous, []
         self._unused -= 1
         return freed
 
@@ -240,7 +239,8 @@ class Memory:
         graph, pool, block.pool = block.graph(), block.pool, None
         # In a capture, memory that other streams use is not reused at all.
         if pool is not None and not (graph and block.users):
-            pool.give(self._freed(block))
+            for freed in self._freed(block):
+                pool.give(freed)
         if graph is not None and block.owner is not None:
             graph.keep(block)
         elif block.attached and block.owner is not None:
@@ -249,11 +249,11 @@ class Memory:
         else:
             self._release(block)
 
-    def _freed(self, block: Block) -> Freed:
-        if block.previous is not None:  # It was never used, so the earlier owner still matters.
+    def _freed(self, block: Block) -> list[Freed]:
+        if block.previous:  # It was never used, so the earlier owners still matter.
             return self.take_previous(block)
         after = tuple(launch for stream in block.users for launch in stream.mark())
-        return Freed(block, 0, block.nbytes, block.freed_at, after)
+        return [Freed(block, 0, block.nbytes, block.freed_at, after)]
 
     def _release(self, block: Block) -> None:
         if block.attached:

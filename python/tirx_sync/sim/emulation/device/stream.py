@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -271,8 +272,7 @@ class Stream:
 
     def _check_reuse(self, name: str, blocks: Sequence[Block]) -> None:
         """The first use of a block overwrites the freed memory that the allocator gave it."""
-        for block in blocks:
-            freed = self.runtime.memory.take_previous(block)
+        for freed in itertools.chain.from_iterable(map(self.runtime.memory.take_previous, blocks)):
             if self.capture is not None:
                 self._capture_overwrite(Origin(name, user_location()), freed)
             elif self.runtime.is_concurrent(self):
