@@ -100,3 +100,15 @@ def test_an_mbarrier_over_a_value_is_reported_before_what_comes_of_it():
         "out-of-bounds",
     ]
     assert "case.cu:3" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    "partner, barrier",
+    [("TID ^ 1", "__syncwarp()"), ("(TID + 1) % 64", "__syncthreads()")],
+)
+def test_the_barrier_that_is_advised_is_wide_enough(partner, barrier):
+    body = f'PUT("st", data + TID, 1); BARRIER; out[TID] = GET("ld", data + ({partner}));'
+    for report in reports(body.replace("BARRIER", "")):
+        assert all(f.fix.startswith(f"Put {barrier} between") for f in report.findings), report
+        assert report.findings
+    assert not any(report.findings for report in reports(body.replace("BARRIER", barrier)))

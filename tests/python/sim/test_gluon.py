@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import cluster
 
 from tirx_sync.sim.triton_driver import simulate
 
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tcgen05-fence")
+pytestmark = pytest.mark.filterwarnings("error::tirx_sync.SyncWarning")
 
 
 @gluon.jit

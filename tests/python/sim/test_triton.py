@@ -10,8 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from support import triton_matmuls as matmuls
 from tirx_sync.sim.triton_driver import simulate
 
-# Triton leaves out the tcgen05 fences, which hardware has never been seen to need.
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tcgen05-fence")
+pytestmark = pytest.mark.filterwarnings("error::tirx_sync.SyncWarning")
 
 RECENT = pytest.mark.skipif(Version(triton.__version__) < Version("3.9"), reason="needs Triton 3.9")
 RNG = np.random.default_rng

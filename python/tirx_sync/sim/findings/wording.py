@@ -18,7 +18,7 @@ from . import catalogue
 from .languages import SPELLINGS, Language
 
 _OPTIONAL = re.compile(r"\[(.*?)\]")
-_TENSOR_RULES = ("tcgen05-fence", "tcgen05-wait", "tmem-address-race", "wgmma-wait")
+_TENSOR_RULES = ("tcgen05-fence", "tcgen05-wait", "tmem-address-race")
 
 
 class _Proof(enum.IntEnum):
@@ -81,6 +81,8 @@ class Fact:
     def is_generated(self) -> bool:
         """Whether it is an idiom of Triton's lowering, which the kernel's author cannot change."""
         if self.idiom is None or self.language not in ("triton", "gluon"):
+            return False
+        if self.rule == "wgmma-wait":  # The author chooses max_num_imprecise_acc.
             return False
         if self.rule in _TENSOR_RULES or self.kind == "proxy-fence/after-setup":
             return True
