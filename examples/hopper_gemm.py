@@ -34,7 +34,6 @@ def hopper_gemm(M: int, N: int, K: int, sms: int = 132) -> tvm.tirx.PrimFunc:
         C: T.Buffer((M, N), "float16"),
     ):
         T.device_entry()
-        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})  # Or ptxas ignores setmaxnreg.
         rank = T.cta_id_in_cluster([2])
         cta = T.cta_id([2 * clusters])
         tid = T.thread_id([384])

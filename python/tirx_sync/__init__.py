@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from .protocols import PeerFlags as PeerFlags
     from .protocols import PeerGroup as PeerGroup
     from .protocols import Pipeline as Pipeline
+    from .protocols import ShareSum as ShareSum
     from .protocols import StoreRing as StoreRing
+    from .protocols import StreamK as StreamK
     from .protocols import SymmetricLayout as SymmetricLayout
     from .protocols import TileCounters as TileCounters
     from .protocols import TmemAllocator as TmemAllocator
@@ -43,7 +45,9 @@ _EXPORTS = {
     "PeerFlags": "protocols",
     "PeerGroup": "protocols",
     "Pipeline": "protocols",
+    "ShareSum": "protocols",
     "StoreRing": "protocols",
+    "StreamK": "protocols",
     "SymmetricLayout": "protocols",
     "SyncError": "diagnostics",
     "SyncWarning": "diagnostics",

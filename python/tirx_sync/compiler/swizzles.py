@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import tvm
+from tvm.backend.cuda.tile_primitive.tma_utils import mma_shared_layout
 from tvm.tirx.layout import ComposeLayout
 
 from .expansion import BrokenRule
@@ -29,6 +30,11 @@ def mode(buffer: Any) -> int:
 def span_bytes(buffer: Any) -> int:
     """The bytes of a row that the swizzle permutes, or 0."""
     return mode(buffer) and _UNIT << mode(buffer)
+
+
+def layout(dtype: str, span: int, shape: tuple[int, ...]) -> Any:
+    """The layout of a buffer whose swizzle permutes ``span`` bytes of a row: 32, 64 or 128."""
+    return mma_shared_layout(dtype, (span // _UNIT).bit_length() - 1, shape)
 
 
 def descriptor_fields(element: tvm.ir.TensorLoad, transposed: bool) -> tuple[int, int, int]:

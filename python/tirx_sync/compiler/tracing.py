@@ -33,6 +33,10 @@ class Place:
                 return isinstance(self.frames[depth - 1], IfFrame)
         return False
 
+    def is_in_kernel(self) -> bool:
+        """Whether it follows ``T.device_entry()``."""
+        return any(getattr(frame, "attr_key", "") == "tirx.device_entry" for frame in self.frames)
+
     def is_loop(self) -> bool:
         return isinstance(self.frames[-1], ForFrame | WhileFrame)
 

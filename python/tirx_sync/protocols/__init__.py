@@ -9,6 +9,7 @@ from .named_barrier import NamedBarrier
 from .peer_group import PeerGroup
 from .pipeline import Pipeline
 from .store_ring import StoreRing
+from .stream_k import ShareSum, StreamK
 from .tile_counters import TileCounters
 from .tmem_allocator import TmemAllocator
 
@@ -21,7 +22,9 @@ __all__ = [
     "PeerFlags",
     "PeerGroup",
     "Pipeline",
+    "ShareSum",
     "StoreRing",
+    "StreamK",
     "SymmetricLayout",
     "TileCounters",
     "TmemAllocator",

@@ -38,3 +38,10 @@ def register(dtype: str, value: Expr = None) -> Any:
     if value is not None:
         T.buffer_store(buffer, value, [0])
     return buffer
+
+
+@contextlib.contextmanager
+def either(condition: Expr) -> Iterator[tuple[Any, Any]]:
+    """The two arms of an ``if``, to enter in turn."""
+    with T.If(condition):
+        yield T.Then(), T.Else()

@@ -81,11 +81,16 @@ class FanIn:
         return 8 * _args.static("tiles", tiles)
 
     @_args.checked
-    def draw(self, tile: Expr = 0) -> None:
+    def draw(self, tile: Expr = 0, *, parties: Expr = None) -> None:
         """Take a ticket for ``tile``, and go on.
 
         Drawn before the party's work, its latency is hidden. Drawn after, the wait is shortest.
+        ``parties`` replaces the constructor's from here on, for tiles that differ in it.
         """
+        if parties is not None:
+            parties = _args.index("parties", parties, _args.POSITIVE)
+            self._may_be_alone |= operands.constant(parties) in (None, 1)
+            T.buffer_store(self._count, parties - 1, [0])
         T.buffer_store(self._tile, _args.index("tile", tile, self._tiles), [0])
         T.buffer_store(self._ticket, T.uint32(0), [0])
         with when(self._others > 0), when(self._group.leader()):

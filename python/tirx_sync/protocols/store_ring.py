@@ -12,7 +12,7 @@ from ..compiler import operands
 from ..compiler.expansion import Expr
 from ..intrinsics.group import GroupLike
 from . import _args, _threads, _tiles
-from ._build import emit, when
+from ._build import emit, register, when
 from ._turns import Turns
 from .pipeline import Cursor
 
@@ -45,6 +45,9 @@ class StoreRing:
     def __init__(self, stages: int, *, group: GroupLike = "cta") -> None:
         self.stages = _args.static("stages", stages, range(1, 64))
         self._group = _threads.Group(group)
+        leader = self._group.leader()
+        self._is_leader = register("bool", T.bool(True) if leader is None else leader)
+        self._leads = self._is_leader[0]  # TVM would work a bound name out again at each use.
         self._cursor = Cursor(self.stages, 0, 0)
         self._turns = Turns("StoreRing", "acquire", "commit")
 
@@ -58,7 +61,7 @@ class StoreRing:
     def acquire(self) -> Expr:
         """Wait until the copies out of the next stage have read it, and return its index."""
         self._turns.take()
-        with when(self._group.leader()):
+        with when(self._leads):
             emit(T.ptx.cp_async.bulk.wait_group(self.stages - 1))
         self._group.sync()
         return T.Bind(self._cursor.stage)
@@ -73,14 +76,14 @@ class StoreRing:
         self._turns.within("copy")
         emit(T.ptx.fence.proxy_async("shared::cta"))
         self._group.sync()
-        with when(self._group.leader()):
+        with when(self._leads):
             _tiles.tma(*ends, **options)
 
     @_args.checked
     def commit(self) -> None:
         """End the stage's copies."""
         self._turns.give()
-        with when(self._group.leader()):
+        with when(self._leads):
             emit(T.ptx.cp_async.bulk.commit_group())
         self._cursor.advance()
         self._turns.owe("tail", "the CTA can exit while TMA reads its shared memory")
@@ -93,7 +96,7 @@ class StoreRing:
         exit.
         """
         self._turns.settle("tail")
-        with when(self._group.leader()):
+        with when(self._leads):
             emit(T.ptx.cp_async.bulk.wait_group(0, read=operands.flag("read", read)))
         if not read:
             self._group.sync()
