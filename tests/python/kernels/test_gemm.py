@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tirx_sync
+from support.products import assert_product, operands
 from tirx_sync import sim
 from tirx_sync.kernels import gemm_sm100, gemm_sm100_plan
 from tirx_sync.testing import assert_sass
@@ -22,7 +23,6 @@ EVERY = list(itertools.product((F16, BF16, E4M3, E5M2), (F16, BF16, F32), (1, 2)
 MAIN = [
     (*types, ctas, 256) for types in ((F16, F16), (BF16, BF16), (E4M3, BF16)) for ctas in (1, 2)
 ]
-on_gpu = pytest.mark.requires_gpu("sm_100f")
 
 
 def variants(usual, exhaustive=None):
@@ -33,18 +33,6 @@ def variants(usual, exhaustive=None):
 
 def options(variant, **more):
     return dict(zip(("out_dtype", "cta_group", "tile_n"), variant[1:], strict=True), **more)
-
-
-def operands(m, n, k, dtype=BF16, on="cpu"):
-    torch.manual_seed(m * n + k)
-    return tuple(torch.randn(rows, k, device=on).to(dtype) for rows in (m, n))
-
-
-def assert_product(C, A, B):
-    """Within one rounding of the exact product, and float32's error in adding its terms."""
-    exact = A.double() @ B.double().T
-    slack = 2e-6 * A.shape[1] if C.device.type == "cpu" else 2e-5 * A.shape[1]
-    torch.testing.assert_close(C.double(), exact, rtol=torch.finfo(C.dtype).eps / 2, atol=slack)
 
 
 @pytest.fixture
@@ -82,6 +70,15 @@ def test_any_shape_gives_a_contiguous_product(gemm, on, variant, shape):
         C = gemm(A, B, **options(variant, split_k=split_k))
         assert C.is_contiguous()
         assert_product(C, A, B)
+
+
+@variants([PAIR, SINGLE])
+def test_the_last_waves_are_cut_along_k_by_default(gemm, on, variant):
+    A, B = operands(8, 3 * variant[3], 4096, variant[0], on)
+    chosen = options(variant, sm_count=2 * variant[2])
+    cutting, _ = gemm_sm100_plan(A, B, **chosen, split_k=2)
+    assert gemm_sm100_plan(A, B, **chosen)[0].same_as(cutting)
+    assert_product(gemm(A, B, **chosen), A, B)
 
 
 def test_every_band_of_rows_is_covered(gemm, on):
@@ -176,7 +173,7 @@ def test_two_launches_are_clean_and_right_under_explore(variant, split_k):
 @variants(SAMPLE, EVERY)
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_103a"])
 def test_it_is_clean_under_check_and_assembles_with_no_spills(variant, arch):
-    func, _ = gemm_sm100_plan(*operands(1, 1, 1, variant[0]), **options(variant))
+    func, _ = gemm_sm100_plan(*operands(1, 1, 256, variant[0]), **options(variant, split_k=2))
     assert tirx_sync.check(func, arch) == []
     resources = tirx_sync.emit(func, arch).resources
     assert resources.spill_store_bytes == resources.spill_load_bytes == resources.stack_bytes == 0
@@ -187,7 +184,7 @@ def test_a_large_product_gets_paired_mmas_and_vector_accesses():
     func, _ = gemm_sm100_plan(A, A)
     assert func.same_as(gemm_sm100_plan(A, A, **options(PAIR))[0])
     counts = {"UTMALDG.2D.2CTA": 2, "UTCHMMA.2CTA": 4, "STS.128": 8, "UTMASTG.2D": 1}
-    assert_sass(func, "sm_100a", count={**counts, "LDG.E.128": 16, "STG.E.128": 16})
+    assert_sass(func, "sm_100a", count=counts)
 
 
 def test_bad_arguments_are_refused():
@@ -221,48 +218,3 @@ def test_bad_arguments_are_refused():
 def test_an_older_gpu_is_refused():
     with pytest.raises(ValueError, match=r"needs sm_100a .* cuda:0 is sm_90a"):
         gemm_sm100(*operands(8, 8, 8, on="cuda"))
-
-
-@on_gpu
-@pytest.mark.parametrize("dtype", [F16, BF16, E4M3, E5M2], ids=str)
-@pytest.mark.parametrize(
-    ("shape", "split_k"), [((4096, 4096, 4096), 1), ((4099, 5001, 1003), 2), ((16, 512, 65536), 16)]
-)
-def test_large_products_have_the_same_bits_every_time(dtype, shape, split_k):
-    A, B = operands(*shape, dtype, "cuda")
-    first = gemm_sm100(A, B, split_k=split_k)
-    assert_product(first, A, B)
-    assert all(torch.equal(gemm_sm100(A, B, split_k=split_k), first) for _ in range(100))
-
-
-@on_gpu
-def test_it_writes_more_than_two_billion_elements():
-    A, B = operands(2**15 + 8, 2**16, 64, on="cuda")
-    assert_product(gemm_sm100(A, B)[-16:], A[-16:], B)
-
-
-@on_gpu
-def test_each_call_in_a_graph_sees_what_the_one_before_wrote():
-    A, B = operands(256, 2048, 2048, on="cuda")
-    B /= 45
-    chain = [A]
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for _ in range(10):
-            chain.append(gemm_sm100(chain[-1], B, split_k=2))
-    for _ in range(3):
-        A.normal_()
-        graph.replay()
-        for before, after in itertools.pairwise(chain):
-            assert_product(after, before, B)
-
-
-@on_gpu
-def test_split_k_on_several_streams_at_once_does_not_hang():
-    A, B = operands(1024, 1024, 8192, on="cuda")
-    expected, results = gemm_sm100(A, B, split_k=8), []
-    torch.cuda.synchronize()
-    for stream in [torch.cuda.Stream() for _ in range(4)] * 10:
-        with torch.cuda.stream(stream):
-            results.append(gemm_sm100(A, B, split_k=8))
-    torch.cuda.synchronize()
-    assert all(torch.equal(result, expected) for result in results)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import tvm
 from tvm.script import tirx as T
 
 import tirx_sync
@@ -40,6 +41,8 @@ def release_in_a_branch(tile):
         ({"dtype": "bfloat16"}, "dtype of B must be 'float16', got 'bfloat16'"),
         ({"k": 32}, r"of one length, got \[64, 32\]"),
         ({"tile_n": 96}, "tile_n must be 256, 128 or 64, got 96"),
+        ({"arch": "sm_80"}, "arch must be sm_90a or sm_100a"),
+        ({"arch": "sm_90a", "tile_n": 72}, "tile_n must be a multiple of 16"),
         ({"shared": 140_000}, "leaves no room for two stages"),
         ({"epilogue": lambda tile: read(tile, 64, 200)}, "col must be from 0 to 192, got 200"),
         ({"epilogue": lambda tile: (tile.release(), read(tile, 8))}, "has been released"),
@@ -49,6 +52,63 @@ def release_in_a_branch(tile):
 def test_misuse_is_refused_while_tracing(options, words):
     with pytest.raises(SyncError, match=words):
         traced(**options)
+
+
+def linear_relu(arch, by_rows):
+    """Three tiles for two CTAs, so that stream-K cuts one of them."""
+    state_bytes, scratch_bytes = GemmMainloop.workspace_bytes(3 * 2, tile_n=64)
+
+    @T.prim_func
+    def kernel(
+        A: T.Buffer((100, 320), "bfloat16"),
+        B: T.Buffer((152, 320), "bfloat16"),
+        bias: T.Buffer((152,), "float32"),
+        C: T.Buffer((100, 152), "float32"),
+        state: T.Buffer((state_bytes,), "uint8"),
+        scratch: T.Buffer((scratch_bytes,), "uint8"),
+    ):
+        T.device_entry()
+        gemm = GemmMainloop(A, B, clusters=2, arch=arch, tile_n=64, workspace=(state, scratch))
+
+        @T.inline
+        def epilogue(tile):
+            values = T.alloc_local((64,), "float32")
+            tile.read(values)
+            for i in T.unroll(64):
+                if gemm.thread < 100 and tile.col + i < 152:
+                    C[gemm.thread, tile.col + i] = T.max(
+                        values[i] + bias[tile.col + i], gemm.thread
+                    )
+
+        if by_rows:
+            gemm.run(epilogue)
+        else:
+            gemm.store(C, lambda value, row, col: T.max(value + bias[col], row))
+
+    workspace = (torch.zeros(size, dtype=torch.uint8) for size in (state_bytes, scratch_bytes))
+    return kernel, *workspace
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+@pytest.mark.parametrize(
+    "on_gpu", [False, pytest.param(True, marks=pytest.mark.requires_gpu("sm_90"))]
+)
+def test_one_epilogue_serves_both_chips_and_sees_whole_sums(arch, by_rows, on_gpu):
+    A, B = (torch.randint(-3, 4, (rows, 320)).bfloat16() for rows in (100, 152))
+    bias, C = torch.randint(-9, 9, (152,)).float(), torch.empty(100, 152)
+    kernel, *workspace = linear_relu(arch, by_rows)
+    if on_gpu:
+        if torch.cuda.get_device_capability() != {"sm_90a": (9, 0), "sm_100a": (10, 0)}[arch]:
+            pytest.skip(f"needs {arch}")
+        tensors = [each.cuda() for each in (A, B, bias, C, *workspace)]
+        tvm.compile(kernel, {"kind": "cuda", "arch": arch}, tir_pipeline="tirx")(*tensors)
+        C = tensors[3].cpu()
+    else:
+        assert tirx_sync.check(kernel, arch) == []
+        report = sim.run(kernel, A, B, bias, C, *workspace, arch=arch, seed=1)
+        assert not report.findings and not report.notes
+    assert torch.equal(C, (A.float() @ B.float().T + bias).clamp(torch.arange(100.0)[:, None]))
 
 
 @pytest.mark.parametrize("multicast", [False, True])

@@ -14,7 +14,7 @@ def layer(W, x, memory):
     """Every kernel and collective, with ``out`` and without."""
     y = kernels.splitk_gemv(W, kernels.splitk_gemv(W, x), out=torch.empty_like(x))
     C = kernels.gemm_sm100(W, W, split_k=2)
-    wide = kernels.gemm_sm100(C, W, C.new_empty(C.shape, dtype=torch.float32))
+    wide = kernels.gemm_sm90(C, W, C.new_empty(C.shape, dtype=torch.float32))
     kernels.all_reduce(wide, memory, algorithm="two_shot")
     D = kernels.gemm_all_reduce(C, W, memory)
     kernels.all_reduce_rms_norm(C, D, y, memory, eps=0.5)
@@ -36,7 +36,7 @@ def test_each_call_compiles_to_its_op_in_one_graph():
     results = torch.compile(layer, fullgraph=True, dynamic=True, backend=record)(W, x, memory)
     assert [(*t.shape, t.itemsize) for t in results] == [(64, 2), (64, 64, 4), (64, 64, 2)]
     assert names == [
-        *("splitk_gemv", "splitk_gemv_out", "gemm_sm100", "gemm_sm100_out", "all_reduce"),
+        *("splitk_gemv", "splitk_gemv_out", "gemm_sm100", "gemm_sm90_out", "all_reduce"),
         *("gemm_all_reduce", "all_reduce_rms_norm", "all_gather", "reduce_scatter"),
         "gemm_all_reduce_out",
     ]
@@ -71,6 +71,7 @@ one_gpu_kernels = pytest.mark.parametrize(
     "name",
     [
         pytest.param("splitk_gemv", marks=pytest.mark.requires_gpu("sm_80")),
+        pytest.param("gemm_sm90", marks=pytest.mark.requires_gpu("sm_90a")),
         pytest.param("gemm_sm100", marks=pytest.mark.requires_gpu("sm_100f")),
     ],
 )

@@ -9,6 +9,8 @@ import numpy as np
 from ...arch import TCGEN05, Arch
 from .. import _checks, _ops
 from ..gemm import api as gemm
+from ..gemm.plans import blackwell_tiles
+from ..gemm.tiling import BLACKWELL
 from . import calls
 from .flat_kernel import flat_kernel
 from .gemm_all_reduce_kernel import copy_kernel, gemm_all_reduce_kernel, staged_bytes
@@ -79,7 +81,7 @@ def _run(A: Any, B: Any, memory: SymmetricMemory, out: Any = None) -> torch.Tens
         return min(sms, 16 * call.room // staged_bytes(tile_n, C.itemsize))
 
     sms, algorithm = min(_resident_ctas(memory), MOST_CTAS), call.choose_staged()
-    ctas, tile_n, clusters = gemm.choose_tiles(m, n, sms_for)
+    ctas, tile_n, clusters = blackwell_tiles(m, n, sms_for)
     A, B, padded = gemm.aligned_for_tma(A, B, C, copy)
     kernel = gemm_all_reduce_kernel(
         _checks.dtype_name(A.dtype), call.dtype, ctas, tile_n, memory.world, algorithm
@@ -93,7 +95,7 @@ def _run(A: Any, B: Any, memory: SymmetricMemory, out: Any = None) -> torch.Tens
 def _resident_ctas(memory: SymmetricMemory) -> int:
     if not memory.simulated:
         return gemm.sm_count_of(memory.local.device)
-    sms = memory._owner.sm_count or gemm.B200_SMS
+    sms = memory._owner.sm_count or BLACKWELL.sms
     return min(sms, memory._owner.resident_ctas or sms)
 
 

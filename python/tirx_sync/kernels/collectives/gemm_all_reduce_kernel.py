@@ -19,8 +19,9 @@ from tvm.tirx.layout import S, TileLayout
 
 from ...compiler.expansion import Expr
 from ...protocols import PeerGroup
-from ..gemm.kernel import TileStore
-from ..gemm.mainloop import ROWS, SPAN, GemmMainloop, GemmTile, match_matrix
+from ..gemm.mainloop import GemmMainloop, TileStore
+from ..gemm.roles import GemmTile
+from ..gemm.tiling import ROWS, SPAN, match_matrix
 from . import signatures
 from .parts import MOST_CTAS, Staging, layout
 
