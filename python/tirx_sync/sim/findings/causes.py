@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Sequence
 
 from ...diagnostics import Finding
@@ -54,14 +55,20 @@ def _may_follow(finding: Finding) -> bool:
 
 def _explained(lead: Finding, cause: Fact, effects: tuple[Finding, ...]) -> Finding:
     text, fix = cause.cause()
+    location = lead.location
     if lead.rule == "deadlock":
         headline, _, waiters = lead.message.partition(":\n")
         message = f"{headline}, since {text}:\n{waiters}"
     else:
         message = f"{text}. As a result, {lead.message}"
+        # A race stays at its access, whose line the reader needs as much as that of the cause.
+        if cause.kind == "cause/bytes" and location and cause.location:
+            place = f"{os.path.basename(location.file)}:{location.line}"
+            message, location = f"{text}. As a result, at {place}, {lead.message}", cause.location
     return dataclasses.replace(
         lead,
         message=message,
+        location=location,
         fix=fix,
         fields={**lead.fields, "cause": cause.kind, "cause_line": cause.fields["line"]},
         effects=effects,

@@ -5,14 +5,14 @@
 namespace sim::race {
 namespace {
 
-// The best path found from the access to a lane or a signal.
-struct Path : Chain {
+// The best route found from the access to a lane or a signal.
+struct Route : Chain {
   Time since = 0;  // From when on the lane's events follow it.
-  bool BetterThan(const Path& other) const {
+  bool BetterThan(const Route& other) const {
     return arrives && (!other.arrives || (other.defect != kNone && defect == kNone));
   }
 };
-using WarpPaths = std::array<Path, kWarpSize>;
+using WarpRoutes = std::array<Route, kWarpSize>;
 
 // Follows the log forward from an access, through edges both sound and defective.
 class Tracer {
@@ -20,24 +20,24 @@ class Tracer {
   Tracer(const Record& earlier, int lane) : earlier_(earlier), lane_(lane) {
     if (earlier.async()) return;
     for (int each : Lanes(earlier.collective ? kAllLanes : Bit(lane))) {
-      Path& path = Of(*earlier.block, earlier.warp)[each];
+      Route& path = Of(*earlier.block, earlier.warp)[each];
       path.arrives = true;
       path.since = earlier.epoch.time;
     }
   }
 
-  WarpPaths& Of(const Block& block, int warp) { return warps_[{&block, warp}]; }
+  WarpRoutes& Of(const Block& block, int warp) { return warps_[{&block, warp}]; }
 
   // Returns whether `end` follows the access in causality order.
   bool Visit(const EdgeEnd& end) {
     if (end.kind == EdgeEnd::kSignal) return Signal(end);
-    const Path path = end.kind == EdgeEnd::kWait ? Wait(end) : Completion(end);
+    const Route path = end.kind == EdgeEnd::kWait ? Wait(end) : Completion(end);
     if (!path.arrives && (end.kind != EdgeEnd::kFence || !warps_.contains({&*end.block, end.warp})))
       return false;
     bool follows = false;
     for (int lane : Lanes(end.lanes)) {
-      Path& own = Of(*end.block, end.warp)[lane];
-      const Path next = end.kind == EdgeEnd::kFence ? Fence(end, own) : path;
+      Route& own = Of(*end.block, end.warp)[lane];
+      const Route next = end.kind == EdgeEnd::kFence ? Fence(end, own) : path;
       if (!next.BetterThan(own)) continue;
       own = next;
       follows |= own.defect == Chain::kNone;
@@ -48,7 +48,7 @@ class Tracer {
  private:
   struct Signalled {
     const EdgeEnd* end;
-    Path path;
+    Route path;
     bool own_work;
   };
 
@@ -58,11 +58,11 @@ class Tracer {
   }
 
   bool Signal(const EdgeEnd& end) {
-    Path best;
+    Route best;
     best.arrives = Covers(end);
     const auto paths = warps_.find({&*end.block, end.warp});
     for (int lane : Lanes(paths == warps_.end() ? 0 : end.lanes)) {
-      const Path& path = paths->second[lane];
+      const Route& path = paths->second[lane];
       if (path.since <= end.time && path.BetterThan(best)) best = path;
     }
     if (best.arrives) signals_[end.object].push_back({&end, best, Covers(end)});
@@ -70,23 +70,23 @@ class Tracer {
            (Covers(end) || end.releases[Scope::kCta] >= best.since);
   }
 
-  Path Wait(const EdgeEnd& wait) const {
-    Path best;
+  Route Wait(const EdgeEnd& wait) const {
+    Route best;
     const auto signals = signals_.find(wait.object);
     if (signals == signals_.end()) return best;
     for (auto at = signals->second.rbegin(); at != signals->second.rend(); ++at) {
       if (at->end->last < wait.first) break;
       if (at->end->last > wait.last) continue;
-      const Path path = Cross(*at, wait);
+      const Route path = FollowEdge(*at, wait);
       if (path.BetterThan(best)) best = path;
       if (best.defect == Chain::kNone) break;
     }
     return best;
   }
 
-  static Path Cross(const Signalled& signalled, const EdgeEnd& wait) {
+  static Route FollowEdge(const Signalled& signalled, const EdgeEnd& wait) {
     const EdgeEnd& signal = *signalled.end;
-    Path path = signalled.path;
+    Route path = signalled.path;
     const Time since = std::exchange(path.since, wait.time);
     if (path.defect != Chain::kNone) return path;
     path.needed = signalled.own_work ? Scope::kCta : Distance(*signal.block, *wait.block);
@@ -104,8 +104,8 @@ class Tracer {
     return path;
   }
 
-  Path Completion(const EdgeEnd& end) const {
-    Path path;
+  Route Completion(const EdgeEnd& end) const {
+    Route path;
     path.arrives = end.kind == EdgeEnd::kCompletion && Covers(end) &&
                    (earlier_.collective || end.lanes & Bit(lane_));
     path.last = &end;
@@ -113,8 +113,8 @@ class Tracer {
     return path;
   }
 
-  // An acquire fence mends a wait of its own thread.
-  static Path Fence(const EdgeEnd& fence, Path path) {
+  // An acquire fence supplies the acquire that an earlier wait of its thread lacked.
+  static Route Fence(const EdgeEnd& fence, Route path) {
     if (path.defect < Chain::kNoAcquire || fence.acquires < path.needed ||
         path.broken->block != fence.block || path.broken->warp != fence.warp ||
         !(path.broken->lanes & fence.lanes)) {
@@ -128,7 +128,7 @@ class Tracer {
 
   const Record& earlier_;
   const int lane_;
-  std::map<std::pair<const Block*, int>, WarpPaths> warps_;
+  std::map<std::pair<const Block*, int>, WarpRoutes> warps_;
   std::map<uint64_t, std::vector<Signalled>> signals_;
 };
 
@@ -177,7 +177,7 @@ Chain EdgeLog::Trace(const Record& earlier, int earlier_lane, const Record& late
     nearest = nearness;
     chain.last = &end;
   }
-  Path path = tracer.Of(*later.block, later.warp)[lane];
+  Route path = tracer.Of(*later.block, later.warp)[lane];
   if (!path.arrives || path.defect == Chain::kNone) return chain;
   path.known = true;
   return path;

@@ -5,7 +5,7 @@
 
 namespace sim::race {
 
-// One end of an edge, or of what would be one with stronger semantics.
+// A signal, a wait, a fence or a completion. Relaxed ones are logged too, to be named as defects.
 struct EdgeEnd {
   enum Kind : uint8_t { kSignal, kWait, kFence, kCompletion };
   Kind kind;
@@ -41,7 +41,8 @@ struct Chain {
   const EdgeEnd* broken = nullptr;
   Defect defect = kNone;
   Scope needed = Scope::kNone;
-  const EdgeEnd* latest_wait = nullptr;  // Of the thread itself, in the chain or not.
+  const EdgeEnd* latest_wait =
+      nullptr;  // The later thread's last wait, whether or not in the chain.
 };
 
 class EdgeLog {

@@ -179,7 +179,7 @@ class Diagnosis {
 };
 
 // The fields that only the words of `rule` need.
-Fields Particulars(const Rule& rule, const Record& earlier, const Record& later) {
+Fields ExtraFields(const Rule& rule, const Record& earlier, const Record& later) {
   if (&rule == &kMixedSize) return {{"size", later.element}, {"other_size", earlier.element}};
   if (&rule == &kNarrowScopes) {
     return {{"scope", ScopeName(later.order.scope)},
@@ -252,7 +252,7 @@ void Report(World& world, const Conflict& conflict, const Current& now) {
   auto [rule, fields] =
       &diagnosed == &kChain
           ? ExplainChain(world, earlier, conflict.earlier_lanes, now, conflict.lane)
-          : Explanation{&diagnosed, Particulars(diagnosed, earlier, later)};
+          : Explanation{&diagnosed, ExtraFields(diagnosed, earlier, later)};
   fields.insert(fields.end(), {{"verb", Verb(later)},
                                {"place", Describe(conflict.ref)},
                                {"space", SpaceName(now.space)},

@@ -56,7 +56,7 @@ bool AreCopies(const Inst& a, const Inst& b) {
 }
 
 // Whether the lanes of `path` can come to an instruction of `ledger`.
-bool CanReach(Warp& warp, const sim::Path& path, const Ledger& ledger) {
+bool CanReach(Warp& warp, const Path& path, const Ledger& ledger) {
   const Kernel& kernel = *warp.cta.launch.kernel;
   const std::vector<Mask> reach = ReachingLanes(warp);
   std::vector<bool> seen(kernel.code.size());
@@ -320,7 +320,7 @@ class PostMortem {
     for (const auto& cta : symptoms_.cluster->ctas) {
       for (const auto& warp : cta->warps) {
         const Suspect suspect{&*world_.Of(*cta).block, warp->index};
-        for (const sim::Path& path : warp->paths()) {
+        for (const Path& path : warp->paths()) {
           if (predicate(*warp, suspect, path)) return true;
         }
       }
@@ -330,9 +330,8 @@ class PostMortem {
 
   // The deadlock's own message leads with such a wait.
   bool WaitsForResources() const {
-    return AnyPath([](Warp&, const Suspect&, const sim::Path& path) {
-      return WaitsForResource(path.at->traits);
-    });
+    return AnyPath(
+        [](Warp&, const Suspect&, const Path& path) { return WaitsForResource(path.at->traits); });
   }
 
   // Whether `step` is a wait that still fails.
@@ -348,7 +347,7 @@ class PostMortem {
       const auto awaits = [&](const Step& s) {
         return std::pair(s.phase, s.barrier) == key && IsStuck(s);
       };
-      const auto could_signal = [&](Warp& warp, const Suspect& suspect, const sim::Path& path) {
+      const auto could_signal = [&](Warp& warp, const Suspect& suspect, const Path& path) {
         return std::ranges::none_of(ledger, [&](const Step* s) { return s->By(suspect); }) &&
                CanReach(warp, path, ledger);
       };

@@ -56,7 +56,7 @@ struct Location {
   uint32_t ended_writes = 0, ended_reads = 0;
   ScopeSummary rest;
 
-  // `sequence` is that of the write `folded`; see `Fold`.
+  // `sequence` is that of the write `folded`; see `UpdateSequences`.
   Version folded = 0, folded_head = 0;
   Counted<ReleaseSequence> sequence;
   Vector<OldValue> old_values;  // What each of the last writes replaced, the newest last.

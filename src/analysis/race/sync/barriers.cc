@@ -29,7 +29,8 @@ void LogFullBarrier(World& world, EdgeEnd::Kind kind, const Source& source, Mask
   world.edges.Add(std::move(end));
 }
 
-// A barrier that has no count also waits for the threads that exit, but an exit orders no memory.
+// A barrier with no count also waits for threads to exit. An exit orders no memory, so the past of
+// those threads goes into the clock of that idiom alone.
 void AddExited(WarpState& warp, Clocks& clocks, ExecutionOrder& execution) {
   if (!warp.exited) return;
   const Epoch epoch = warp.Tick();
@@ -40,8 +41,8 @@ void AddExited(WarpState& warp, Clocks& clocks, ExecutionOrder& execution) {
 }
 
 // A warp may arrive again before it waits, if the arrival cannot count toward the round before.
-void CheckRound(World& world, const BarrierEvent& event, const Source& source,
-                const BarrierState& state) {
+void CheckRepeatedArrival(World& world, const BarrierEvent& event, const Source& source,
+                          const BarrierState& state) {
   for (const Event& other : state.previous_arrivals) {
     if (world.Follows(source, other)) continue;
     if (!world.Fresh(kArrivedTwice, event.inst)) return;
@@ -66,7 +67,8 @@ void OnCtaBarrier(World& world, const BarrierEvent& event, const Source& source)
   const uint32_t bit = Bit(event.warp.index);
   switch (event.step) {
     case BarrierEvent::kArrive: {
-      if (state.unwaited & bit || state.previous_repeated) CheckRound(world, event, source, state);
+      if (state.unwaited & bit || state.previous_repeated)
+        CheckRepeatedArrival(world, event, source, state);
       state.repeated |= (state.lanes[event.warp.index] & event.lanes) != 0;
       state.lanes[event.warp.index] |= event.lanes;
       state.unwaited |= bit;
@@ -115,7 +117,7 @@ void OnClusterBarrier(World& world, const BarrierEvent& event, const Source& sou
       barrier.completed = std::exchange(barrier.open, {});
       return;
     case BarrierEvent::kResume:
-      return Pass(world, source, event.lanes, event.order, barrier, event.round);
+      return CompleteWait(world, source, event.lanes, event.order, barrier, event.round);
   }
 }
 
@@ -139,8 +141,8 @@ void Arrive(World& world, const Source& source, Mask lanes, Order order, SplitBa
   }
 }
 
-void Pass(World& world, const Source& source, Mask lanes, Order order, const SplitBarrier& barrier,
-          uint32_t phase) {
+void CompleteWait(World& world, const Source& source, Mask lanes, Order order,
+                  const SplitBarrier& barrier, uint32_t phase) {
   const Phase& completed = barrier.completed;
   if (!completed.sequence) return;
   WarpState& warp = source.warp;

@@ -12,7 +12,7 @@ void OnBarrier(World& world, const BarrierEvent& event);
 void Arrive(World& world, const Source& source, Mask lanes, Order order, SplitBarrier& barrier,
             uint32_t phase, Scope nearest, Scope farthest);
 // A wait that has seen phase `phase` complete.
-void Pass(World& world, const Source& source, Mask lanes, Order order, const SplitBarrier& barrier,
-          uint32_t phase);
+void CompleteWait(World& world, const Source& source, Mask lanes, Order order,
+                  const SplitBarrier& barrier, uint32_t phase);
 
 }  // namespace sim::race

@@ -13,7 +13,8 @@ constexpr Rule kLostStore{kLostCount.kind, &idiom::kUnorderedFlagStores};
 constexpr Rule kResetBesideCount{kLostCount.kind, &idiom::kResetBesideCount};
 constexpr Rule kOvertaken{"overtaken-wait"};
 
-// A lock is taken from under those who wait for it, by design.
+// Stores and adds can overtake a wait. An exchange or a compare-and-swap is taken for a lock, whose
+// waiters expect to lose to other threads.
 bool MayOvertake(const Record& write) { return !write.updates() || write.inst->traits.counts; }
 
 Fields PairFields(World& world, const Record& write, const Ref& ref, const Record& other,
@@ -42,7 +43,7 @@ bool IsProtocol(World& world, const Location& location, const Record& red) {
 }
 
 // An atom may be a poll, or a try for a lock. A red can only be a signal.
-bool Signals(const Record& record) {
+bool IsCountingRed(const Record& record) {
   return record.kind == AccessKind::kReduce && record.inst->traits.counts;
 }
 
@@ -92,7 +93,7 @@ void CheckFlagWrite(World& world, Location& location, const Current& now, const 
   }
   if (changes) location.awaited.clear();
 
-  if (!NewestWrite(location) || (later.updates() && !Signals(later))) return;
+  if (!NewestWrite(location) || (later.updates() && !IsCountingRed(later))) return;
   const auto head =
       location.head == location.version
           ? location.writes.end() - 1
@@ -105,7 +106,7 @@ void CheckFlagWrite(World& world, Location& location, const Current& now, const 
   if (changes && !first.updates() && (Releases(first.order.sem) || Releases(later.order.sem)))
     check(*head, kLostStore);
   for (const StrongAccess& write : std::span(head, location.writes.end())) {
-    if (Signals(world.records[write.record])) check(write, kLostCount);
+    if (IsCountingRed(world.records[write.record])) check(write, kLostCount);
   }
 }
 

@@ -1,4 +1,5 @@
-// Morally strong accesses never race, but some pairs of them still make a protocol depend on luck.
+// Lost signals and overtaken waits: morally strong accesses never race, but in some pairs of them
+// the order decides whether a protocol ends.
 #pragma once
 
 #include "analysis/race/world.h"
@@ -13,7 +14,7 @@ void CheckFlagWrite(World& world, Location& location, const Current& now, const 
 // If `read` is a poll, a count that a reset of `location` may have erased was a signal after all.
 void CheckPoll(World& world, const Location& location, const Record& read);
 
-// The wait `now` has found its value only by missing `write`.
+// Reports the wait `now`, which has passed only because it read a value older than `write`.
 void CheckStaleWait(World& world, const Entry& write, const Current& now, const Agent& agent,
                     const Ref& ref);
 

@@ -14,13 +14,12 @@ constexpr Rule kReadsBarrier{"mbarrier-overwritten/read"};
 constexpr Rule kWarpSurplus{"mbarrier-surplus-arrival/one-instruction"};
 constexpr Rule kSurplus{"mbarrier-surplus-arrival/either-phase"};
 constexpr Rule kLapped{"mbarrier-missed-phase/lapped"};
-constexpr Rule kAmbiguous{"mbarrier-missed-phase/skipped"};
+constexpr Rule kSkippedPhase{"mbarrier-missed-phase/skipped"};
 constexpr Rule kUnwaited{"mbarrier-missed-phase/unwaited", &idiom::kUnwaitedPhase};
 
 constexpr uint64_t kBarrierBytes = 8;
 
-// Keeps one event for each actor.
-void Replace(std::vector<Event>& events, Event event) {
+void KeepLatestPerActor(std::vector<Event>& events, Event event) {
   const auto old =
       std::ranges::find(events, event.epoch.actor, [](const Event& e) { return e.epoch.actor; });
   if (old == events.end()) return events.push_back(std::move(event));
@@ -36,7 +35,7 @@ void MBarriers::OnEvent(const MBarrierEvent& event) {
   const bool continues = Continues(event, state);
   if (!continues) Close();
   Remember(event, owner, state);
-  // The arrival that it is a part of stands for it.
+  // arrive.expect_tx sends an arrival next, which is checked for both.
   if (event.kind == MBarrierEvent::kExpectTx && event.agent.inst.traits.arrives) return;
   if (continues) return ContinueArrival(event, state);
   const Source source = world_.Of(event.agent);
@@ -55,13 +54,13 @@ void MBarriers::OnEvent(const MBarrierEvent& event) {
       return;
     case MBarrierEvent::kWaitFailed:
     case MBarrierEvent::kWaitPassed:
-      Use(event, source, state);
+      RecordUse(event, source, state);
       state.used = true;
       ReportAmbiguous(event, state);
       if (event.kind == MBarrierEvent::kWaitPassed) PassPhase(event, source, state);
       return;
     default:
-      Use(event, source, state);
+      RecordUse(event, source, state);
       world_.AddRemoteAccess(source, source.Now().epoch, owner);
       if (event.kind != MBarrierEvent::kExpectTx) Signal(event, source, state);
   }
@@ -159,10 +158,10 @@ void MBarriers::CheckUsers(const Source& source, const Ref& ref, const MBarrierS
   }
 }
 
-void MBarriers::Use(const MBarrierEvent& event, const Source& source, MBarrierState& state) {
+void MBarriers::RecordUse(const MBarrierEvent& event, const Source& source, MBarrierState& state) {
   CheckInit(event, source, state);
   // The machine reports work that signals a barrier which is gone.
-  if (!source.op) Replace(state.users, source.Now());
+  if (!source.op) KeepLatestPerActor(state.users, source.Now());
 }
 
 void MBarriers::CheckInit(const MBarrierEvent& event, const Source& source,
@@ -302,7 +301,7 @@ void MBarriers::PassPhase(const MBarrierEvent& event, const Source& source, MBar
   if (const Event& skipped = state.completers[1]) {
     const bool ambiguous =
         !world_.Follows(source, skipped) && !world_.Follows(source, state.completers[0]);
-    const Rule& rule = ambiguous ? kAmbiguous : kUnwaited;
+    const Rule& rule = ambiguous ? kSkippedPhase : kUnwaited;
     if ((ambiguous || state.awaited + 1 < phases) && world_.Fresh(rule, event.agent.inst)) {
       ReportPhaseError(rule, source.Now(),
                        {{"place", Describe(event.ref)},
@@ -312,8 +311,8 @@ void MBarriers::PassPhase(const MBarrierEvent& event, const Source& source, MBar
     }
   }
   state.awaited = phases;
-  Replace(state.waiters, source.Now());
-  Pass(world_, source, event.lanes, event.order, state, phases - 1);
+  KeepLatestPerActor(state.waiters, source.Now());
+  CompleteWait(world_, source, event.lanes, event.order, state, phases - 1);
 }
 
 }  // namespace sim::race

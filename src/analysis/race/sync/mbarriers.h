@@ -1,4 +1,4 @@
-// The edges that mbarriers make, and the faults of their phases that this schedule survived.
+// The edges that mbarriers make, and the errors of phase that would show in another schedule.
 #pragma once
 
 #include "analysis/race/world.h"
@@ -13,7 +13,7 @@ class MBarriers {
   void OnInitFence(const FenceEvent& event);
   // An ordinary access to shared memory, which may hit a live mbarrier.
   void OnAccess(const AccessEvent& event, Mask lanes);
-  // Must precede every other event.
+  // Releases the arrival whose lanes are being gathered. Call it before any other event.
   void Close() {
     if (arrival_.warp) CloseArrival();
   }
@@ -35,7 +35,7 @@ class MBarriers {
   void Remember(const MBarrierEvent& event, CtaState& owner, MBarrierState& state);
   void ReportPhaseError(const Rule& rule, const Event& at, Fields fields);
   void CheckUsers(const Source& source, const Ref& ref, const MBarrierState& state);
-  void Use(const MBarrierEvent& event, const Source& source, MBarrierState& state);
+  void RecordUse(const MBarrierEvent& event, const Source& source, MBarrierState& state);
   void CheckInit(const MBarrierEvent& event, const Source& source, const MBarrierState& state);
   void Signal(const MBarrierEvent& event, const Source& source, MBarrierState& state);
   void SignalFromWork(const MBarrierEvent& event, const Source& source, MBarrierState& state);

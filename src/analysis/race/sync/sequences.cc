@@ -6,7 +6,7 @@ namespace sim::race {
 namespace {
 
 // Shared memory cannot be reached from beyond the cluster (ISA 8.3).
-Scope Farthest(Space space) { return space == Space::kShared ? Scope::kCluster : Scope::kSys; }
+Scope WidestScopeOf(Space space) { return space == Space::kShared ? Scope::kCluster : Scope::kSys; }
 
 void Extend(Records& records, const Location& location, const StrongAccess& write, Space space,
             ReleaseSequence& sequence) {
@@ -23,11 +23,11 @@ void Extend(Records& records, const Location& location, const StrongAccess& writ
         acquired.Join(instance.value);
     }
     ForEachScope(record.release->patterns.snapshots, *record.block, Scope::kCta,
-                 std::min(released, Farthest(space)), [&](Scope scope, const ThreadPast&) {
+                 std::min(released, WidestScopeOf(space)), [&](Scope scope, const ThreadPast&) {
                    sequence.released.At(record.block, scope).Join(acquired);
                  });
   }
-  record.release->AddTo(sequence, write.lanes, Scope::kCta, Farthest(space));
+  record.release->AddTo(sequence, write.lanes, Scope::kCta, WidestScopeOf(space));
   // A release, then a strong write by the same thread, is a release pattern (8.8).
   if (released >= location.widest_release) return;
   for (const StrongAccess& earlier : location.writes) {
@@ -35,14 +35,15 @@ void Extend(Records& records, const Location& location, const StrongAccess& writ
     const Record& first = records[earlier.record];
     if (first.issuer == record.issuer && earlier.lanes & write.lanes && Releases(first.order.sem) &&
         first.order.scope > released) {
-      first.release->AddTo(sequence, earlier.lanes & write.lanes, Scope::kCta, Farthest(space));
+      first.release->AddTo(sequence, earlier.lanes & write.lanes, Scope::kCta,
+                           WidestScopeOf(space));
     }
   }
 }
 
-// Whether all that is morally strong with the write `later` is so with `earlier` too, or follows
-// it.
-bool AsStrong(const Record& earlier, const Record& later) {
+// Whether every access that is morally strong with `later` is also morally strong with `earlier`,
+// or is ordered after it.
+bool IsAtLeastAsStrong(const Record& earlier, const Record& later) {
   const Scope distance = Distance(*earlier.block, *later.block);
   const Scope nearest =
       Finished(earlier, later) ? Scope::kGpu : later.block->grid->facts.narrowest_access();
@@ -62,7 +63,7 @@ Counted<ReleaseSequence> StartSequence(Records& records, const Location& locatio
   return sequence;
 }
 
-void Fold(Records& records, Location& location, Space space) {
+void UpdateSequences(Records& records, Location& location, Space space) {
   if (location.folded == location.version) return;
   const Vector<StrongAccess>& writes = location.writes;
   size_t first = writes.size();
@@ -80,7 +81,7 @@ void Fold(Records& records, Location& location, Space space) {
   location.folded = location.version;
 }
 
-void Interrupt(Location& location) {
+void EndSequence(Location& location) {
   location.folded = location.head = ++location.version;
   location.sequence = {};
   location.orders_memory = false;
@@ -94,7 +95,7 @@ void Compact(Records& records, Location& location, const Current& now, int lane)
     for (StrongAccess& access : accesses) {
       const Record& earlier = records[access.record];
       if (!access.lanes || access.newest == location.version || keep(access)) continue;
-      if ((later.writes() || !earlier.writes()) && AsStrong(earlier, later))
+      if ((later.writes() || !earlier.writes()) && IsAtLeastAsStrong(earlier, later))
         access.lanes &= ~Ordered(earlier, now).Before(lane);
     }
   };
@@ -111,12 +112,13 @@ void Compact(Records& records, Location& location, const Current& now, int lane)
     return is_recent(write) || (Releases(record.order.sem) && !record.block->retired);
   });
   if (!std::ranges::equal(writes, location.writes, {}, &Entry::lanes, &Entry::lanes)) {
-    if (location.orders_memory || !location.old_values.empty()) Fold(records, location, now.space);
+    if (location.orders_memory || !location.old_values.empty())
+      UpdateSequences(records, location, now.space);
     std::erase_if(writes, is_empty);
     location.writes = std::move(writes);
   }
 
-  // A read also stays if it alone may have observed a write that does.
+  // A read also stays if it may be the only observer of a write that stays.
   const auto observes = [&](const StrongAccess& read) {
     const auto write =
         std::ranges::lower_bound(location.writes, read.head, {}, &StrongAccess::version);

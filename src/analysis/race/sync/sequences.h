@@ -1,4 +1,4 @@
-// Keeps a location's release sequences (ISA 8.9.2), and its history short.
+// Builds a location's release sequences (ISA 8.9.2), and compacts its history.
 #pragma once
 
 #include "analysis/race/model.h"
@@ -14,15 +14,15 @@ inline const StrongAccess* NewestWrite(const Location& location) {
 
 // Brings `location.sequence`, and those of its old values, up to date. Doing so only when a read
 // asks keeps atomics that nobody acquires from, as in a histogram, cheap.
-void Fold(Records& records, Location& location, Space space);
+void UpdateSequences(Records& records, Location& location, Space space);
 // The sequence that `write` starts.
 Counted<ReleaseSequence> StartSequence(Records& records, const Location& location,
                                        const StrongAccess& write, Space space);
 
-// The location's value no longer comes from one of its strong writes.
-void Interrupt(Location& location);
+// A weak write, or one of another size, has replaced the value of the location's strong writes.
+void EndSequence(Location& location);
 
-// Drops the accesses that others stand for. `now` has just been added, by `lane`.
+// Drops each access whose races a later one would have too. `now` has just been added, by `lane`.
 void Compact(Records& records, Location& location, const Current& now, int lane);
 
 }  // namespace sim::race

@@ -7,11 +7,11 @@ namespace sim::race {
 namespace {
 
 // An instruction whose lanes go to more places than this moves data, and is no signal.
-constexpr uint32_t kMaxFlags = 4;
+constexpr uint32_t kMaxFlagsPerAccess = 4;
 // How far back a load may go, in writes and in other reads, except in an exhaustive search.
 constexpr size_t kOldValues = 8, kRecentReads = 32;
-// A shorter history is kept whole.
-constexpr uint32_t kLeastCompacted = 32;
+// A location with fewer accesses than this is not compacted.
+constexpr uint32_t kCompactionThreshold = 32;
 constexpr size_t kMaxElements = 16;
 
 // The write that is `depth` back from the newest, if it is a strong write to this location.
@@ -84,7 +84,7 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
         std::copy_n(location.old_values.rbegin()[depth - 1].bytes.begin(), size, &bytes_[i * size]);
       AddRead(open, event, location, depth);
     }
-    Added(open, event.agent.lane, location);
+    SummarizeAndCompact(open, event.agent.lane, location);
   }
   if (depth && open.awaits_one_value && FindsAwaitedValue(event.agent, bytes_.data(), event.size) &&
       !FindsAwaitedValue(event.agent, event.ref.storage(), event.size)) {
@@ -92,7 +92,7 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
   }
   if (record.writes()) {
     page.ForEachLocation(begin, end, [&](Location& other) {
-      if (other.size != size) Interrupt(other);
+      if (other.size != size) EndSequence(other);
     });
   }
   return written;
@@ -164,18 +164,18 @@ const ReleaseSequence* StrongAccesses::Observe(const OpenAccess& open, const Acc
     if (world_.records[write->record].issuer == record.issuer && place_ == event.ref.storage() &&
         record.writes())
       return nullptr;
-    if (places_ > kMaxFlags && record.writes()) {
+    if (places_ > kMaxFlagsPerAccess && record.writes()) {
       warp_->execution.executed.Raise(ExecutionOrder::kIncomplete);
       return nullptr;
     }
   }
-  Fold(world_.records, location, open.now.space);
+  UpdateSequences(world_.records, location, open.now.space);
   const Counted<ReleaseSequence>& sequence =
       depth ? location.old_values.rbegin()[depth - 1].sequence : location.sequence;
   if (!sequence) return nullptr;
   const Mask lane = Bit(event.agent.lane);
   if (returns) Log(open, event.agent.lane, EdgeEnd::kWait, location, write->head, write->version);
-  // Only a release makes it matter where a sequence was read.
+  // Reads of different locations share one observation unless their sequence has a release.
   if (!observations_.empty() && observations_.back().sequence == sequence &&
       (observations_.back().location == location.id || !sequence->released)) {
     observations_.back().lanes |= lane;
@@ -240,11 +240,11 @@ void StrongAccesses::AddWrite(const OpenAccess& open, const AccessEvent& event, 
   std::copy_n(current, location.size, old.emplace_back().bytes.begin());
 }
 
-void StrongAccesses::Added(const OpenAccess& open, int lane, Location& location) {
+void StrongAccesses::SummarizeAndCompact(const OpenAccess& open, int lane, Location& location) {
   location.all.Add(open.now.record);
   location.rest.Add(open.now.record);
   if (location.writes.size() + location.reads.size() >=
-      std::max(location.compact_at, kLeastCompacted)) {
+      std::max(location.compact_at, kCompactionThreshold)) {
     Compact(world_.records, location, open.now, lane);
   }
 }
@@ -252,7 +252,8 @@ void StrongAccesses::Added(const OpenAccess& open, int lane, Location& location)
 void StrongAccesses::Log(const OpenAccess& open, int lane, EdgeEnd::Kind kind,
                          const Location& location, Version first, Version last) {
   const Record& record = open.now.record;
-  if (places_ > kMaxFlags && record.order.sem == Sem::kRelaxed && !location.orders_memory) return;
+  if (places_ > kMaxFlagsPerAccess && record.order.sem == Sem::kRelaxed && !location.orders_memory)
+    return;
   EdgeEnd end{kind,        record.inst, record.block, record.warp, Bit(lane), record.epoch.time,
               location.id, first,       last};
   if (Acquires(record.order.sem)) end.acquires = record.order.scope;
@@ -265,7 +266,7 @@ void StrongAccesses::Overwrite(Page& page, uint32_t begin, uint32_t end, const R
   page.ForEachLocation(begin, end, [&](Location& location) {
     // An asynchronous reduction continues the sequence, but its value is not kept.
     if (write.strong() && write.updates()) return location.old_values.clear();
-    Interrupt(location);
+    EndSequence(location);
     const bool whole = begin <= location.offset && location.offset + uint32_t{location.size} <= end;
     if (write.strong() || !whole || (!changes && !write.async())) return;
     // As in a cell, the accesses to the value before this one stay. So does the thread's own

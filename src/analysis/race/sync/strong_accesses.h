@@ -13,9 +13,9 @@ class StrongAccesses {
   // One lane's access, at `begin` in `page`. Returns whether anything had written those bytes.
   bool Access(OpenAccess& open, const AccessEvent& event, Conflicts& conflicts, Page& page,
               uint32_t begin);
-  // A write that has no location of its own has come to those bytes.
+  // Updates the locations in those bytes after a weak or an asynchronous write to them.
   void Overwrite(Page& page, uint32_t begin, uint32_t end, const Record& write, bool changes);
-  // Must follow the last lane of an instruction. Only now do its lanes acquire.
+  // Performs the acquires of an instruction. Call it after the instruction's last lane.
   void Finish();
   uint8_t* TakeStaleBytes() { return std::exchange(stale_bytes_, nullptr); }
 
@@ -23,14 +23,14 @@ class StrongAccesses {
   // How many writes back from the newest the access goes, the same for each element of a vector.
   uint32_t ChooseDepth(const OpenAccess& open, const AccessEvent& event,
                        std::span<Location*> elements, bool repeated);
-  // Observes the write `depth` back, and returns its sequence if anything could come of that.
+  // Observes the write `depth` back, and returns its sequence unless no later event can use it.
   const ReleaseSequence* Observe(const OpenAccess& open, const AccessEvent& event,
                                  Location& location, uint32_t depth);
   void AddRead(const OpenAccess& open, const AccessEvent& event, Location& location,
                uint32_t depth);
   void AddWrite(const OpenAccess& open, const AccessEvent& event, Location& location,
                 uint32_t depth, uint32_t at);
-  void Added(const OpenAccess& open, int lane, Location& location);
+  void SummarizeAndCompact(const OpenAccess& open, int lane, Location& location);
   void Log(const OpenAccess& open, int lane, EdgeEnd::Kind kind, const Location& location,
            Version first, Version last);
 
@@ -42,7 +42,7 @@ class StrongAccesses {
   Vector<Observation> observations_;
   const uint8_t* place_ = nullptr;  // The last that a lane used, and how many there have been.
   uint32_t places_ = 0;
-  uint32_t depth_ = 0;  // Of the last lane, and the lanes that know just what it does.
+  uint32_t depth_ = 0;  // The last lane's choice, and the lanes that see the same writes.
   Mask alike_ = 0;
   std::array<uint8_t, 32> bytes_;  // What a stale load returns, or a late store leaves.
   uint8_t* stale_bytes_ = nullptr;

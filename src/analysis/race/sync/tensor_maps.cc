@@ -14,7 +14,7 @@ std::string BytesAt(const Ref& ref) {
 }
 
 // Whether a launch that had not ended when this one began wrote the map.
-bool WrittenMeanwhile(World& world, const Ref& map, const Grid& grid) {
+bool IsWrittenByOverlappingLaunch(World& world, const Ref& map, const Grid& grid) {
   bool written = false;
   world.ShadowOf(map).ForRange(
       map.address - map.allocation->address, TensorMap::kUsedBytes,
@@ -52,7 +52,7 @@ void TensorMaps::OnRead(World& world, const AccessEvent& event) {
   Map& map = maps_.try_emplace(ref.address, Map{bytes}).first->second;
   map.rewritten |= std::exchange(map.bytes, bytes) != bytes;
   const Source source = world.Of(event.agent);
-  const bool written = WrittenMeanwhile(world, ref, *source.warp.block->grid);
+  const bool written = IsWrittenByOverlappingLaunch(world, ref, *source.warp.block->grid);
   if (!written && !map.rewritten) return;
   const MapAcquires& acquired = source.warp.cta.acquired_maps[ref.address];
   const auto precedes = [&](const auto& fence) { return world.Follows(source, fence.second); };

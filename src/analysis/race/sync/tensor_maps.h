@@ -6,7 +6,7 @@
 
 namespace sim::race {
 
-// It outlives the `World`: the cache is not emptied between launches.
+// This outlives the `World`, since an SM keeps its cache of maps between launches.
 class TensorMaps {
  public:
   void OnAcquire(World& world, const FenceEvent& event);

@@ -36,7 +36,7 @@ uint32_t UnknownWrites(Records& records, const Location& location, const Current
 
 void InsertStore(Records& records, Location& location, uint32_t depth, Entry entry,
                  const uint8_t* bytes, Space space) {
-  Fold(records, location, space);
+  UpdateSequences(records, location, space);
   const Version version = location.version - depth + 1;
   for (Vector<StrongAccess>* accesses : {&location.writes, &location.reads}) {
     for (StrongAccess& access : std::views::reverse(*accesses)) {
