@@ -110,33 +110,21 @@ def _expand(given: str) -> Iterator[tuple[str, project.Project]]:
 
 def _check_in_a_fork(spec: str, archs: Sequence[str], ignore: Sequence[str]) -> Outcome:
     """Give each file a process, so that what it imports, changes or ends affects no other."""
-    import multiprocessing
+    from concurrent.futures.process import BrokenProcessPool
 
+    from .. import _forks
     from . import check_file
 
-    def child() -> None:
+    def check() -> Outcome:
         os.dup2(2, 1)  # Our own output may be piped.
-        outcome = check_file.run(spec, [*dict.fromkeys(archs)], ignore)
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
-        sender.send(outcome)
-        os._exit(0)  # The file's threads may never end.
+        return check_file.run(spec, [*dict.fromkeys(archs)], ignore)
 
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=child)
-    with receiver:
-        with sender:
-            process.start()
-        try:
-            return receiver.recv()
-        except EOFError:
-            process.join()
-            failure = f"{spec} ended its process, with status {process.exitcode}"
-            return check_file.Outcome(failures=[failure])
-        finally:
-            process.kill()
-            process.join()
+    try:
+        with _forks.Pool(check, 1) as pool:
+            return pool.submit().result()
+    except BrokenProcessPool:
+        status = "".join(f", with status {worker.exitcode}" for worker in pool.workers)
+        return check_file.Outcome(failures=[f"{spec} ended its process{status}"])
 
 
 def _count(number: int, noun: str) -> str:
