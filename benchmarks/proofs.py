@@ -4,6 +4,7 @@ Each scenario asserts its result. Arguments select rows by part of their name. I
 """
 
 import functools
+import pathlib
 import sys
 import time
 
@@ -25,6 +26,9 @@ from tirx_sync import (
 )
 from tirx_sync.kernels.gemv import kernel as gemv_kernel
 from tirx_sync.kernels.gemv.tiling import Tiling
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests" / "python"))
+from support import proof_kernels
 
 
 def relay(func, parties, rounds, state_words=1024):
@@ -381,6 +385,23 @@ def gemm(ctas):
 
 
 def rows():
+    for name, size, make in [
+        ("Elementwise", "132 CTAs", lambda: proof_kernels.elementwise(132)),
+        ("Elementwise", "4,000 CTAs, of which 1,056 fit", lambda: proof_kernels.elementwise(4000)),
+        ("A last-block reduction", "132 CTAs", lambda: proof_kernels.last_block(132)),
+        (
+            "A grid barrier as in cooperative groups",
+            "132 CTAs",
+            lambda: proof_kernels.grid_sync(132),
+        ),
+        ("A histogram in global memory", "132 CTAs", lambda: proof_kernels.global_histogram(132)),
+        ("A histogram in shared memory", "132 CTAs", lambda: proof_kernels.shared_histogram(132)),
+        ("A look-back scan", "3 CTAs", lambda: proof_kernels.look_back(3)),
+        ("Triton's layer-norm lock", "3 CTAs", lambda: proof_kernels.layer_norm_lock(3)),
+    ]:
+        yield name, size, lambda make=make: (make(), 1)
+    yield "`GridBarrier.sync`", "132 CTAs, 1 round", lambda: grid_barrier(132, 1, split=False)
+    yield "`FanIn`", "132 CTAs, 1 launch", lambda: fan_in(132, 1)
     for name, parties, rounds, make in [
         ("`semaphore.wait` and `release`", "CTAs", 3, semaphore_turns),
         ("`NamedBarrier`", "warps", 3, named_barrier),

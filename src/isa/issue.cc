@@ -127,8 +127,8 @@ Receivers::Receivers(const Agent& agent, Cta& destination, size_t barrier_op, bo
   }
 }
 
-void Receivers::Signal(const Agent& agent, uint32_t bytes) const {
-  for (const Ref& barrier : barriers_) MBarrierCompleteTx(agent, barrier, bytes, kReleaseToCluster);
+void Receivers::Signal(const Agent& agent, int part, uint32_t bytes) const {
+  MBarrierCompleteTx(agent, barriers_[part], bytes, kReleaseToCluster);
 }
 
 }  // namespace sim

@@ -94,7 +94,9 @@ class Receivers {
   // mbarrier may be in the receiver's peer.
   Receivers(const Agent& agent, Cta& destination, size_t barrier, bool multicast,
             bool pair = false);
-  void Signal(const Agent& agent, uint32_t bytes) const;
+  // The operation has a part for each of `ctas`.
+  Mask parts() const { return LowBits(ctas.size()); }
+  void Signal(const Agent& agent, int part, uint32_t bytes) const;
 
   std::vector<Cta*> ctas;
 

@@ -34,4 +34,11 @@ inline void CheckIntegerReduction(Decoder& d, ReduceOp op, Type type) {
   if (!allowed) d.Refuse(Str("the operation has no .", Info(type).name, " form"));
 }
 
+inline UpdateOp UpdateOpOf(ReduceOp op, Type type) {
+  using enum UpdateOp;
+  constexpr UpdateOp kByOp[] = {kIntegerAdd, kMin, kMax, kIncrement, kOther,
+                                kAnd,        kOr,  kXor, kExchange};
+  return IsFloat(type) ? kOther : kByOp[static_cast<int>(op)];
+}
+
 }  // namespace sim

@@ -38,6 +38,7 @@ void AsyncQueue::Add(std::unique_ptr<AsyncOp> op) {
   Machine& machine = op->warp.machine;
   ++machine.changes;
   op->id = ++machine.next_id;
+  op->multicasts = !std::has_single_bit(op->parts);
   op->due_ = now_ + machine.Choose(Choice::kAsyncDelay, 1u << kMaxDelayBits);
   if (op->kind <= AsyncKind::kWgmma) {
     std::copy_n(Committed(op->warp, op->kind), kWarpSize, op->group_);
@@ -54,11 +55,25 @@ void AsyncQueue::Add(std::unique_ptr<AsyncOp> op) {
   pending_.insert(place, std::move(op));
 }
 
-void AsyncQueue::Finish(std::unique_ptr<AsyncOp> op) {
+void AsyncQueue::Requeue(std::unique_ptr<AsyncOp> op) {
+  op->due_ = now_ + op->warp.machine.Choose(Choice::kAsyncDelay, 1u << kMaxDelayBits);
+  for (const auto& later : pending_) {
+    if (CompletesBefore(*op, *later)) op->due_ = std::min(op->due_, later->due_);
+  }
+  auto place =
+      std::ranges::partition_point(pending_, [&](auto& other) { return other->due_ >= op->due_; });
+  pending_.insert(place, std::move(op));
+}
+
+void AsyncQueue::Finish(std::unique_ptr<AsyncOp> op, Mask parts) {
   Machine& machine = op->warp.machine;
   ++machine.changes;
-  if (!op->source_read_) op->ReadSource();
-  op->Complete();
+  if (!std::exchange(op->source_read_, true)) op->ReadSource();
+  for (int part : Lanes(op->parts & parts)) {
+    op->part = part;
+    op->Complete();
+  }
+  if (op->parts &= ~parts) return Requeue(std::move(op));
   machine.observers.Notify(&Observer::OnAsyncComplete, *op);
   if (machine.stepper) op->warp.Wake(this);
 }
@@ -67,7 +82,12 @@ void AsyncQueue::CompleteNext() {
   std::unique_ptr<AsyncOp> op = std::move(pending_.back());
   pending_.pop_back();
   now_ = std::max(now_, op->due_);
-  Finish(std::move(op));
+  Mask parts = op->parts;
+  if (!std::has_single_bit(parts)) {
+    uint32_t skipped = op->warp.machine.Choose(Choice::kReceiver, std::popcount(parts));
+    for (; skipped; --skipped) parts &= parts - 1;
+  }
+  Finish(std::move(op), Bit(FirstLane(parts)));
 }
 
 void AsyncQueue::Advance(uint64_t steps) {
@@ -75,18 +95,18 @@ void AsyncQueue::Advance(uint64_t steps) {
   while (!pending_.empty() && pending_.back()->due_ < now_) CompleteNext();
 }
 
-void AsyncQueue::Complete(const AsyncOp& op) {
+void AsyncQueue::Complete(const AsyncOp& op, Mask parts) {
   for (auto precedes =
            [&](auto& other) { return other->id < op.id && CompletesBefore(*other, op); };
        ;) {
     const auto earlier = std::ranges::find_if(pending_, precedes);
     if (earlier == pending_.end()) break;
-    Complete(**earlier);
+    Complete(**earlier, (*earlier)->parts);
   }
   const auto position = std::ranges::find(pending_, &op, &std::unique_ptr<AsyncOp>::get);
   std::unique_ptr<AsyncOp> taken = std::move(*position);
   pending_.erase(position);
-  Finish(std::move(taken));
+  Finish(std::move(taken), parts);
 }
 
 bool AsyncQueue::Covers(const AsyncOp& op, Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep) {

@@ -24,6 +24,7 @@ class AsyncOp {
   virtual void Start() {}
   // Runs once, before `Complete`. An operation that a `.read` wait covers reads its source here.
   virtual void ReadSource() {}
+  // Runs once for each of `parts`, with `part` set, in any order and at any distance in time.
   virtual void Complete() = 0;
 
   Agent agent(int lane) const { return {warp, lane, inst, this}; }
@@ -37,6 +38,9 @@ class AsyncOp {
   uint64_t id = 0;        // Unique in the machine, rising in the order of issue.
   uint64_t pipeline = 0;  // Of a tcgen05.mma: equal for those of one accumulator, shape and kind.
   SwizzleMode swizzle;    // Of a TMA load.
+  Mask parts = 1;  // Those not yet complete. A multicast has one for each CTA that it reaches.
+  int part = 0;
+  bool multicasts = false;  // It was issued with several parts.
 
  private:
   friend class AsyncQueue;
@@ -55,10 +59,10 @@ class AsyncQueue {
   void Add(std::unique_ptr<AsyncOp> op);
   // Completes what is due once the cluster has run `steps` more instructions.
   void Advance(uint64_t steps);
-  // Completes the next operation, however far off it is.
+  // Completes a part of the next operation, however far off it is.
   void CompleteNext();
-  // Completes `op` now, after whatever must complete before it.
-  void Complete(const AsyncOp& op);
+  // Completes these parts of `op` now, after whatever must complete before it.
+  void Complete(const AsyncOp& op, Mask parts);
   // Whether a wait by `lanes` of `warp`, as for `Drain`, covers work that the stepper schedules.
   bool MustBlock(Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep) const;
   // Completes the operations of `kind` that `lanes` issued, except their `keep` latest groups.
@@ -67,7 +71,8 @@ class AsyncQueue {
   void Flush(const Warp& warp, AsyncKind kind);
 
  private:
-  void Finish(std::unique_ptr<AsyncOp> op);
+  void Finish(std::unique_ptr<AsyncOp> op, Mask parts = ~Mask{0});
+  void Requeue(std::unique_ptr<AsyncOp> op);
   static bool Covers(const AsyncOp& op, Warp& warp, Mask lanes, AsyncKind kind, uint32_t keep);
 
   std::vector<std::unique_ptr<AsyncOp>> pending_;  // The one due first is last.

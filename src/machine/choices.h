@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 namespace sim {
 
@@ -10,7 +9,7 @@ class Ref;
 
 enum class Choice : uint8_t {
   // Who runs.
-  kPolicy,         // 0 for round-robin, 1 for priorities. See schedule/policy.h.
+  kTimeSharing,    // 0 for round-robin, 1 for priorities. See schedule/time_sharing.h.
   kNextCluster,    // Which of those that have not started.
   kWindow,         // How many clusters of a launch start at first: four times two to this power.
   kFirstTurn,      // Who begins a round of n, and from n on, that it goes backward.
@@ -28,6 +27,7 @@ enum class Choice : uint8_t {
   kLanesHeld,  // A mask of the converged lanes that let the others go first.
   // What completes.
   kAsyncDelay,  // After how many of its cluster's instructions asynchronous work completes.
+  kReceiver,    // Which of a multicast's remaining receivers it reaches next.
   // What an instruction does.
   kElectedLane,    // Which of the member lanes, counted from the lowest.
   kPairBlocks,     // Whether a CTA pair's alloc or dealloc waits for the peer: 1 if it does.
@@ -43,17 +43,36 @@ enum Preemption : uint32_t {
   kDiverge,  // Other lanes of the warp go first. Offered only where there are any.
 };
 
+// The strong writes to a location, as one access to it finds them. The newest has age zero.
+class History {
+ public:
+  // What can hide a write from the access: a newer write that precedes the access, or that a read
+  // which precedes it has seen.
+  enum HiddenBy { kAnything, kAllButFenceOrder, kReadsAlone };
+  // How many of the newest writes are not hidden, which is at least one.
+  virtual uint32_t Readable(HiddenBy rule = kAnything) const = 0;
+  // The bytes of a readable write. They last until the next call.
+  virtual const uint8_t* Value(uint32_t age) const = 0;
+  // Whether that write itself precedes the access, whatever the order of fence.sc.
+  virtual bool Precedes(uint32_t age) const = 0;
+
+ protected:
+  ~History() = default;
+};
+
 class Strategy {
  public:
   virtual ~Strategy() = default;
   // A number below `count`, which is at least one. Zero is the least surprising answer.
   virtual uint32_t Choose(Choice choice, uint32_t count) = 0;
-  // `kWriteSeen`, for a load of `size` bytes. `values` has those of each write, the newest first.
-  virtual uint32_t ChooseWrite(const Ref&, uint64_t, std::span<const uint8_t* const> values) {
-    return Choose(Choice::kWriteSeen, values.size());
-  }
+  // Whether a load may read an old write, and a store go before a newer one.
+  virtual bool weak_memory() const = 0;
   // Whether it tries every answer, and so must be offered all that the model allows.
   virtual bool exhaustive() const { return false; }
+  // Takes the place of `kWriteSeen` if it is exhaustive, and is then asked of every strong access
+  // of `size` bytes. Returns the age of the write that a load reads. An atomic reads the newest,
+  // and acquires from the one returned.
+  virtual uint32_t ChooseWrite(const Ref&, uint64_t, const History&) { return 0; }
 };
 
 }  // namespace sim

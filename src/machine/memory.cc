@@ -225,7 +225,10 @@ uint32_t OpenReservedShared(Cta& cta) {
 }
 
 void CheckOwnerIsAlive(const Agent& agent, const Ref& ref) {
-  if (ref.cta != &agent.warp.cta && ref.cta->exited()) OwnerExited(agent, ref);
+  if (!ref.cta->exited()) return;
+  const bool multicast_copy =
+      agent.op && agent.op->multicasts && agent.op->kind == AsyncKind::kMBarrier;
+  if (ref.cta != &agent.warp.cta || multicast_copy) OwnerExited(agent, ref);
 }
 
 uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, AccessKind kind,
@@ -235,13 +238,15 @@ uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, Acces
     ReadOnly(agent, ref);
   }
   if (ref.space == Space::kShared) CheckOwnerIsAlive(agent, ref);
+  const AccessEvent event{agent, ref, size, kind, order, static_cast<const uint8_t*>(value),
+                          spread};
   if (kind == AccessKind::kWrite || kind == AccessKind::kReduce) {
-    if (ref.space != Space::kLocal) agent.warp.NoteWrite();
+    if (agent.warp.has_polled() && ref.space != Space::kLocal && event.Changes())
+      agent.warp.NoteWrite();
   } else if (order.sem != Sem::kWeak && !agent.op) {
     agent.warp.NotePoll(ref.storage(), size);
   }
-  machine.observers.Notify(&Observer::OnAccess, {agent, ref, size, kind, order,
-                                                 static_cast<const uint8_t*>(value), spread});
+  machine.observers.Notify(&Observer::OnAccess, event);
   uint8_t* stale_bytes = order.sem == Sem::kWeak ? nullptr : machine.observers.TakeStaleBytes();
   return stale_bytes ? stale_bytes : ref.storage();
 }

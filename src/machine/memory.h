@@ -173,7 +173,7 @@ inline void Peek(const Ref& from, void* to, uint64_t size) {
 // zero at first, and out of bounds for a kernel that never asks for this address.
 uint32_t OpenReservedShared(Cta& cta);
 
-// Flags `agent` if `ref` lies in another CTA that has exited.
+// Flags `agent` if `ref` lies in a CTA that has exited: another, or any that it multicasts to.
 void CheckOwnerIsAlive(const Agent& agent, const Ref& ref);
 
 // The shared::cluster address of `address`'s offset in the CTA of rank `rank`.

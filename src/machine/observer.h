@@ -26,6 +26,14 @@ struct AccessEvent {
   const uint8_t* ValueOf(int lane) const {
     return value ? value + (lane - agent.lane) * size : nullptr;
   }
+  // Whether it may leave memory other than it finds it.
+  bool Changes() const {
+    if (kind == AccessKind::kRead || !value) return kind != AccessKind::kRead;
+    for (int lane : Lanes(lanes())) {
+      if (std::memcmp(ref.storage() + OffsetOf(lane), ValueOf(lane), size)) return true;
+    }
+    return false;
+  }
   // Calls `visit(event)` with the access of `lane` alone.
   template <class Visit>
   decltype(auto) OfLane(int lane, Visit visit) const {

@@ -10,7 +10,9 @@ class Stepper : public StepObserver {
   // Which of `lanes` must stop before `inst`, which synchronizes, until `Warp::Step` names them.
   virtual Mask Stops(Warp& warp, const Inst& inst, Mask lanes) = 0;
   // Every lane of `members` has come to one collective instruction, or has exited.
-  virtual void OnRendezvous(const Warp& warp, Mask members) = 0;
+  virtual void OnRendezvous(const Warp& warp, Mask members, const Parties& parties) = 0;
+  // A setmaxnreg takes `count` registers a thread from its CTA's pool, or returns them if negative.
+  virtual void OnRegistersTaken(const Warp& warp, int32_t count) = 0;
   // `lanes` were blocked, and will now try their instruction again or go on past it.
   virtual void OnWake(const Warp& warp, Mask lanes) = 0;
   // The running acquire would conflict with an earlier access but for what it has just acquired.

@@ -173,7 +173,7 @@ bool Warp::Rendezvous(const Inst& inst, Mask lanes, Mask members, uint64_t key, 
   parties.count = 1;
   parties.lanes = lanes;
   if (!(members & live & ~lanes)) {
-    if (machine.stepper) machine.stepper->OnRendezvous(*this, members);
+    if (machine.stepper) machine.stepper->OnRendezvous(*this, members, parties);
     return true;
   }
   for (const Path& path : paths_) {
@@ -188,7 +188,7 @@ bool Warp::Rendezvous(const Inst& inst, Mask lanes, Mask members, uint64_t key, 
     Retry(inst, lanes, {&kRendezvous, DescribeRendezvous, members, key});
     return false;
   }
-  if (machine.stepper) machine.stepper->OnRendezvous(*this, members);
+  if (machine.stepper) machine.stepper->OnRendezvous(*this, members, parties);
   Remove(parties.lanes & ~lanes);
   active_ |= parties.party[0].lanes;
   for (const Party& party : parties) {

@@ -130,9 +130,10 @@ class Warp {
   // Ends the warp's turn, and lets about `nanoseconds` pass before its next.
   void Sleep(uint32_t nanoseconds);
 
-  // Lanes that go round a polling loop twice, read the same values and write nothing are parked
+  // Lanes that go round a polling loop twice, read the same values and change nothing are parked
   // until one of those values changes or nothing else can run. This only saves time.
   void NotePoll(const uint8_t* data, uint64_t size);
+  bool has_polled() const { return !polls_.empty(); }
   void NoteWrite() { polls_.clear(); }
 
   // For the scheduler.

@@ -35,13 +35,6 @@ struct Register {
   bool pinned = false;  // Asynchronous work uses it, so it never shares its row.
 };
 
-// A polling loop ends when the value that it reads stands to `awaited` in one of `outcomes`.
-struct ExitTest {
-  Operand awaited;
-  Type type;
-  uint8_t outcomes;
-};
-
 struct Kernel {
   std::shared_ptr<const ptx::Module> module;
   const ptx::Function* function = nullptr;
@@ -51,8 +44,7 @@ struct Kernel {
   std::vector<std::vector<uint32_t>> targets;  // Of each branch, by its `Inst::mode`.
   std::vector<uint32_t> branches;              // The index in `code` of each branch, likewise.
 
-  std::unordered_map<const Inst*, ExitTest> exit_tests;  // By the poll, where it has a plain one.
-  std::shared_ptr<const Polling> polling;                // See program/polling.h.
+  std::shared_ptr<const Polling> polling;  // See program/polling/loops.h.
 
   std::vector<Register> registers;  // By `Operand::reg`.
   std::vector<Preset> presets;

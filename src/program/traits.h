@@ -15,10 +15,12 @@ enum class Role : uint8_t {
   kSleep,
   kReadClock,
   kActiveMask,
+  kElect,
   kSetRegisters,  // setmaxnreg.
   kCancel,        // clusterlaunchcontrol.try_cancel.
   kCarry,         // Arithmetic that reads or writes the carry flag.
   kLoad,          // ld: the elements, then the address.
+  kStore,         // st: the address, then the elements.
   kAtomic,        // atom and red.
   kFence,         // fence and membar.
   kBarrier,       // Of a CTA or a cluster.
@@ -46,8 +48,19 @@ enum class AsyncKind : uint8_t {
 // How two values can stand to each other. A comparison is the set of outcomes that make it true.
 enum Outcome : uint8_t { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
 
-// What an atomic does, where that lets a search try fewer orders.
-enum class UpdateOp : uint8_t { kOther, kIntegerAdd, kExchange, kCompareAndSwap };
+// What an atomic does to one integer. From `kIntegerAdd` on, two of one kind commute.
+enum class UpdateOp : uint8_t {
+  kOther,
+  kExchange,
+  kCompareAndSwap,
+  kIntegerAdd,
+  kIncrement,  // These commute only if they wrap at the same bound.
+  kMin,
+  kMax,
+  kAnd,
+  kOr,
+  kXor,
+};
 
 struct Traits {
   Role role = Role::kOther;

@@ -21,8 +21,7 @@ bool ReturnsWhatItReads(const Inst& inst) {
   return role == Role::kLoad || role == Role::kMBarrier || inst.traits.update != UpdateOp::kOther;
 }
 
-}  // namespace
-
+// Whether `a` stands to `b`, both of the integer `type`, in one of `outcomes`.
 bool Compares(Type type, uint8_t outcomes, uint64_t a, uint64_t b) {
   const unsigned bits = Bits(type);
   const uint64_t bias = IsSigned(type) ? uint64_t{1} << (bits - 1) : 0;
@@ -30,6 +29,38 @@ bool Compares(Type type, uint8_t outcomes, uint64_t a, uint64_t b) {
   b = (b & LowBits(bits)) ^ bias;
   return outcomes & (a < b ? kLess : a == b ? kEqual : kGreater);
 }
+
+// "3", "3 or more" or "any other value": the values above `seen`, cyclically, that pass.
+std::string DescribePassing(uint64_t seen, unsigned bits, std::vector<uint64_t> candidates,
+                            const std::function<bool(uint64_t)>& passes) {
+  const uint64_t all = LowBits(bits);
+  auto passes_at = [&](uint64_t distance) { return passes((seen + distance) & all); };
+  if (passes_at(0)) return "";
+  if (passes_at(1) && passes_at(all) && passes_at(2)) return "any other value";
+  for (size_t i = 0, given = candidates.size(); i < given; ++i) {
+    const uint64_t value = candidates[i];
+    candidates.insert(candidates.end(), {-value, value << bits / 2, value + 1, value - 1});
+  }
+  for (unsigned bit = 0; bit < bits; ++bit) candidates.push_back(seen + (uint64_t{1} << bit));
+  uint64_t low = 0, high = 0;  // Distances from `seen` that fail and that pass.
+  for (uint64_t candidate : candidates) {
+    const uint64_t distance = (candidate - seen) & all;
+    if ((!high || distance < high) && passes_at(distance)) high = distance;
+  }
+  if (!high) return "";
+  while (high - low > 1) {
+    const uint64_t middle = low + (high - low) / 2;
+    (passes_at(middle) ? high : low) = middle;
+  }
+  const uint64_t first = (seen + high) & all, half = uint64_t{1} << bits / 2;
+  if (!passes_at(high + 1)) return DescribeValue(first);
+  if (first % half == 0 && passes_at(high + half - 1) && !passes_at(high + half)) {
+    return Str(DescribeValue(first / half), " in its upper ", bits / 2, " bits");
+  }
+  return Str(DescribeValue(first), " or more");
+}
+
+}  // namespace
 
 std::shared_ptr<const PollTest> PollTest::Next(const PollTest* last, const Warp& warp, int lane,
                                                const Inst& inst) {
@@ -40,17 +71,21 @@ std::shared_ptr<const PollTest> PollTest::Next(const PollTest* last, const Warp&
     return test;
   }
   const Kernel& kernel = *warp.cta.launch.kernel;
-  const auto await = kernel.polling->awaits.find(&inst);
-  if (await == kernel.polling->awaits.end() || !ReturnsWhatItReads(inst)) return nullptr;
+  const Await* await = FindAwait(kernel, inst);
+  if (!await || !ReturnsWhatItReads(inst)) return nullptr;
   auto test = std::make_shared<PollTest>();
   test->kernel_ = &kernel;
-  test->await_ = &await->second;
-  for (uint32_t entry : await->second.entries) {
-    const Operand& op = kernel.registers[kernel.polling->terms[entry].op.reg].operand;
+  test->await_ = await;
+  for (size_t i = 0; i < await->entries.size(); ++i) {
+    const Operand& op = test->EntryRegister(i);
     test->entries_.push_back(op.bits == 1 ? warp.Pred(op) >> lane & 1 : warp.Get(op, lane));
   }
   if (inst.traits.role == Role::kAtomic) test->operand_ = warp.Get(inst.ops[2], lane);
   return test;
+}
+
+const Operand& PollTest::EntryRegister(size_t index) const {
+  return kernel_->registers[kernel_->polling->terms[await_->entries[index]].op.reg].operand;
 }
 
 bool PollTest::AcquiresMidway() const {
@@ -99,8 +134,25 @@ bool PollTest::Matters(Warp& host, const uint8_t* bytes) const {
   if (Passes(host, bytes)) return true;
   const Inst& poll = inst();
   if (poll.traits.role != Role::kAtomic) return false;
-  if (poll.traits.update == UpdateOp::kIntegerAdd) return operand_ != 0;
-  return (Element(poll, bytes, 0) == operand_) == (poll.traits.update == UpdateOp::kCompareAndSwap);
+  const uint64_t value = Element(poll, bytes, 0);
+  switch (poll.traits.update) {
+    case UpdateOp::kCompareAndSwap:
+      return value == operand_;
+    case UpdateOp::kExchange:
+      return value != operand_;
+    case UpdateOp::kMin:
+      return Compares(poll.type, kLess, operand_, value);
+    case UpdateOp::kMax:
+      return Compares(poll.type, kGreater, operand_, value);
+    case UpdateOp::kAnd:
+      return value & ~operand_;
+    case UpdateOp::kOr:
+      return operand_ & ~value;
+    case UpdateOp::kIncrement:
+      return value || operand_;
+    default:
+      return operand_;
+  }
 }
 
 void PollTest::CollectFixed(Warp& host, uint32_t id, std::vector<uint64_t>& values) const {
@@ -120,35 +172,6 @@ std::string PollTest::DescribeAwaited(Warp& host, const uint8_t* bytes, uint32_t
     std::memcpy(tried + result * size, &value, size);
     return Passes(host, tried, 1 << result);
   });
-}
-
-std::string DescribePassing(uint64_t seen, unsigned bits, std::vector<uint64_t> candidates,
-                            const std::function<bool(uint64_t)>& passes) {
-  const uint64_t all = LowBits(bits);
-  auto passes_at = [&](uint64_t distance) { return passes((seen + distance) & all); };
-  if (passes_at(0)) return "";
-  if (passes_at(1) && passes_at(all) && passes_at(2)) return "any other value";
-  for (size_t i = 0, given = candidates.size(); i < given; ++i) {
-    const uint64_t value = candidates[i];
-    candidates.insert(candidates.end(), {-value, value << bits / 2, value + 1, value - 1});
-  }
-  for (unsigned bit = 0; bit < bits; ++bit) candidates.push_back(seen + (uint64_t{1} << bit));
-  uint64_t low = 0, high = 0;  // Distances from `seen` that fail and that pass.
-  for (uint64_t candidate : candidates) {
-    const uint64_t distance = (candidate - seen) & all;
-    if ((!high || distance < high) && passes_at(distance)) high = distance;
-  }
-  if (!high) return "";
-  while (high - low > 1) {
-    const uint64_t middle = low + (high - low) / 2;
-    (passes_at(middle) ? high : low) = middle;
-  }
-  const uint64_t first = (seen + high) & all, half = uint64_t{1} << bits / 2;
-  if (!passes_at(high + 1)) return DescribeValue(first);
-  if (first % half == 0 && passes_at(high + half - 1) && !passes_at(high + half)) {
-    return Str(DescribeValue(first / half), " in its upper ", bits / 2, " bits");
-  }
-  return Str(DescribeValue(first), " or more");
 }
 
 std::string DescribeValue(uint64_t value) { return value >> 20 ? Str(Hex{value}) : Str(value); }

@@ -13,6 +13,7 @@ class PollTest {
  public:
   const Inst& inst() const { return *await_->polls[index_].inst; }
   bool value_unused() const { return await_->polls[index_].value_unused; }
+  bool blocks() const { return await_->blocks; }
   // Whether an attempt succeeds once each of its polls passes.
   bool exact() const { return await_->exact; }
   // Whether one poll of an attempt can be ordered by another, as it is not when the attempt fails.
@@ -23,6 +24,11 @@ class PollTest {
   bool Matters(Warp& host, const uint8_t* bytes) const;
   // Such as "3 or more", for a poll that fails on `bytes`. Empty if no passing value is found.
   std::string DescribeAwaited(Warp& host, const uint8_t* bytes, uint32_t result) const;
+
+  // The values of the thread's registers that the test depends on, as the attempt began.
+  const std::vector<uint64_t>& entries() const { return entries_; }
+  const Operand& EntryRegister(size_t index) const;
+  void SetEntry(size_t index, uint64_t value) { entries_[index] = value; }
 
   // Given the thread's test for its last poll, or null, the one for `inst`, which it runs next.
   static std::shared_ptr<const PollTest> Next(const PollTest* last, const Warp& warp, int lane,
@@ -39,13 +45,6 @@ class PollTest {
   std::vector<uint64_t> entries_;
   uint64_t operand_ = 0;  // Of an atomic.
 };
-
-// "3", "3 or more" or "any other value": the values above `seen`, cyclically, that pass.
-std::string DescribePassing(uint64_t seen, unsigned bits, std::vector<uint64_t> candidates,
-                            const std::function<bool(uint64_t)>& passes);
-
-// Whether `a` stands to `b`, both of the integer `type`, in one of `outcomes`.
-bool Compares(Type type, uint8_t outcomes, uint64_t a, uint64_t b);
 
 // Small numbers in decimal, and others in hexadecimal.
 std::string DescribeValue(uint64_t value);

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "schedule/policy.h"
+#include "schedule/time_sharing.h"
 
 namespace sim {
 namespace {
@@ -8,9 +8,9 @@ namespace {
 // A warp that runs for this many instructions drops to the lowest priority, as it may be spinning.
 constexpr uint64_t kLongestLead = 4096;
 
-class Priorities : public Policy {
+class Priorities : public TimeSharing {
  public:
-  using Policy::Policy;
+  using TimeSharing::TimeSharing;
 
   void Admit(Cluster& cluster) {
     for (auto& cta : cluster.ctas) {
@@ -42,7 +42,7 @@ class Priorities : public Policy {
       if (may_spin) CompleteAsyncWork();  // It may be spinning on what that work leads to.
       return progress;
     }
-    return CompleteAsyncWork() || !dispatcher_.Settled() ? kRan : kIdle;
+    return CompleteAsyncWork() || !distributor_.Settled() ? kRan : kIdle;
   }
 
  private:
@@ -53,21 +53,21 @@ class Priorities : public Policy {
 
   // Where launches compete for room, any may get it: for one cluster, or for all that fit.
   void Dispatch() {
-    const std::vector<Launch*>& running = dispatcher_.running();
-    auto ended = [](const Launch* launch) { return Dispatcher::MayEnd(*launch); };
+    const std::vector<Launch*>& running = distributor_.running();
+    auto ended = [](const Launch* launch) { return WorkDistributor::MayEnd(*launch); };
     for (auto it = running.begin(); (it = std::ranges::find_if(running, ended)) != running.end();) {
-      dispatcher_.End(**it);
+      distributor_.End(**it);
     }
-    dispatcher_.BeginReady();
+    distributor_.BeginReady();
     for (std::vector<Launch*> ready;; ready.clear()) {
       std::ranges::copy_if(running, std::back_inserter(ready),
-                           [&](Launch* launch) { return dispatcher_.MayStart(*launch); });
+                           [&](Launch* launch) { return distributor_.MayStart(*launch); });
       if (ready.empty()) return;
       const uint32_t turn = machine_.Choose(Choice::kFirstTurn, 2 * ready.size());
       Launch& launch = *ready[turn / 2];
       do {
-        Admit(dispatcher_.Start(launch, launch.TakeUnstarted()));
-      } while (turn % 2 && dispatcher_.MayStart(launch));
+        Admit(distributor_.Start(launch, launch.TakeUnstarted()));
+      } while (turn % 2 && distributor_.MayStart(launch));
     }
   }
 
@@ -84,9 +84,9 @@ class Priorities : public Policy {
   }
 
   void RetireIfDone(Cluster& cluster) {
-    if (!Dispatcher::MayRetire(cluster)) return;
+    if (!WorkDistributor::MayRetire(cluster)) return;
     std::erase_if(ranking_, [&](Entry entry) { return &entry.warp->cta.cluster == &cluster; });
-    dispatcher_.Retire(cluster);
+    distributor_.Retire(cluster);
   }
 
   std::vector<Entry> ranking_;  // The highest priority first.
@@ -94,11 +94,11 @@ class Priorities : public Policy {
 
 }  // namespace
 
-std::unique_ptr<Policy> MakePriorities(Machine& machine, Dispatcher& dispatcher,
-                                       std::function<void()> check_limits) {
-  auto policy = std::make_unique<Priorities>(machine, dispatcher, std::move(check_limits));
-  for (Cluster& cluster : machine.clusters) policy->Admit(cluster);
-  return policy;
+std::unique_ptr<TimeSharing> MakePriorities(Machine& machine, WorkDistributor& distributor,
+                                            std::function<void()> check_limits) {
+  auto sharing = std::make_unique<Priorities>(machine, distributor, std::move(check_limits));
+  for (Cluster& cluster : machine.clusters) sharing->Admit(cluster);
+  return sharing;
 }
 
 }  // namespace sim

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "schedule/policy.h"
+#include "schedule/time_sharing.h"
 
 namespace sim {
 namespace {
@@ -36,13 +36,13 @@ void Fill(Slot& slot, Cluster& cluster) {
   }
 }
 
-class RoundRobin : public Policy {
+class RoundRobin : public TimeSharing {
  public:
-  using Policy::Policy;
+  using TimeSharing::TimeSharing;
 
   // Takes over what an earlier run left resident.
   void Adopt() {
-    for (Launch* launch : dispatcher_.running()) {
+    for (Launch* launch : distributor_.running()) {
       Grid& grid = grids_.emplace_back(Grid{launch});
       for (Cluster& cluster : machine_.clusters) {
         if (&cluster.launch == launch) Fill(grid.slots.emplace_back(), cluster);
@@ -52,7 +52,7 @@ class RoundRobin : public Policy {
 
   Progress Advance() override {
     // A few clusters at a time keep the host's caches warm. More start once these wait for them.
-    for (Launch* launch : dispatcher_.BeginReady()) {
+    for (Launch* launch : distributor_.BeginReady()) {
       Grid& grid = grids_.emplace_back(Grid{launch, Stall(Choice::kLaunchStall)});
       OpenSlots(grid, 4 << machine_.Choose(Choice::kWindow, 3));
     }
@@ -105,12 +105,12 @@ class RoundRobin : public Policy {
     if (launch.unstarted.empty()) {
       std::erase_if(grid.slots, [](const Slot& slot) { return !slot.cluster; });
     }
-    if (progress == kIdle && dispatcher_.MayStart(launch)) {
+    if (progress == kIdle && distributor_.MayStart(launch)) {
       OpenSlots(grid, std::max<size_t>(grid.slots.size(), 1));
       return kRan;
     }
-    if (!Dispatcher::MayEnd(launch)) return progress;
-    dispatcher_.End(launch);
+    if (!WorkDistributor::MayEnd(launch)) return progress;
+    distributor_.End(launch);
     grid.launch = nullptr;
     return kRan;
   }
@@ -118,7 +118,7 @@ class RoundRobin : public Policy {
   Progress RunSlot(Launch& launch, Slot& slot) {
     Progress progress = kIdle;
     if (!slot.cluster) {
-      if (!dispatcher_.MayStart(launch)) return kIdle;
+      if (!distributor_.MayStart(launch)) return kIdle;
       Start(launch, slot);
       progress = kRan;
     }
@@ -153,8 +153,8 @@ class RoundRobin : public Policy {
     cluster.woken = false;
     slot.parked.clear();
     std::ranges::copy_if(slot.warps, std::back_inserter(slot.parked), &Warp::parked);
-    if (!Dispatcher::MayRetire(cluster)) return progress;
-    dispatcher_.Retire(cluster);
+    if (!WorkDistributor::MayRetire(cluster)) return progress;
+    distributor_.Retire(cluster);
     slot = {slot.stall};
     return kRan;
   }
@@ -166,7 +166,7 @@ class RoundRobin : public Policy {
 
   // The CTAs of a cluster need not start together.
   void Start(Launch& launch, Slot& slot) {
-    Fill(slot, dispatcher_.Start(launch, launch.TakeUnstarted()));
+    Fill(slot, distributor_.Start(launch, launch.TakeUnstarted()));
     for (auto& cta : slot.cluster->ctas) {
       const uint32_t delay = Stall(Choice::kStartStall);
       for (auto& warp : cta->warps) warp->stall = delay + Stall(Choice::kWarpStall);
@@ -178,11 +178,11 @@ class RoundRobin : public Policy {
 
 }  // namespace
 
-std::unique_ptr<Policy> MakeRoundRobin(Machine& machine, Dispatcher& dispatcher,
-                                       std::function<void()> check_limits) {
-  auto policy = std::make_unique<RoundRobin>(machine, dispatcher, std::move(check_limits));
-  policy->Adopt();
-  return policy;
+std::unique_ptr<TimeSharing> MakeRoundRobin(Machine& machine, WorkDistributor& distributor,
+                                            std::function<void()> check_limits) {
+  auto sharing = std::make_unique<RoundRobin>(machine, distributor, std::move(check_limits));
+  sharing->Adopt();
+  return sharing;
 }
 
 }  // namespace sim

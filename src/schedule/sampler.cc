@@ -59,7 +59,7 @@ uint32_t Sampler::Choose(Choice choice, uint32_t count) {
       if (seed_ == 0) return 0;
   }
   switch (choice) {
-    case kPolicy:
+    case kTimeSharing:
       return by_priority_ = count > 1 && seed_ % 2;
     case kLaunchStall:
       return Stall(launch_stalls_, count);

@@ -30,6 +30,7 @@ class Sampler : public Strategy {
  public:
   explicit Sampler(uint64_t seed);
   uint32_t Choose(Choice choice, uint32_t count) override;
+  bool weak_memory() const override { return seed_ != 0; }
 
  private:
   struct StallRate {

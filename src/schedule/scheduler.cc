@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "schedule/policy.h"
 #include "schedule/spin_probe.h"
 #include "schedule/stuck.h"
+#include "schedule/time_sharing.h"
 
 namespace sim {
 namespace {
@@ -17,37 +17,40 @@ constexpr uint64_t kMaxTimeSkip = uint64_t{1} << 42;  // Over an hour.
 }  // namespace
 
 void Scheduler::Run(std::span<const uint64_t> until, const std::function<void()>& poll) {
-  dispatcher_.Refresh();
+  distributor_.Refresh();
   first_step_ = last_unpark_ = machine_.steps;
   const std::function<void()> check_limits = [&] { CheckLimits(poll); };
   auto done = [&] {
-    while (!until.empty() && dispatcher_.Ended(until.back())) until = until.first(until.size() - 1);
+    while (!until.empty() && distributor_.Ended(until.back()))
+      until = until.first(until.size() - 1);
     return until.empty();
   };
-  if (driver && !done()) driver->Run(dispatcher_, until, check_limits);
+  if (driver && !done()) driver->Run(distributor_, until, check_limits);
   if (done()) return;
-  const std::unique_ptr<Policy> policy = ChoosePolicy(check_limits);
-  lull_ = {dispatcher_.retired(), machine_.steps};
-  for (Progress progress = policy->Advance(); !done(); progress = policy->Advance()) {
-    if (lull_.retired != dispatcher_.retired()) {
-      lull_ = {dispatcher_.retired(), machine_.steps + policy->turns()};
+  const std::unique_ptr<TimeSharing> sharing = ChooseTimeSharing(check_limits);
+  waiting_ = {distributor_.retired(), machine_.steps};
+  for (Progress progress = sharing->Advance(); !done(); progress = sharing->Advance()) {
+    if (waiting_.retired != distributor_.retired()) {
+      waiting_ = {distributor_.retired(), machine_.steps + sharing->turns()};
     }
     if (progress == kIdle) Idle();
     // A loop that gives up after some number of polls must go on while others are busy.
-    if (machine_.steps - last_unpark_ > 1024 * dispatcher_.resident_warps()) UnparkAll();
-    LookForSpin(*policy, check_limits);
+    if (machine_.steps - last_unpark_ > 1024 * distributor_.resident_warps()) UnparkAll();
+    LookForSpin(*sharing, check_limits);
   }
 }
 
-std::unique_ptr<Policy> Scheduler::ChoosePolicy(const std::function<void()>& check_limits) {
+std::unique_ptr<TimeSharing> Scheduler::ChooseTimeSharing(
+    const std::function<void()>& check_limits) {
   std::vector<uint64_t> largest(machine_.config.devices);
   for (const auto& launch : machine_.launches) {
     const uint64_t warps = launch->grid.Count() * AlignUp(launch->block.Count(), 32) / kWarpSize;
     largest[launch->device] = std::max(largest[launch->device], warps);
   }
   const bool small = std::reduce(largest.begin(), largest.end()) <= kMaxWarpsByPriority;
-  const auto make = machine_.Choose(Choice::kPolicy, 1 + small) ? MakePriorities : MakeRoundRobin;
-  return make(machine_, dispatcher_, check_limits);
+  const auto make =
+      machine_.Choose(Choice::kTimeSharing, 1 + small) ? MakePriorities : MakeRoundRobin;
+  return make(machine_, distributor_, check_limits);
 }
 
 std::vector<Warp*> Scheduler::LiveWarps() const {
@@ -72,27 +75,29 @@ void Scheduler::Idle() {
   if (std::ranges::none_of(warps, &Warp::parked)) FailDeadlocked(warps, {});
   UnparkAll();
   // Time passes ever faster while everything waits, so that a time-out is reached.
-  machine_.idle_ns += std::min<uint64_t>(++lull_.idle_rounds, 1 << 14);
+  machine_.idle_ns += std::min<uint64_t>(++waiting_.idle_rounds, 1 << 14);
 }
 
 // Probes come at doubling intervals while no cluster ends, so they take a fixed share of the time.
-void Scheduler::LookForSpin(Policy& policy, const std::function<void()>& check_limits) {
-  const uint64_t window = uint64_t{64} << std::min(lull_.probes, 24u);
-  const uint64_t work = machine_.steps + policy.turns() - lull_.first_work;
-  if (work < 128 * window * (dispatcher_.resident_warps() + 4) && lull_.idle_rounds < window / 8) {
+void Scheduler::LookForSpin(TimeSharing& sharing, const std::function<void()>& check_limits) {
+  const uint64_t window = uint64_t{64} << std::min(waiting_.probes, 24u);
+  const uint64_t work = machine_.steps + sharing.turns() - waiting_.first_work;
+  if (work < 128 * window * (distributor_.resident_warps() + 4) &&
+      waiting_.idle_rounds < window / 8) {
     return;
   }
-  policy.StartAll();
-  if (!dispatcher_.Settled()) return;
+  sharing.StartAll();
+  if (!distributor_.Settled()) return;
   const std::vector<Warp*> warps = LiveWarps();
   UnparkAll();
   SpinProbe probe(machine_, warps, window, check_limits);
   const SpinProbe::Verdict verdict = probe.Run();
   if (verdict == SpinProbe::kMayProgress) {
-    ++lull_.probes;
-  } else if (verdict == SpinProbe::kWaitsForClock && skips_time && lull_.time_skip < kMaxTimeSkip) {
-    lull_.time_skip = std::max<uint64_t>(2 * lull_.time_skip, 1 << 20);
-    machine_.idle_ns += lull_.time_skip;
+    ++waiting_.probes;
+  } else if (verdict == SpinProbe::kWaitsForClock && skips_time &&
+             waiting_.time_skip < kMaxTimeSkip) {
+    waiting_.time_skip = std::max<uint64_t>(2 * waiting_.time_skip, 1 << 20);
+    machine_.idle_ns += waiting_.time_skip;
   } else {
     FailDeadlocked(warps, probe.Spins());
   }

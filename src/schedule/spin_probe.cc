@@ -208,17 +208,7 @@ std::string SpinProbe::DescribeSpin(const AccessEvent& event) {
       if (!awaited.empty()) return describe(element, awaited);
     }
   }
-  // A loop that also counts or stores is no `Await`, but may end on one comparison all the same.
-  const auto& exit_tests = warp.cta.launch.kernel->exit_tests;
-  const auto found = exit_tests.find(&inst);
-  if (found == exit_tests.end()) return describe(0, "");
-  const ExitTest& exit = found->second;
-  const uint64_t bound = warp.Get(exit.awaited, lane);
-  uint64_t seen = 0;
-  std::memcpy(&seen, bytes, size);
-  return describe(0, DescribePassing(seen, 8 * size, {bound}, [&](uint64_t value) {
-                    return Compares(exit.type, exit.outcomes, value, bound);
-                  }));
+  return describe(0, "");
 }
 
 void SpinProbe::OnMBarrier(const MBarrierEvent& event) {

@@ -21,7 +21,7 @@ std::optional<uint64_t> Barriers::Phase(Name cta, uint64_t address) const {
   return found->second.rounds.size() - 1;
 }
 
-// A signal could have counted toward the round before, in place of any that it does not follow.
+// A signal conflicts with each concurrent signal of the previous phase, whose place it could take.
 void Barriers::Signal(Barrier& barrier) {
   if (barrier.rounds.size() > 1) {
     for (Step step : barrier.rounds.end()[-2].signals) trace_.Conflicts(step);
@@ -49,7 +49,7 @@ void Barriers::Reset(Barrier& barrier, uint32_t count) {
   barrier.inits.push_back(trace_.now());
 }
 
-// A wait conflicts with no one signal, but with the round that they complete together.
+// A wait conflicts with the completion of a phase, and not with each signal that leads to it.
 void Barriers::Complete(Barrier& barrier) {
   const std::vector<Step>& signals = barrier.rounds.back().signals;
   const View others = trace_.UnionOf(signals);
@@ -111,7 +111,7 @@ void Barriers::OnMBarrier(Name cta, const MBarrierEvent& event, const PollTest* 
     // What such an arrival does depends on the count that it finds.
     if (event.agent.inst.traits.update == UpdateOp::kExchange) tree_.Withdraw(kArrivalsCommute);
   }
-  // Without an expect that no arrival follows, the phase could have completed sooner.
+  // If no arrival follows an expect_tx, the phase could have completed before it.
   if (event.barrier.pending || round.expects.empty()) return;
   const View arrivals = trace_.UnionOf(round.arrivals);
   for (Step expect : round.expects) {

@@ -9,20 +9,25 @@
 namespace sim::search {
 namespace {
 
-constexpr Step kMaxSteps = 1 << 20;
-constexpr uint64_t kMaxQuietInstructions = 1 << 24;  // With no thread at a synchronization.
+constexpr Step kMaxSteps = 1 << 21;
+constexpr uint64_t kMaxQuietInstructions = 1 << 24;  // With no step, and no warp exiting.
 constexpr uint32_t kTurn = 1 << 14;
 constexpr Name kStartName = 1 << 10, kRetireName = 1 << 11, kFirstGpuName = 1;
 
-class Execution : public Driver, public Strategy {
+class Execution : public Driver, public Strategy, private Observer {
  public:
   Execution(std::shared_ptr<Tree> tree, Machine& machine)
       : tree_(std::move(tree)),
         machine_(machine),
         trace_(*tree_),
-        threads_(machine, *tree_, trace_),
-        gpus_(machine.config.devices) {}
+        grids_(*tree_, trace_),
+        threads_(machine, *tree_, trace_, grids_),
+        gpus_(machine.config.devices) {
+    machine.observers.Add(*this);
+  }
+  ~Execution() override { machine_.observers.Remove(*this); }
 
+  bool weak_memory() const override { return true; }
   bool exhaustive() const override { return true; }
 
   uint32_t Choose(Choice choice, uint32_t count) override {
@@ -31,25 +36,26 @@ class Execution : public Driver, public Strategy {
     if (choice == Choice::kPairBlocks && tree_->Assumes(kPairsBlock))
       return tree_->blocked_pair = true;
     if (choice == Choice::kStorePosition) return threads_.ChooseStorePosition(count);
+    if (choice == Choice::kElectedLane) return threads_.ChooseLeader(count);
     return tree_->Choose(count);
   }
 
-  uint32_t ChooseWrite(const Ref& ref, uint64_t size,
-                       std::span<const uint8_t* const> values) override {
-    return machine_.stepper ? threads_.ChooseWrite(ref, size, values) : 0;
+  uint32_t ChooseWrite(const Ref& ref, uint64_t size, const History& history) override {
+    return machine_.stepper ? threads_.ChooseWrite(ref, size, history) : 0;
   }
 
-  void Run(Dispatcher& dispatcher, std::span<const uint64_t> until,
+  void Run(WorkDistributor& distributor, std::span<const uint64_t> until,
            const std::function<void()>& check_limits) override {
     if (handed_over_) return;
-    dispatcher_ = &dispatcher;
+    distributor_ = &distributor;
     check_limits_ = &check_limits;
     const Stepping stepping(machine_, threads_);
     handed_over_ = true;  // Unless it ends as it should.
     ExpectLaunches();
-    SurveyLaunches();
+    grids_.Survey(machine_, distributor);
+    grids_.CheckInteractions();
     auto done = [&] {
-      return std::ranges::all_of(until, [&](auto id) { return dispatcher.Ended(id); });
+      return std::ranges::all_of(until, [&](auto id) { return distributor.Ended(id); });
     };
     for (bool first = true;; first = false) {
       const Tree::Plan plan = tree_->NextPlan();
@@ -65,8 +71,9 @@ class Execution : public Driver, public Strategy {
       }
       if (!actor && !(actor = Pick())) break;
       TakeStep(*actor, settles);
+      grids_.CheckInteractions();
       if (trace_.now() > kMaxSteps) {
-        tree_->doubts.insert(
+        tree_->gaps.insert(
             Str("an execution passed the bound of ", kMaxSteps, " synchronizing steps"));
         break;
       }
@@ -88,17 +95,17 @@ class Execution : public Driver, public Strategy {
     Threads& threads;
   };
 
-  // Where all clusters fit at once, they start at once: a late start is only a slow first step.
-  // Elsewhere each start and each retirement is a step.
+  // The starts and retirements on one GPU that are steps.
   struct Gpu {
-    bool contended = false;
     Step last = 0, last_start = 0;
     std::vector<const Launch*> had_room = {};  // Just before `last`.
   };
 
+  void OnIdle() override { grids_.OnIdle(); }
+
   void ExpectLaunches() {
     uint64_t shapes = 0, arguments = 0;
-    auto mix = [](uint64_t& hash, uint64_t value) { hash = Random(hash ^ value).Next(); };
+    auto mix = [](uint64_t& hash, uint64_t value) { hash = Mix(hash, value); };
     for (const auto& launch : machine_.launches) {
       mix(shapes, launch->grid.Count());
       mix(shapes, launch->block.Count());
@@ -109,115 +116,98 @@ class Execution : public Driver, public Strategy {
     tree_->ExpectLaunches(shapes, shapes ^ arguments);
   }
 
-  void SurveyLaunches() {
-    std::vector<std::vector<const Launch*>> together(gpus_.size());
-    for (const auto& launch : machine_.launches) {
-      const KernelFacts& facts = *threads_.GridOf(*launch).facts;
-      std::vector<const Launch*>& others = together[launch->device];
-      if (others.size() == 1 && std::ranges::count(launch->predecessors, others[0]->id))
-        others.clear();
-      others.push_back(launch.get());
-      gpus_[launch->device].contended |=
-          facts.cancels_clusters || !dispatcher_->FitTogether(others);
-      uint64_t ctas = 0;
-      bool allocates = false;
-      for (const Launch* other : others) {
-        ctas += other->grid.Count();
-        allocates |= threads_.GridOf(*other).facts->allocates_tmem;
-      }
-      if (allocates && ctas > launch->gpu.sm_count) {
-        tree_->doubts.insert(
-            "CTAs that use tensor memory may share an SM, and placements are not searched");
-      }
-    }
-  }
-
-  void Start(Launch& launch, uint32_t index, const View& view) {
-    std::erase(launch.unstarted, index);
-    threads_.AddCluster(dispatcher_->Start(launch, index), view);
-  }
-
   void Retire(Cluster& cluster, const View& view) {
-    threads_.GridOf(cluster.launch).end.Add(trace_, view);
+    grids_.Of(cluster.launch).end.Add(trace_, view);
     threads_.RemoveCluster(cluster);
-    dispatcher_->Retire(cluster);
+    distributor_->Retire(cluster);
     last_warp_ = nullptr;
   }
 
   void Begin(Launch& launch) {
-    Threads::Grid& grid = threads_.GridOf(launch);
+    Grid& grid = grids_.Of(launch);
     Trace::Union begin;
+    begin.Add(trace_, grids_.before_all());
     for (uint64_t id : launch.predecessors) {
-      if (Threads::Grid* before = threads_.FindGrid(id)) begin.Add(trace_, before->end.Get());
+      if (Grid* before = grids_.Find(id)) begin.Add(trace_, before->end.Get());
     }
-    if (Threads::Grid* primary = threads_.FindGrid(launch.primary)) {
+    if (Grid* primary = grids_.Find(launch.primary)) {
       begin.Add(trace_, primary->begin);
       begin.Add(trace_, primary->released.Get());
     }
     grid.end.Add(trace_, grid.begin = begin.Get());
-    for (uint32_t index : std::vector(launch.unstarted)) {
-      if (!gpus_[launch.device].contended) {
-        Start(launch, index, grid.begin);
-        continue;
-      }
-      const Name name = Threads::NameOf(grid, launch, index, 0) | kStartName;
-      Actor& actor = threads_.NewActor(name, Actor::kStart, grid.begin);
+    grid.begun = true;
+    if (!grid.stepped) return void(std::ranges::reverse(launch.unstarted));
+    for (uint32_t index : launch.unstarted) {
+      const Name name = grid.NameOf(launch, index);
+      Actor& actor = threads_.NewActor(name | kStartName, name, Actor::kStart, grid.begin);
       actor.launch = &launch;
       actor.cluster_index = index;
       dispatching_.push_back(&actor);
     }
   }
 
-  // Returns whether it did anything.
+  // Retires, ends, begins and starts all that can be without a step. Returns whether any did.
   bool Dispatch() {
     bool changed = false;
-    for (auto it = machine_.clusters.begin(); it != machine_.clusters.end();) {
-      Cluster& cluster = *it++;
+    for (Cluster* ran : std::exchange(exited_, {})) {
+      Cluster& cluster = *ran;
       auto is_its = [&](const Actor* actor) { return &actor->op->warp.cta.cluster == &cluster; };
-      if (!cluster.exited() || std::ranges::any_of(threads_.pending(), is_its) ||
-          std::ranges::count(dispatching_, &cluster, &Actor::cluster)) {
-        continue;
-      }
+      if (std::ranges::any_of(threads_.pending(), is_its)) continue;
       while (!cluster.async.empty()) cluster.async.CompleteNext();
       const View view = threads_.Finished(cluster);
-      Launch& launch = cluster.launch;
-      if (gpus_[launch.device].contended) {
-        const Name name = Threads::NameOf(threads_.GridOf(launch), launch, cluster.index, 0);
-        dispatching_.push_back(&threads_.NewActor(name | kRetireName, Actor::kRetire, view));
-        dispatching_.back()->cluster = &cluster;
+      if (const Grid& grid = grids_.Of(cluster.launch); grid.stepped) {
+        const Name name = grid.NameOf(cluster.launch, cluster.index);
+        dispatching_.push_back(&threads_.NewActor(name | kRetireName, name, Actor::kRetire, view));
+        dispatching_.back()->retired = &cluster;
       } else {
         Retire(cluster, view);
       }
     }
-    for (Launch* launch : std::vector(dispatcher_->running())) {
-      if (!Dispatcher::MayEnd(*launch)) continue;
-      if (Threads::Grid* primary = threads_.FindGrid(launch->primary)) {
-        threads_.GridOf(*launch).end.Add(trace_, primary->end.Get());
-      }
-      dispatcher_->End(*launch);
+    for (Launch* launch : std::vector(distributor_->running())) {
+      if (!WorkDistributor::MayEnd(*launch)) continue;
+      if (Grid* primary = grids_.Find(launch->primary))
+        grids_.Of(*launch).end.Add(trace_, primary->end.Get());
+      distributor_->End(*launch);
       changed = true;
     }
-    for (Launch* launch : dispatcher_->BeginReady()) {
+    for (Launch* launch : distributor_->BeginReady()) {
       Begin(*launch);
       changed = true;
+    }
+    for (Launch* launch : distributor_->running()) {
+      const Grid& grid = grids_.Of(*launch);
+      for (; !grid.stepped && distributor_->MayStart(*launch); changed = true) {
+        const uint32_t index = launch->unstarted.back();
+        launch->unstarted.pop_back();
+        threads_.AddCluster(distributor_->Start(*launch, index), grid.begin);
+      }
     }
     return changed;
   }
 
   // Runs every thread up to its next step. False if some thread seems never to get there.
   bool Settle() {
-    const uint64_t limit = machine_.steps + kMaxQuietInstructions;
+    uint64_t since = machine_.steps;
     for (bool ran = true; ran;) {
       ran = false;
-      for (WarpState* state : threads_.warps()) {
-        if (!state->warp.ready()) continue;
-        state->warp.Run(kTurn);
-        (*check_limits_)();
-        ran = true;
+      for (Cluster& cluster : machine_.clusters) {
+        if (!std::exchange(cluster.woken, false)) continue;
+        for (auto& cta : cluster.ctas) {
+          for (auto& warp : cta->warps) {
+            if (!warp->ready()) continue;
+            warp->Run(kTurn);
+            (*check_limits_)();
+            if (!warp->live) since = machine_.steps;
+            ran = cluster.woken = true;
+          }
+        }
+        if (cluster.exited() && !std::ranges::count(exited_, &cluster) &&
+            !std::ranges::count(dispatching_, &cluster, &Actor::retired))
+          exited_.push_back(&cluster);
       }
-      if (machine_.steps > limit) {
-        tree_->doubts.insert(Str("threads passed the bound of ", kMaxQuietInstructions,
-                                 " instructions between two synchronizing steps"));
+      if (machine_.steps - since > kMaxQuietInstructions) {
+        tree_->gaps.insert(Str("threads passed the bound of ", kMaxQuietInstructions,
+                               " instructions between two synchronizing steps"));
         return false;
       }
       ran = ran || Dispatch();
@@ -226,7 +216,7 @@ class Execution : public Driver, public Strategy {
   }
 
   bool Enabled(const Actor& actor) {
-    if (actor.kind == Actor::kStart) return !actor.done && dispatcher_->MayStart(*actor.launch);
+    if (actor.kind == Actor::kStart) return !actor.done && distributor_->MayStart(*actor.launch);
     return actor.kind == Actor::kRetire ? !actor.done : threads_.Enabled(actor);
   }
 
@@ -243,7 +233,7 @@ class Execution : public Driver, public Strategy {
       WarpState& state = *warps[(next_warp_ + i) % warps.size()];
       const int first = state.next_lane;
       for (int turn : Lanes(std::rotr(state.leaders, first))) {
-        Actor& actor = *state.threads[(turn + first) % kWarpSize].actor;
+        Actor& actor = state.threads[(turn + first) % kWarpSize].actor;
         if (!Enabled(actor) || !wanted(actor)) continue;
         next_warp_ = (next_warp_ + i + 1) % warps.size();
         return &actor;
@@ -266,8 +256,8 @@ class Execution : public Driver, public Strategy {
     if (!last_warp_ || !tree_->Assumes(kPartialOrder)) return nullptr;
     const std::optional<Name> hint = tree_->Hint();
     for (int lane : Lanes(last_warp_->leaders)) {
-      const Thread& thread = last_warp_->threads[lane];
-      Actor& actor = *thread.actor;
+      Thread& thread = last_warp_->threads[lane];
+      Actor& actor = thread.actor;
       if (thread.at != last_inst_ || hint.value_or(actor.name) != actor.name) continue;
       if (!tree_->Asleep(actor.name) && Enabled(actor)) return &actor;
     }
@@ -320,7 +310,7 @@ class Execution : public Driver, public Strategy {
     if (launch) gpu.last_start = gpu.last;
     gpu.had_room.clear();
     for (const auto& other : machine_.launches) {
-      if (other->device == device && dispatcher_->MayStart(*other))
+      if (other->device == device && distributor_->MayStart(*other))
         gpu.had_room.push_back(other.get());
     }
     // This step may cancel, or take the room of, a start that would then never show its race.
@@ -341,6 +331,7 @@ class Execution : public Driver, public Strategy {
       const Launch* cancelling = actor.op && actor.op->inst.traits.role == Role::kCancel
                                      ? &actor.op->warp.cta.launch
                                      : nullptr;
+      (actor.op ? actor.op->warp : actor.warp->warp).cta.cluster.woken = true;
       threads_.TakeStep(actor, settled, [&] {
         if (cancelling) UseGpu(cancelling->device, nullptr);
       });
@@ -351,13 +342,14 @@ class Execution : public Driver, public Strategy {
       });
       return;
     }
-    trace_.Begin(actor, settled);
-    UseGpu((actor.launch ? *actor.launch : actor.cluster->launch).device, actor.launch);
+    trace_.Begin(actor, nullptr, settled);
+    UseGpu((actor.launch ? *actor.launch : actor.retired->launch).device, actor.launch);
     trace_.End();
     actor.done = true;
     std::erase(dispatching_, &actor);
-    actor.launch ? Start(*actor.launch, actor.cluster_index, actor.view)
-                 : Retire(*actor.cluster, actor.view);
+    if (actor.retired) return Retire(*actor.retired, actor.view);
+    std::erase(actor.launch->unstarted, actor.cluster_index);
+    threads_.AddCluster(distributor_->Start(*actor.launch, actor.cluster_index), actor.view);
   }
 
   void HandOver() {
@@ -370,14 +362,16 @@ class Execution : public Driver, public Strategy {
   const std::shared_ptr<Tree> tree_;
   Machine& machine_;
   Trace trace_;
+  Grids grids_;
   Threads threads_;
   Sampler rest_{0};
   bool handed_over_ = false;
 
-  Dispatcher* dispatcher_ = nullptr;
+  WorkDistributor* distributor_ = nullptr;
   const std::function<void()>* check_limits_ = nullptr;
   std::vector<Gpu> gpus_;
   std::vector<Actor*> dispatching_;  // Starts and retirements.
+  std::vector<Cluster*> exited_;     // Since the last `Dispatch`.
   size_t next_warp_ = 0;
   WarpState* last_warp_ = nullptr;
   const Inst* last_inst_ = nullptr;

@@ -1,9 +1,12 @@
 #include "search/kernel_facts.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
+#include "machine/machine.h"
 #include "program/special_registers.h"
+#include "schedule/sampler.h"
 
 namespace sim::search {
 namespace {
@@ -30,7 +33,8 @@ std::optional<uint32_t> DelayLoop(const Kernel& kernel, uint32_t pc) {
 
 }  // namespace
 
-KernelFacts::KernelFacts(const Kernel& kernel) : kernel_(kernel), positions_(Positions(kernel)) {
+KernelFacts::KernelFacts(const Kernel& kernel)
+    : kernel(kernel), positions_(Positions(kernel)), delays_(kernel.code.size()) {
   bool reads_clock = false;
   for (const Inst& inst : kernel.code) {
     const Role role = inst.traits.role;
@@ -39,38 +43,45 @@ KernelFacts::KernelFacts(const Kernel& kernel) : kernel_(kernel), positions_(Pos
     reads_clock |= role == Role::kReadClock;
     allocates_tmem |= role == Role::kTensorAlloc;
     cancels_clusters |= role == Role::kCancel;
+    elects |= role == Role::kElect;
   }
-  clock_only_delays = !reads_clock || ClockOnlyDelays();
-  const auto sm_id = FindSpecialRegister("%smid")->value;
-  reads_sm_id = std::ranges::any_of(kernel.presets, [&](const Preset& preset) {
-    return preset.kind == Preset::kSpecial && preset.special == sm_id;
-  });
+  clock_only_delays = !reads_clock || FindDelays();
+  for (const char* name : {"%smid", "%warpid", "%gridid"}) {
+    const auto value = FindSpecialRegister(name)->value;
+    for (const Preset& preset : kernel.presets) {
+      if (preset.kind != Preset::kSpecial || preset.special != value) continue;
+      if (std::ranges::binary_search(LiveBefore(kernel.code[0]), preset.operand.reg))
+        placement_register = name;
+    }
+  }
 }
 
 // Follows what depends on a clock. All that a loop computes does, once a clock decides its end.
-bool KernelFacts::ClockOnlyDelays() const {
-  std::vector<bool> timed(kernel_.registers.size());
+// Returns whether nothing else does.
+bool KernelFacts::FindDelays() {
+  std::vector<bool> timed(kernel.registers.size());
   auto is_timed = [&](const Operand& op) {
     return op.bank == Operand::kRegisters && timed[op.reg];
   };
   for (bool changed = true; std::exchange(changed, false);) {
     auto mark_results = [&](const Inst& inst) {
+      delays_[&inst - kernel.code.data()] = true;
       for (const Operand& op : inst.ops) {
         if (op.written && !is_timed(op)) changed = timed[op.reg] = true;
       }
     };
-    for (uint32_t pc = 0; pc < kernel_.code.size(); ++pc) {
-      const Inst& inst = kernel_.code[pc];
+    for (uint32_t pc = 0; pc < kernel.code.size(); ++pc) {
+      const Inst& inst = kernel.code[pc];
       const Role role = inst.traits.role;
       const bool depends =
           (inst.guarded && is_timed(inst.guard)) ||
           std::ranges::any_of(inst.ops, [&](auto& op) { return !op.written && is_timed(op); });
-      if (role == Role::kReadClock || (depends && OnlyComputes(kernel_, inst))) {
+      if (role == Role::kReadClock || (depends && OnlyComputes(kernel, inst))) {
         mark_results(inst);
       } else if (depends && role != Role::kSleep) {
-        const std::optional<uint32_t> first = DelayLoop(kernel_, pc);
+        const std::optional<uint32_t> first = DelayLoop(kernel, pc);
         if (!first) return false;
-        for (uint32_t at = *first; at < pc; ++at) mark_results(kernel_.code[at]);
+        for (uint32_t at = *first; at <= pc; ++at) mark_results(kernel.code[at]);
       }
     }
   }
@@ -79,8 +90,10 @@ bool KernelFacts::ClockOnlyDelays() const {
 
 const std::vector<uint32_t>& KernelFacts::LiveBefore(const Inst& inst) {
   const auto [live, fresh] = live_.try_emplace(&inst);
-  if (fresh) live->second = kernel_.polling->liveness.Before(&inst - kernel_.code.data());
-  return live->second;
+  if (!fresh) return live->second;
+  if (!kernel.polling && !liveness_) liveness_.emplace(kernel);
+  const Liveness& liveness = kernel.polling ? kernel.polling->liveness : *liveness_;
+  return live->second = liveness.Before(&inst - kernel.code.data());
 }
 
 bool KernelFacts::ResultUnused(const Inst& poll) {
@@ -91,14 +104,70 @@ bool KernelFacts::ResultUnused(const Inst& poll) {
 }
 
 bool KernelFacts::InLoop(const Inst& inst) const {
-  const Position& position = positions_[&inst - kernel_.code.data()];
+  const Position& position = positions_[&inst - kernel.code.data()];
   return position.loop_first != position.loop_last;
 }
 
-bool KernelFacts::Repeatable(const Inst& inst) const {
-  const Role role = inst.traits.role;
-  return inst.traits.polls || role == Role::kLoad || role == Role::kBranch ||
-         role == Role::kSleep || role == Role::kFence || OnlyComputes(kernel_, inst);
+bool KernelFacts::AwaitsResult(const Inst& atomic) {
+  const auto [known, fresh] = awaits_result_.try_emplace(&atomic);
+  if (!fresh) return known->second;
+  std::set<uint32_t> results;
+  auto is_result = [&](const Operand& op) {
+    return op.bank == Operand::kRegisters && results.contains(op.reg);
+  };
+  for (const Inst& inst : std::span(kernel.code).subspan(&atomic - kernel.code.data())) {
+    const bool steers =
+        (inst.guarded && is_result(inst.guard)) ||
+        std::ranges::any_of(inst.ops, [&](auto& op) { return op.is_address && is_result(op); });
+    const bool depends = &inst == &atomic || std::ranges::any_of(inst.ops, [&](auto& op) {
+      return !op.written && is_result(op);
+    });
+    const bool leaves = inst.synchronizes || (inst.traits.role == Role::kBranch && !inst.guarded);
+    // A value that is stored for others to read, or shuffled to them, has arrived too.
+    const bool shares = inst.traits.collective ||
+                        (inst.traits.role == Role::kStore && inst.space == Space::kShared);
+    if (&inst != &atomic && (steers || (depends && (shares || leaves))))
+      return known->second = true;
+    if (&inst != &atomic && leaves) break;
+    for (const Operand& op : inst.ops) {
+      if (op.written) depends ? void(results.insert(op.reg)) : void(results.erase(op.reg));
+    }
+  }
+  return false;
+}
+
+Reach KernelFacts::ReachOf(const Inst& inst) const {
+  const Traits& traits = inst.traits;
+  const Role role = traits.role;
+  if (traits.polls || role == Role::kLoad || role == Role::kStore || role == Role::kBranch ||
+      role == Role::kFence || OnlyDelays(inst) || OnlyComputes(kernel, inst)) {
+    return Reach::kThread;
+  }
+  if (role == Role::kBarrier) {
+    return traits.waits && inst.order.scope != Scope::kCluster ? Reach::kCta : Reach::kMachine;
+  }
+  const bool exchanges = role == Role::kOther || role == Role::kElect;
+  return traits.collective && exchanges && traits.async == AsyncKind::kNone && !inst.ops.empty() &&
+                 std::ranges::none_of(inst.ops, &Operand::is_address)
+             ? Reach::kWarp
+             : Reach::kMachine;
+}
+
+bool KernelFacts::OnlyDelays(const Inst& inst) const {
+  return inst.traits.role == Role::kSleep ||
+         (clock_only_delays && delays_[&inst - kernel.code.data()]);
+}
+
+uint64_t Mix(uint64_t hash, uint64_t value) { return Random(Random(hash).Next() ^ value).Next(); }
+
+uint64_t HashRegisters(uint64_t hash, const Warp& warp, int lane,
+                       const std::vector<uint32_t>& registers) {
+  for (uint32_t reg : registers) {
+    const Operand& op = warp.cta.launch.kernel->registers[reg].operand;
+    if (op.bits > 64) hash = Mix(hash, warp.U64(op)[kWarpSize + lane]);
+    hash = Mix(hash, op.bits == 1 ? warp.Pred(op) >> lane & 1 : warp.Get(op, lane));
+  }
+  return hash;
 }
 
 }  // namespace sim::search

@@ -1,6 +1,7 @@
 #include "search/locations.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "machine/machine.h"
 
@@ -8,24 +9,26 @@ namespace sim::search {
 namespace {
 
 constexpr uint64_t kBlock = sizeof(Value);
-constexpr Name kFenceOrder = ~Name{0};
 
-Value ValueAt(const uint8_t* bytes, uint64_t size) {
+uint64_t WordOf(const Value& value) { return sim::Load<uint64_t>(value.data()); }
+
+Value ValueOf(uint64_t word) {
   Value value{};
-  std::memcpy(value.data(), bytes, size);
+  sim::Store(value.data(), word);
   return value;
 }
 
 }  // namespace
 
 Locations::Location& Locations::At(const Place& place) {
-  std::deque<Location>& block = blocks_[{place.object, place.address / kBlock}];
+  std::deque<Location>& block = blocks_[{place.owner, place.address / kBlock}];
   auto found = std::ranges::find_if(block, [&](const Location& location) {
     return location.address == place.address && location.size == place.size;
   });
-  const Value value = ValueAt(place.storage, place.size);
+  const Value value = Reading(place).value;
   if (found == block.end()) {
-    Location& fresh = block.emplace_back(Location{place.address, place.size, {{.value = value}}});
+    Location& fresh =
+        block.emplace_back(Location{place.name(), place.address, place.size, {{.value = value}}});
     for (Location& other : block) {
       if (&other == &fresh || other.address >= fresh.address + fresh.size ||
           fresh.address >= other.address + other.size) {
@@ -41,9 +44,11 @@ Locations::Location& Locations::At(const Place& place) {
   Location& location = *found;
   if (!location.irregular && location.accessed_at != trace_.now() &&
       location.writes.back().value != value) {
+    location.base += location.writes.size();
     location.writes = {{.value = value}};
     location.oldest.clear();
-    location.addend.reset();
+    location.open = nullptr;
+    if (tickets_.Follows(location.name)) tickets_.NoteValue(location.name, WordOf(value));
   }
   return location;
 }
@@ -58,56 +63,89 @@ bool Locations::Passes(const Use& use, const Value& value) const {
   return !use.test || use.test->Matters(*host_, value.data());
 }
 
-// A load that does not use its value gains only order from a later write that passes and extends.
-// So reading the oldest of such a run stands for reading any.
-size_t Locations::OldestAlike(const Location& location, size_t index) const {
-  const std::vector<Write>& writes = location.writes;
-  if (!use_.value_unused || !tree_.Assumes(kPartialOrder) || !Passes(use_, writes[index].value))
-    return index;
-  while (index && (writes[index].extends || !use_.may_acquire) &&
-         Passes(use_, writes[index - 1].value)) {
-    --index;
-  }
-  return index;
+// Whether a read may go on with a value that only some of the batch's members have made.
+bool Locations::PassesBetween(const Use& use, const Batch& batch) {
+  if (!use.test) return true;
+  auto& last = last_between_;
+  if (last.batch == &batch && last.size == batch.members.size() && *last.test == *use.test)
+    return last.passes;
+  const std::optional<std::vector<uint64_t>> values = batch.ValuesBetween();
+  const bool passes = !values || std::ranges::any_of(*values, [&](uint64_t word) {
+    return Passes(use, ValueOf(word));
+  });
+  last = {&batch, batch.members.size(), use.test, passes};
+  return passes;
 }
 
 // The latest write, up to number `read`, before which the process could have run its access.
 Step Locations::BlockingWrite(const Location& location, size_t read, const Process& process,
                               const Use& use) {
+  auto known = [&](Step step) { return step == trace_.now() || trace_.Knows(process.view, step); };
   for (size_t i = read; i > 0; --i) {
     const Write& write = location.writes[i];
-    const bool known = write.step == trace_.now() || trace_.Knows(process.view, write.step);
-    if (known && !write.unordered) break;
-    if (known || !Passes(use, location.writes[i - 1].value)) continue;
-    if (write.unordered) tree_.Withdraw(kAddsCommute);
+    if (write.unordered()) {
+      if (std::ranges::all_of(write.batch->members, known, &Batch::Member::step)) break;
+      i = location.First(i);
+      if (!Passes(use, location.writes[i - 1].value) && !PassesBetween(use, *write.batch)) continue;
+      tree_.Withdraw(kUpdatesCommute, location.name);
+    } else if (known(write.step)) {
+      break;
+    } else if (!Passes(use, location.writes[i - 1].value)) {
+      continue;
+    }
     return write.step;
   }
   return 0;
 }
 
 bool Locations::MayPassOnStale(Warp& host, const Place& place, const Process& process,
-                               const PollTest& test) {
+                               const PollTest& test, uint64_t& failed) {
   Location& location = At(place);
   // With no history to go by, the poll runs once for each write, and is offered what there is.
   if (location.irregular) return location.oldest[process.name] < Version(location);
-  for (size_t i = location.oldest[process.name]; i + 1 < location.writes.size(); ++i) {
-    const Write& next = location.writes[i + 1];
-    if ((next.unordered || trace_.Knows(process.view, next.step) ||
-         !tree_.Assumes(kPartialOrder)) &&
-        test.Passes(host, location.writes[i].value.data())) {
-      return true;
+  failed = std::max(failed, location.base + location.oldest[process.name]);
+  for (size_t i = failed - location.base; i < location.newest(); ++i) {
+    if (!test.Passes(host, location.writes[i].value.data())) {
+      failed += failed == location.base + i;
+      continue;
     }
+    const Write& next = location.writes[i + 1];
+    if (next.unordered() || trace_.Knows(process.view, next.step) || !tree_.Assumes(kPartialOrder))
+      return true;
   }
   return false;
 }
 
 void Locations::Unblock(Warp& host, const Place& place, const Process& process,
-                        const PollTest& test) {
+                        std::shared_ptr<const PollTest> test) {
   host_ = &host;
   const Location& location = At(place);
-  const Use use{std::shared_ptr<const PollTest>(std::shared_ptr<void>(), &test)};
-  const Step write = BlockingWrite(location, location.writes.size() - 1, process, use);
+  const Step write = BlockingWrite(location, location.newest(), process, {std::move(test)});
   if (write) trace_.Reverse(write, process.view, process.name);
+}
+
+// The last of a batch has observed the others, so its thread's weak access would race with none of
+// them in this order, though it does in another.
+void Locations::OnWeakAccess(const Place& place, const View& view) {
+  auto block = blocks_.lower_bound({place.owner, place.address / kBlock});
+  for (; block != blocks_.end() &&
+         block->first <= std::pair(place.owner, (place.address + place.size - 1) / kBlock);
+       ++block) {
+    for (Location& location : block->second) {
+      const Write& newest = location.writes.back();
+      if (!newest.unordered() || (view.clock && view.clock == location.follows_batch) ||
+          location.address >= place.address + place.size ||
+          place.address >= location.address + location.size) {
+        continue;
+      }
+      auto known = [&](Step step) { return trace_.Knows(view, step); };
+      if (std::ranges::all_of(newest.batch->members, known, &Batch::Member::step)) {
+        location.follows_batch = view.clock;
+      } else {
+        tree_.Withdraw(kUpdatesCommute, location.name);
+      }
+    }
+  }
 }
 
 void Locations::Begin(Warp& host, Use use) {
@@ -116,13 +154,16 @@ void Locations::Begin(Warp& host, Use use) {
   accesses_.clear();
   seen_.clear();
   readings_.clear();
+  awaited_.clear();
+  drawn_ = nullptr;
   stored_late_ = offered_late_ = false;
+  follows_newest_ = true;
 }
 
 void Locations::OnAccess(const Place& place, const AccessEvent& event) {
   for (uint64_t done = 0, size; done < place.size; done += size) {
     size = std::min(place.size - done, kBlock - (place.address + done) % kBlock);
-    const Place part{place.object, place.address + done, size, place.storage + done};
+    const Place part{place.owner, place.address + done, size, place.storage + done};
     Location& location = At(part);
     location.accessed_at = trace_.now();
     if (event.kind == AccessKind::kRead && !accesses_.empty() &&
@@ -130,87 +171,17 @@ void Locations::OnAccess(const Place& place, const AccessEvent& event) {
       continue;  // By another lane of a warp that loads as one.
     }
     std::optional<Value> stored;
-    if (event.value) stored = ValueAt(event.value + done, size);
-    accesses_.push_back({&location, part, &event.agent.inst, &event.agent.warp.cta.launch,
-                         event.kind, event.order, ValueAt(part.storage, size), stored});
+    if (event.value) stored = Reading(part, event.value + done).value;
+    accesses_.push_back({&location, part, &event.agent.warp.cta.launch, event.kind, event.order,
+                         Reading(part).value, stored});
   }
-}
-
-// An atomic reads the newest write. The model also lets it precede a store that nothing orders it
-// after, and if that store is earlier in every order of steps, no execution here shows that.
-void Locations::CheckLateUpdate(const Location& location, size_t offered) {
-  const std::vector<Write>& writes = location.writes;
-  for (size_t age = 1; age < std::min(offered, writes.size()); ++age) {
-    const Write& overtaken = writes.end()[-age];
-    if (!location.irregular && !overtaken.stored) continue;
-    if (!trace_.Precedes(overtaken.step) || !Passes(use_, writes.end()[-age - 1].value)) continue;
-    tree_.doubts.insert(Str(use_.update->origin->opcode, " at ", Where(*use_.update),
-                            " may precede a store that ran before it, which is not searched"));
-  }
-}
-
-// An older write needs trying here only if the one that overwrote it precedes the reader. If not,
-// the reversal of their race leads to the same read.
-uint32_t Locations::ChooseWrite(const Place& place, std::span<const uint8_t* const> values) {
-  Location& location = At(place);
-  if (use_.update) {
-    CheckLateUpdate(location, values.size());
-    return 0;
-  }
-  if (!seen_.empty() && seen_.back().location == &location) {
-    return std::min(seen_.back().age, values.size() - 1);
-  }
-  const std::vector<Write>& writes = location.writes;
-  const size_t newest = writes.size() - 1, offered = values.size();
-  location.irregular |= offered > writes.size();
-  for (size_t age = 0; age < offered && !location.irregular; ++age) {
-    location.irregular = ValueAt(values[age], place.size) != writes[newest - age].value;
-  }
-  std::vector<size_t> ages;
-  for (size_t age = 0; age < (use_.newest_only ? 1 : offered); ++age) {
-    if (age && !Passes(use_, ValueAt(values[age], place.size))) continue;
-    const bool needed = !age || location.irregular || !tree_.Assumes(kPartialOrder) ||
-                        trace_.Precedes(writes[newest - age + 1].step);
-    if (!location.irregular && !use_.newest_only) {
-      age = std::min(newest - OldestAlike(location, newest - age), offered - 1);
-    }
-    if (needed) ages.push_back(age);
-  }
-  const uint32_t option = tree_.Choose(ages.size());
-  seen_.push_back({&location, ages[option], offered, option > 0});
-  readings_.push_back({place, ValueAt(values[ages[option]], place.size)});
-  return ages[option];
-}
-
-uint32_t Locations::ChooseStorePosition(uint32_t count) {
-  offered_late_ = true;
-  const uint32_t position = tree_.Choose(count);
-  stored_late_ |= position > 0;
-  return position;
-}
-
-// The order of fence.sc only limits stale reads and late stores. So it matters only if one of
-// those, which the order of steps does not already give, is refused.
-void Locations::OnSeqCstFence() {
-  if (tree_.Assumes(kFencesCommute)) {
-    unordered_fences_ |= !trace_.Precedes(last_fence_);
-  } else {
-    trace_.Touches({kFenceOrder, 0, 1, true});
-    trace_.Conflicts(last_fence_);
-  }
-  last_fence_ = trace_.now();
-}
-
-void Locations::NoteRefusal() {
-  if (unordered_fences_) tree_.Withdraw(kFencesCommute);
 }
 
 void Locations::ConflictWithAll(Location& location, bool writes) {
   auto conflict = [&](const Location& with) {
-    for (size_t i = with.writes.back().group; i < with.writes.size(); ++i) {
-      if (with.writes[i].unordered) tree_.Withdraw(kAddsCommute);
+    if (with.writes.back().unordered()) tree_.Withdraw(kUpdatesCommute, with.name);
+    for (size_t i = with.First(with.newest()); i <= with.newest(); ++i)
       trace_.Conflicts(with.writes[i].step);
-    }
     for (const Reader& reader : with.readers) {
       if (writes) trace_.Conflicts(reader.step);
     }
@@ -218,115 +189,187 @@ void Locations::ConflictWithAll(Location& location, bool writes) {
   conflict(location);
   for (const Location* other : location.overlapping) conflict(*other);
   if (writes) location.readers.clear();
-  NoteRefusal();
+  if (has_fences_) tree_.Withdraw(kFencesCommute);
+}
+
+// The step reads the write at `read`. With `races`, it is also tried before that write.
+void Locations::AwaitWrite(const Location& location, size_t read, bool races) {
+  const Step blocking = races ? BlockingWrite(location, read, trace_.process(), use_) : 0;
+  trace_.Races(blocking);
+  for (size_t i = location.First(read); i <= read; ++i) {
+    const Step write = location.writes[i].step;
+    trace_.Needs(write);
+    if (use_.test && races && !blocking && !trace_.Precedes(write)) awaited_.push_back(write);
+  }
 }
 
 void Locations::Load(const Access& access) {
   Location& location = *access.location;
-  const std::vector<Write>& writes = location.writes;
   const auto chosen = std::ranges::find(seen_, &location, &Seen::location);
-  const Seen seen = chosen == seen_.end() ? Seen{&location, 0, 1, false} : *chosen;
-  if (chosen == seen_.end()) {
-    readings_.push_back({access.place, ValueAt(access.place.storage, access.place.size)});
-  }
+  const Seen seen = chosen == seen_.end() ? Seen{&location, 0, location.newest(), false} : *chosen;
+  if (chosen == seen_.end()) readings_.emplace_back(access.place);
   size_t& oldest = location.oldest[trace_.process().name];
-  location.addend.reset();
   if (location.irregular) {
     ConflictWithAll(location, false);
+    location.open = nullptr;
     location.readers.push_back({trace_.now(), {}});
     oldest = seen.age ? oldest : Version(location);
     return;
   }
-  const size_t read = writes.size() - 1 - seen.age;
-  const bool is_load = access.inst->traits.update == UpdateOp::kOther;
-  for (size_t i = oldest; is_load && i + 1 < writes.size(); ++i) {
-    const bool refused = i + seen.offered < writes.size() && trace_.Precedes(writes[i + 1].step);
-    const bool suspect = writes[i + 1].unordered || (refused && unordered_fences_);
-    if (!suspect || !Passes(use_, writes[i].value)) continue;
-    tree_.Withdraw(writes[i + 1].unordered ? kAddsCommute : kFencesCommute);
+  const size_t read = location.newest() - seen.age;
+  const bool indifferent =
+      use_.value_unused && !seen.out_of_order && Passes(use_, location.writes[read].value);
+  // An indifferent load would only acquire more from a later batch.
+  for (size_t i = indifferent ? read : location.newest(); i > seen.floor;
+       i = location.First(i) - 1) {
+    const Write& write = location.writes[i];
+    if (write.unordered() && PassesBetween(use_, *write.batch))
+      tree_.Withdraw(kUpdatesCommute, location.name);
   }
-  for (size_t i = writes[read].group; i <= read; ++i) trace_.Needs(writes[i].step);
-  if (!seen.out_of_order) trace_.Races(BlockingWrite(location, read, trace_.process(), use_));
-  const bool indifferent = !seen.out_of_order && Passes(use_, writes[read].value);
+  AwaitWrite(location, read, !seen.out_of_order);
+  if (!indifferent || read >= location.First(location.newest())) location.open = nullptr;
   location.readers.push_back({trace_.now(), indifferent ? use_ : Use{}});
   oldest = std::max(oldest, read);
 }
 
-void Locations::Store(const Access& access, const Value& value) {
+// Whether the step's update commutes with the newest batch, if no read conflicts with it.
+bool Locations::MayJoin(const Location& location) const {
+  const Batch* open = location.open;
+  if (!open || open->sealed || location.irregular || !use_.update ||
+      open->update.kind() != use_.update->kind())
+    return false;
+  return (use_.value_unused && !open->has_results) ||
+         tree_.MaySwap(location.name, open->last() + 1);
+}
+
+// As when the last arrival at a barrier flips its phase back: the step's value would fail the
+// waits of `readers`, but each precedes a member, and passes on whatever the others can leave.
+bool Locations::EndsBatchAfterReaders(const Location& location, std::span<const Reader> readers) {
+  Batch whole = *location.open;
+  whole.members.push_back(
+      {trace_.now(), WordOf(location.writes.back().value), use_.update->operand});
+  const std::optional<std::vector<uint64_t>> values = whole.ValuesBetween();
+  const Reader* checked = nullptr;
+  return values && std::ranges::all_of(readers, [&](const Reader& reader) {
+           auto follows = [&](const Batch::Member& member) {
+             return trace_.Knows(trace_.ViewOf(member.step), reader.step);
+           };
+           auto passes = [&](uint64_t word) { return Passes(reader.use, ValueOf(word)); };
+           if (!reader.use.value_unused || !reader.use.test) return false;
+           if (!trace_.Precedes(reader.step) &&
+               std::ranges::none_of(location.open->members, follows))
+             return false;
+           const Reader* last = std::exchange(checked, &reader);
+           return (last && *last->use.test == *reader.use.test) ||
+                  std::ranges::all_of(*values, passes);
+         });
+}
+
+// `readers` are those that conflict with `write`.
+void Locations::AddToBatch(Location& location, Write& write, std::vector<Reader> readers) {
+  const Write& last = location.writes.back();
+  const uint64_t number = location.base + location.writes.size();
+  Batch* batch = location.open;
+  const bool alike = batch && batch->update.kind() == use_.update->kind();
+  if (MayJoin(location) && (readers.empty() || EndsBatchAfterReaders(location, readers))) {
+    batch->sealed = !readers.empty();
+    batch->unordered |= !follows_newest_ || !trace_.Precedes(last.step);
+    has_unordered_batch_ |= batch->unordered;
+  } else {
+    const bool races = !trace_.Precedes(last.step);
+    if (alike && races && tree_.MaySwap(location.name, number))
+      tree_.Withdraw(kTicketsCommute, location.name);
+    batch = &batches_.emplace_back(
+        Batch{location.name, number, *use_.update, alike ? batch : nullptr, races});
+    // Ahead of any member of such a batch, this one would commute with the rest.
+    const bool swaps =
+        alike && readers.empty() && last.unordered() && tree_.MaySwap(location.name, number - 1);
+    for (size_t i = location.First(location.newest()); i <= location.newest(); ++i) {
+      (swaps ? batch->swaps : batch->conflicts).push_back(location.writes[i].step);
+    }
+    for (const Reader& reader : readers) batch->conflicts.push_back(reader.step);
+  }
+  for (Step step : batch->conflicts) trace_.Conflicts(step);
+  for (Step step : batch->swaps) trace_.Races(step);
+  if (!batch->swaps.empty()) trace_.Needs(trace_.UnionOf(batch->swaps));
+  batch->members.push_back({trace_.now(), WordOf(last.value), use_.update->operand});
+  location.open = write.batch = batch;
+  if (use_.value_unused) return;
+  batch->has_results = true;
+  if (!tickets_.enabled()) return;
+  drawn_ = batch;
+  for (size_t i = 0, known = tickets_.Follows(location.name); !known && i <= location.newest();
+       ++i) {
+    tickets_.NoteValue(location.name, WordOf(location.writes[i].value));
+  }
+}
+
+void Locations::Store(const Access& access, const Value& value, Touch& touch) {
   Location& location = *access.location;
-  std::vector<Write>& writes = location.writes;
-  const Write last = writes.back();
+  const Write last = location.writes.back();
   const Name writer = trace_.process().name;
-  Write write{trace_.now(),      value, true, false, writes.size(), writer, access.launch->id,
-              access.order.scope};
+  Write write{trace_.now(), value, nullptr, writer, access.launch->id, access.order.scope};
+  write.stored = access.kind == AccessKind::kWrite;
+  write.result_awaited = use_.result_awaited;
+  location.follows_batch = nullptr;
   location.irregular |= stored_late_;
   if (location.irregular) {
     ConflictWithAll(location, true);
     write.extends = false;
-    writes.push_back(write);
+    location.writes.push_back(write);
     return;
   }
-  if (access.kind == AccessKind::kWrite && last.step) {
+  if (write.stored && last.step) {
     const bool follows =
         last.writer == writer || std::ranges::count(access.launch->predecessors, last.launch);
     write.extends =
         follows && access.order.sem == Sem::kRelease && write.scope >= last.scope && last.stored;
-    if (last.writer != writer && !offered_late_ && trace_.Precedes(last.step)) NoteRefusal();
-    if (last.unordered && offered_late_) tree_.Withdraw(kAddsCommute);
+    if (last.unordered() && offered_late_) tree_.Withdraw(kUpdatesCommute, location.name);
   }
-  write.stored = access.kind == AccessKind::kWrite;
-  std::vector<Step> conflicts;
+  std::vector<Reader> readers;
   std::erase_if(location.readers, [&](const Reader& reader) {
     const Use& use = reader.use;
     if (use.value_unused && (write.extends || !use.may_acquire) && Passes(use, value)) return false;
-    conflicts.push_back(reader.step);
+    readers.push_back(reader);
     return true;
   });
-  std::optional<uint64_t> addend;
-  if (access.inst->traits.update == UpdateOp::kIntegerAdd && tree_.Assumes(kAddsCommute) &&
-      (access.kind == AccessKind::kReduce ||
-       (use_.value_unused && !use_.may_acquire && !use_.test))) {
-    addend = (sim::Load<uint64_t>(value.data()) - sim::Load<uint64_t>(last.value.data())) &
-             LowBits(8 * location.size);
-  }
-  if (addend && addend == location.addend && conflicts.empty()) {
-    write.group = last.group;
-    write.unordered = last.unordered || !trace_.Precedes(last.step);
-    for (size_t i = last.group; write.unordered && !last.unordered && i < writes.size(); ++i) {
-      writes[i].unordered = true;
-    }
-    conflicts = location.before_adds;
-  } else if (use_.test) {
-    for (size_t i = last.group; i < writes.size(); ++i) trace_.Needs(writes[i].step);
-    trace_.Races(BlockingWrite(location, writes.size() - 1, trace_.process(), use_));
+  if (use_.update && tree_.Assumes(kUpdatesCommute, location.name)) {
+    AddToBatch(location, write, std::move(readers));
+    touch.update_kind = use_.update->kind();
+    touch.commutes_with_next = tree_.MaySwap(location.name, write.batch->last() + 1);
   } else {
-    for (size_t i = last.group; i < writes.size(); ++i) conflicts.push_back(writes[i].step);
+    location.open = nullptr;
+    for (const Reader& reader : readers) trace_.Conflicts(reader.step);
+    if (use_.test) AwaitWrite(location, location.newest(), true);
+    for (size_t i = location.First(location.newest()); !use_.test && i <= location.newest(); ++i) {
+      trace_.Conflicts(location.writes[i].step);
+    }
   }
-  for (Step step : conflicts) trace_.Conflicts(step);
-  location.addend = addend;
-  if (addend) location.before_adds = std::move(conflicts);
-  // Another order of the adds would make this one older.
-  location.oldest[writer] = addend ? std::max(location.oldest[writer], write.group) : writes.size();
-  writes.push_back(write);
+  if (tickets_.Follows(location.name)) tickets_.NoteValue(location.name, WordOf(value));
+  location.writes.push_back(write);
+  // Another order of the batch would make this one older.
+  size_t& oldest = location.oldest[writer];
+  oldest = std::max(oldest, location.First(location.newest()));
 }
 
 bool Locations::End() {
   bool changed = false;
   for (const Access& access : accesses_) {
     const Place& place = access.place;
-    const bool writes = access.kind != AccessKind::kRead;
-    trace_.Touches({place.object, place.address, place.address + place.size, writes});
-    if (!writes) {
-      Load(access);
-      continue;
-    }
-    const Value value = access.stored.value_or(ValueAt(place.storage, place.size));
-    if (access.kind == AccessKind::kAtomic && value == access.before) {
-      readings_.push_back({place, value});
+    Touch touch{place.owner, place.address, place.address + place.size,
+                access.kind != AccessKind::kRead};
+    if (touch.writes) {
+      const Value value = access.stored.value_or(Reading(place).value);
+      if (access.kind == AccessKind::kAtomic && value == access.before) {
+        readings_.emplace_back(place);
+      } else {
+        changed = true;
+      }
+      Store(access, value, touch);
     } else {
-      changed = true;
+      Load(access);
     }
-    Store(access, value);
+    trace_.Touches(touch);
   }
   return changed;
 }

@@ -3,95 +3,112 @@
 // Weak accesses take no part. The race detector reports any two that conflict and are not ordered.
 #pragma once
 
-#include <array>
+#include <deque>
 #include <map>
 #include <unordered_map>
 
 #include "machine/observer.h"
-#include "schedule/poll_test.h"
-#include "search/trace.h"
+#include "search/repetition.h"
+#include "search/tickets.h"
 
 namespace sim::search {
 
-using Value = std::array<uint8_t, 32>;
-
-// What the instruction of a step makes of the values that it reads.
+// What the instruction of a step does with memory, and makes of the values that it reads.
 struct Use {
-  std::shared_ptr<const PollTest> test;  // Null unless it is part of a blocking wait.
-  bool value_unused = false;             // Beyond passing `test`.
-  bool may_acquire = true;               // By itself, or with a later fence.
+  std::shared_ptr<const PollTest> test = {};  // Null unless it is part of a blocking wait.
+  bool value_unused = false;                  // Beyond passing `test`.
+  bool may_acquire = true;                    // By itself, or with a later fence.
   bool newest_only = false;
-  const Inst* update = nullptr;  // Set for an atomic or a reduction.
+  const Inst* write = nullptr;  // Set for a store, an atomic or a reduction.
+  std::optional<Update> update = {};
+  bool result_awaited = false;  // See `KernelFacts::AwaitsResult`.
+  bool replicated = false;  // It is a multimem instruction, which reaches each GPU at its own time.
+
+  // Whether anything may depend on which writes an atomic comes after.
+  bool acquires() const { return write->traits.polls && (may_acquire || !value_unused); }
 };
 
 class Locations {
  public:
-  Locations(Tree& tree, Trace& trace) : tree_(tree), trace_(trace) {}
-
-  struct Place {
-    Name object;
-    uint64_t address, size;
-    const uint8_t* storage;
-  };
+  Locations(Tree& tree, Trace& trace, Tickets& tickets)
+      : tree_(tree), trace_(trace), tickets_(tickets) {}
 
   // Whether a poll that fails on the newest value could pass on an older one, where no other order
-  // of steps would show it that value.
-  bool MayPassOnStale(Warp& host, const Place& place, const Process& process, const PollTest& test);
+  // of steps would show it that value. The writes numbered below `failed` are known to fail.
+  bool MayPassOnStale(Warp& host, const Place& place, const Process& process, const PollTest& test,
+                      uint64_t& failed);
   // Reverses the race of a blocked poll with the write that blocked it.
-  void Unblock(Warp& host, const Place& place, const Process& process, const PollTest& test);
+  void Unblock(Warp& host, const Place& place, const Process& process,
+               std::shared_ptr<const PollTest> test);
   // The step that wrote the newest value.
   Step NewestWrite(const Place& place) { return At(place).writes.back().step; }
+  // A weak access by a thread that has `view`.
+  void OnWeakAccess(const Place& place, const View& view);
+  bool has_unordered_batch() const { return has_unordered_batch_; }
+  const std::deque<Batch>& batches() const { return batches_; }
 
   // These four are called in this order, for one step. The middle two may be called the other way.
   void Begin(Warp& host, Use use);
   void OnAccess(const Place& place, const AccessEvent& event);
-  uint32_t ChooseWrite(const Place& place, std::span<const uint8_t* const> values);
+  uint32_t ChooseWrite(const Place& place, const History& history);
   // Returns whether any value changed.
   bool End();
   uint32_t ChooseStorePosition(uint32_t count);
   void OnSeqCstFence();
 
-  struct Reading {
-    Place place;
-    Value value;
-  };
-  const std::vector<Reading>& readings() const { return readings_; }  // Of the last step.
+  // Of the last step: what it read and left as it was, the writes that its wait could not have
+  // passed without, and the batch that it has joined with a result that is used.
+  const std::vector<Reading>& readings() const { return readings_; }
+  const std::vector<Step>& awaited() const { return awaited_; }
+  Batch* drawn() const { return drawn_; }
 
  private:
   struct Write {
     Step step = 0;
     Value value = {};
-    bool extends = true;     // To acquire from it is also to acquire from the write before.
-    bool unordered = false;  // It is one of some adds that are taken in one order only.
-    size_t group = 0;  // The index of the first of the adds that it commutes with, or its own.
+    Batch* batch = nullptr;
     Name writer = 0;
     uint64_t launch = 0;
     Scope scope = Scope::kNone;
+    bool extends = true;  // To acquire from it is also to acquire from the write before.
     bool stored = false;  // As opposed to updated.
+    bool result_awaited = false;
+
+    bool unordered() const { return batch && batch->unordered; }
   };
 
   struct Reader {
     Step step;
-    Use use;  // With `value_unused`, later writes that pass and extend are nothing to it.
+    // Set if its value is unused. It then does not conflict with a later write that passes its
+    // test, unless it would acquire less from that write.
+    Use use;
   };
 
   struct Location {
+    Name name;
     uint64_t address, size;
     std::vector<Write> writes;  // In coherence order, from the initial value on.
+    uint64_t base = 0;          // The number of `writes[0]`, which rises when a weak write comes.
     std::vector<Reader> readers = {};
     std::unordered_map<Name, size_t> oldest = {};  // The oldest write that each process may read.
     std::vector<Location*> overlapping = {};
-    // While the newest writes are adds that nothing has read: the addend, and what they all follow.
-    std::optional<uint64_t> addend = {};
-    std::vector<Step> before_adds = {};
+    Batch* open = nullptr;   // That of the newest write, while nothing has read it.
     bool irregular = false;  // Every two accesses conflict, unless both read.
+    bool overtaken = false;  // A gap has been reported here.
     Step accessed_at = 0;
+    std::shared_ptr<const Clock> follows_batch =
+        {};  // The last found to know all of the newest batch.
+
+    size_t newest() const { return writes.size() - 1; }
+    // The first of the writes that the one at `index` commutes with, or itself.
+    size_t First(size_t index) const {
+      return writes[index].batch ? writes[index].batch->first - base : index;
+    }
   };
 
   struct Access {
     Location* location;
     Place place;
-    const Inst* inst;
     const Launch* launch;
     AccessKind kind;
     Order order;
@@ -101,33 +118,56 @@ class Locations {
 
   struct Seen {
     const Location* location;
-    size_t age, offered;
+    size_t age;
+    size_t floor;       // The oldest write that it could read in some order of the batches.
     bool out_of_order;  // It is not the read that the order of steps gives.
   };
 
+  // locations.cc
   Location& At(const Place& place);
   static size_t Version(const Location& location);
   bool Passes(const Use& use, const Value& value) const;
-  size_t OldestAlike(const Location& location, size_t index) const;
+  bool PassesBetween(const Use& use, const Batch& batch);
   Step BlockingWrite(const Location& location, size_t read, const Process& process, const Use& use);
+  void AwaitWrite(const Location& location, size_t read, bool races);
   void ConflictWithAll(Location& location, bool writes);
   void Load(const Access& access);
-  void Store(const Access& access, const Value& value);
-  void NoteRefusal();
-  void CheckLateUpdate(const Location& location, size_t offered);
+  void Store(const Access& access, const Value& value, Touch& touch);
+  bool MayJoin(const Location& location) const;
+  bool EndsBatchAfterReaders(const Location& location, std::span<const Reader> readers);
+  void AddToBatch(Location& location, Write& write, std::vector<Reader> readers);
+
+  // weak_memory.cc
+  size_t OldestAlike(const Location& location, size_t index) const;
+  size_t Floor(const Location& location, const History& history) const;
+  bool NeedsStaleRead(const Location& location, size_t age) const;
+  void CheckFenceOrder(const Location& location, const History& history);
+  void CheckOvertaking(Location& location, const History& history, size_t skipped);
+  bool IsExact();
 
   Tree& tree_;
   Trace& trace_;
+  Tickets& tickets_;
   std::map<std::pair<Name, uint64_t>, std::deque<Location>> blocks_;
+  std::deque<Batch> batches_;
   Step last_fence_ = 0;
-  bool unordered_fences_ = false;
+  bool has_fences_ = false, has_unordered_batch_ = false;
+  struct {
+    const Batch* batch = nullptr;
+    size_t size = 0;
+    std::shared_ptr<const PollTest> test = {};
+    bool passes = false;
+  } last_between_;
 
   Warp* host_ = nullptr;
   Use use_;
   std::vector<Access> accesses_;
   std::vector<Seen> seen_;
   std::vector<Reading> readings_;
+  std::vector<Step> awaited_;
+  Batch* drawn_ = nullptr;
   bool stored_late_ = false, offered_late_ = false;
+  bool follows_newest_ = true;  // In the memory model, at each location of the step.
 };
 
 }  // namespace sim::search

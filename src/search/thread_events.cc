@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "schedule/sampler.h"
 #include "search/threads.h"
 
 namespace sim::search {
@@ -18,14 +17,14 @@ const Cta* PeerOf(const Cta& cta, const Inst& inst) {
 
 }  // namespace
 
-void Threads::Doubt(const Inst& inst, std::string_view why) {
-  tree_.doubts.insert(Str(inst.origin->opcode, " at ", Where(inst), " ", why));
+void Threads::AddGap(const Inst& inst, std::string_view why) {
+  tree_.gaps.insert(Str(inst.origin->opcode, " at ", Where(inst), " ", why));
 }
 
 void Threads::Follow(const Warp& warp, Mask lanes, const View& view) {
   WarpState& state = StateOf(warp);
   if (stepping_) return followers_.push_back({&state, lanes, view});
-  for (int lane : Lanes(lanes)) trace_.Join(state.threads[lane].actor->view, view);
+  for (int lane : Lanes(lanes)) trace_.Join(state.threads[lane].actor.view, view);
 }
 
 void Threads::Visit(const Cta& cta, const Warp& visitor) {
@@ -36,7 +35,7 @@ void Threads::UseTmem(const Warp& warp, const Inst& inst) {
   const Role role = inst.traits.role;
   CtaState& own = ctas_.at(&warp.cta);
   const size_t number = std::ranges::count_if(
-      own.tmem, [&](const TmemUse& use) { return use.role == role && use.completed; });
+      own.tmem, [&](const CtaState::TmemUse& use) { return use.role == role && use.completed; });
   trace_.Touches({own.name, kColumnsAddress, kColumnsAddress + 1, true});
   if (!own.tmem.empty()) trace_.Conflicts(own.tmem.back().step);
   own.tmem.push_back({trace_.now(), role, number});
@@ -45,7 +44,7 @@ void Threads::UseTmem(const Warp& warp, const Inst& inst) {
   const CtaState& other = ctas_.at(peer);
   trace_.Touches({other.name, kColumnsAddress, kColumnsAddress + 1, true});
   if (role == Role::kTensorAlloc && warp.cta.rank % 2 == 0) Visit(*peer, warp);
-  for (const TmemUse& use : other.tmem) {
+  for (const CtaState::TmemUse& use : other.tmem) {
     const bool matches = use.role == role && use.number == number;
     if (matches && role == Role::kTensorAlloc) {
       trace_.Needs(use.step);
@@ -71,28 +70,36 @@ void Threads::UsePermit(const Warp& warp, const Inst& inst) {
 
 void Threads::OnStep(const Warp& warp, Mask lanes, uint32_t pc) {
   WarpState& state = StateOf(warp);
-  const Inst& inst = warp.cta.launch.kernel->code[pc];
+  const KernelFacts& facts = state.grid.facts;
+  const Inst& inst = facts.kernel.code[pc];
+  tree_.running = &inst;
+  if (state.grid.elected_code)
+    Elections::OnStep(state.profile, *state.grid.elected_code, warp, lanes, pc);
+  if (tickets_.any()) tickets_.OnStep(state.tickets, facts, warp, lanes, inst);
   if (inst.guarded) lanes &= warp.Pred(inst.guard);
   if (!lanes) return;
-  if (state.polling & lanes && !state.facts.Repeatable(inst)) state.polling &= ~lanes;
-  switch (inst.traits.role) {
-    case Role::kReadClock:
-      if (!state.facts.clock_only_delays)
-        Doubt(inst, "reads a clock, and timings are not searched");
-      return;
-    case Role::kActiveMask:
-      return Doubt(inst, "depends on which lanes have converged, which is not searched");
-    case Role::kSetRegisters:
-      return Doubt(inst, "competes for registers, in orders that are not searched");
-    default:
-      return;
+  if (state.polling & lanes || state.repetition.active() || state.cta.repetition.active()) {
+    NoteEffect(state, lanes, facts.ReachOf(inst));
+  }
+  if (inst.traits.role == Role::kReadClock && !facts.clock_only_delays) {
+    AddGap(inst, "reads a clock, and timings are not searched");
+  } else if (inst.traits.role == Role::kActiveMask) {
+    AddGap(inst, "depends on which lanes have converged, which is not searched");
   }
 }
 
-void Threads::OnRendezvous(const Warp& warp, Mask members) {
+void Threads::OnRendezvous(const Warp& warp, Mask members, const Parties& parties) {
   WarpState& state = StateOf(warp);
   for (int lane : Lanes(members)) state.threads[lane].loaded_as_one = nullptr;
+  if (state.grid.elected_code) elections_.OnRendezvous(state.profile, parties);
+  if (parties.begin()->inst->traits.shuffles) tickets_.OnShuffle(state.tickets, warp, parties);
+  VisitWarp(state, parties);
   stepping_ ? Follow(warp, members & warp.live, {}) : Meet(state, members);
+}
+
+void Threads::OnRegistersTaken(const Warp& warp, int32_t count) {
+  if (stepping_) return pools_.Take(StateOf(warp).cta.name, count, *tree_.running);
+  AddGap(*tree_.running, "competes for registers, in orders that are not searched");
 }
 
 void Threads::OnWake(const Warp& warp, Mask lanes) {
@@ -105,15 +112,47 @@ void Threads::OnAcquireOrdersItself() {
     tree_.Withdraw(kPollsBlock);
 }
 
+// The race detector reports a read of any other memory that nothing has written.
+void Threads::OnLocalAccess(const AccessEvent& event) {
+  const Agent& agent = event.agent;
+  std::vector<bool>& written = StateOf(agent.warp).written;
+  written.resize(agent.warp.local_bytes() * kWarpSize);
+  const auto first = written.begin() + agent.lane * agent.warp.local_bytes() + event.ref.address;
+  if (event.kind != AccessKind::kRead) {
+    std::fill_n(first, event.size, true);
+  } else if (std::none_of(first, first + event.size, std::identity())) {
+    AddGap(agent.inst,
+           "reads local memory that nothing has written, whose values are not searched");
+  }
+}
+
+void Threads::OnWeakAccess(const AccessEvent& event) {
+  const Agent& agent = event.agent;
+  const Ref& ref = event.ref;
+  WarpState& state = StateOf(agent.warp);
+  if (event.Changes()) NoteEffect(state, Bit(agent.lane), Reach::kMachine);
+  if (ref.space == Space::kLocal) return OnLocalAccess(event);
+  if (ref.space != Space::kGlobal && ref.space != Space::kShared) return;
+  if (ref.cta) tickets_.OnSharedAccess(agent.inst, *ref.cta, ref.address, event.size);
+  if (!agent.op)
+    locations_.OnWeakAccess(PlaceOf(ref, event.size), state.threads[agent.lane].actor.view);
+}
+
 void Threads::OnAccess(const AccessEvent& event) {
   const Agent& agent = event.agent;
   const Ref& ref = event.ref;
   if (event.order.sem == Sem::kWeak ||
       (ref.space != Space::kGlobal && ref.space != Space::kShared)) {
+    const WarpState& state = StateOf(agent.warp);
+    const bool polls = state.polling || state.repetition.active() || state.cta.repetition.active();
+    if (polls || tickets_.any() || locations_.has_unordered_batch() || ref.space == Space::kLocal) {
+      event.ForEachLane([&](const AccessEvent& lane) { OnWeakAccess(lane); });
+    }
     return;
   }
+  if (ref.cta) tickets_.OnSharedAccess(agent.inst, *ref.cta, ref.address, event.size);
   if (!stepping_ || stepping_->op != agent.op) {
-    return Doubt(agent.inst, "makes a strong access whose order is not searched");
+    return AddGap(agent.inst, "makes a strong access whose order is not searched");
   }
   if (event.kind != AccessKind::kRead &&
       StateOf(agent.warp).threads[agent.lane].loaded_as_one == ref.storage()) {
@@ -125,9 +164,9 @@ void Threads::OnAccess(const AccessEvent& event) {
 
 void Threads::OnFence(const FenceEvent& event) {
   if (event.kind == FenceKind::kGridDependency) {
-    Grid* primary = FindGrid(event.warp.cta.launch.primary);
+    Grid* primary = grids_.Find(event.warp.cta.launch.primary);
     if (primary) Follow(event.warp, event.lanes, primary->end.Get());
-  } else if (stepping_ && event.order.sem == Sem::kSeqCst) {
+  } else if (event.order.sem == Sem::kSeqCst) {
     locations_.OnSeqCstFence();
   }
 }
@@ -139,9 +178,11 @@ void Threads::OnBarrier(const BarrierEvent& event) {
     if (event.step == BarrierEvent::kResume) return Follow(event.warp, event.lanes, cta.round);
     if (event.step == BarrierEvent::kArrive) {
       if (stepping_) return barriers_.OnNamedArrival(cta.name, event.id);
-      return Doubt(event.inst, "arrives in an order that is not searched");
+      return AddGap(event.inst, "arrives in an order that is not searched");
     }
-    cta.round = trace_.UnionOf(barriers_.CompleteNamed(cta.name, event.id));
+    const std::vector<Step> arrivals = barriers_.CompleteNamed(cta.name, event.id);
+    VisitCta(event.warp.cta, arrivals.size());
+    cta.round = trace_.UnionOf(arrivals);
     if (event.counts_exits) trace_.Join(cta.round, cta.exited.Get());
   } else if (event.kind == BarrierEvent::kCluster) {
     ClusterState& cluster = clusters_.at(&event.warp.cta.cluster);
@@ -151,7 +192,7 @@ void Threads::OnBarrier(const BarrierEvent& event) {
     if (event.step == BarrierEvent::kArrive) {
       state.cluster_arrived |= event.lanes;
       for (int lane : Lanes(event.lanes))
-        cluster.arrived.Add(trace_, state.threads[lane].actor->view);
+        cluster.arrived.Add(trace_, state.threads[lane].actor.view);
       return;
     }
     cluster.rounds[event.round] = cluster.arrived.Get();
@@ -167,14 +208,14 @@ void Threads::OnBarrier(const BarrierEvent& event) {
 void Threads::OnMBarrier(const MBarrierEvent& event) {
   const Agent& agent = event.agent;
   if (!stepping_ || stepping_->op != agent.op) {
-    return Doubt(agent.inst, "uses an mbarrier in an order that is not searched");
+    return AddGap(agent.inst, "uses an mbarrier in an order that is not searched");
   }
   Visit(*event.ref.cta, agent.warp);
   const PollTest* test = agent.op ? nullptr : StateOf(agent.warp).threads[agent.lane].test.get();
   barriers_.OnMBarrier(ctas_.at(event.ref.cta).name, event, test);
 }
 
-// The others make weak accesses alone. They complete as late as they can.
+// An operation that makes only weak accesses is no step, and completes as late as it can.
 bool Threads::Schedules(const AsyncOp& op) const {
   const Role role = op.inst.traits.role;
   if (op.kind == AsyncKind::kTensor) {
@@ -188,33 +229,32 @@ bool Threads::Schedules(const AsyncOp& op) const {
 void Threads::OnAsyncIssue(const AsyncOp& op) {
   if (!Schedules(op)) return;
   if (op.inst.traits.update != UpdateOp::kOther) {
-    Doubt(op.inst, "raises a pending count, in an order that is not searched");
+    AddGap(op.inst, "raises a pending count, in an order that is not searched");
   }
   WarpState& state = StateOf(op.warp);
   Trace::Union issuers;
-  for (int lane : Lanes(op.lanes)) issuers.Add(trace_, state.threads[lane].actor->view);
+  for (int lane : Lanes(op.lanes)) issuers.Add(trace_, state.threads[lane].actor.view);
   Thread& first = state.threads[FirstLane(op.lanes)];
-  const Name name = Random(Random(first.actor->name).Next() + first.issues++).Next() | Name{1}
-                                                                                           << 63;
-  Actor& actor = NewActor(name, Actor::kAsync, issuers.Get());
-  actor.op = &op;
+  const View view = issuers.Get();
   const bool in_order = CompletesBefore(op, op);
-  for (const Thread::Issued& earlier : first.issued) {
-    if (in_order && earlier.in_order && earlier.kind == op.kind) actor.after = earlier.actor;
+  std::vector<const Actor*> parts;
+  for (int part : Lanes(op.parts)) {
+    const Name name = Mix(first.actor.name, first.issues++) | Name{1} << 63;
+    Actor& actor = NewActor(name, first.actor.cluster, Actor::kAsync, view);
+    actor.op = &op;
+    actor.lane = part;
+    if (in_order) actor.after = first.in_order[op.kind];
+    parts.push_back(pending_.emplace_back(&actor));
+    for (int lane : Lanes(op.kind <= AsyncKind::kWgmma ? op.lanes : 0))
+      state.threads[lane].issued.push_back({&actor, op.kind});
   }
-  if (op.kind != AsyncKind::kMBarrier) {
-    for (int lane : Lanes(op.lanes))
-      state.threads[lane].issued.push_back({&actor, op.kind, in_order});
-  }
-  pending_.push_back(&actor);
+  for (int lane : Lanes(in_order ? op.lanes : 0)) state.threads[lane].in_order[op.kind] = parts;
 }
 
 void Threads::OnAsyncComplete(const AsyncOp& op) {
   if (!Schedules(op) || (stepping_ && stepping_->op == &op)) return;
-  Doubt(op.inst, "completes in an order that is not searched");
-  const auto actor = std::ranges::find(pending_, &op, &Actor::op);
-  (*actor)->done = true;
-  pending_.erase(actor);
+  AddGap(op.inst, "completes in an order that is not searched");
+  std::erase_if(pending_, [&](Actor* actor) { return actor->done = actor->op == &op; });
 }
 
 void Threads::OnGroup(const GroupEvent& event) {
@@ -222,12 +262,14 @@ void Threads::OnGroup(const GroupEvent& event) {
   for (int lane : Lanes(event.lanes)) {
     Thread& thread = state.threads[lane];
     for (Thread::Issued& issued : thread.issued) {
-      if (issued.kind != event.work) continue;
-      issued.commits += event.kind == GroupEvent::kCommit;
-      if (event.kind == GroupEvent::kWait && issued.commits > event.keep) {
-        trace_.Join(thread.actor->view, issued.actor->view.step);
-      }
+      issued.commits += issued.kind == event.work && event.kind == GroupEvent::kCommit;
     }
+    if (event.kind != GroupEvent::kWait) continue;
+    std::erase_if(thread.issued, [&](const Thread::Issued& issued) {
+      const bool covered = issued.kind == event.work && issued.commits > event.keep;
+      if (covered) trace_.Join(thread.actor.view, issued.actor->view.step);
+      return covered;
+    });
   }
 }
 
@@ -237,7 +279,7 @@ void Threads::OnThreadExit(Warp& warp, Mask lanes, const Inst&) {
   ClusterState& cluster = clusters_.at(&warp.cta.cluster);
   cta.signalled = warp.cta.released_dependents;
   for (int lane : Lanes(lanes)) {
-    Actor& actor = *state.threads[lane].actor;
+    Actor& actor = state.threads[lane].actor;
     actor.done = true;
     cta.exited.Add(trace_, actor.view);
     state.cluster_arrived& Bit(lane) ? cluster.exited_after_arriving.push_back(actor.view)
@@ -253,7 +295,7 @@ void Threads::OnCtaExit(Cta& cta) {
     if (!trace_.Knows(exited, visitor)) trace_.Reverse(visitor, exited, {});
   }
   tree_.Wake({state.name, 0, UINT64_MAX, true});
-  if (!state.signalled) GridOf(cta.launch).released.Add(trace_, exited);
+  if (!state.signalled) grids_.Of(cta.launch).released.Add(trace_, exited);
 }
 
 }  // namespace sim::search

@@ -7,8 +7,9 @@
 #include "machine/machine.h"
 #include "machine/stepper.h"
 #include "search/barriers.h"
-#include "search/kernel_facts.h"
 #include "search/locations.h"
+#include "search/register_pool.h"
+#include "search/residency.h"
 
 namespace sim::search {
 
@@ -18,77 +19,81 @@ struct WarpState;
 struct Actor : Process {
   enum Kind : uint8_t { kThread, kAsync, kStart, kRetire } kind = kThread;
   bool done = false;
+  int lane = 0;               // Of a thread, or the part of an operation.
   WarpState* warp = nullptr;  // Of a thread.
-  int lane = 0;
   const AsyncOp* op = nullptr;
-  const Actor* after = nullptr;  // The operation that `op` follows.
-  Launch* launch = nullptr;      // Of a start.
+  std::vector<const Actor*> after = {};  // The parts of the operation that `op` follows.
+  Launch* launch = nullptr;              // Of a start.
   uint32_t cluster_index = 0;
-  Cluster* cluster = nullptr;  // Of a retirement.
+  Cluster* retired = nullptr;  // Of a retirement.
 };
 
 struct Thread {
-  struct Visit {
-    const Inst* inst;
-    uint64_t registers;  // A hash of those that are live.
-    size_t readings;     // How many it had made before.
-  };
   struct Issued {
     const Actor* actor;
     AsyncKind kind;
-    bool in_order;
     uint32_t commits = 0;  // Since its issue.
   };
 
-  Actor* actor = nullptr;
+  Actor actor;
   const Inst* at = nullptr;  // Where it has stopped.
   Mask with = 0;             // The lanes that take that step as one, under the lowest.
   std::shared_ptr<const PollTest> test;
-  std::optional<Locations::Reading> blocked_on;
-  // Its polls since it last had an effect, to find a loop that the static analysis does not.
-  std::vector<Visit> visits;
-  std::vector<Locations::Reading> readings;
-  std::optional<size_t> repeats_from;  // In `readings`, if it has come round to where it was.
-  bool repeating = false;              // It has done so, and now reads the newest values.
+  std::optional<Reading> blocked_on;
+  uint64_t failed_writes = 0;  // See `Locations::MayPassOnStale`.
+  Repetition repetition;
   const uint8_t* loaded_as_one = nullptr;
-  std::vector<Issued> issued;
+  std::vector<Issued> issued;  // Those that a wait for a group may yet cover.
+  // For each kind whose operations complete in order, the parts of its latest.
+  std::map<AsyncKind, std::vector<const Actor*>> in_order;
   uint64_t issues = 0;
+};
+
+struct CtaState {
+  struct TmemUse {
+    Step step;
+    Role role;
+    size_t number;  // How many of that role its CTA had completed before.
+    bool completed = true;
+  };
+
+  Name name;
+  Trace::Union exited = {};
+  bool signalled = false;           // Whether it released its dependents before it exited.
+  std::vector<Step> visitors = {};  // Steps of other CTAs that need it alive.
+  std::vector<TmemUse> tmem = {};   // Its allocs and deallocs.
+  Step permit = 0;                  // The last to use its right to allocate.
+  Step pair_permit = 0;             // The last to give up the pair's.
+  View round = {};                  // Of the named barrier that has just completed.
+  Repetition repetition = {};
 };
 
 struct WarpState {
   Warp& warp;
-  KernelFacts& facts;
+  Grid& grid;
+  CtaState& cta;
+  const Mask lanes;          // Those that exist.
   Mask leaders = 0;          // Stopped lanes that take a step.
-  Mask polling = 0;          // Those with `Thread::visits`.
+  Mask polling = 0;          // Those whose `Thread::repetition` has seen no effect.
   Mask cluster_arrived = 0;  // In this round of the cluster barrier.
   int next_lane = 0;         // The first to be offered a step.
+  Repetition repetition = {};
+  Mask repeating = 0;              // The lanes of the rendezvous that `repetition` last visited.
+  const Inst* waits_at = nullptr;  // The CTA barrier at which all its lanes last waited.
+  Tickets::Registers tickets = {};
+  Elections::Profile profile = {};
+  std::vector<bool> written = {};  // By byte of local memory, lane after lane.
   Thread threads[kWarpSize] = {};
 };
 
 class Threads : public Stepper {
  public:
-  Threads(Machine& machine, Tree& tree, Trace& trace)
-      : machine_(machine),
-        tree_(tree),
-        trace_(trace),
-        locations_(tree, trace),
-        barriers_(tree, trace) {}
+  Threads(Machine& machine, Tree& tree, Trace& trace, Grids& grids)
+      : machine_(machine), tree_(tree), trace_(trace), grids_(grids) {}
 
-  struct Grid {
-    Name name;
-    KernelFacts* facts;
-    View begin = {};
-    Trace::Union end = {};       // Of its clusters that have retired.
-    Trace::Union released = {};  // Of its CTAs that exited without releasing its dependents.
-  };
-  // By `Launch::id`. A launch is added in the order of queueing.
-  Grid& GridOf(const Launch& launch);
-  Grid* FindGrid(uint64_t id);
-  static Name NameOf(const Grid& grid, const Launch& launch, uint64_t cluster, uint32_t rank);
-
-  Actor& NewActor(Name name, Actor::Kind kind, const View& view);
+  Actor& NewActor(Name name, Name cluster, Actor::Kind kind, const View& view);
   Actor* Find(Name name);
-  Actor* Find(uint32_t index) { return index < actors_.size() ? &actors_[index] : nullptr; }
+  Actor* Find(uint32_t index) { return index < by_index_.size() ? by_index_[index] : nullptr; }
 
   void AddCluster(Cluster& cluster, const View& view);
   // All that its threads and their operations have done.
@@ -102,12 +107,14 @@ class Threads : public Stepper {
   void TakeStep(Actor& actor, bool settled, const std::function<void()>& before);
   // Reverses the races that have left threads blocked.
   void UnblockAll();
-  uint32_t ChooseWrite(const Ref& ref, uint64_t size, std::span<const uint8_t* const> values);
+  uint32_t ChooseWrite(const Ref& ref, uint64_t size, const History& history);
   uint32_t ChooseStorePosition(uint32_t count) { return locations_.ChooseStorePosition(count); }
+  uint32_t ChooseLeader(uint32_t count) { return elections_.Choose(count); }
 
   Mask Stops(Warp& warp, const Inst& inst, Mask lanes) override;
   bool Schedules(const AsyncOp& op) const override;
-  void OnRendezvous(const Warp& warp, Mask members) override;
+  void OnRendezvous(const Warp& warp, Mask members, const Parties& parties) override;
+  void OnRegistersTaken(const Warp& warp, int32_t count) override;
   void OnWake(const Warp& warp, Mask lanes) override;
   void OnAcquireOrdersItself() override;
   void OnStep(const Warp& warp, Mask lanes, uint32_t pc) override;
@@ -124,24 +131,6 @@ class Threads : public Stepper {
   void OnCtaExit(Cta& cta) override;
 
  private:
-  struct TmemUse {
-    Step step;
-    Role role;
-    size_t number;  // How many of that role its CTA had completed before.
-    bool completed = true;
-  };
-
-  struct CtaState {
-    Name name;
-    Trace::Union exited = {};
-    bool signalled = false;           // Whether it released its dependents before it exited.
-    std::vector<Step> visitors = {};  // Steps of other CTAs that need it alive.
-    std::vector<TmemUse> tmem = {};   // Its allocs and deallocs.
-    Step permit = 0,
-         pair_permit = 0;  // The last to use its right to allocate, and to give up the pair's.
-    View round = {};       // Of the named barrier that has just completed.
-  };
-
   struct ClusterState {
     Trace::Union arrived;  // At the cluster barrier, in any round, or by exiting.
     std::vector<View> exited_after_arriving;
@@ -156,36 +145,56 @@ class Threads : public Stepper {
     View view;
   };
 
+  // threads.cc
+  void Enlist(Actor& actor);
   WarpState& StateOf(const Warp& warp);
-  Locations::Place PlaceOf(const Ref& ref, uint64_t size);
-  Locations::Place PolledPlace(const Thread& thread);
-  void Follow(const Warp& warp, Mask lanes, const View& view);
+  Place PlaceOf(const Ref& ref, uint64_t size);
   void Meet(WarpState& state, Mask lanes);
-  void Visit(const Cta& cta, const Warp& visitor);
+  Use UseOf(WarpState& state, const Thread& thread);
+  void RunThread(Actor& actor, bool settled);
+
+  // thread_polls.cc
+  Place PolledPlace(const Thread& thread);
   void PreparePoll(WarpState& state, int lane, const Inst& inst);
   void MergeLoads(WarpState& state, const Inst& inst, Mask lanes);
   bool PollEnabled(Thread& thread);
-  void RunThread(Actor& actor, bool settled);
+  // Returns whether the thread has been round its loop for nothing.
+  bool ResumePolling(WarpState& state, Thread& thread);
+  void NoteReadings(WarpState& state, const Thread& thread, std::span<const Reading> readings);
+  void NoteEffect(WarpState& state, Mask lanes, Reach reach);
+  void VisitWarp(WarpState& state, const Parties& parties);
+  void VisitCta(const Cta& cta, size_t arrivals);
+  void NoteWait(const Thread& thread, Step write);
+
+  // thread_events.cc
+  void Follow(const Warp& warp, Mask lanes, const View& view);
+  void Visit(const Cta& cta, const Warp& visitor);
   void UseTmem(const Warp& warp, const Inst& inst);
   void UsePermit(const Warp& warp, const Inst& inst);
-  void Doubt(const Inst& inst, std::string_view why);
+  void OnWeakAccess(const AccessEvent& event);
+  void OnLocalAccess(const AccessEvent& event);
+  void AddGap(const Inst& inst, std::string_view why);
 
   Machine& machine_;
   Tree& tree_;
   Trace& trace_;
-  Locations locations_;
-  Barriers barriers_;
+  Grids& grids_;
+  Tickets tickets_{tree_};
+  Locations locations_{tree_, trace_, tickets_};
+  Barriers barriers_{tree_, trace_};
+  Elections elections_{tree_};
+  RegisterPools pools_{trace_};
 
-  std::deque<Actor> actors_;
+  std::deque<Actor> actors_;  // All but threads.
+  // Those that have had a step to take, until their cluster retires.
   std::unordered_map<Name, Actor*> by_name_;
-  std::map<const Kernel*, KernelFacts> facts_;
-  std::unordered_map<uint64_t, Grid> grids_;
+  std::vector<Actor*> by_index_;
   std::unordered_map<const Cluster*, ClusterState> clusters_;
   std::unordered_map<const Cta*, CtaState> ctas_;
-  std::unordered_map<const Warp*, WarpState> warps_;
+  std::unordered_map<const Warp*, std::unique_ptr<WarpState>> warps_;
   std::vector<WarpState*> order_;
   WarpState* last_warp_ = nullptr;
-  std::vector<Actor*> pending_;  // Asynchronous operations.
+  std::vector<Actor*> pending_;  // The parts of asynchronous operations.
 
   const Actor* stepping_ = nullptr;
   bool wakes_in_order_ = true;  // Whether those whom the step wakes come after it.

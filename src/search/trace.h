@@ -5,19 +5,12 @@
 #pragma once
 
 #include <memory>
+#include <unordered_map>
 
+#include "search/clock.h"
 #include "search/tree.h"
 
 namespace sim::search {
-
-// Steps are numbered from one. Zero stands for none, and precedes everything.
-using Step = uint32_t;
-
-// A vector clock: the latest known step of each process that has taken any.
-struct Clock {
-  std::vector<Step> steps;
-  Step latest = 0;
-};
 
 // The steps in `clock`, and `step`, whose own past `clock` holds. Threads of a warp mostly share
 // one.
@@ -30,7 +23,8 @@ struct View {
 struct Process {
   Name name = 0;
   View view;
-  uint32_t index = 0;            // In the order of creation.
+  Name cluster = 0;              // That of its first CTA.
+  uint32_t index = UINT32_MAX;   // In the order in which processes first have a step to take.
   uint32_t column = UINT32_MAX;  // In clocks, from its first step on.
 };
 
@@ -42,6 +36,12 @@ class Trace {
   void Join(View& into, const View& from);
   void Join(View& into, Step step);
   const View& ViewOf(Step step) const { return steps_[step].view; }
+  const Inst* InstOf(Step step) const { return steps_[step].inst; }
+  Name ClusterOf(Step step) const { return steps_[step].cluster; }
+  bool KnowsAnyOf(const View& view, Name cluster) const;
+  // The clusters whose steps have depended on a concurrent one's, or the reverse. For the caller to
+  // clear.
+  std::set<Name> interacting;
 
   // The union of many views, built in place.
   class Union {
@@ -56,7 +56,7 @@ class Trace {
   View UnionOf(std::span<const Step> steps) const;
 
   // Between these two calls, the following describe the step.
-  void Begin(Process& process, bool settled);
+  void Begin(Process& process, const Inst* inst, bool settled);
   Step End();
   bool stepping() const { return process_; }
   Step now() const { return steps_.size(); }
@@ -82,23 +82,34 @@ class Trace {
 
  private:
   struct Record {
-    Name name;
+    Name name, cluster;
+    const Inst* inst;
     uint32_t column, node;
     Step latest_before;
     View view;
   };
 
+  // A cluster's columns fill chunks of its own.
+  struct Columns {
+    std::vector<uint32_t> chunks;
+    uint32_t used = 0;
+  };
+
   void Fold(Clock& clock, Step step) const;
+  uint32_t NewColumn(Name cluster);
+  void ReverseRaces(const Process& process);
 
   Tree& tree_;
   std::vector<Record> steps_;
-  uint32_t columns_ = 0;
+  std::unordered_map<Name, Columns> columns_;
+  uint32_t chunks_ = 0;
   struct {
     std::shared_ptr<const Clock> into, result;
     View from;
   } last_join_;
 
   Process* process_ = nullptr;
+  const Inst* inst_ = nullptr;
   uint32_t node_ = 0;
   std::vector<Touch> footprint_;
   std::vector<Step> needed_, conflicts_, races_, context_;

@@ -1,6 +1,7 @@
 #include "search/tree.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "base/finding.h"
@@ -8,7 +9,7 @@
 namespace sim::search {
 namespace {
 
-// A recording is the withdrawn reductions, then a number for each node, seven bits to a byte.
+// A recording is the reductions, then a number for each node, seven bits to a byte.
 enum Tag : uint64_t { kChoice, kStep, kSettledStep, kTags };
 
 void Put(std::vector<uint8_t>& bytes, uint64_t number) {
@@ -27,13 +28,38 @@ uint64_t Take(std::span<const uint8_t>& bytes) {
   return number;
 }
 
-bool Conflict(const Touch& a, const Touch& b) {
-  return a.object == b.object && a.first < b.end && b.first < a.end && (a.writes || b.writes);
+using Pairs = std::set<std::pair<uint64_t, uint64_t>>;
+
+void Put(std::vector<uint8_t>& bytes, const Pairs& pairs) {
+  Put(bytes, pairs.size());
+  for (auto [first, second] : pairs) {
+    Put(bytes, first);
+    Put(bytes, second);
+  }
+}
+
+Pairs TakePairs(std::span<const uint8_t>& bytes) {
+  Pairs pairs;
+  for (uint64_t left = Take(bytes); left && !bytes.empty(); --left) {
+    const uint64_t first = Take(bytes);
+    pairs.emplace(first, Take(bytes));
+  }
+  return pairs;
+}
+
+bool Conflict(const Touch& asleep, const Touch& taken) {
+  if (taken.commutes_with_next && asleep.update_kind == taken.update_kind &&
+      asleep.first == taken.first)
+    return false;
+  return asleep.object == taken.object && asleep.first < taken.end && taken.first < asleep.end &&
+         (asleep.writes || taken.writes);
 }
 
 }  // namespace
 
 Tree::Tree(std::span<const uint8_t> recording) : withdrawn_(Take(recording)), scripted_(true) {
+  exceptions_ = TakePairs(recording);
+  swaps_ = TakePairs(recording);
   for (uint32_t process = 0; !recording.empty();) {
     const uint64_t number = Take(recording);
     const uint32_t value = number / kTags;
@@ -48,9 +74,11 @@ Tree::Tree(std::span<const uint8_t> recording) : withdrawn_(Take(recording)), sc
 
 std::vector<uint8_t> Tree::Recording() const {
   std::vector<uint8_t> bytes;
-  Put(bytes, withdrawn_);
+  Put(bytes, withdrawn_ | kLeastAcquired);
+  Put(bytes, exceptions_);
+  Put(bytes, swaps_);
   uint32_t last = 0;
-  for (const Node& node : std::span(nodes_).first(depth_)) {
+  for (const Node& node : nodes_ | std::views::take(depth_)) {
     if (node.options) {
       Put(bytes, uint64_t{node.taken} * kTags + kChoice);
       continue;
@@ -67,25 +95,58 @@ void Tree::Diverged() {
     Reject("invalid-launch/seed",
            "this seed records an execution of other launches or other inputs");
   }
-  doubts.insert("the scenario does not repeat itself under the same choices");
+  gaps.insert("the scenario does not repeat itself under the same choices");
   nodes_.resize(depth_);
   branch_.reset();
 }
 
+void Tree::Withdraw(Reduction reduction, Name name) {
+  if (!Excepts(reduction, name)) new_exceptions_.emplace(reduction, name);
+}
+
+bool Tree::Node::exhausted() const {
+  if (offered) return offered == answered;
+  return options ? taken + 1 >= options : untried.empty();
+}
+
+bool Tree::UpdateReductions() {
+  if (blocked_pair && found_race) Withdraw(kPairsBlock);
+  const bool withdraws = to_withdraw_ & ~withdrawn_ || !new_exceptions_.empty();
+  withdrawn_ |= to_withdraw_;
+  exceptions_.merge(new_exceptions_);
+  if (!std::exchange(learning_, false)) return withdraws;
+  swaps_ = std::exchange(found_swaps, {});
+  learning_ = withdraws && swaps_.empty();
+  return withdraws || !swaps_.empty();
+}
+
+uint64_t* Tree::BranchesAt(const Inst* inst) {
+  return &branches_[inst ? Str(inst->origin->opcode, " at ", Where(*inst))
+                         : "the order in which blocks that do not all fit start"];
+}
+
+std::pair<std::string, uint64_t> Tree::MostBranches() const {
+  std::pair<std::string, uint64_t> most;
+  for (const auto& source : branches_) {
+    if (source.second > most.second) most = source;
+  }
+  return most;
+}
+
 bool Tree::Backtrack() {
   if (repeating()) Diverged();
-  if (std::exchange(hung, false)) doubts.insert("a wait that the search took for a hang has ended");
-  if (blocked_pair && found_race) Withdraw(kPairsBlock);
-  if (to_withdraw_ & ~withdrawn_) {
-    withdrawn_ |= to_withdraw_;
+  if (std::exchange(hung, false)) gaps.insert("a wait that the search took for a hang has ended");
+  if (UpdateReductions()) {
     nodes_.clear();
   } else {
-    auto exhausted = [](const Node& node) {
-      return node.options ? node.taken + 1 >= node.options : node.untried.empty();
-    };
-    while (!nodes_.empty() && exhausted(nodes_.back())) nodes_.pop_back();
+    while (!nodes_.empty() && nodes_.back().exhausted()) nodes_.pop_back();
     if (nodes_.empty()) return false;
-    if (Node& node = nodes_.back(); node.options) {
+    Node& node = nodes_.back();
+    if (node.branches) ++*node.branches;
+    if (node.offered) {
+      node.taken = FirstLane(node.offered & ~node.answered);
+      node.answered |= Bit(node.taken);
+    } else if (node.options) {
       ++node.taken;
     } else {
       node.tried.push_back(std::exchange(node.step, {}));
@@ -94,6 +155,8 @@ bool Tree::Backtrack() {
     }
   }
   depth_ = 0;
+  lacks_edges = false;
+  running = nullptr;
   asleep_.clear();
   hints_.clear();
   return true;
@@ -116,8 +179,20 @@ uint32_t Tree::Choose(uint32_t count) {
     const Node& node = nodes_[depth_];
     if (scripted_ ? !node.options || node.taken >= count : node.options != count) Diverged();
   }
-  if (depth_ == nodes_.size()) nodes_.push_back({.options = count});
+  if (depth_ == nodes_.size())
+    nodes_.push_back({.options = count, .branches = BranchesAt(running)});
   return nodes_[depth_++].taken;
+}
+
+uint32_t Tree::ChooseOnDemand(uint32_t count, uint32_t& node) {
+  node = count > 1 ? depth_ : UINT32_MAX;
+  const uint32_t answer = Choose(count);
+  if (count > 1 && !nodes_[node].offered) nodes_[node].offered = nodes_[node].answered = 1;
+  return answer;
+}
+
+void Tree::Offer(uint32_t node, Mask options) {
+  if (node < nodes_.size()) nodes_[node].offered |= options;
 }
 
 Tree::Plan Tree::NextPlan() const {
@@ -142,7 +217,7 @@ std::optional<Name> Tree::Branch(const std::function<bool(Name)>& is_enabled,
       return node.step.name = steps[0];
     }
     for (Name name : enabled()) {
-      if (!Covers(index, name)) Add(index, {name});
+      if (!Covers(index, name)) node.untried.push_back({name});
     }
   }
   nodes_.pop_back();
@@ -196,8 +271,9 @@ bool Tree::Covers(uint32_t index, Name name) const {
          std::ranges::any_of(node.untried, [&](auto& steps) { return steps[0] == name; });
 }
 
-void Tree::Add(uint32_t node, std::vector<Name> steps) {
+void Tree::Add(uint32_t node, std::vector<Name> steps, const Inst* inst) {
   found_race = true;
+  if (!nodes_[node].branches) nodes_[node].branches = BranchesAt(inst);
   nodes_[node].untried.push_back(std::move(steps));
 }
 

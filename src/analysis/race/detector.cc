@@ -51,7 +51,7 @@ class RaceDetector : public Detector {
   void OnLaunchBegin(Launch& launch) override {
     if (!parts_) parts_.emplace(machine_, written_, stale_);
     World& world = Settled();
-    world.weak_memory = machine_.config.seed != 0 || machine_.strategy->exhaustive();
+    world.weak_memory = machine_.strategy->weak_memory();
     world.Begin(launch);
   }
   void OnLaunchEnd(Launch& launch) override { Settled().End(launch); }

@@ -208,11 +208,12 @@ LaneOrder Safe(const Record& earlier, const Current& now) {
   return BreaksNonCoherence(earlier, now) ? LaneOrder{} : Ordered(earlier, now);
 }
 
-LaneOrder Visible(const Record& earlier, const Current& now) {
+LaneOrder Visible(const Record& earlier, const Current& now, bool in_this_run) {
   const ThreadPast& past = now.groups[0].past;
   const Clocks& clocks = past.common.clocks;
   LaneOrder order = Base(past, earlier, now);
   for (Relation relation : {kViaExit, kViaRelayedFence, kFenceOrder}) {
+    if (relation == kFenceOrder && !in_this_run) return order;
     if (clocks[relation]) order = order | Known(past, relation, earlier, now.record);
   }
   const Counted<Grid>& grid = earlier.block->grid;

@@ -76,8 +76,8 @@ inline bool MorallyStrong(const Record& a, const Record& b) {
 LaneOrder Ordered(const Record& earlier, const Current& now);
 // The lanes of `earlier` that do not race with `now` (8.7.1), observation order aside.
 LaneOrder Safe(const Record& earlier, const Current& now);
-// The lanes of `earlier` that `now` must see, in this run.
-LaneOrder Visible(const Record& earlier, const Current& now);
+// The lanes of `earlier` that `now` must see, in this run or in any order of fence.sc.
+LaneOrder Visible(const Record& earlier, const Current& now, bool in_this_run = true);
 
 // The gravest hazard between `lanes` of `earlier` and `lane` of `now`. Narrows `lanes` to those
 // that have it.

@@ -173,6 +173,23 @@ void World::AddRemoteAccess(const Source& source, Epoch epoch, CtaState& owner) 
   accesses.push_back(access);
 }
 
+// A wait for one part of a multicast shows the lane of that part's rank in the operation's epoch.
+void World::PruneMulticastParts(CtaState& cta) {
+  std::erase_if(cta.multicast_parts, [&](const Event& part) {
+    return std::ranges::any_of(cta.warps, [&](auto& warp) {
+      const Clock& executed = warp->execution.executed;
+      return executed.Lanes(part.epoch) & Bit(cta.cta.rank) ||
+             executed.Has(ExecutionOrder::kIncomplete);
+    });
+  });
+}
+
+void World::AddMulticastPart(const Source& source, uint32_t rank) {
+  CtaState& receiver = Of(*source.agent.warp.cta.cluster.ctas[rank]);
+  PruneMulticastParts(receiver);
+  receiver.multicast_parts.push_back(source.Now());
+}
+
 bool World::Fresh(const Rule& rule, const Inst& inst) {
   if (!asked_.emplace(&inst, &rule).second) return false;
   const Origin& origin = *inst.origin;

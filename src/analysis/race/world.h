@@ -97,6 +97,7 @@ struct CtaState {
   std::deque<Epoch>
       peer_stores{};  // Of a pair's address to this CTA, which its alloc has yet to await.
   std::map<uint64_t, MapAcquires> acquired_maps{};
+  std::vector<Event> multicast_parts{};  // Those that it has received, and has not yet awaited.
   std::vector<Event> remote_accesses{};  // By other CTAs. They must precede this one's exit.
   size_t prune_remote_at = 0;
   std::map<int, Event> bulk_stores{};  // The last of each warp, whose read must precede it too.
@@ -176,6 +177,9 @@ class World {
   // Forgets the remote accesses that some warp of `cta` follows.
   void PruneRemoteAccesses(CtaState& cta);
   bool AnyWarpMayFollow(const CtaState& cta, Epoch epoch);
+  // The multicast `source` has written to the CTA of rank `rank`, which must await that part.
+  void AddMulticastPart(const Source& source, uint32_t rank);
+  void PruneMulticastParts(CtaState& cta);
 
   // Whether to report `rule` at `inst`. Copies of a line that unrolling made count as one.
   bool Fresh(const Rule& rule, const Inst& inst);

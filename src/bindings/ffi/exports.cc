@@ -48,10 +48,7 @@ void* NewMachine(int64_t seed, int devices, int64_t sm_count, int64_t resident_c
                      uint64_t(max_steps), uint64_t(max_memory)});
 }
 
-void Reseed(void* machine, int64_t seed) {
-  AsMachine(machine).config.seed = seed;
-  AsSystem(machine).sampler = Sampler(seed);
-}
+void Reseed(void* machine, int64_t seed) { AsSystem(machine).sampler = Sampler(seed); }
 
 // An index that is out of range is the cause of any race that follows, and so is checked first.
 void DetectRaces(void* machine) {

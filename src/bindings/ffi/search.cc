@@ -33,11 +33,22 @@ void Replay(void* machine, ffi::Bytes recording) {
 
 // Why it may have missed an execution, and what it has assumed.
 List SearchNotes(void* search) {
-  List doubts, assumptions;
-  for (const std::string& text : AsTree(search)->doubts) doubts.push_back(ffi::Bytes(text));
+  List gaps, assumptions;
+  for (const std::string& text : AsTree(search)->gaps) gaps.push_back(ffi::Bytes(text));
   for (const std::string& text : AsTree(search)->assumptions)
     assumptions.push_back(ffi::Bytes(text));
-  return {doubts, assumptions};
+  return {gaps, assumptions};
+}
+
+// Whether the last execution was run with fewer edges than the model gives it. What it shows then
+// counts only if its recording shows the same.
+bool LacksEdges(void* search) { return AsTree(search)->lacks_edges; }
+
+void KeepAllEdges(void* search) { AsTree(search)->Withdraw(search::kAcquiringUpdatesCommute); }
+
+List MostBranches(void* search) {
+  const auto [source, count] = AsTree(search)->MostBranches();
+  return {ffi::Bytes(source), int64_t(count)};
 }
 
 }  // namespace
@@ -50,3 +61,6 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(backtrack, sim::Backtrack)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(recording, sim::Recording)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(replay, sim::Replay)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(search_notes, sim::SearchNotes)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(lacks_edges, sim::LacksEdges)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(keep_all_edges, sim::KeepAllEdges)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(most_branches, sim::MostBranches)

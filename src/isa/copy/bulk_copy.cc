@@ -27,7 +27,7 @@ class BulkCopy : public AsyncOp {
     if (size_ == 0) return;
     from_ = Resolve(agent(), form_.source, warp.Address(inst.ops[1], lane), size_, kChunk);
     to_ = Resolve(agent(), inst.space, warp.Address(inst.ops[0], lane), size_, kChunk);
-    if (form_.signals) receivers_.emplace(agent(), *to_.cta, 3, form_.multicast);
+    if (form_.signals) parts = receivers_.emplace(agent(), *to_.cta, 3, form_.multicast).parts();
   }
 
   void ReadSource() override {
@@ -39,11 +39,9 @@ class BulkCopy : public AsyncOp {
   void Complete() override {
     if (size_ == 0) return;
     if (!receivers_) return form_.masked ? WriteMasked() : Write(to_, 0, size_);
-    for (Cta* cta : receivers_->ctas) {
-      uint32_t address = MapShared(to_.address, cta->rank);
-      Write(Resolve(agent(), Space::kSharedCluster, address, size_, kChunk), 0, size_);
-    }
-    receivers_->Signal(agent(), size_);
+    const uint32_t address = MapShared(to_.address, receivers_->ctas[part]->rank);
+    Write(Resolve(agent(), Space::kSharedCluster, address, size_, kChunk), 0, size_);
+    receivers_->Signal(agent(), part, size_);
   }
 
  private:
@@ -132,7 +130,7 @@ class AsyncStore : public AsyncOp {
 
   void Complete() override {
     Deposit(agent(), to_, bytes_, size_, form_.reduction, inst.order);
-    if (receivers_) receivers_->Signal(agent(), size_);
+    if (receivers_) receivers_->Signal(agent(), part, size_);
   }
 
  private:

@@ -154,6 +154,7 @@ void DecodeLdu(Decoder& d) {
 void DecodeSt(Decoder& d) {
   TakeQualifiers(d, Sem::kRelease);
   if (d.inst.order.sem == Sem::kWeak) d.Choose({"wb", "cg", "cs", "wt"});
+  d.inst.traits.role = Role::kStore;
   d.Address();
   d.SrcVector(d.inst.type, d.inst.mode, Fit::kWider);
   TakeCacheHint(d);

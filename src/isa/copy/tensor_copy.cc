@@ -42,14 +42,16 @@ class TensorLoad : public AsyncOp {
     if (box_.map.padded() && box_.map.swizzle == 3 && box_.map.atomicity == 3) {
       Fail(agent(), "tensor-map", "padded elements cannot be loaded with 64-byte swizzle atoms");
     }
+    parts = receivers_.parts();
   }
 
   void Start() override { box_.DeclareMapRead(agent()); }
 
+  void ReadSource() override { bytes_ = box_.Fetch(agent()); }
+
   void Complete() override {
-    std::vector<uint8_t> bytes = box_.Fetch(agent());
-    for (Cta* cta : receivers_.ctas) tile_.Write(agent(), *cta, bytes.data());
-    receivers_.Signal(agent(), box_.bytes());
+    tile_.Write(agent(), *receivers_.ctas[part], bytes_.data());
+    receivers_.Signal(agent(), part, box_.bytes());
   }
 
  private:
@@ -59,6 +61,7 @@ class TensorLoad : public AsyncOp {
   Ref start_;
   SharedTile tile_;
   Receivers receivers_;
+  std::vector<uint8_t> bytes_;
 };
 
 // Operands: map, coordinates, source.

@@ -17,11 +17,10 @@ class Commit : public AsyncOp {
     for (int rank : MulticastRanks(agent(), mask)) {
       barriers_.push_back(MBarrierIn(agent(), barrier, rank));
     }
+    parts = LowBits(barriers_.size());
   }
 
-  void Complete() override {
-    for (const Ref& barrier : barriers_) MBarrierArrive(agent(), barrier, 1, kReleaseToCluster);
-  }
+  void Complete() override { MBarrierArrive(agent(), barriers_[part], 1, kReleaseToCluster); }
 
  private:
   std::vector<Ref> barriers_;

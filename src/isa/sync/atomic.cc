@@ -89,10 +89,7 @@ void DecodeAtomic(Decoder& d) {
   d.inst.traits.role = Role::kAtomic;
   d.inst.traits.polls = kReturns;
   d.inst.traits.counts = a.op == ReduceOp::kAdd || a.op == ReduceOp::kInc;
-  d.inst.traits.update = a.compares                                 ? UpdateOp::kCompareAndSwap
-                         : a.op == ReduceOp::kExch                  ? UpdateOp::kExchange
-                         : a.op == ReduceOp::kAdd && !IsFloat(type) ? UpdateOp::kIntegerAdd
-                                                                    : UpdateOp::kOther;
+  d.inst.traits.update = a.compares ? UpdateOp::kCompareAndSwap : UpdateOpOf(a.op, type);
   d.inst.exec = RunAtomic;
 }
 

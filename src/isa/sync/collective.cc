@@ -178,6 +178,11 @@ void DecodeRedux(Decoder& d) {
   TakeCollective(d, type, type, 1, Meet<Redux>);
 }
 
+void DecodeElect(Decoder& d) {
+  d.inst.traits.role = Role::kElect;
+  TakeCollective(d, kB32, kB32, 0, Meet<Elect>);
+}
+
 void DecodeActivemask(Decoder& d) {
   d.inst.traits.role = Role::kActiveMask;
   d.Dst(d.TakeType({kB32}));
@@ -187,12 +192,8 @@ void DecodeActivemask(Decoder& d) {
 }
 
 const Family kFamily{
-    {"shfl", DecodeShfl},
-    {"vote", DecodeVote},
-    {"match", DecodeMatch},
-    {"redux", DecodeRedux},
-    {"elect", [](Decoder& d) { TakeCollective(d, kB32, kB32, 0, Meet<Elect>); }},
-    {"activemask", DecodeActivemask},
+    {"shfl", DecodeShfl},   {"vote", DecodeVote},   {"match", DecodeMatch},
+    {"redux", DecodeRedux}, {"elect", DecodeElect}, {"activemask", DecodeActivemask},
 };
 
 }  // namespace

@@ -170,6 +170,7 @@ void DecodeRed(Decoder& d) {
   Multimem m = TakeForm(d, {Sem::kRelaxed, Sem::kRelease}, Sem::kRelaxed);
   if (Bits(m.accumulator) == 8) d.Refuse("it has no fp8 form");
   m.op = TakeOp(d, m.count > 1);
+  d.inst.traits.update = UpdateOpOf(m.op, d.inst.type);
   TakeUpdateOperands(d, m);
 }
 

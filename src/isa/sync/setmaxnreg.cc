@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "machine/machine.h"
+#include "machine/stepper.h"
 #include "program/decoder.h"
 #include "program/kernel.h"
 
@@ -103,6 +104,7 @@ void SetMaxRegisters(Warp& warp, const Inst& inst, Mask lanes) {
   pool.blocked |= Bit(warp.index);
   if (more > pool.free) return warp.Retry(inst, lanes, {&pool, DescribeWait, uint64_t(more)});
   pool.blocked &= ~Bit(warp.index);
+  if (warp.machine.stepper) warp.machine.stepper->OnRegistersTaken(warp, more);
   pool.free -= more;
   pool.taken[warp.index] += more;
   if (more < 0) warp.cta.Wake(&pool);
@@ -117,6 +119,7 @@ void DecodeSetMaxRegisters(Decoder& d) {
   }
   d.Constant(Type::kU32, count);
   d.inst.traits.role = Role::kSetRegisters;
+  d.inst.traits.collective = true;
   d.inst.exec = SetMaxRegisters;
 }
 

@@ -1,19 +1,40 @@
 #include "program/polling/attempts.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 namespace sim {
 namespace {
 
-constexpr size_t kMaxPolls = 64, kMaxPaths = 160, kMaxLength = 640;
+constexpr size_t kMaxPolls = 64, kMaxPaths = 160, kMaxLength = 640, kMaxLengthPastEffects = 24;
 
 uint32_t Target(const Kernel& kernel, const Inst& branch) { return kernel.targets[branch.mode][0]; }
 
 }  // namespace
 
 AttemptWalker::AttemptWalker(const Kernel& kernel, Terms& terms)
-    : kernel_(kernel), terms_(terms), leads_to_poll_(kernel.code.size() + 1) {
+    : kernel_(kernel),
+      terms_(terms),
+      is_target_(kernel.code.size() + 1),
+      leads_to_poll_(kernel.code.size() + 1) {
+  for (const std::vector<uint32_t>& targets : kernel.targets) {
+    for (uint32_t target : targets) is_target_[target] = true;
+  }
+  std::vector<uint32_t> writes(kernel.registers.size());
+  for (const Inst& inst : kernel.code) {
+    for (const Operand& op : inst.ops) {
+      if (op.written) ++writes[op.reg];
+    }
+  }
+  for (const Inst& inst : kernel.code) {
+    if (inst.traits.role != Role::kMove || inst.guarded || inst.ops.size() != 2) continue;
+    const Operand &to = inst.ops[0], &from = inst.ops[1];
+    if (from.bank == Operand::kConstants && writes[to.reg] == 1 && to.bits == from.bits &&
+        to.bits <= 64) {
+      constants_[to.reg] = ValueOf({}, from);
+    }
+  }
   for (bool changed = true; std::exchange(changed, false);) {
     for (uint32_t pc = kernel.code.size(); pc-- > 0;) {
       const Inst& inst = kernel.code[pc];
@@ -35,9 +56,37 @@ uint32_t AttemptWalker::ValueOf(const SymbolicState& state, const Operand& op) {
     return terms_.Constant((bits & LowBits(op.bits)) ^ op.negated);
   }
   const auto written = state.find(op.reg);
-  const uint32_t term =
-      written != state.end() ? written->second : terms_.Entry(kernel_.registers[op.reg].operand);
+  const auto constant = constants_.find(op.reg);
+  const uint32_t term = written != state.end() ? written->second
+                        : constant != constants_.end()
+                            ? constant->second
+                            : terms_.Entry(kernel_.registers[op.reg].operand);
   return op.negated ? terms_.Not(term) : term;
+}
+
+SymbolicState AttemptWalker::StateBefore(uint32_t pc, const std::vector<uint32_t>& live) {
+  uint32_t first = pc;
+  std::set<uint32_t> changed;
+  for (; !is_target_[first] && first && OnlyComputes(kernel_, kernel_.code[first - 1]); --first) {
+    for (const Operand& op : kernel_.code[first - 1].ops) {
+      if (op.written) changed.insert(op.reg);
+    }
+  }
+  SymbolicState state;
+  auto is_known = [&](const Operand& op) {
+    return op.written || op.bank == Operand::kConstants || state.contains(op.reg) ||
+           (!changed.contains(op.reg) && std::ranges::binary_search(live, op.reg));
+  };
+  for (const Inst& inst : std::span(kernel_.code).subspan(first, pc - first)) {
+    if (!inst.guarded && std::ranges::all_of(inst.ops, is_known)) {
+      Compute(state, inst);
+      continue;
+    }
+    for (const Operand& op : inst.ops) {
+      if (op.written) state.erase(op.reg);
+    }
+  }
+  return state;
 }
 
 // The predicate's value on `path`. If it has none yet, `open` is a test that it depends on.
@@ -101,17 +150,19 @@ void AttemptWalker::Compute(SymbolicState& state, const Inst& inst) {
 }
 
 // Runs to the path's end, or to a test that could go either way, which it returns.
-std::optional<uint32_t> AttemptWalker::Advance(Attempt& attempt, Walker& walker) {
+std::optional<uint32_t> AttemptWalker::Advance(Attempt& attempt, Walker& walker,
+                                               bool past_effects) {
+  const size_t longest = past_effects ? kMaxLengthPastEffects : kMaxLength;
   Attempt::Path& path = walker.path;
   for (uint32_t& pc = path.end; pc < kernel_.code.size();) {
-    if (walker.visited.size() == kMaxLength || std::ranges::count(walker.visited, pc)) break;
+    if (walker.visited.size() == longest || std::ranges::count(walker.visited, pc)) break;
     const Inst& inst = kernel_.code[pc];
     const Role role = inst.traits.role;
     bool executes = true;
     if (inst.guarded && !walker.visited.empty()) {
       uint32_t open = 0;
       const std::optional<bool> holds = Decide(ValueOf(path.state, inst.guard), path, open);
-      if (!holds && !leads_to_poll_[pc]) break;
+      if (!holds && !leads_to_poll_[pc] && !past_effects) break;
       if (!holds) return open;
       executes = *holds;
     }
@@ -120,7 +171,10 @@ std::optional<uint32_t> AttemptWalker::Advance(Attempt& attempt, Walker& walker)
     } else if (executes && OnlyComputes(kernel_, inst)) {
       Compute(path.state, inst);
     } else if (executes && role != Role::kBranch && role != Role::kSleep) {
-      break;
+      if (!past_effects || role == Role::kExit) break;
+      for (const Operand& op : inst.ops) {
+        if (op.written) path.state[op.reg] = terms_.Unknown(inst);
+      }
     }
     walker.visited.push_back(pc);
     pc = executes && role == Role::kBranch ? Target(kernel_, inst) : pc + 1;
@@ -128,13 +182,13 @@ std::optional<uint32_t> AttemptWalker::Advance(Attempt& attempt, Walker& walker)
   return {};
 }
 
-Attempt AttemptWalker::Walk(uint32_t pc, SymbolicState state) {
+Attempt AttemptWalker::Walk(uint32_t pc, SymbolicState state, bool past_effects) {
   Attempt attempt;
   for (std::vector<Walker> open{{{{}, pc, std::move(state)}, {}}}; !open.empty();) {
     if (attempt.paths.size() + open.size() > kMaxPaths) return {};
     Walker walker = std::move(open.back());
     open.pop_back();
-    const std::optional<uint32_t> test = Advance(attempt, walker);
+    const std::optional<uint32_t> test = Advance(attempt, walker, past_effects);
     if (!test) {
       attempt.paths.push_back(std::move(walker.path));
       continue;

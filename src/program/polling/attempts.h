@@ -25,8 +25,12 @@ struct Attempt {
 class AttemptWalker {
  public:
   AttemptWalker(const Kernel& kernel, Terms& terms);
-  // The attempt that begins with the poll at `pc`, whose guard holds.
-  Attempt Walk(uint32_t pc, SymbolicState state);
+  // What the straight code before `pc` computes from constants and from the registers in `live`.
+  // A compiler may repeat such code in each attempt.
+  SymbolicState StateBefore(uint32_t pc, const std::vector<uint32_t>& live);
+  // The attempt that begins with the poll at `pc`, whose guard holds. With `past_effects`, a path
+  // goes on for a few instructions of any kind.
+  Attempt Walk(uint32_t pc, SymbolicState state, bool past_effects = false);
   uint32_t ValueOf(const SymbolicState& state, const Operand& op);
 
  private:
@@ -38,11 +42,13 @@ class AttemptWalker {
   std::optional<bool> Decide(uint32_t predicate, const Attempt::Path& path, uint32_t& open) const;
   bool Poll(Attempt& attempt, Attempt::Path& path, const Inst& inst);
   void Compute(SymbolicState& state, const Inst& inst);
-  std::optional<uint32_t> Advance(Attempt& attempt, Walker& walker);
+  std::optional<uint32_t> Advance(Attempt& attempt, Walker& walker, bool past_effects);
 
   const Kernel& kernel_;
   Terms& terms_;
-  std::vector<bool> leads_to_poll_;  // With no effect on the way.
+  std::vector<bool> is_target_;
+  std::map<uint32_t, uint32_t> constants_;  // The registers that only ever hold one.
+  std::vector<bool> leads_to_poll_;         // With no effect on the way.
 };
 
 }  // namespace sim

@@ -8,74 +8,17 @@
 namespace sim {
 namespace {
 
-// How far the branch may lie from the poll, and a loop from the test that was peeled off it.
-constexpr uint32_t kMaxDistance = 8;
-constexpr uint32_t kMaxTrials = 16;
-constexpr uint8_t kAnyOutcome = kLess | kEqual | kGreater;
-
-bool SameRegister(const Operand& a, const Operand& b) {
-  return a.bank == Operand::kRegisters && b.bank == Operand::kRegisters && a.reg == b.reg;
-}
-
-// The first branch near and after `pc`, or zero.
-uint32_t NextBranch(const Kernel& kernel, uint32_t pc) {
-  for (uint32_t at = pc + 1; at <= pc + kMaxDistance && at < kernel.code.size(); ++at) {
-    if (kernel.code[at].traits.role == Role::kBranch) return at;
-  }
-  return 0;
-}
-
-uint32_t Target(const Kernel& kernel, uint32_t branch) {
-  return kernel.targets[kernel.code[branch].mode][0];
-}
-
-// Whether the code at `pc` soon repeats `poll`, in a loop.
-bool PollsAgain(const Kernel& kernel, uint32_t pc, const Inst& poll) {
-  for (uint32_t at = pc; at <= pc + kMaxDistance && at < kernel.code.size(); ++at) {
-    const Inst& inst = kernel.code[at];
-    if (inst.traits.role == Role::kBranch || inst.traits.role == Role::kExit) return false;
-    if (!inst.traits.polls || inst.exec != poll.exec || inst.ops.size() != poll.ops.size())
-      continue;
-    const uint32_t branch = NextBranch(kernel, at);
-    return &inst == &poll ||
-           (branch && Target(kernel, branch) <= at && Target(kernel, branch) >= pc &&
-            SameRegister(inst.ops[1], poll.ops[1]) &&
-            inst.ops[1].displacement == poll.ops[1].displacement);
-  }
-  return false;
-}
-
-std::optional<ExitTest> FindExitTest(const Kernel& kernel, uint32_t pc) {
-  const Inst& poll = kernel.code[pc];
-  const uint32_t branch = NextBranch(kernel, pc);
-  if (poll.traits.role != Role::kLoad || poll.ops.size() != 2 || Bits(poll.type) > 64 || !branch ||
-      !kernel.code[branch].guarded) {
-    return {};
-  }
-  // Anything between the poll and the comparison could change the value compared.
-  const Inst& compare = kernel.code[pc + 1];
-  const Operand& guard = kernel.code[branch].guard;
-  uint8_t outcomes = compare.traits.outcomes;
-  if (!outcomes || !SameRegister(compare.ops[0], guard)) return {};
-  const bool first = SameRegister(compare.ops[2], poll.ops[0]);
-  if (!first && !SameRegister(compare.ops[3], poll.ops[0])) return {};
-  if (!first) outcomes = (outcomes & kEqual) | (outcomes & kLess) << 2 | (outcomes & kGreater) >> 2;
-  const uint8_t taken = guard.negated ? kAnyOutcome & ~outcomes : outcomes;
-  const Operand& awaited = compare.ops[first ? 3 : 2];
-  if (PollsAgain(kernel, Target(kernel, branch), poll)) {
-    return ExitTest{awaited, compare.type, uint8_t(kAnyOutcome & ~taken)};
-  }
-  if (PollsAgain(kernel, branch + 1, poll)) return ExitTest{awaited, compare.type, taken};
-  return {};
-}
+// For `SinkFirstAttempts`: how far a load may move, and how many of a kernel's loads are tried.
+constexpr uint32_t kMaxDistance = 8, kMaxTrials = 16;
 
 class AwaitFinder {
  public:
   AwaitFinder(const Kernel& kernel, Polling& polling, const std::vector<Position>& positions)
       : kernel_(kernel), polling_(polling), positions_(positions), walker_(kernel, polling.terms) {}
 
-  std::optional<Await> Find(uint32_t pc) {
-    const Attempt attempt = walker_.Walk(pc, {});
+  // A loop whose failed attempts change nothing.
+  std::optional<Await> FindBlocking(uint32_t pc) {
+    const Attempt attempt = walker_.Walk(pc, walker_.StateBefore(pc, LiveBefore(pc)));
     std::set<uint32_t> tried;
     for (const Attempt::Path& path : attempt.paths) {
       if (!PollsInLoop(path.end) || !tried.insert(path.end).second) continue;
@@ -90,6 +33,25 @@ class AwaitFinder {
     return {};
   }
 
+  // A loop that may also count or store, and that one test of one load ends.
+  std::optional<Await> FindAny(uint32_t pc) {
+    if (std::optional<Await> await = FindBlocking(pc)) return await;
+    if (kernel_.code[pc].traits.role != Role::kLoad) return {};
+    const Attempt attempt = walker_.Walk(pc, walker_.StateBefore(pc, LiveBefore(pc)), true);
+    for (const Attempt::Path& path : attempt.paths) {
+      if (attempt.polls.size() != 1 || path.tests.size() != 1 || !PollsInLoop(path.end)) continue;
+      const auto [term, fails_if] = *path.tests.begin();
+      if (polling_.terms[term].polls != 1) continue;
+      if (walker_.Walk(path.end, path.state, true).signature != attempt.signature) continue;
+      Await await{.polls = {{attempt.polls[0], {{term, !fails_if}}, false}}, .entries = {}};
+      std::set<uint32_t> seen;
+      CollectEntries(term, seen, await.entries);
+      await.one_value = AwaitsOneValue(await);
+      return await;
+    }
+    return {};
+  }
+
  private:
   // Where a path ends, and the values that are live there.
   using End = std::pair<uint32_t, std::vector<uint32_t>>;
@@ -100,11 +62,26 @@ class AwaitFinder {
            positions_[pc].loop_first != positions_[pc].loop_last;
   }
 
+  const std::vector<uint32_t>& LiveBefore(uint32_t pc) {
+    const auto [live, fresh] = live_.try_emplace(pc);
+    if (fresh) live->second = polling_.liveness.Before(pc);
+    return live->second;
+  }
+
+  bool AwaitsOneValue(const Await& await) const {
+    const Await::Poll& poll = await.polls[0];
+    if (await.polls.size() != 1 || poll.conditions.size() != 1 || !poll.conditions[0].holds)
+      return false;
+    if (poll.inst->traits.role != Role::kLoad || poll.inst->ops.size() != 2) return false;
+    const Term& test = polling_.terms[poll.conditions[0].term];
+    if (test.kind != Term::kCompare || test.value != kEqual) return false;
+    const Term &a = polling_.terms[test.args[0]], &b = polling_.terms[test.args[1]];
+    return (a.kind == Term::kLoaded && !b.polls) || (b.kind == Term::kLoaded && !a.polls);
+  }
+
   End EndOf(const Attempt::Path& path) {
-    const auto [live, fresh] = live_.try_emplace(path.end);
-    if (fresh) live->second = polling_.liveness.Before(path.end);
     End end{path.end, {}};
-    for (uint32_t reg : live->second) {
+    for (uint32_t reg : LiveBefore(path.end)) {
       end.second.push_back(walker_.ValueOf(path.state, kernel_.registers[reg].operand));
     }
     return end;
@@ -147,6 +124,8 @@ class AwaitFinder {
       }
     }
     for (size_t i = 0; i < await.polls.size(); ++i) await.polls[i].value_unused = !(used >> i & 1);
+    await.blocks = true;
+    await.one_value = AwaitsOneValue(await);
     return await;
   }
 
@@ -188,7 +167,7 @@ void SinkFirstAttempts(Kernel& kernel, const std::vector<Position>& positions) {
     uint32_t last = pc;
     for (uint32_t at = pc + 1; at < code.size() && at <= pc + kMaxDistance; ++at) {
       const Inst& inst = code[at];
-      const bool exchanges = inst.traits.collective && inst.traits.role == Role::kOther &&
+      const bool exchanges = inst.traits.collective && inst.traits.role != Role::kBarrier &&
                              inst.traits.async == AsyncKind::kNone && inst.ops.size() > 1 &&
                              inst.ops[0].written &&
                              std::ranges::none_of(inst.ops, &Operand::is_address);
@@ -200,7 +179,7 @@ void SinkFirstAttempts(Kernel& kernel, const std::vector<Position>& positions) {
     ++trials;
     std::rotate(&code[pc], &code[pc + 1], &code[last] + 1);
     Polling trial(kernel);
-    if (!AwaitFinder(kernel, trial, positions).Find(last)) {
+    if (!AwaitFinder(kernel, trial, positions).FindBlocking(last)) {
       std::rotate(&code[pc], &code[last], &code[last] + 1);
     }
   }
@@ -209,7 +188,7 @@ void SinkFirstAttempts(Kernel& kernel, const std::vector<Position>& positions) {
 bool Synchronizes(const Inst& inst) {
   const Role role = inst.traits.role;
   if (role == Role::kBarrier || role == Role::kMBarrier || role == Role::kTensorAlloc ||
-      role == Role::kTensorFree || role == Role::kTensorRelinquish) {
+      role == Role::kTensorFree || role == Role::kTensorRelinquish || role == Role::kSetRegisters) {
     return true;
   }
   if (inst.order.sem == Sem::kWeak || inst.traits.async != AsyncKind::kNone) return false;
@@ -224,9 +203,7 @@ void FindPollingLoops(Kernel& kernel) {
   std::vector<uint32_t> polls;
   for (uint32_t pc = 0; pc < kernel.code.size(); ++pc) {
     kernel.code[pc].synchronizes = Synchronizes(kernel.code[pc]);
-    if (!kernel.code[pc].traits.polls) continue;
-    polls.push_back(pc);
-    if (auto test = FindExitTest(kernel, pc)) kernel.exit_tests.emplace(&kernel.code[pc], *test);
+    if (kernel.code[pc].traits.polls) polls.push_back(pc);
   }
   if (polls.empty()) return;
   // A compiler may lay a loop out in pieces, so backward branches that overlap count as one loop.
@@ -240,8 +217,15 @@ void FindPollingLoops(Kernel& kernel) {
   if (std::ranges::none_of(kernel.code, &Inst::repeats_poll)) return;
   AwaitFinder finder(kernel, *polling, positions);
   for (uint32_t pc : polls) {
-    if (auto await = finder.Find(pc)) polling->awaits.emplace(&kernel.code[pc], std::move(*await));
+    if (auto await = finder.FindAny(pc))
+      polling->awaits.emplace(&kernel.code[pc], std::move(*await));
   }
+}
+
+const Await* FindAwait(const Kernel& kernel, const Inst& poll) {
+  if (!kernel.polling) return nullptr;
+  const auto found = kernel.polling->awaits.find(&poll);
+  return found == kernel.polling->awaits.end() ? nullptr : &found->second;
 }
 
 }  // namespace sim

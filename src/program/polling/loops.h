@@ -8,8 +8,8 @@
 
 namespace sim {
 
-// A polling loop whose failed attempts change nothing, so that it acts as one blocking wait. It may
-// also be a first attempt that the compiler, or the author, has put in front of such a loop.
+// What a polling loop waits for. It may also be a first attempt that the compiler, or the author,
+// has put in front of such a loop.
 struct Await {
   struct Condition {
     uint32_t term;
@@ -24,6 +24,8 @@ struct Await {
   std::vector<Poll> polls;        // In the order in which an attempt runs them.
   std::vector<uint32_t> entries;  // The `Term::kEntry` terms that the conditions depend on.
   bool exact = false;             // An attempt that meets every condition succeeds.
+  bool blocks = false;     // Failed attempts change nothing, so the loop acts as one blocking wait.
+  bool one_value = false;  // It is one load, and only one value ends it.
 };
 
 struct Polling {
@@ -35,7 +37,10 @@ struct Polling {
 };
 
 // Sets `Inst::synchronizes`, and `Inst::repeats_poll` on the backward branch of each polling loop.
-// Fills `Kernel::exit_tests`, and `Kernel::polling` if there is any poll.
+// Fills `Kernel::polling` if there is any poll.
 void FindPollingLoops(Kernel& kernel);
+
+// The loop whose attempts begin with `poll`, or null.
+const Await* FindAwait(const Kernel& kernel, const Inst& poll);
 
 }  // namespace sim

@@ -36,6 +36,11 @@ uint32_t Terms::Loaded(uint32_t poll, uint32_t result) {
                                  .results = 1u << result});
 }
 
+uint32_t Terms::Unknown(const Inst& inst) {
+  return Intern({reinterpret_cast<uintptr_t>(&inst)},
+                {.kind = Term::kLoaded, .polls = ~uint64_t{0}});
+}
+
 uint32_t Terms::Not(uint32_t predicate) {
   return Intern({kNotFirst, predicate, predicate},
                 {Term::kLogic, kNotFirst, {predicate, predicate}});

@@ -34,6 +34,8 @@ class Terms {
   uint32_t Entry(const Operand& op);
   uint32_t Constant(uint64_t value);
   uint32_t Loaded(uint32_t poll, uint32_t result);
+  // A result of `inst`, which does more than compute. It counts as depending on every poll.
+  uint32_t Unknown(const Inst& inst);
   uint32_t Not(uint32_t predicate);
   // Operand `index` of `inst`, which only computes. `args` has a term for each operand.
   uint32_t Result(const Inst& inst, uint32_t index, const std::vector<uint32_t>& args);

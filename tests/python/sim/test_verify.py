@@ -3,47 +3,16 @@
 import numpy as np
 import pytest
 
+from support.searching import LEADER, SIGNAL, TICKET, await_flag, rules, scenario, verify
 from support.snippet import CLUSTER_SYNC, only, repeat, source, wait
 from tirx_sync import SyncError, sim
 from tirx_sync.sim.search import verification
-
-TICKET = "atom.add.u32 %result, [%memory], 1;"
-SIGNAL = "red.release.gpu.add.u32 [%memory+8], 1;"
-LEADER = "setp.ne.u32 %p0, %lane, 0; @%p0 exit;"
 
 
 @pytest.fixture(autouse=True)
 def search_alone(monkeypatch):
     """Random schedules would find most of these faults first."""
     monkeypatch.setattr(verification, "_SAMPLES", 0)
-
-
-def await_flag(count=1, offset=8):
-    return f"""{{ spin: ld.acquire.gpu.u32 %r0, [%memory+{offset}];
-    setp.lt.u32 %p0, %r0, {count}; @%p0 bra spin; }}"""
-
-
-def scenario(body, check=lambda results, memory: True, grid=1, block=1, cluster=1):
-    ptx = source(body, directives=f".reqnctapercluster {cluster}" * (cluster > 1))
-
-    def launch(machine):
-        results, memory = np.zeros(grid * block, "uint32"), np.zeros(256, "uint32")
-        machine.launch_ptx(ptx, results, memory, grid=grid, block=block)
-        machine.synchronize()
-        holds = check(results.tolist(), memory.tolist())
-        assert holds
-
-    return launch
-
-
-def verify(*args, grid=1, block=1, cluster=1, **options):
-    return sim.verify(
-        scenario(*args, grid=grid, block=block, cluster=cluster), progress=False, **options
-    )
-
-
-def rules(report):
-    return report.verdict, [finding.rule for finding in report.findings]
 
 
 @pytest.mark.parametrize("shape", [{"grid": 4}, {"block": 4}], ids=["ctas", "converged lanes"])
@@ -197,6 +166,13 @@ UNDECIDED = {
     "schedules=50": (only("eq %block, 1", SIGNAL) + COUNTING, {"grid": 2, "schedules": 50}),
     "reads a clock": ("mov.u32 %result, %clock;", {}),
     "%smid": ("mov.u32 %result, %smid;", {}),
+    "%warpid": ("mov.u32 %result, %warpid;", {}),
+    "local memory that nothing has written": (".local .b32 x; ld.local.u32 %result, [x];", {}),
+    "poison-read": ("ld.shared.u32 %result, [words];", {}),
+    "of its 20 executions branch at atom.add.u32 at PTX line": (
+        TICKET,
+        {"grid": 5, "schedules": 20},
+    ),
     "which lanes have converged": ("activemask.b32 %result;", {}),
     "step-limit": (repeat(2**31, ""), {"max_steps": 1000}),
     "unsupported": ("suld.b.1d.b32.trap {%r0}, [%d0, {%r1}];", {}),

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
+from ... import _forks
 from ..core import seeds
 from ..core.system import check_integer
 from ..report import Report
-from . import workers
 from .results import Deterministic, Difference
-from .scenario import LIMITS, Meter, Progress, Run, Scenario, Summary, gravity
+from .scenario import LIMITS, Meter, Progress, Run, Scenario, Summary, worst_severity
 
 if TYPE_CHECKING:
     import tvm
+
+_QUEUED_PER_JOB = 8  # Results are taken in order, so one slow schedule must not idle the others.
 
 
 def explore(
@@ -69,7 +73,7 @@ def explore(
     -------
     Report
         ``steps`` and ``notes`` cover all schedules. ``output`` and the trace are those of
-        the first schedule that has the gravest findings.
+        the first schedule that has the most severe findings.
 
     Examples
     --------
@@ -103,20 +107,26 @@ def sample(
     def work(seed: int) -> tuple[Run, list[Difference]]:
         run = scenario.run(seed)
         differences = summary.compare(run)
-        # Only a worker's first report of each gravity can be the one whose trace is kept.
+        # Only a worker's first report of each severity can be the one whose trace is kept.
         for report in run.reports:
-            if report._timeline and gravity(report) in sent:
+            if report._timeline and worst_severity(report) in sent:
                 report._timeline = None
             elif report._timeline:
-                sent.add(gravity(report))
+                sent.add(worst_severity(report))
         return dataclasses.replace(run, results=[]), differences
 
     # Workers inherit the compiled kernels, and the arrays to compare with.
-    while drawn and summary.baseline is None:
+    while drawn and (summary.baseline is None or jobs == 1 or len(drawn) == 1):
         summary.add(*(result := work(drawn[0])))
         drawn = drawn[1:]
         yield result[0]
-    with contextlib.closing(workers.in_order(work, drawn, jobs)) as results:
-        for run, differences in results:
+    if not drawn:
+        return
+    with _forks.Pool(work, min(jobs, len(drawn))) as pool:
+        futures = map(pool.submit, drawn)
+        queued = collections.deque(itertools.islice(futures, _QUEUED_PER_JOB * jobs))
+        while queued:
+            run, differences = queued.popleft().result()
+            queued.extend(itertools.islice(futures, 1))
             summary.add(run, differences)
             yield run

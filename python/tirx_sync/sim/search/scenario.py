@@ -39,6 +39,18 @@ class Run:
     def findings(self) -> list[Finding]:
         return [finding for report in self.reports for finding in report.findings]
 
+    def identities(self) -> set[Hashable]:
+        """One for each thing that it reports, alike in any run that reports the same."""
+        return {
+            each
+            for report in self.reports
+            for each in (
+                *map(_identity, [*report.findings, *report.generated]),
+                *(getattr(note, "kind", note) for note in report.notes),
+                *report.obstacles(),
+            )
+        }
+
 
 class Scenario:
     """``name`` is that of the public function, and the rest are its arguments."""
@@ -132,6 +144,7 @@ class Summary:
         self._findings: dict[Hashable, Finding] = {}
         self._notes: dict[Hashable, str] = {}
         self._generated: dict[Hashable, Finding] = {}
+        self._identities: set[Hashable] = set()
         self._shown = Report()
         self._steps = 0
 
@@ -143,6 +156,10 @@ class Summary:
         listed = [f for f in found if "cause" in f.fields or _identity(f) not in effects]
         return sorted(listed, key=lambda f: (f.severity != "error", "cause" not in f.fields))
 
+    def lacks(self, run: Run) -> bool:
+        """Whether ``run`` reports anything new."""
+        return not run.identities() <= self._identities
+
     def compare(self, run: Run) -> list[results.Difference]:
         if self.baseline is None:
             self.baseline = run if run.results else None
@@ -151,6 +168,7 @@ class Summary:
         return list(results.differences(self.baseline.results, run.results, seeds))
 
     def add(self, run: Run, differences: Sequence[results.Difference]) -> None:
+        self._identities |= run.identities()
         for report in run.reports:
             self._steps += report.steps
             if report._timeline and self._outranks(report):
@@ -171,7 +189,7 @@ class Summary:
                 self._notes.setdefault(difference.position, note)
 
     def _outranks(self, report: Report) -> bool:
-        return not self._shown._timeline or gravity(report) > gravity(self._shown)
+        return not self._shown._timeline or worst_severity(report) > worst_severity(self._shown)
 
     def report(self) -> Report:
         notes, generated = list(self._notes.values()), list(self._generated.values())
@@ -180,7 +198,7 @@ class Summary:
         )
 
 
-def gravity(report: Report) -> int:
+def worst_severity(report: Report) -> int:
     return max((2 if f.severity == "error" else 1 for f in report.findings), default=0)
 
 

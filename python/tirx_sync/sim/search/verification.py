@@ -30,7 +30,7 @@ _REDUCES = True  # Tests turn it off, to compare the search with plain enumerati
 _ASSUMPTIONS = (
     "these inputs, these launches with their grids, and this PTX for {arch}",
     "the PTX memory model without load buffering: a load reads a write that has already been "
-    "executed, a vector is read whole, and an atomic reads the newest write",
+    "executed, and a vector is read whole",
     "every thread that can run does so in the end, and a block starts if there is room for it",
 )
 
@@ -91,10 +91,10 @@ def verify(
     deadline = time.process_time() + max_seconds
     while not search.stopped and search.execute():
         if search.executions == schedules:
-            search.doubt(f"the search met its bound of schedules={schedules}")
+            search.give_up(f"schedules={schedules}")
             break
         if time.process_time() > deadline:
-            search.doubt(f"the search met its bound of max_seconds={max_seconds}")
+            search.give_up(f"max_seconds={max_seconds}")
             break
         if search.executions % _EXECUTIONS_PER_SAMPLE == 0:
             search.sample(1)
@@ -114,13 +114,18 @@ class _Search:
         self.stopped = False  # By an error.
         self._scenario, self._samples = scenario, samples
         self._summary = Summary(scenario.ignore)
-        self._doubts: dict[str, None] = {}
+        self._gaps: dict[str, None] = {}
         self._varying: dict[str, None] = {}
         self._handle = core().new_search(_REDUCES)
         weakref.finalize(self, core().free_search, self._handle)
 
-    def doubt(self, reason: str) -> None:
-        self._doubts[reason] = None
+    def add_gap(self, reason: str) -> None:
+        self._gaps[reason] = None
+
+    def give_up(self, bound: str) -> None:
+        source, count = core().most_branches(self._handle)
+        cause = f": {count} of its {self.executions} executions branch at {_text(source)}"
+        self.add_gap(f"the search met its bound of {bound}{cause if count else ''}")
 
     def sample(self, count: int, jobs: int = 1, until: float = float("inf")) -> None:
         drawn, self._samples = self._samples[:count], self._samples[count:]
@@ -138,9 +143,14 @@ class _Search:
             1, lambda system: core().attach_search(self._handle, system.handle)
         )
         self.executions += 1
+        if core().lacks_edges(self._handle) and self._summary.lacks(run):
+            suspect, run = run, self._scenario.run(self._seed())
+            if run.identities() != suspect.identities():
+                core().keep_all_edges(self._handle)
+                return bool(core().backtrack(self._handle))
         baseline = self._summary.baseline
         if run.findings or baseline is None or _bits(run) != _bits(baseline):
-            run.seed = seeds.encode(bytes(core().recording(self._handle)))
+            run.seed = self._seed()
             for report in run.reports:
                 report.findings = [
                     finding if finding.seed is None else dataclasses.replace(finding, seed=run.seed)
@@ -150,35 +160,37 @@ class _Search:
         if baseline and (name := results.changed_input(baseline.results, run.results)):
             # Scratch memory that nothing has filled differs too, but changes no result.
             if differences:
-                self.doubt(f"the scenario gives {name} different contents, and results differ")
+                self.add_gap(f"the scenario gives {name} different contents, and results differ")
             self._varying[name] = None
         self._summary.add(run, differences)
         self._judge(run)
         return not self.stopped and core().backtrack(self._handle)
 
+    def _seed(self) -> int:
+        return seeds.encode(bytes(core().recording(self._handle)))
+
     def _judge(self, run: Run) -> None:
         self.stopped = any(finding.severity == "error" for finding in self._summary.findings)
         if limits := [finding.rule for finding in run.findings if finding.rule in _UNDECIDED]:
-            self.doubt(f"an execution was stopped by {limits[0]}")
+            self.add_gap(f"an execution was stopped by {limits[0]}")
             return
         for report in run.reports:
             for obstacle in report.obstacles():
-                self.doubt(obstacle)
+                self.add_gap(obstacle)
 
     def _core_notes(self) -> list[list[str]]:
-        lists = core().search_notes(self._handle)
-        return [[bytes(text).decode(errors="backslashreplace") for text in each] for each in lists]
+        return [list(map(_text, each)) for each in core().search_notes(self._handle)]
 
     def verdict(self) -> Literal["proved", "faulty", "inconclusive"]:
         if any(f.severity == "error" and f.rule not in _UNDECIDED for f in self._summary.findings):
             return "faulty"
-        return "inconclusive" if self._doubts or self._core_notes()[0] else "proved"
+        return "inconclusive" if self._gaps or self._core_notes()[0] else "proved"
 
     def report(self, arch: str) -> Report:
         report, verdict = self._summary.report(), self.verdict()
-        doubts, assumptions = self._core_notes()
+        gaps, assumptions = self._core_notes()
         if verdict == "inconclusive":
-            report.notes = list(dict.fromkeys([*self._doubts, *doubts, *report.notes]))
+            report.notes = list(dict.fromkeys([*self._gaps, *gaps, *report.notes]))
         elif verdict == "proved":
             assumptions[:0] = [text.format(arch=arch) for text in _ASSUMPTIONS]
             assumptions += [
@@ -186,6 +198,10 @@ class _Search:
             ]
             report.notes += [f"the proof assumes: {text}" for text in assumptions]
         return dataclasses.replace(report, verdict=verdict, executions=self.executions)
+
+
+def _text(data: bytes) -> str:
+    return bytes(data).decode(errors="backslashreplace")
 
 
 def _bits(run: Run) -> list[bytes]:

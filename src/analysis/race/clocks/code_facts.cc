@@ -5,6 +5,7 @@
 #include "analysis/lanes/thread_constants.h"
 #include "analysis/race/clocks/causality.h"
 #include "machine/machine.h"
+#include "schedule/poll_test.h"
 
 namespace sim::race {
 
@@ -43,19 +44,16 @@ bool CodeFacts::UsesResult(const Inst& inst) const {
 }
 
 bool CodeFacts::AwaitsOneValue(const Inst& load) const {
-  const auto test = kernel.exit_tests.find(&load);
-  return test != kernel.exit_tests.end() && test->second.outcomes == kEqual;
+  const Await* await = FindAwait(kernel, load);
+  return await && await->one_value;
 }
 
 bool CodeFacts::Polls(const Inst& inst) const {
-  return kernel.exit_tests.contains(&inst) || (inst.traits.polls && in_polling_loop_[Pc(inst)]);
+  return FindAwait(kernel, inst) || (inst.traits.polls && in_polling_loop_[Pc(inst)]);
 }
 
-bool FindsAwaitedValue(const Agent& agent, const uint8_t* value, uint64_t size) {
-  const ExitTest& test = agent.warp.cta.launch.kernel->exit_tests.at(&agent.inst);
-  uint64_t bits = 0;
-  std::memcpy(&bits, value, std::min<uint64_t>(size, sizeof bits));
-  return bits == agent.warp.Get(test.awaited, agent.lane);
+bool FindsAwaitedValue(const Agent& agent, const uint8_t* value) {
+  return PollTest::Next(nullptr, agent.warp, agent.lane, agent.inst)->Passes(agent.warp, value);
 }
 
 }  // namespace sim::race

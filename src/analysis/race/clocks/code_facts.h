@@ -44,6 +44,6 @@ class CodeFacts {
 };
 
 // For a load that awaits one value: whether `value` is that one.
-bool FindsAwaitedValue(const Agent& agent, const uint8_t* value, uint64_t size);
+bool FindsAwaitedValue(const Agent& agent, const uint8_t* value);
 
 }  // namespace sim::race

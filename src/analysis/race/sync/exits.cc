@@ -27,6 +27,8 @@ void CheckExit(World& world, CtaState& cta) {
     if (!world.AnyWarpMayFollow(cta, store.epoch) && world.Fresh(kStoreInFlight, *store.inst))
       world.Report(kStoreInFlight, store, {});
   }
+  world.PruneMulticastParts(cta);
+  for (const Event& part : cta.multicast_parts) ReportAccess(world, kExitedCta, part, cta);
   world.PruneRemoteAccesses(cta);
   const auto& ctas = cta.cta.cluster.ctas;
   const uint32_t peer_rank = cta.cta.rank ^ 1;

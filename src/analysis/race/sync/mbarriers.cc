@@ -214,6 +214,7 @@ void MBarriers::SignalFromWork(const MBarrierEvent& event, const Source& source,
     // A multicast writes and signals its receivers in the same order.
     lanes = op.unsignalled ? Bit(FirstLane(op.unsignalled)) : kAllLanes;
     op.unsignalled &= ~lanes;
+    if (event.agent.op->multicasts) world_.AddMulticastPart(source, FirstLane(lanes));
   }
   ReleaseSequence& sequence = state.open.sequence.Mutable();
   Past& released = sequence.released.At(world_.Of(*event.ref.cta).block, Scope::kCta);
@@ -235,8 +236,7 @@ void MBarriers::SignalFromWork(const MBarrierEvent& event, const Source& source,
   released.clocks[kCausality].Raise(op.epoch, lanes);
   sequence.execution.Join(op.execution);
   sequence.execution.executed.Raise({source.warp.actor(), op.epoch.time});
-  sequence.execution.executed.Raise(op.epoch,
-                                    op.strand == Strand::kIndependent ? kAllLanes : lanes);
+  sequence.execution.executed.Raise(op.epoch, lanes);
   world_.edges.Add(std::move(end));
 }
 

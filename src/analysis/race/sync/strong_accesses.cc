@@ -52,7 +52,8 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
       return true;
     last = {open.record, 0, elements[0]->id, world_.sweeps};
   }
-  const uint32_t depth = world_.weak_memory ? ChooseDepth(open, event, elements, repeated) : 0;
+  const uint32_t observed = world_.weak_memory ? ChooseDepth(open, event, elements, repeated) : 0;
+  const uint32_t depth = record.updates() ? 0 : observed;
   if (std::exchange(place_, event.ref.storage()) != event.ref.storage()) ++places_;
   if (!record.writes())
     (*warp_->last_polls)[event.agent.lane].version = elements[0]->version - depth;
@@ -60,7 +61,7 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
   if (!record.writes() || record.updates()) {
     for (Location* location : elements) {
       if (!world_.unpolled_resets.empty()) CheckPoll(world_, *location, record);
-      const ReleaseSequence* sequence = Observe(open, event, *location, depth);
+      const ReleaseSequence* sequence = Observe(open, event, *location, observed);
       if (!Acquires(record.order.sem)) continue;
       if (elements.size() == 1) conflicts.acquired = sequence;
       // An acquire that observes nothing itself still ends the patterns of earlier reads.
@@ -86,8 +87,8 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
     }
     SummarizeAndCompact(open, event.agent.lane, location);
   }
-  if (depth && open.awaits_one_value && FindsAwaitedValue(event.agent, bytes_.data(), event.size) &&
-      !FindsAwaitedValue(event.agent, event.ref.storage(), event.size)) {
+  if (depth && open.awaits_one_value && FindsAwaitedValue(event.agent, bytes_.data()) &&
+      !FindsAwaitedValue(event.agent, event.ref.storage())) {
     CheckStaleWait(world_, *WriteAt(*elements[0], depth - 1), open.now, event.agent, event.ref);
   }
   if (record.writes()) {
@@ -104,28 +105,22 @@ uint32_t StrongAccesses::ChooseDepth(const OpenAccess& open, const AccessEvent& 
   Machine& machine = world_.machine;
   const Location& first = *elements[0];
   if (first.old_values.empty() || open.now.op || machine.probe) return depth_ = 0;
-  // An atomic reads the newest value, even a compare-and-swap that fails. A search is still told of
-  // the older ones, so that it knows what it has left out.
+  // An atomic reads the newest value, even a compare-and-swap that fails.
   const bool is_atomic = record.updates() || record.Is(Role::kAtomic);
-  if ((repeated || is_atomic) && !machine.strategy->exhaustive()) return depth_ = 0;
+  const bool exhaustive = machine.strategy->exhaustive();
+  if ((repeated || is_atomic) && !exhaustive) return depth_ = 0;
   // Lanes that read one place together get one value.
   const bool together = !record.writes() && !is_atomic && place_ == event.ref.storage();
   if (together && (!depth_ || alike_ & Bit(event.agent.lane))) return depth_;
-  // A vector is read and written whole, as kernels that pack a flag with their data assume.
-  uint32_t most = UINT32_MAX;
-  Mask alike = open.now.groups[0].lanes;
-  for (const Location* location : elements) {
-    most =
-        std::min(most, UnknownWrites(world_.records, *location, open.now, event.agent.lane, alike,
-                                     machine.strategy->exhaustive() ? SIZE_MAX : kRecentReads));
-    for (uint32_t i = 0; i < most; ++i) {
-      if (WriteAt(*location, i)->record != WriteAt(first, i)->record) most = i;
-    }
-  }
-  alike_ = alike;
+  const LaneHistory history(world_.records, elements, open.now, event.agent.lane,
+                            event.ref.storage());
+  const uint32_t chosen =
+      exhaustive && !together ? machine.strategy->ChooseWrite(event.ref, event.size, history) : 0;
+  if (is_atomic) return record.updates() ? std::min<size_t>(chosen, first.old_values.size()) : 0;
+  alike_ = open.now.groups[0].lanes;
+  const uint32_t most = history.Unknown(alike_, exhaustive ? SIZE_MAX : kRecentReads);
   if (!most) return depth_ = 0;
-  if (record.writes() &&
-      !is_atomic) {  // Nothing comes between an atomic and the write that it read (8.10.3).
+  if (record.writes()) {  // Nothing comes between an atomic and the write that it read (8.10.3).
     std::vector<uint32_t> depths{0};
     for (uint32_t i = 0; i < most; ++i) {
       const Record& write = world_.records[WriteAt(first, i)->record];
@@ -135,17 +130,7 @@ uint32_t StrongAccesses::ChooseDepth(const OpenAccess& open, const AccessEvent& 
     return depths.size() > 1 ? depths[machine.Choose(Choice::kStorePosition, depths.size())] : 0;
   }
   if (together) return depth_ = std::min(depth_, most);
-  std::vector<std::array<uint8_t, sizeof bytes_>> older(most);
-  std::vector<const uint8_t*> values{event.ref.storage()};
-  for (uint32_t i = 0; i < most; ++i) {
-    for (size_t e = 0; e < elements.size(); ++e) {
-      std::copy_n(elements[e]->old_values.rbegin()[i].bytes.begin(), first.size,
-                  &older[i][e * first.size]);
-    }
-    values.push_back(older[i].data());
-  }
-  const uint32_t depth = machine.strategy->ChooseWrite(event.ref, event.size, values);
-  return depth_ = is_atomic ? 0 : depth;
+  return depth_ = exhaustive ? chosen : machine.Choose(Choice::kWriteSeen, most + 1);
 }
 
 const ReleaseSequence* StrongAccesses::Observe(const OpenAccess& open, const AccessEvent& event,
@@ -201,7 +186,7 @@ void StrongAccesses::AddRead(const OpenAccess& open, const AccessEvent& event, L
     reads.push_back(read);
   }
   if (depth || (!location.awaited.empty() && location.awaited.back().record == read.record)) return;
-  if (open.awaits_one_value && FindsAwaitedValue(event.agent, event.ref.storage(), event.size))
+  if (open.awaits_one_value && FindsAwaitedValue(event.agent, event.ref.storage()))
     location.awaited.push_back(read);
 }
 

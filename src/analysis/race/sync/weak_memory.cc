@@ -4,6 +4,7 @@
 
 #include "analysis/race/report/explain.h"
 #include "analysis/race/sync/sequences.h"
+#include "program/polling/loops.h"
 
 namespace sim::race {
 namespace {
@@ -13,14 +14,14 @@ constexpr size_t kMostDescribed = 32;
 }  // namespace
 
 uint32_t UnknownWrites(Records& records, const Location& location, const Current& now, int lane,
-                       Mask& alike, size_t reads_left) {
+                       Mask& alike, size_t reads_left, History::HiddenBy rule) {
   auto visible = [&](const StrongAccess& access) {
-    const LaneOrder order = Visible(records[access.record], now);
+    const LaneOrder order = Visible(records[access.record], now, rule == History::kAnything);
     const Mask only_to_itself = access.lanes & order.all ? 0 : access.lanes & order.same;
     alike &= only_to_itself & Bit(lane) ? only_to_itself : ~only_to_itself;
     return access.lanes & order.Before(lane);
   };
-  uint32_t depth = 0;
+  uint32_t depth = rule == History::kReadsAlone ? location.old_values.size() : 0;
   for (; depth < location.old_values.size(); ++depth) {
     const StrongAccess& write = location.writes.rbegin()[depth];
     if (visible(write) || !ScopesMeet(records[write.record], now.record)) break;
@@ -32,6 +33,40 @@ uint32_t UnknownWrites(Records& records, const Location& location, const Current
       depth = location.version - read.version;
   }
   return depth;
+}
+
+uint32_t LaneHistory::Unknown(Mask& alike, size_t reads_left, HiddenBy rule) const {
+  uint32_t most = UINT32_MAX;
+  for (const Location* location : elements_) {
+    most = std::min(most, UnknownWrites(records_, *location, now_, lane_, alike, reads_left, rule));
+    for (uint32_t i = 0; location != elements_[0] && i < most; ++i) {
+      if (location->writes.rbegin()[i].record != elements_[0]->writes.rbegin()[i].record) most = i;
+    }
+  }
+  return most;
+}
+
+uint32_t LaneHistory::Readable(HiddenBy rule) const {
+  Mask alike = 0;
+  return 1 + Unknown(alike, SIZE_MAX, rule);
+}
+
+const uint8_t* LaneHistory::Value(uint32_t age) const {
+  if (!age) return newest_;
+  uint8_t* to = bytes_.data();
+  for (const Location* location : elements_) {
+    to = std::copy_n(location->old_values.rbegin()[age - 1].bytes.begin(), location->size, to);
+  }
+  return bytes_.data();
+}
+
+bool LaneHistory::Precedes(uint32_t age) const {
+  const Location& location = *elements_[0];
+  if (age >= location.old_values.size()) return true;
+  const StrongAccess& write = location.writes.rbegin()[age];
+  const Record& record = records_[write.record];
+  return write.lanes & Visible(record, now_, false).Before(lane_) ||
+         !ScopesMeet(record, now_.record);
 }
 
 void InsertStore(Records& records, Location& location, uint32_t depth, Entry entry,
@@ -61,9 +96,7 @@ void StaleReads::Add(World& world, const Current& now, int lane, const Ref& ref,
   if (known_.size() == kMostDescribed || !known_.emplace(later.inst, write.inst).second) return;
   // A poll that misses a write tries again. An access that signals have led to is the likeliest.
   const bool signalled = now.execution().executed.Has(write.epoch);
-  const int rank = signalled                                                         ? 0
-                   : later.block->grid->facts.kernel.exit_tests.contains(later.inst) ? 2
-                                                                                     : 1;
+  const int rank = signalled ? 0 : FindAwait(later.block->grid->facts.kernel, *later.inst) ? 2 : 1;
   Finding read{"data-race/no-fence"};
   if (signalled) {
     auto [rule, fields] = ExplainChain(world, write, missed.lanes, now, lane);

@@ -1,4 +1,4 @@
-#include "schedule/policy.h"
+#include "schedule/time_sharing.h"
 
 #include <algorithm>
 
@@ -10,7 +10,7 @@ constexpr uint32_t kLongestTurn = 1024;
 
 }  // namespace
 
-Progress Policy::RunWarp(Warp& warp) {
+Progress TimeSharing::RunWarp(Warp& warp) {
   const bool was_parked = warp.parked();
   if (was_parked && warp.PolledValueChanged()) warp.Unpark();
   if (!warp.ready()) return kIdle;
@@ -20,7 +20,7 @@ Progress Policy::RunWarp(Warp& warp) {
   if (!turn) turn = 1 + std::min<uint64_t>(warp.steps_since_wait() / 2, 255);
   warp.Run(turn + (was_parked ? kPollSteps : 0));
   warp.cta.cluster.async.Advance(machine_.steps - before);
-  // A poll of a value that has changed, but not enough, is nothing to keep the others stalled for.
+  // A poll that failed again is no progress, so it does not keep other warps stalled.
   return was_parked && warp.parked() && !warp.ready() ? kPolled : kRan;
 }
 

@@ -1,4 +1,5 @@
-// Begins and ends launches, and places their clusters on SMs. It says what may happen, not when.
+// The GPU's work distributor: it begins and ends launches, and places their clusters on SMs. It
+// says what may happen, not when.
 #pragma once
 
 #include <unordered_map>
@@ -7,9 +8,9 @@
 
 namespace sim {
 
-class Dispatcher {
+class WorkDistributor {
  public:
-  explicit Dispatcher(Machine& machine) : machine_(machine), gpus_(machine.config.devices) {}
+  explicit WorkDistributor(Machine& machine) : machine_(machine), gpus_(machine.config.devices) {}
 
   // Takes in the launches that were queued since the last call.
   void Refresh();
@@ -37,8 +38,8 @@ class Dispatcher {
   uint64_t retired() const { return retired_; }
   // Whether only an instruction can bring about any of the above.
   bool Settled();
-  // Whether all the CTAs of `launches`, which are on one GPU, fit on it in any order of starting.
-  bool FitTogether(std::span<const Launch* const> launches) const;
+  // How many CTAs of `launch` would fit on its GPU, if that were empty.
+  uint64_t Capacity(const Launch& launch) const;
 
  private:
   struct Resources {

@@ -1,4 +1,4 @@
-#include "schedule/dispatcher.h"
+#include "schedule/distributor.h"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@
 
 namespace sim {
 
-void Dispatcher::Resources::Add(const Resources& other, int times) {
+void WorkDistributor::Resources::Add(const Resources& other, int times) {
   ctas += other.ctas * times;
   threads += other.threads * times;
   shared += other.shared * times;
@@ -14,14 +14,15 @@ void Dispatcher::Resources::Add(const Resources& other, int times) {
 }
 
 // Registers count only if the kernel names their number.
-Dispatcher::Resources Dispatcher::NeedsOf(const Launch& launch) {
+WorkDistributor::Resources WorkDistributor::NeedsOf(const Launch& launch) {
   const uint32_t threads = AlignUp(launch.block.Count(), kWarpSize);
   const uint32_t registers = std::max(launch.kernel->attributes().max_registers, 1u) * threads;
   return {1, threads, std::max(launch.occupied_shared(), 1u),
           std::min(registers, launch.gpu.registers_per_sm)};
 }
 
-uint32_t Dispatcher::Room(const GpuModel& model, const Resources& used, const Resources& needs) {
+uint32_t WorkDistributor::Room(const GpuModel& model, const Resources& used,
+                               const Resources& needs) {
   auto times = [](uint32_t all, uint32_t taken, uint32_t each) {
     return (all - std::min(all, taken)) / each;
   };
@@ -31,7 +32,7 @@ uint32_t Dispatcher::Room(const GpuModel& model, const Resources& used, const Re
                    times(model.registers_per_sm, used.registers, needs.registers)});
 }
 
-bool Dispatcher::HasRoom(const Launch& launch, uint64_t ctas) const {
+bool WorkDistributor::HasRoom(const Launch& launch, uint64_t ctas) const {
   if (launch.work) return true;
   const Gpu& gpu = gpus_[launch.device];
   if (const uint32_t limit = machine_.config.resident_ctas) return gpu.ctas + ctas <= limit;
@@ -43,17 +44,14 @@ bool Dispatcher::HasRoom(const Launch& launch, uint64_t ctas) const {
   return room >= ctas;
 }
 
-bool Dispatcher::FitTogether(std::span<const Launch* const> launches) const {
-  uint64_t ctas = 0, room = UINT64_MAX;
-  for (const Launch* launch : launches) {
-    ctas += launch->grid.Count();
-    room = std::min(room, uint64_t{launch->gpu.sm_count} * Room(launch->gpu, {}, NeedsOf(*launch)));
-  }
-  return ctas <= (machine_.config.resident_ctas ? machine_.config.resident_ctas : room);
+uint64_t WorkDistributor::Capacity(const Launch& launch) const {
+  if (launch.work) return UINT64_MAX;
+  if (const uint32_t limit = machine_.config.resident_ctas) return limit;
+  return uint64_t{launch.gpu.sm_count} * Room(launch.gpu, {}, NeedsOf(launch));
 }
 
 // Like hardware, it spreads CTAs: each goes to the SM with the fewest, among those with room.
-uint32_t Dispatcher::Place(const Launch& launch) {
+uint32_t WorkDistributor::Place(const Launch& launch) {
   Gpu& gpu = gpus_[launch.device];
   const Resources needs = NeedsOf(launch);
   uint32_t best = 0, fewest = UINT32_MAX;
@@ -70,12 +68,12 @@ uint32_t Dispatcher::Place(const Launch& launch) {
   return best;
 }
 
-void Dispatcher::Vacate(const Launch& launch, uint32_t sm) {
+void WorkDistributor::Vacate(const Launch& launch, uint32_t sm) {
   gpus_[launch.device].sms[sm].Add(NeedsOf(launch), -1);
   --gpus_[launch.device].ctas;
 }
 
-void Dispatcher::Refresh() {
+void WorkDistributor::Refresh() {
   auto it = machine_.launches.end();
   while (it != machine_.launches.begin() && Ended((*std::prev(it))->id)) --it;
   for (; it != machine_.launches.end(); ++it) {
@@ -93,13 +91,13 @@ void Dispatcher::Refresh() {
   }
 }
 
-bool Dispatcher::MayBegin(const Launch& launch) const {
+bool WorkDistributor::MayBegin(const Launch& launch) const {
   if (Ended(launch.primary)) return true;
   const Launch& primary = **queued_.at(launch.primary).position;
   return primary.unstarted.empty() && !primary.unreleased;
 }
 
-std::vector<Launch*> Dispatcher::BeginReady() {
+std::vector<Launch*> WorkDistributor::BeginReady() {
   std::vector<Launch*> begun;
   std::erase_if(unblocked_, [&](Launch* launch) {
     if (MayBegin(*launch)) begun.push_back(launch);
@@ -115,13 +113,13 @@ std::vector<Launch*> Dispatcher::BeginReady() {
 }
 
 // A cooperative launch takes the room for all of its CTAs when the first starts.
-bool Dispatcher::MayStart(const Launch& launch) {
+bool WorkDistributor::MayStart(const Launch& launch) {
   if (launch.unstarted.empty()) return false;
   if (!launch.cooperative) return HasRoom(launch, launch.cluster.Count());
   return !queued_.at(launch.id).reserved.empty() || HasRoom(launch, launch.grid.Count());
 }
 
-Cluster& Dispatcher::Start(Launch& launch, uint32_t index) {
+Cluster& WorkDistributor::Start(Launch& launch, uint32_t index) {
   machine_.CheckMemoryLimit(resident_bytes_ += launch.cluster_bytes(), "the resident blocks");
   std::vector<uint32_t>& sms = queued_.at(launch.id).reserved;
   if (sms.empty()) {
@@ -140,7 +138,7 @@ Cluster& Dispatcher::Start(Launch& launch, uint32_t index) {
   return cluster;
 }
 
-void Dispatcher::Retire(Cluster& cluster) {
+void WorkDistributor::Retire(Cluster& cluster) {
   Launch& launch = cluster.launch;
   for (auto& cta : cluster.ctas) {
     machine_.observers.Notify(&Observer::OnCtaRetire, *cta);
@@ -153,7 +151,7 @@ void Dispatcher::Retire(Cluster& cluster) {
   machine_.clusters.erase(positions_.extract(&cluster).mapped());
 }
 
-void Dispatcher::End(Launch& launch) {
+void WorkDistributor::End(Launch& launch) {
   machine_.observers.Notify(&Observer::OnLaunchEnd, launch);
   const Queued queued = std::move(queued_.extract(launch.id).mapped());
   for (uint32_t sm : queued.reserved) Vacate(launch, sm);  // Those of cancelled clusters.
@@ -172,7 +170,7 @@ void Dispatcher::End(Launch& launch) {
   machine_.launches.erase(queued.position);
 }
 
-void Dispatcher::Clear() {
+void WorkDistributor::Clear() {
   machine_.clusters.clear();
   machine_.launches.clear();
   gpus_.assign(gpus_.size(), {});
@@ -183,7 +181,7 @@ void Dispatcher::Clear() {
   resident_bytes_ = resident_warps_ = 0;
 }
 
-bool Dispatcher::Settled() {
+bool WorkDistributor::Settled() {
   return std::ranges::none_of(unblocked_, [&](Launch* launch) { return MayBegin(*launch); }) &&
          std::ranges::none_of(running_, [&](Launch* l) { return MayStart(*l) || MayEnd(*l); }) &&
          std::ranges::all_of(machine_.clusters, [](const Cluster& cluster) {
