@@ -79,6 +79,7 @@ class Member:
         )
         self.sink.tester = settings.tester
         self.sink.on_busy = self._outlast_termination
+        self._inherited_names = frozenset(settings.variables({}))
         self._inherits_queue = False
         self._imported: set[str] = set()
         self._waiting: list[str] = []
@@ -215,10 +216,10 @@ class Member:
     def _change_environment(self, change: Any, _module: object, args: Any, _kwargs: Any) -> None:
         """Whatever the program does to ``os.environ``, its children inherit the run."""
         name, *value = map(os.fsdecode, args)
-        if (kept := self.settings.variables({name: "".join(value)}).get(name)) is None:
-            change(*args)
+        if name in self._inherited_names:
+            _putenv(name, self.settings.variables({name: "".join(value)})[name])
         else:
-            _putenv(name, kept)
+            change(*args)
 
     def _start_child(self, start: Any, _process: object, args: Any, kwargs: Any) -> None:
         """A child joins the run even with an environment of its own, and the leader awaits it."""

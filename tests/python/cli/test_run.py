@@ -91,7 +91,7 @@ def test_a_race_is_printed_once_the_program_ends_and_the_status_is_1(tmp_path):
     assert result.stderr.endswith("tirx-sync: 3 launches on a simulated sm_90a, 1 error\n")
 
 
-def test_max_configs_keeps_some_that_fit_and_max_steps_stops_a_kernel(tmp_path):
+def test_the_limits_on_configurations_memory_and_steps(tmp_path):
     (tmp_path / "program.py").write_text(
         f"""{KERNELS}
 @triton.autotune([triton.Config({{"N": n}}) for n in range(9)], key=[])
@@ -106,12 +106,13 @@ def endless(out):
         pass
 
 count[(1,)](out := zeros())
-print(out.count_nonzero().item())
+print(out.count_nonzero().item(), torch.cuda.mem_get_info()[1])
 endless[(1,)](zeros())
 """
     )
-    result = tirx_sync_run("--max-configs=2", "--max-steps=5000", "program.py", cwd=tmp_path)
-    assert result.stdout == "2\n" and "[step-limit]" in result.stderr, result.stderr
+    limits = "--max-configs=2", "--max-steps=5000", "--max-memory=1.5GiB"
+    result = tirx_sync_run(*limits, "program.py", cwd=tmp_path)
+    assert result.stdout == f"2 {3 << 29}\n" and "[step-limit]" in result.stderr, result.stderr
     (left_out,) = re.findall(r"count: (\d) of 9 configurations are left out", result.stderr)
     assert re.search(rf"1 error, {left_out} configurations? left out$", result.stderr)
 

@@ -76,3 +76,14 @@ def test_a_deadlock_names_the_ranks(name, texts):
     (finding,) = errors(3, name)
     assert finding.rule == "deadlock" and finding.location.file == rank_programs.__file__
     assert all(text in finding.message for text in texts), finding
+
+
+def test_a_group_of_one_needs_no_launcher():
+    dist = torch.distributed
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        dist.all_gather_into_tensor(out := torch.empty(8, device="cuda"), rank_programs.part(1))
+        dist.barrier()
+        assert torch.equal(out, rank_programs.part(1))
+    finally:
+        dist.destroy_process_group()

@@ -20,6 +20,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
 # These cannot be loaded twice, even if they are installed from a checkout.
 _LOADED_ONCE = frozenset(("cutlass", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi"))
+# The dictionary behind os.environ, which would decode every variable at every turn.
+_environment: dict[bytes, bytes] = vars(os.environ)["_data"]
 
 
 class Variable(NamedTuple):
@@ -35,7 +37,7 @@ def attribute(owner: object, name: str, fresh: Callable[[Any], Any] = lambda v: 
 
 
 def of_python() -> Iterator[Variable]:
-    yield Variable(os.environ.copy, _set_environment)
+    yield Variable(_environment.copy, _set_environment)
     yield Variable(os.getcwd, os.chdir)
     yield Variable(_Modules().take, sys.modules.update, lambda _modules: {})
     # A rank may wait in the middle of an import, while another imports the same module.
@@ -53,10 +55,10 @@ def of_python() -> Iterator[Variable]:
     )
 
 
-def _set_environment(wanted: dict[str, str]) -> None:
-    for name in os.environ.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update(wanted.items() - os.environ.items())
+def _set_environment(wanted: dict[bytes, bytes]) -> None:
+    for name in _environment.keys() - wanted.keys():
+        del os.environb[name]
+    os.environb.update(wanted.items() - _environment.items())
 
 
 def _descriptor(number: int) -> Variable:

@@ -71,7 +71,7 @@ class Group(dist.ProcessGroup):
         super().__init__(rank, size)
         if Job.running is None and size > 1:
             raise state.refusal(
-                "NCCL between separate processes (--nproc-per-node starts ranks that have it)"
+                "NCCL between separate processes (use --nproc-per-node, or --gpus with spawn)"
             )
         self.job = Job.running or Job(state.runtime, 1)
         self._owner = self.job.rank
