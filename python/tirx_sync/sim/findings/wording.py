@@ -48,8 +48,8 @@ class Fact:
     fields: dict[str, int | str]
     location: Location | None
     idiom: _Idiom | None
-    kernel: str
     language: Language
+    kernel: str = ""
 
     @classmethod
     def unpack(cls, packed: Sequence[Any], languages: Mapping[str, Language]) -> Fact:
@@ -61,8 +61,8 @@ class Fact:
             dict(zip(map(str, values[::2]), values[1::2], strict=True)),
             Location(os.fsdecode(bytes(file)), line) if file else None,
             _Idiom(bool(idiom[0]), idiom[1], str(idiom[2])) if idiom else None,
-            str(kernel),
             languages.get(str(kernel), "ptx"),
+            str(kernel),
         )
 
     @property
