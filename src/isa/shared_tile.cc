@@ -8,6 +8,19 @@ namespace {
 // A descriptor's address arithmetic wraps at 256 KiB.
 constexpr uint32_t kDescriptorMask = 0x3FFFF;
 
+// The tile whose chunk `j` of row `i` lies at `row_start(i) + column(j)`, before the swizzle.
+template <class Column, class RowStart>
+SharedTile MakeTile(uint32_t rows, uint32_t chunks, Swizzle swizzle, Column column, RowStart row_start) {
+  SharedTile tile{std::vector<uint32_t>(rows * chunks)};
+  uint32_t* const addresses = tile.chunks.data();
+  for (uint32_t j = 0; j < chunks; ++j) {
+    const uint32_t start = column(j);
+    for (uint32_t i = 0; i < rows; ++i) addresses[i * chunks + j] = start + row_start(i);
+  }
+  for (uint32_t& address : tile.chunks) address = swizzle(address) & kDescriptorMask;
+  return tile;
+}
+
 }  // namespace
 
 void Swizzle::CheckStart(const Agent& agent, uint32_t address) const {
@@ -54,34 +67,28 @@ SharedTile MatrixDescriptor::KMajor(const Agent& agent, uint32_t first_row, uint
          Str("a K-major operand with rows of ", chunks * kChunk, " bytes under the ", swizzle_.span,
              "-byte swizzle is not modelled"));
   }
-  SharedTile tile{std::vector<uint32_t>(rows * chunks)};
-  for (uint32_t j = 0; j < chunks; ++j) {
-    uint32_t column = start_ + j * kChunk % swizzle_.span + j * kChunk / swizzle_.span * leading_;
-    if (absolute_leading_ && column / 128 != start_ / 128) column = leading_ + column % 128;
-    for (uint32_t i = 0, row = first_row; i < rows; ++i, ++row) {
-      uint32_t address = column + row % 8 * swizzle_.span + row / 8 * stride_;
-      tile.chunks[i * chunks + j] = swizzle_(address) & kDescriptorMask;
-    }
-  }
-  return tile;
+  const uint32_t span = swizzle_.span, stride = stride_;
+  const auto column = [&](uint32_t j) {
+    const uint32_t address = start_ + j * kChunk % span + j * kChunk / span * leading_;
+    return absolute_leading_ && address / 128 != start_ / 128 ? leading_ + address % 128 : address;
+  };
+  return MakeTile(rows, chunks, swizzle_, column, [=](uint32_t i) {
+    return (first_row + i) % 8 * span + (first_row + i) / 8 * stride;
+  });
 }
 
 SharedTile MatrixDescriptor::MNMajor(uint32_t rows, uint32_t chunks, uint32_t first_chunk) const {
   // Without a swizzle the two offsets trade places.
   uint32_t across = swizzle_.active() ? leading_ : stride_;
   uint32_t down = swizzle_.active() ? stride_ : leading_;
-  uint32_t height = has_wide_atoms() ? 4 : 8, span = swizzle_.span;
-  SharedTile tile{std::vector<uint32_t>(rows * chunks)};
-  for (uint32_t j = 0; j < chunks; ++j) {
-    uint32_t offset = (first_chunk + j) * kChunk;
-    uint32_t column = start_ + offset % span + offset / span * across;
-    for (uint32_t row = 0; row < rows; ++row) {
-      uint32_t address =
-          column + (row & (height - 1)) * span + (row >> std::countr_zero(height)) * down;
-      tile.chunks[row * chunks + j] = swizzle_(address) & kDescriptorMask;
-    }
-  }
-  return tile;
+  const uint32_t height_bits = has_wide_atoms() ? 2 : 3, span = swizzle_.span;
+  const auto column = [&](uint32_t j) {
+    const uint32_t offset = (first_chunk + j) * kChunk;
+    return start_ + offset % span + offset / span * across;
+  };
+  return MakeTile(rows, chunks, swizzle_, column, [=](uint32_t row) {
+    return (row & ((1u << height_bits) - 1)) * span + (row >> height_bits) * down;
+  });
 }
 
 void SpreadChunk(uint8_t* chunk, unsigned bits) {

@@ -21,7 +21,7 @@ struct Swizzle {
   SwizzleMode mode() const { return {uint8_t(span), uint8_t(atom)}; }
   uint32_t period() const { return 128 * (span / atom); }
   uint32_t operator()(uint32_t address) const {
-    return address ^ (((address >> 7) - first_line) * atom & (span - 1));
+    return address ^ (((address >> 7) - first_line) << std::countr_zero(atom) & (span - 1));
   }
   // Warns if a tile at `address` does not begin on the pattern's first line.
   void CheckStart(const Agent& agent, uint32_t address) const;

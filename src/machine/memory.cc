@@ -127,17 +127,19 @@ SIM_RARE void OwnerExited(const Agent& agent, const Ref& ref) {
 // Checks and announces an access to chunks. Returns where offset zero of `cta` would be.
 uint8_t* AccessChunks(const Agent& agent, const Cta& cta, std::span<const uint32_t> offsets,
                       AccessKind kind, Order order) {
-  const auto [low, high] = std::ranges::minmax(offsets);
+  int32_t low = INT32_MAX, high = 0;
+  for (const int32_t offset : offsets) low = std::min(low, offset), high = std::max(high, offset);
   const uint32_t size = high + kChunk - low;
   const Ref all = Resolve(agent, Space::kSharedCluster, MapShared(low, cta.rank), size, kChunk);
   if (cta.machine.observers.empty()) return detail::Access(agent, all, size, kind, order) - low;
   // Observers are told the exact bytes, in the longest runs that they form.
-  std::vector<uint8_t> used(size / kChunk);
-  for (uint32_t offset : offsets) used[(offset - low) / kChunk] = 1;
-  for (auto run = used.begin(); run != used.end();) {
-    const auto end = std::find(run, used.end(), 0);
-    detail::Access(agent, all + (run - used.begin()) * kChunk, (end - run) * kChunk, kind, order);
-    run = std::find(end, used.end(), 1);
+  std::string used(size / kChunk + 1, false);
+  char* const flags = used.data();
+  for (uint32_t offset : offsets) flags[(offset - low) / kChunk] = true;
+  for (size_t run = 0; run != used.npos;) {
+    const size_t end = used.find(char{false}, run);
+    detail::Access(agent, all + run * kChunk, (end - run) * kChunk, kind, order);
+    run = used.find(char{true}, end);
   }
   return all.storage() - low;
 }
@@ -254,7 +256,10 @@ uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, Acces
 void ReadChunks(const Agent& agent, const Cta& cta, std::span<const uint32_t> offsets, uint8_t* to,
                 Order order) {
   const uint8_t* shared = AccessChunks(agent, cta, offsets, AccessKind::kRead, order);
-  for (uint32_t offset : offsets) to = std::copy_n(shared + offset, kChunk, to);
+  for (uint32_t offset : offsets) {
+    std::memcpy(to, shared + offset, kChunk);
+    to += kChunk;
+  }
 }
 
 void WriteChunks(const Agent& agent, const Cta& cta, std::span<const uint32_t> offsets,

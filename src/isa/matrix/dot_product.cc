@@ -123,6 +123,7 @@ template <int kBytes, int kVectors, bool kToHalf>
     largest[v] = Shorts((exponent + (kTermBias - kFloatBias)) & (-magnitude >> 31));
   }
   const uint32_t* b_exponents = row.b_exponents + first;
+#pragma GCC unroll 2
   for (int i = 0; i < k; i += 2, b_exponents += n) {
     const Shorts pair = Shorts(Words{} + Load<uint32_t>(row.a_exponents + i));
 #pragma GCC unroll 4

@@ -134,6 +134,12 @@ void DecodeBfe(Decoder& d) {
       uint32_t shifted = a >> (position & 31) & -uint32_t{position < 32};
       return shifted & (((1u << (length & 31)) - 1) | -uint32_t{length >= 32});
     });
+  } else if (d.inst.type == kS32) {
+    d.inst.exec = Lanewise([](int32_t a, uint32_t position, uint32_t length) {
+      const uint32_t spare = (32 - std::min(length & 0xFF, 32u)) & 31;
+      const uint32_t field = a >> std::min(position & 0xFF, 31u);
+      return int32_t(field << spare) >> spare & -int32_t{(length & 0xFF) != 0};
+    });
   } else {
     d.inst.exec = EachLane([](const Inst& i, uint64_t a, uint64_t position, uint64_t length) {
       return ExtractField(i.type, a, position & 0xFF, length & 0xFF);

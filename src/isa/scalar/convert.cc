@@ -1,4 +1,6 @@
 // cvt between every pair of integer and float formats, and cvt.pack.
+#include <functional>
+
 #include "isa/scalar/float_elements.h"
 
 namespace sim {
@@ -50,9 +52,11 @@ Handler IntegerToInteger(Decoder& d, const Conversion& c) {
 }
 
 Handler IntegerToFloat(const Inst& inst, const Conversion& c, bool words) {
-  if (words && c.from == kS32 && c.to == kF32 && c.rounding == Rounding::kNearestEven &&
-      !(inst.mode & kSaturate)) {
-    return Lanewise([](int32_t a) { return static_cast<float>(a); });
+  if (words && c.to == kF32 && c.rounding == Rounding::kNearestEven && !(inst.mode & kSaturate)) {
+    if (c.from == kS32) return Lanewise([](int32_t a) { return static_cast<float>(a); });
+    if (c.from == kU32) return Lanewise([](uint32_t a) { return static_cast<float>(a); });
+    if (c.from == kS16) return Lanewise([](int16_t a) { return static_cast<float>(a); });
+    if (c.from == kU16) return Lanewise([](uint16_t a) { return static_cast<float>(a); });
   }
   return EachLane([](const Inst& i, uint64_t a) {
     Int128 value = IntegerValue(Of(i).from, a);
@@ -74,7 +78,25 @@ double ReadElement(const Inst& inst, uint64_t bits) {
                                          : std::nearbyint(value);
 }
 
-Handler FloatToInteger() {
+// `make(round)`, where `round` takes a float to a whole number as `c` says.
+template <class Make>
+Handler ForIntegralRounding(const Conversion& c, Make make) {
+  if (c.rounding == Rounding::kZero) return make([](float x) { return std::trunc(x); });
+  if (c.rounding == Rounding::kDown) return make([](float x) { return std::floor(x); });
+  if (c.rounding == Rounding::kUp) return make([](float x) { return std::ceil(x); });
+  return make([](float x) { return std::nearbyint(x); });
+}
+
+Handler FloatToInteger(const Conversion& c, bool words) {
+  if (words && c.from == kF32 && c.to == kS32) {
+    return ForIntegralRounding(c, []<class Round>(Round) {
+      return Lanewise([](Mode m, uint32_t a) {
+        const float whole = Round{}(F32::Read(m, a));
+        const int32_t inside = std::fabs(whole) < 0x1p31f ? whole : 0.0f;
+        return whole >= 0x1p31f ? INT32_MAX : whole <= -0x1p31f ? INT32_MIN : inside;
+      });
+    });
+  }
   return EachLane([](const Inst& i, uint64_t a) -> Int128 {
     const Conversion& c = Of(i);
     double value = ReadElement(i, a);
@@ -191,6 +213,16 @@ Handler FloatToFloat(Decoder& d, Conversion& c, bool words) {
   if (words && c.from == kF32 && c.to == kE4M3x2) return NarrowPair<3, -6, 7, 0x7E>();
   if (words && c.from == kF32 && c.to == kE5M2x2) return NarrowPair<2, -14, 7, 0x7B>();
   if (words && c.from == kF32 && c.to == kE2M1x2) return NarrowPair<1, 0, 3, 0x7>();
+  if (words && c.from == kF32 && c.to == kF32 && (c.integral || d.inst.mode)) {
+    const auto make = []<class Round>(Round) {
+      return Lanewise([](Mode m, uint32_t a) { return F32::Write(m, Round{}(F32::Read(m, a))); });
+    };
+    return c.integral ? ForIntegralRounding(c, make) : make(std::identity{});
+  }
+  if (words && c.rounding == Rounding::kNearestAway && !c.finite && d.inst.mode == 0) {
+    return Lanewise([](uint32_t a) { return (a + ((a & ~F32::kSign) < 0x7F800000 ? 0x1000 : 0)) & 0xFFFFE000; });
+  }
+  if (c.from == kF16 && c.to == kF32) d.inst.mode &= ~kFlush;  // No f16 is subnormal as an f32.
   Type other = Info(c.to == kF32 ? c.from : c.to).element;
   bool plain = words && d.inst.mode == 0 && c.rounding == Rounding::kNearestEven && !c.integral &&
                !c.finite && !c.stochastic && (c.to == kF32 || c.from == kF32);
@@ -270,7 +302,7 @@ void DecodeCvt(Decoder& d) {
   if (c.stochastic) d.Src(kB32);
   bool words = std::ranges::all_of(d.inst.ops, [](const Operand& op) { return op.bits <= 32; });
   if (IsFloat(c.from)) {
-    d.inst.exec = IsFloat(c.to) ? FloatToFloat(d, c, words) : FloatToInteger();
+    d.inst.exec = IsFloat(c.to) ? FloatToFloat(d, c, words) : FloatToInteger(c, words);
   } else {
     d.inst.exec = IsFloat(c.to) ? IntegerToFloat(d.inst, c, words) : IntegerToInteger(d, c);
   }

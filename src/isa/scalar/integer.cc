@@ -1,5 +1,6 @@
 // Integer arithmetic, with carry chains and dot products.
 #include <algorithm>
+#include <cmath>
 
 #include "isa/lanewise.h"
 #include "isa/scalar/arithmetic.h"
@@ -136,10 +137,28 @@ void Multiply(Decoder& d, Type type, bool adds) {
   }
 }
 
+// A quotient of words in doubles never rounds up to the next integer, and doubles vectorize.
+template <bool kRemainder, bool kSigned>
+Handler DivideWords() {
+  return Lanewise([](uint32_t a, uint32_t b) {
+    constexpr uint32_t kTop = 1u << 31;
+    const auto widen = [](uint32_t x) { return kSigned ? double(int32_t(x)) : int32_t(x ^ kTop) + 0x1p31; };
+    const uint32_t by_zero = -uint32_t{b == 0};
+    const double whole = std::trunc(widen(a) / widen(b | (by_zero & 1)));
+    // The sum has the quotient in its low bits, in two's complement.
+    const uint32_t quotient = std::bit_cast<uint64_t>(whole + 0x1.8p52);
+    return (kRemainder ? a - quotient * b : quotient) | by_zero;
+  });
+}
+
 // The ISA leaves division by zero to the machine. An H100 gives all ones.
 template <bool kRemainder>
 void Divide(Decoder& d, Type type) {
   TakeOperands(d, type, 2);
+  if (Bits(type) == 32) {
+    d.inst.exec = IsSigned(type) ? DivideWords<kRemainder, true>() : DivideWords<kRemainder, false>();
+    return;
+  }
   d.inst.exec = EachLane([](const Inst& i, uint64_t a, uint64_t b) -> uint64_t {
     if (b == 0) return ~uint64_t{0};
     if (!IsSigned(i.type)) return kRemainder ? a % b : a / b;

@@ -4,11 +4,24 @@
 #include <atomic>
 
 namespace sim::race {
+namespace {
+
+constexpr int kCostlyJoin = 4;  // In nodes merged.
+
+uint64_t FreshId() {
+  static std::atomic<uint64_t> ids;
+  return ++ids;
+}
+
+}  // namespace
 
 Clock::Node& Clock::Mutable(Counted<Node>& node, int level) {
   if (node && !node.unique()) node.Mutable().id = 0;
   Node& own = node.Mutable();
   own.contained_in = {};
+  own.version = 0;
+  own.joined = {};
+  own.is_joined = false;
   own.level = level;
   return own;
 }
@@ -72,7 +85,7 @@ void Clock::JoinTrees(const Clock& other) {
   Absorb(*node, other.root_, top);
 }
 
-bool Clock::Exceeds(const Node& a, const Node& b, int slot) {
+inline bool Clock::Exceeds(const Node& a, const Node& b, int slot) {
   if (a.floor[slot] > b.floor[slot]) return true;
   const Counted<LaneTimes>&mine = a.lanes_ahead[slot], &theirs = b.lanes_ahead[slot];
   if (!mine || mine == theirs || mine->latest <= b.floor[slot]) return false;
@@ -82,7 +95,7 @@ bool Clock::Exceeds(const Node& a, const Node& b, int slot) {
   return later;
 }
 
-bool Clock::Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level) {
+bool Clock::Exceeds(Counted<Node>& a, Counted<Node>& b, int level) {
   if (!a || a == b) return false;
   if (!b) return true;
   if (b->id && (a->contained_in[0] == b->id || a->contained_in[1] == b->id)) return false;
@@ -92,25 +105,37 @@ bool Clock::Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level) {
       return true;
     }
   }
-  static std::atomic<uint64_t> ids;
-  if (!b->id) b->id = ++ids;
+  if (a->child == b->child && a->floor == b->floor && a->lanes_ahead == b->lanes_ahead) {
+    a.owners() < b.owners() ? a = b : b = a;
+    return false;
+  }
+  if (!b->id) b->id = FreshId();
   a->contained_in = {b->id, a->contained_in[0]};
   return false;
 }
 
-// It takes `from` itself where it can, even if the two are equal, so that clocks which meet come to
-// share their trees, and later joins stop at the first pointer.
-void Clock::Absorb(Counted<Node>& into, const Counted<Node>& from, int level) {
-  if (!from || into == from) return;
+// It takes `from` itself where it can, so that clocks which meet come to share their trees, and later
+// joins stop at the first pointer.
+int Clock::Absorb(Counted<Node>& into, Counted<Node>& from, int level) {
+  if (!from || into == from) return 0;
+  if (into && from->joined && from->joined_with == into->version) {
+    into = from->joined;
+    return 1;
+  }
   if (!Exceeds(into, from, level)) {
     into = from;
-    return;
+    return 0;
   }
-  if (!Exceeds(from, into, level)) return;
+  if (!Exceeds(from, into, level)) return 0;
+  // Only a node that stays as it is, because others share it, can come to the same join again.
+  const bool may_recur = level > 0 && !into.unique() && !from->is_joined;
+  if (may_recur && !into->version) into->version = FreshId();
+  const uint64_t version = into->version;
   Node& node = Mutable(into, level);
+  int merged = 1;
   for (int i = 0; i < kFan; ++i) {
     if (level > 0) {
-      Absorb(node.child[i], from->child[i], level - 1);
+      merged += Absorb(node.child[i], from->child[i], level - 1);
     } else if (!Exceeds(node, *from, i)) {
       node.floor[i] = from->floor[i];
       node.lanes_ahead[i] = from->lanes_ahead[i];
@@ -123,6 +148,12 @@ void Clock::Absorb(Counted<Node>& into, const Counted<Node>& from, int level) {
       mine.latest = std::max(mine.latest, theirs.latest);
     }
   }
+  if (may_recur && merged >= kCostlyJoin) {
+    node.is_joined = true;
+    from->joined = into;
+    from->joined_with = version;
+  }
+  return merged;
 }
 
 Actor Actors::Take(Time& time) {

@@ -48,31 +48,38 @@ class Clock {
     std::array<Counted<Node>, kFan> child;
     std::array<Time, kFan> floor{};  // Holds for every lane.
     std::array<Counted<LaneTimes>, kFan> lanes_ahead;
-    // A node only ever gains events, so one that was found to contain this one still does. Without
-    // that memo, each arrival at a grid's barrier would compare the whole grid.
+    // Ids of nodes that contain this one. A node keeps its id only while it gains events, so they
+    // still do. Without this cache, each arrival at a grid's barrier would compare the whole grid.
     uint64_t id = 0;
     std::array<uint64_t, 2> contained_in{};
+    // The last costly join of this node, with the one whose `version` was `joined_with`. Without this
+    // cache, a barrier after an acquire of many counters would merge all of their past writers.
+    uint64_t version = 0, joined_with = 0;
+    Counted<Node> joined;
+    bool is_joined = false;  // Such a result caches no join itself, so that old nodes keep few alive.
     int level = 0;
   };
 
   static int Slot(Actor actor, int level) { return actor >> (level * kFanBits) & (kFan - 1); }
   // Whether `a` may hold an event that `b` lacks.
   static bool Exceeds(const Node& a, const Node& b, int slot);
-  static bool Exceeds(const Counted<Node>& a, const Counted<Node>& b, int level);
+  // Where it finds equal nodes, it makes them one.
+  static bool Exceeds(Counted<Node>& a, Counted<Node>& b, int level);
   static Node& Mutable(Counted<Node>& node, int level);
-  static void Absorb(Counted<Node>& into, const Counted<Node>& from, int level);
+  // Returns how many nodes it had to merge.
+  static int Absorb(Counted<Node>& into, Counted<Node>& from, int level);
   bool Spans(Actor actor) const { return uint64_t{actor} >> ((root_->level + 1) * kFanBits) == 0; }
   void Grow();
   void JoinTrees(const Clock& other);
 
-  Counted<Node> root_;
+  mutable Counted<Node> root_;  // A join may replace a node with an equal one.
 };
 
 // Actor 0 has no events of its own; see `ExecutionOrder`.
 constexpr Actor kFirstActor = 1;
 
 // Hands out actors, and takes back those that nothing names, so that clocks do not grow with the
-// grid. Time never runs backwards for a number, so old entries say nothing of its next holder.
+// grid. A number's next holder starts at a later time, so old entries do not cover its events.
 class Actors {
  public:
   Actors() : slots_(kFirstActor) {}

@@ -56,7 +56,8 @@ class Counted {
   explicit operator bool() const { return box_ != nullptr; }
   T& operator*() const { return box_->value; }
   T* operator->() const { return &box_->value; }
-  bool unique() const { return box_->owners == 1; }
+  uint32_t owners() const { return box_->owners; }
+  bool unique() const { return owners() == 1; }
   bool operator==(const Counted& other) const { return box_ == other.box_; }
 
   // Copy on write: a value that no other owner sees, made if there is none.

@@ -83,10 +83,14 @@ void WarpState::Learn(Mask lanes, const Past& past) {
 }
 
 void WarpState::Publish(Mask lanes, Epoch epoch, Past& into) const {
-  into.clocks[kCausality].Raise(epoch, lanes);
+  // Several groups are joined apart from `into`, so that the joins recur in any order of warps.
+  std::optional<Past> apart;
+  Past& all = groups.size() > 1 ? apart.emplace() : into;
+  all.clocks[kCausality].Raise(epoch, lanes);
   for (const LaneGroup& group : groups) {
-    if (group.lanes & lanes) group.past.Publish(group.lanes & lanes, into, epoch.time);
+    if (group.lanes & lanes) group.past.Publish(group.lanes & lanes, all, epoch.time);
   }
+  if (apart) into.Join(*apart);
 }
 
 void WarpState::Publish(Epoch epoch, ExecutionOrder& into) const {

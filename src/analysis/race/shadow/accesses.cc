@@ -28,6 +28,11 @@ uint64_t ShadowOffset(const Ref& ref) {
   return ref.address - (ref.allocation ? ref.allocation->address : 0);
 }
 
+// As in FastTrack, a read that repeats the last one in its epoch needs no check.
+bool Holds(const List& reads, Entry read) {
+  return reads.record == read.record && !(read.lanes & ~reads.lanes);
+}
+
 // Whether `later` can stand for `earlier`: in each lane, what races with the one races with the
 // other.
 bool Repeats(const Record& earlier, const Record& later) {
@@ -53,10 +58,10 @@ Mask Accesses::OnAccess(const AccessEvent& event) {
       open.now.op->unsignalled |= EntryLanes(record, event, {});
     if (HasLocation(open.now)) {
       AccessStrongly(open, event);
-    } else if (record.writes()) {
-      AccessLanes<true>(open, event, lanes);
+    } else if (event.spread && open.now.space == Space::kShared) {
+ record.writes() ? AccessShared<true>(open, event, lanes) : AccessShared<false>(open, event, lanes);
     } else {
-      AccessLanes<false>(open, event, lanes);
+      record.writes() ? AccessRuns<true>(open, event, lanes) : AccessRuns<false>(open, event, lanes);
     }
   }
   return kept;
@@ -199,9 +204,27 @@ void Accesses::AccessStrongly(Open& open, const AccessEvent& event) {
   world_.ShadowOf(event.ref).ForRange(ShadowOffset(event.ref), event.size, access);
 }
 
+// Whether the access surely races with nothing in `cell`, and finds it written if it reads.
 template <bool kWrites>
-[[gnu::always_inline]] inline void Accesses::AccessCells(Open& open, const AccessEvent& event,
-                                                         const Piece& piece, Appended& appended) {
+bool Accesses::IsQuiet(const Open& open, const Cell& cell, Mask own) {
+  if (cell.writes.empty() && open.now.record.kind != AccessKind::kWrite) return false;
+  return Follows(open, cell.writes, own) && (!kWrites || Follows(open, cell.reads, own));
+}
+
+void Accesses::AddRead(const Open& open, List& reads, Entry entry, int lane, Appended& appended) {
+  if (reads.empty()) {
+    reads = {entry};
+  } else if (reads == appended.before && entry.lanes == appended.lanes) {
+    world_.lists.Assign(reads, appended.after);
+  } else {
+    const List before = reads;
+    Append(reads, entry, &open.now, lane);
+    appended = {before, reads, entry.lanes};
+  }
+}
+
+template <bool kWrites>
+[[gnu::noinline, gnu::flatten]] void Accesses::AccessCells(Open& open, const AccessEvent& event, const Piece& piece, Appended& appended) {
   Page& page = piece.page;
   Lists& lists = world_.lists;
   const Record& record = open.now.record;
@@ -210,45 +233,67 @@ template <bool kWrites>
   const uint32_t begin = piece.offset, end = begin + piece.size;
   const auto changes = [&](uint32_t first, uint32_t last) {
     const uint32_t skip = first - begin;
-    return !piece.value ||
-           Differ(piece.value + skip, event.ref.storage() + piece.distance + skip, last - first);
+    return !piece.value || Differ(piece.value + skip, event.ref.storage() + piece.distance + skip, last - first);
   };
-  const bool written_strongly =
-      !page.locations.empty() && CheckLocations(open, event, Piece(piece));
-  page.UpdateCells(
-      lists, begin, end,
-      [&](Cell& cell, uint32_t first, uint32_t last) __attribute__((always_inline)) {
-        // As in FastTrack, a read that repeats the last one in its epoch needs no more.
-        if (!kWrites && cell.reads.record == entry.record && !(entry.lanes & ~cell.reads.lanes))
-          return;
-        const bool quiet = (cell.writes.empty() ? record.kind == AccessKind::kWrite
-                                                : Follows(open, cell.writes, own)) &&
-                           (!kWrites || Follows(open, cell.reads, own));
-        const bool same_value =
-            !quiet && CheckCell(open, event, Piece(piece), cell, first, last, written_strongly);
-        if (kWrites) {
-          if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, piece.lane);
-          lists.Overwrite(cell, entry, changes(first, last));
-          if (piece.value) return;
-          lists.Clear(cell.old_reads);
-          lists.Clear(cell.old_writes);
-        } else if (cell.reads.empty()) {
-          cell.reads = {entry};
-        } else if (cell.reads == appended.before && entry.lanes == appended.lanes) {
-          lists.Assign(cell.reads, appended.after);
-        } else {
-          const List before = cell.reads;
-          Append(cell.reads, entry, &open.now, piece.lane);
-          appended = {before, cell.reads, entry.lanes};
-        }
-      });
-  if (kWrites && !page.locations.empty())
-    strong_.Overwrite(page, begin, end, record, changes(begin, end));
+  const bool written_strongly = !page.locations.empty() && CheckLocations(open, event, piece);
+  page.UpdateCells(lists, begin, end, [&](Cell& cell, uint32_t first, uint32_t last) {
+    if (!kWrites && Holds(cell.reads, entry)) return;
+    const bool same_value = !IsQuiet<kWrites>(open, cell, own) &&
+                            CheckCell(open, event, piece, cell, first, last, written_strongly);
+    if (!kWrites) return AddRead(open, cell.reads, entry, piece.lane, appended);
+    if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, piece.lane);
+    lists.Overwrite(cell, entry, changes(first, last));
+    if (piece.value) return;
+    lists.Clear(cell.old_reads);
+    lists.Clear(cell.old_writes);
+  });
+  if (kWrites && !page.locations.empty()) strong_.Overwrite(page, begin, end, record, changes(begin, end));
+}
+
+// The commonest access: lanes in shared memory, each aligned to its size. Those that find whole cells
+// and no race are entered here, and the others go to `AccessCells`.
+template <bool kWrites>
+[[gnu::flatten]] void Accesses::AccessShared(Open& open, const AccessEvent& event, Mask lanes) {
+  Shadow& shadow = world_.ShadowOf(event.ref);
+  const int32_t* const offsets = event.spread->offsets;
+  const uint32_t start = event.ref.address, size = event.size, record = open.record;
+  const int bits = std::countr_zero(size);
+  const Mask repeated = kWrites ? 0 : event.spread->repeated & lanes;
+  const Mask collective = open.now.record.collective ? kAllLanes : 0;
+  const uint8_t *const memory = event.ref.storage(), *const values = event.value;
+  const int first = event.agent.lane;
+  Appended appended;
+  while (lanes) {
+    const int lane = FirstLane(lanes), count = 1 + std::countr_one(repeated >> lane >> 1);
+    const Mask together = ((Mask{2} << (count - 1)) - 1) << lane, own = count == 1 ? together : 0;
+    lanes ^= together;
+    const int32_t distance = offsets[lane];
+    const uint32_t offset = (start + distance) % Page::kSize;
+    const uint8_t* value = kWrites ? values + ((lane - first) << bits) : nullptr;
+    const Entry entry{record, together | collective};
+    Page& page = shadow.PageAt(start + distance);
+    if ((kWrites ? page.cell_bits == bits : page.cell_bits <= bits) && page.locations.empty()) [[likely]] {
+      Cell* cell = &page.cells[offset >> page.cell_bits];
+      if (kWrites && IsQuiet<true>(open, *cell, own)) {
+        world_.lists.Overwrite(*cell, entry, Differ(value, memory + distance, size));
+        continue;
+      }
+      const Cell* const end = cell + (size >> page.cell_bits);
+      for (; !kWrites && cell != end; ++cell) {
+        if (Holds(cell->reads, entry)) continue;
+        if (!IsQuiet<false>(open, *cell, own)) break;
+        AddRead(open, cell->reads, entry, lane, appended);
+      }
+      if (cell == end) continue;
+    }
+    const Run run{uint16_t(offset), uint16_t(size), uint8_t(lane), uint8_t(count), 0};
+    AccessCells<kWrites>(open, event, {run, page, distance, value}, appended);
+  }
 }
 
 // Divides the lanes into runs of adjacent or of equal bytes, and the runs among the pages.
 template <bool kWrites>
-void Accesses::AccessLanes(Open& open, const AccessEvent& event, Mask lanes) {
+void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
   Shadow& shadow = world_.ShadowOf(event.ref);
   const uint64_t start = ShadowOffset(event.ref), size = event.size;
   const bool global = event.ref.allocation,
@@ -277,8 +322,8 @@ void Accesses::AccessLanes(Open& open, const AccessEvent& event, Mask lanes) {
     }
     if (!done) lanes &= ~piece.lanes();
     if (global && !kWrites) {
-      LogRead(open, event, Piece(piece));
-    } else if (!global || !LogWrite(open, event, Piece(piece))) {
+      LogRead(open, event, piece);
+    } else if (!global || !LogWrite(open, event, piece)) {
       if (global && !piece.page.log.empty()) ReplayLog(piece.page);
       const int parts = piece.stride ? piece.count : 1;
       for (int part = 0; part < parts; ++part) {
@@ -318,7 +363,7 @@ void Accesses::AccessLanes(Open& open, const AccessEvent& event, Mask lanes) {
   return written;
 }
 
-void Accesses::Append(List& list, Entry entry, const Current* now, int lane) {
+[[gnu::noinline]] void Accesses::Append(List& list, Entry entry, const Current* now, int lane) {
   Records& records = world_.records;
   const auto merge = [&](Entry& last) {
     if (last.record == entry.record) {

@@ -79,7 +79,9 @@ class Accesses {
   void Begin(std::optional<Open>& open, const AccessEvent& event, WarpState& warp, OpState* op);
   uint32_t Enter(const Record& record);
   template <bool kWrites>
-  void AccessLanes(Open& open, const AccessEvent& event, Mask lanes);
+  void AccessRuns(Open& open, const AccessEvent& event, Mask lanes);
+  template <bool kWrites>
+  void AccessShared(Open& open, const AccessEvent& event, Mask lanes);
   void AccessStrongly(Open& open, const AccessEvent& event);
   // `piece` is the same bytes for all of its lanes, here and in the next two.
   template <bool kWrites>
@@ -91,6 +93,9 @@ class Accesses {
   bool CheckLocations(Open& open, const AccessEvent& event, const Piece& piece);
   // Whether no entry of `list` races with the access. `own` is its lane, if it has just one.
   bool Follows(const Open& open, const List& list, Mask own);
+  template <bool kWrites>
+  bool IsQuiet(const Open& open, const Cell& cell, Mask own);
+  void AddRead(const Open& open, List& reads, Entry entry, int lane, Appended& appended);
   // The lanes of the entry that `piece` makes.
   static Mask EntryLanes(const Record& record, const AccessEvent& event, const Run& piece);
   // `now` is null if the entry is not of the current access.

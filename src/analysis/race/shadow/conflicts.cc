@@ -33,7 +33,7 @@ void SkipEnded(Records& records, Location& location, const Record& now) {
 
 }  // namespace
 
-void OpenAccess::Judge(Record& earlier) const {
+[[gnu::noinline]] void OpenAccess::Judge(Record& earlier) const {
   ClassVerdict& known = (*verdicts)[earlier.epoch.actor % verdicts->size()];
   // An access that follows all lanes of an epoch follows those of the epochs before it too.
   const bool serves = earlier.verdict_class && known.judged_for == number &&

@@ -45,7 +45,7 @@ bool Accesses::FollowsLogged(const Open& open, const LoggedRun& earlier, const R
 }
 
 // Whether a read surely races with nothing, and finds no poison.
-inline bool Accesses::ReadsQuietly(const Open& open, const AccessEvent& event, const Piece& piece) {
+[[gnu::flatten]] bool Accesses::ReadsQuietly(const Open& open, const AccessEvent& event, const Piece& piece) {
   Page& page = piece.page;
   if (!page.locations.empty()) return false;
   for (const LoggedRun& earlier : std::span(page.log).first(page.logged_writes)) {
@@ -70,7 +70,7 @@ inline bool Accesses::ReadsQuietly(const Open& open, const AccessEvent& event, c
   return true;
 }
 
-void Accesses::LogRead(Open& open, const AccessEvent& event, const Piece& piece) {
+[[gnu::noinline]] void Accesses::LogRead(Open& open, const AccessEvent& event, const Piece& piece) {
   Page& page = piece.page;
   Run run = piece;
   run.lane = FirstLane(EntryLanes(open.now.record, event, piece));
@@ -96,6 +96,11 @@ void Accesses::LogRead(Open& open, const AccessEvent& event, const Piece& piece)
         return;
       }
     }
+  }
+  // A read stands for the same one in a launch that has ended, as when each reads the same weights.
+  if (page.log.size() > page.logged_writes && run == page.log.back()) {
+    const Record& last = world_.records[page.log.back().record];
+    if (Alike(last, open.now.record) && Finished(last, open.now.record)) page.log.pop_back();
   }
   if (page.log.size() >= std::max(page.compact_at, kLeastCompactedLog)) CompactLog(page);
   AddToLog(page, {run, open.record, 0});

@@ -55,17 +55,15 @@ class Lists {
     }
   }
   void Clear(List& list) {
-    if (list.is_long() && --lists_[list.lanes].owners == 0) free_.push_back(list.lanes);
+    Disown(list);
     list = {};
   }
   // Enters a plain store. If it `changes` the value, the accesses until now become the old ones.
   void Overwrite(Cell& cell, Entry store, bool changes) {
-    if (changes) {
-      std::swap(cell.old_writes, cell.writes);
-      std::swap(cell.old_reads, cell.reads);
-    }
-    Clear(cell.reads);
-    Clear(cell.writes);
+    Disown(changes ? cell.old_writes : cell.writes);
+    Disown(changes ? cell.old_reads : cell.reads);
+    if (changes) cell.old_writes = cell.writes, cell.old_reads = cell.reads;
+    cell.reads = {};
     cell.writes = {store};
   }
   // Marks the records that the lists hold. Returns how much work that took.
@@ -77,6 +75,11 @@ class Lists {
     Vector<Entry> entries;
     uint32_t owners = 0, limit = 0;
   };
+  void Disown(const List& list) {
+    if (list.is_long() && --lists_[list.lanes].owners == 0) Free(list.lanes);
+  }
+  [[gnu::noinline]] void Free(uint32_t index) { free_.push_back(index); }
+
   Vector<Long> lists_;
   Vector<uint32_t> free_;
 };
