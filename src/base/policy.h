@@ -110,6 +110,8 @@ inline constexpr Idiom kUnawaitedPartialSum{"wgmma-wait", kWarning, kUnsearched,
 // tcgen05.ld and .st name lanes 0-31 in every warp, and the hardware supplies the warp's quarter.
 inline constexpr Idiom kImpliedTmemQuarter{"tmem-lane", kWarning, kProofStands,
                                            "TVM's tile primitives"};
+// tcgen05.commit has no state space, and is given a shared address in place of a generic one.
+inline constexpr Idiom kSharedAddressAsGeneric{"address-space", kNote, kProofStands, "Triton 3.6"};
 // No tcgen05.fence lies around a barrier or an mbarrier.
 inline constexpr Idiom kNoTensorFence{"tcgen05-fence", kWarning, kProofStands,
                                       "Triton and tirx-kernels"};

@@ -10,12 +10,16 @@ constexpr uint32_t kDescriptorMask = 0x3FFFF;
 
 // The tile whose chunk `j` of row `i` lies at `row_start(i) + column(j)`, before the swizzle.
 template <class Column, class RowStart>
-SharedTile MakeTile(uint32_t rows, uint32_t chunks, Swizzle swizzle, Column column, RowStart row_start) {
+SharedTile MakeTile(uint32_t rows, uint32_t chunks, Swizzle swizzle, Column column,
+                    RowStart row_start) {
   SharedTile tile{std::vector<uint32_t>(rows * chunks)};
-  uint32_t* const addresses = tile.chunks.data();
-  for (uint32_t j = 0; j < chunks; ++j) {
-    const uint32_t start = column(j);
-    for (uint32_t i = 0; i < rows; ++i) addresses[i * chunks + j] = start + row_start(i);
+  uint32_t* const first = tile.chunks.data();
+  for (uint32_t j = 0; j < chunks; ++j) first[j] = column(j);
+  // The first row holds the columns, so it is filled last.
+  for (uint32_t i = rows; i-- > 0;) {
+    const uint32_t start = row_start(i);
+    uint32_t* const row = first + i * chunks;
+    for (size_t j = 0; j < chunks; ++j) row[j] = first[j] + start;
   }
   for (uint32_t& address : tile.chunks) address = swizzle(address) & kDescriptorMask;
   return tile;
@@ -69,7 +73,8 @@ SharedTile MatrixDescriptor::KMajor(const Agent& agent, uint32_t first_row, uint
   }
   const uint32_t span = swizzle_.span, stride = stride_;
   const auto column = [&](uint32_t j) {
-    const uint32_t address = start_ + j * kChunk % span + j * kChunk / span * leading_;
+    const uint32_t address =
+        start_ + (j * kChunk & (span - 1)) + (j * kChunk >> std::countr_zero(span)) * leading_;
     return absolute_leading_ && address / 128 != start_ / 128 ? leading_ + address % 128 : address;
   };
   return MakeTile(rows, chunks, swizzle_, column, [=](uint32_t i) {
@@ -84,7 +89,7 @@ SharedTile MatrixDescriptor::MNMajor(uint32_t rows, uint32_t chunks, uint32_t fi
   const uint32_t height_bits = has_wide_atoms() ? 2 : 3, span = swizzle_.span;
   const auto column = [&](uint32_t j) {
     const uint32_t offset = (first_chunk + j) * kChunk;
-    return start_ + offset % span + offset / span * across;
+    return start_ + (offset & (span - 1)) + (offset >> std::countr_zero(span)) * across;
   };
   return MakeTile(rows, chunks, swizzle_, column, [=](uint32_t row) {
     return (row & ((1u << height_bits) - 1)) * span + (row >> height_bits) * down;

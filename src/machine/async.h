@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "base/pool.h"
 #include "machine/warp.h"
 
 namespace sim {
@@ -13,7 +14,7 @@ struct SwizzleMode {
   bool operator==(const SwizzleMode&) const = default;
 };
 
-class AsyncOp {
+class AsyncOp : public Pooled {
  public:
   // Operands must be read here, at issue: the registers will have changed by completion.
   AsyncOp(Warp& warp, Mask lanes, const Inst& inst)

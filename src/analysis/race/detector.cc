@@ -60,6 +60,13 @@ class RaceDetector : public Detector {
   void OnIdle() override {
     if (parts_) parts_->accesses.KeepWritten();
     Forget();
+    // Looking for freed buffers only when the map has doubled keeps the cost of each one constant.
+    if (written_.size() < prune_written_at_) return;
+    std::erase_if(written_, [&](const auto& item) {
+      const Allocation* buffer = machine_.memory.Find(item.first);
+      return !buffer || !buffer->data;
+    });
+    prune_written_at_ = 2 * written_.size();
   }
 
   void OnCtaStart(Cta& cta) override { Settled().Start(cta); }
@@ -244,6 +251,7 @@ class RaceDetector : public Detector {
 
   Machine& machine_;
   WrittenBytes written_;
+  size_t prune_written_at_ = 0;
   TensorMaps maps_;
   StaleReads stale_;
   std::optional<Parts> parts_;

@@ -17,7 +17,6 @@ class Copy : public AsyncOp {
       return LanesWhere([&](int lane) { return limits[lane] == bytes; });
     };
     const Mask full = lanes & lanes_that_read(size), empty = lanes & lanes_that_read(0);
-    parts_.reserve(2);
     for (Mask rest = lanes; rest;) rest &= ~Add(rest, Space::kShared, inst.ops[0], size);
     for (Mask rest = full; rest;) rest &= ~Add(rest, Space::kGlobal, inst.ops[1], size);
     for (int lane : Lanes(lanes & ~full & ~empty)) {
@@ -33,15 +32,15 @@ class Copy : public AsyncOp {
   void Complete() override {
     uint8_t rows[kWarpSize * kChunk] = {};
     // A lane that reads fewer bytes still puts them at the start of its whole row.
-    for (const Part& part : parts_) {
+    ForEachPart([&](const Part& part) {
       const int lane = FirstLane(part.where.spread.lanes);
       if (part.is_source)
         Read(agent(lane), part.where, rows + lane * (inst.mode - part.size), part.size);
-    }
-    for (const Part& part : parts_) {
+    });
+    ForEachPart([&](const Part& part) {
       if (!part.is_source)
         Write(agent(FirstLane(part.where.spread.lanes)), part.where, rows, part.size);
-    }
+    });
   }
 
  private:
@@ -53,13 +52,24 @@ class Copy : public AsyncOp {
 
   // Returns the lanes of the new part.
   Mask Add(Mask rest, Space space, const Operand& address, uint32_t size) {
-    Part& part = parts_.emplace_back(Part{{}, size, space == Space::kGlobal});
+    Part& part = count_ < first_parts_.size() ? first_parts_[count_++] : more_parts_.emplace_back();
+    part.size = size;
+    part.is_source = space == Space::kGlobal;
     ResolveLanes(agent(FirstLane(rest)), rest, space, address, size, inst.mode,
                  part.is_source ? AccessKind::kRead : AccessKind::kWrite, part.where);
     return part.where.spread.lanes;
   }
 
-  std::vector<Part> parts_;
+  template <class Visit>
+  void ForEachPart(Visit visit) const {
+    for (const Part& part : std::span(first_parts_).first(count_)) visit(part);
+    for (const Part& part : more_parts_) visit(part);
+  }
+
+  // Most copies have one destination and one source.
+  std::array<Part, 2> first_parts_;
+  size_t count_ = 0;
+  std::vector<Part> more_parts_;
 };
 
 void DecodeCopy(Decoder& d) {

@@ -9,9 +9,13 @@ class Commit : public AsyncOp {
  public:
   Commit(Warp& warp, int lane, const Inst& inst) : AsyncOp(warp, Bit(lane), inst) {
     CtaGroup checked(agent(), inst.mode);
-    // Triton 3.6 passes a shared address where a generic one is due, and hardware takes it.
-    uint64_t address = warp.Address(inst.ops[0], lane);
-    Space space = address < kWindowSize ? Space::kSharedCluster : inst.space;
+    const uint64_t address = warp.Address(inst.ops[0], lane);
+    Space space = inst.space;
+    if (space == Space::kGeneric && address < kWindowSize) {
+      Flag(agent(), idiom::kSharedAddressAsGeneric,
+           Str(Hex{address}, " is a shared address, and this form takes a generic one"));
+      space = Space::kSharedCluster;
+    }
     Ref barrier = ResolveMBarrier(agent(), space, address);
     uint64_t mask = inst.ops.size() > 1 ? warp.Get(inst.ops[1], lane) : Bit(barrier.cta->rank);
     for (int rank : MulticastRanks(agent(), mask)) {

@@ -220,7 +220,9 @@ Handler FloatToFloat(Decoder& d, Conversion& c, bool words) {
     return c.integral ? ForIntegralRounding(c, make) : make(std::identity{});
   }
   if (words && c.rounding == Rounding::kNearestAway && !c.finite && d.inst.mode == 0) {
-    return Lanewise([](uint32_t a) { return (a + ((a & ~F32::kSign) < 0x7F800000 ? 0x1000 : 0)) & 0xFFFFE000; });
+    return Lanewise([](uint32_t a) {
+      return (a + ((a & ~F32::kSign) < 0x7F800000 ? 0x1000 : 0)) & 0xFFFFE000;
+    });
   }
   if (c.from == kF16 && c.to == kF32) d.inst.mode &= ~kFlush;  // No f16 is subnormal as an f32.
   Type other = Info(c.to == kF32 ? c.from : c.to).element;

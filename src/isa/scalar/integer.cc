@@ -142,7 +142,9 @@ template <bool kRemainder, bool kSigned>
 Handler DivideWords() {
   return Lanewise([](uint32_t a, uint32_t b) {
     constexpr uint32_t kTop = 1u << 31;
-    const auto widen = [](uint32_t x) { return kSigned ? double(int32_t(x)) : int32_t(x ^ kTop) + 0x1p31; };
+    const auto widen = [](uint32_t x) {
+      return kSigned ? double(int32_t(x)) : int32_t(x ^ kTop) + 0x1p31;
+    };
     const uint32_t by_zero = -uint32_t{b == 0};
     const double whole = std::trunc(widen(a) / widen(b | (by_zero & 1)));
     // The sum has the quotient in its low bits, in two's complement.
@@ -156,7 +158,8 @@ template <bool kRemainder>
 void Divide(Decoder& d, Type type) {
   TakeOperands(d, type, 2);
   if (Bits(type) == 32) {
-    d.inst.exec = IsSigned(type) ? DivideWords<kRemainder, true>() : DivideWords<kRemainder, false>();
+    d.inst.exec =
+        IsSigned(type) ? DivideWords<kRemainder, true>() : DivideWords<kRemainder, false>();
     return;
   }
   d.inst.exec = EachLane([](const Inst& i, uint64_t a, uint64_t b) -> uint64_t {

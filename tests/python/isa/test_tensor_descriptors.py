@@ -32,6 +32,13 @@ done: tcgen05.dealloc.cta_group::1.sync.aligned.b32 0, 512;
 }}"""
 
 
+def test_a_commit_to_a_shared_address_without_its_state_space_arrives_with_a_note():
+    commit = COMMIT.replace(".shared::cluster", "").replace("[bar]", "[%a]")
+    ptx = kernel("mov.u64 %a, bar;").replace(COMMIT, commit)
+    report = sim.run_ptx(ptx, bytes(128), 0, 0, 0, 0, 0, grid=1, block=32)
+    assert any("takes a generic one" in note and "Triton" in note for note in report.notes)
+
+
 def flipped(rng, value, width):
     for _ in range(rng.randrange(3)):
         value ^= 1 << rng.randrange(width)

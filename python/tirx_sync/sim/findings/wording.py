@@ -111,8 +111,9 @@ class Fact:
 
     def note(self) -> Note:
         if self.idiom:
-            text = self._fill(catalogue.CONFLICT_NOTE + catalogue.CONFLICTS[self.kind].message)
-            text += f"{self.idiom} [{self.rule}]"
+            conflict = catalogue.CONFLICTS.get(self.kind)
+            message = catalogue.CONFLICT_NOTE + conflict.message if conflict else catalogue.USUAL
+            text = f"{self._fill(message)}{self.idiom} [{self.rule}]"
         else:
             text = self._fill(catalogue.NOTES[self.kind])
         return Note(text, self.kind, self.fields, self.survives_proof)

@@ -13,7 +13,8 @@ Clocks Clocks::Through(Relation weaker) const {
       result[kViaAnyOtherProxy].Join(std::exchange(result[fenced], {}));
   }
   if (weaker == kViaExit || weaker == kViaRelayedFence) return result;
-  // The other edges order only some accesses, so nothing that orders them all may cross.
+  // The remaining edges order only some kinds of access, so the relations that order every kind
+  // stop here.
   for (Relation wider : {kViaExit, kViaRelayedFence, kFenceOrder}) {
     const Clock clock = std::exchange(result[wider], {});
     if (weaker == kViaUnscopedArrival && wider != kFenceOrder) result[weaker].Join(clock);

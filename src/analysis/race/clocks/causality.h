@@ -8,7 +8,7 @@ namespace sim::race {
 // Several relations travel along the same edges, each in a clock of its own.
 enum Relation : uint8_t {
   kCausality,
-  // The part of it that a proxy fence has followed (8.6).
+  // The events of `kCausality` that come before a proxy fence of that kind (8.6).
   kAsyncShared,
   kAsyncGlobal,
   kAlias,
@@ -16,14 +16,14 @@ enum Relation : uint8_t {
   // What only a .sync_restrict fence orders: accesses to a CTA's own, or to any, shared memory.
   kOwnShared,
   kAnyShared,
-  // What is ordered only if an edge that the ISA lacks is counted. See base/policy.h.
+  // Events that are ordered only through an idiom's edge, which the ISA lacks. See base/policy.h.
   kViaExit,
   kViaRelayedFence,
   kViaUnscopedArrival,
-  // The part of those three that a proxy fence has followed, before or after such an edge.
+  // The events of those three that come before a proxy fence, on either side of the idiom's edge.
   kViaAnyAsyncShared,
   kViaAnyOtherProxy,
-  // What this run's Fence-SC order (8.9.3) adds. It limits stale reads. It excuses no race, since
+  // What this run's Fence-SC order (8.9.3) adds. It limits stale reads but hides no race, since
   // another run could order the fences the other way.
   kFenceOrder,
   kRelations,
@@ -38,7 +38,7 @@ struct Clocks : std::array<Clock, kRelations> {
     for (int i = 0; i < kRelations; ++i) (*this)[i].Join(other[i]);
     async_in_cta.Join(other.async_in_cta);
   }
-  // The same, after an edge that counts only for `weaker`.
+  // These clocks as seen across an edge that orders only the relation `weaker`.
   Clocks Through(Relation weaker) const;
   bool operator==(const Clocks&) const = default;
 };
@@ -58,7 +58,8 @@ struct Past {
   bool operator==(const Past&) const = default;
 };
 
-// The sequences in which a warp's accesses complete. All are numbered by the warp's time.
+// A strand is one of a warp's queues of accesses, which complete in order. Each is an actor, and
+// all share the warp's time.
 enum class Strand : uint8_t {
   kThread,
   kCopy,
@@ -90,7 +91,7 @@ struct ThreadPast {
   Past common;
   std::array<Actor, kLaneStrands> actors{};
   std::array<std::array<Time, kLaneStrands>, kProxyRelations> own{};
-  Counted<ScFences> sc_fences;  // The lanes' own.
+  Counted<ScFences> sc_fences;  // The fence.sc that these lanes have executed themselves.
 
   // A copy in which the lanes' events after `time` are not included.
   ThreadPast Until(Time time) const {

@@ -114,8 +114,8 @@ bool Clock::Exceeds(Counted<Node>& a, Counted<Node>& b, int level) {
   return false;
 }
 
-// It takes `from` itself where it can, so that clocks which meet come to share their trees, and later
-// joins stop at the first pointer.
+// It takes `from` itself where it can, so that clocks which meet come to share their trees, and
+// later joins stop at the first pointer.
 int Clock::Absorb(Counted<Node>& into, Counted<Node>& from, int level) {
   if (!from || into == from) return 0;
   if (into && from->joined && from->joined_with == into->version) {

@@ -52,11 +52,13 @@ class Clock {
     // still do. Without this cache, each arrival at a grid's barrier would compare the whole grid.
     uint64_t id = 0;
     std::array<uint64_t, 2> contained_in{};
-    // The last costly join of this node, with the one whose `version` was `joined_with`. Without this
-    // cache, a barrier after an acquire of many counters would merge all of their past writers.
+    // The last costly join of this node, with the one whose `version` was `joined_with`. Without
+    // this cache, a barrier after an acquire of many counters would merge all of their past
+    // writers.
     uint64_t version = 0, joined_with = 0;
     Counted<Node> joined;
-    bool is_joined = false;  // Such a result caches no join itself, so that old nodes keep few alive.
+    bool is_joined =
+        false;  // Such a result caches no join itself, so that old nodes keep few alive.
     int level = 0;
   };
 

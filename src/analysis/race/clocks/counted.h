@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/pool.h"
+
 namespace sim::race {
 
 // Bytes allocated, less those freed, since a detector on this host thread last took the count.
@@ -21,11 +23,11 @@ struct CountingAllocator {
 
   T* allocate(size_t count) {
     allocated_bytes += count * sizeof(T) + kHeapOverhead;
-    return std::allocator<T>().allocate(count);
+    return static_cast<T*>(TakeBlock(count * sizeof(T)));
   }
   void deallocate(T* items, size_t count) {
     allocated_bytes -= count * sizeof(T) + kHeapOverhead;
-    std::allocator<T>().deallocate(items, count);
+    GiveBlock(items, count * sizeof(T));
   }
   bool operator==(const CountingAllocator&) const = default;
 };
@@ -33,12 +35,13 @@ struct CountingAllocator {
 template <class T>
 using Vector = std::vector<T, CountingAllocator<T>>;
 
-// Shared ownership without atomics: a machine runs on one host thread at a time.
+// A reference-counted pointer. It needs no atomics, since a machine runs on one host thread at a
+// time.
 template <class T>
 class Counted {
  public:
   Counted() = default;
-  explicit Counted(T value) : box_(new Box{std::move(value), 1}) {
+  explicit Counted(T value) : box_(new Box{{}, std::move(value), 1}) {
     allocated_bytes += sizeof(Box) + kHeapOverhead;
   }
   Counted(const Counted& other) : box_(other.box_) {
@@ -71,7 +74,7 @@ class Counted {
   }
 
  private:
-  struct Box {
+  struct Box : Pooled {
     T value;
     uint32_t owners;
   };

@@ -17,7 +17,7 @@ void Release::AddTo(ReleaseSequence& sequence, Mask lanes, Scope nearest, Scope 
   }
   if (sc_fences) PublishScFences(*sc_fences, lanes, sequence.before_sc);
   sequence.before_sc.Join(before_sc);
-  // Another thread's fence.sc, which no pattern of this thread covers.
+  // Pass on another thread's fence.sc as an idiom, where no release of this thread covers it.
   for (const auto& [where, scope, clocks] : before_sc) {
     const Counted<ThreadPast>& pattern = patterns.snapshots[scope];
     if (pattern && pattern->common.before_sc == before_sc) continue;

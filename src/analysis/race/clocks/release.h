@@ -27,10 +27,10 @@ struct Release {
   Counted<ScFences> sc_fences;
   ExecutionOrder execution;
 
-  // The sequence of this write alone, which all of its lanes share unless it orders memory.
+  // A cache of the sequence that this write starts, which its lanes share if it releases nothing.
   Counted<ReleaseSequence> alone = {};
 
-  // Whether it hands on more than execution order.
+  // Whether it releases any memory access, and not only execution order.
   bool orders_memory() const {
     return patterns.snapshots[Scope::kCta] || patterns.restricted || before_sc;
   }

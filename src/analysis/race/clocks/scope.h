@@ -97,7 +97,7 @@ class ByInstance {
   }
 
  private:
-  // No thread of it is left. The CTAs of a cluster retire together.
+  // Whether the instance has no thread left. The CTAs of a cluster retire together.
   static bool Retired(const Instance& instance) {
     return instance.scope <= Scope::kCluster && instance.block->retired;
   }

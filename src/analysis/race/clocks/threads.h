@@ -54,7 +54,7 @@ class WarpState {
 
   Actor actor() const { return strands_[0]; }
   Actor ActorOf(Strand strand);
-  // Ends the current epoch: what follows is not covered by the one returned.
+  // Returns the current epoch, and starts the next.
   Epoch Tick() { return {actor(), time++}; }
   const LaneGroup& GroupOf(int lane) const;
 
@@ -82,7 +82,8 @@ class WarpState {
   // Each poll of a counter observes all that the last one did. Acquiring only for the poll that
   // ends the loop keeps the cost of a grid's barrier linear in the grid.
   void AcquireLater(Observation observation);
-  // Must precede the warp's other events, unless they repeat the poll.
+  // Makes the acquire that `AcquireLater` put off. Every event but a repeat of the poll needs it
+  // first.
   void FinishAcquire();
   bool Repeats(const Inst& inst, const uint8_t* storage) const {
     return deferred_.inst == &inst && deferred_.storage == storage;
@@ -123,7 +124,7 @@ class WarpState {
   Committed FindGroup(const GroupEvent& event, Mask lanes);
   void Complete(Strand strand, Epoch epoch, Mask lanes);
   void Split(Mask lanes);
-  // Returns whether something was released that the observation's own order does not acquire.
+  // Joins the releases that `order` acquires. Returns whether others are left for a later acquire.
   bool Take(const Observation& observation, Mask lanes, Order order);
   void AcquireFence(const FenceEvent& event);
   void OrderScFence(const FenceEvent& event, Epoch epoch, ByInstance<Clock>& sc_order);

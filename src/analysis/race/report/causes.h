@@ -11,6 +11,7 @@
 #include <set>
 
 #include "analysis/race/shadow/records.h"
+#include "machine/machine.h"
 #include "machine/observer.h"
 
 namespace sim::race {

@@ -59,9 +59,11 @@ Mask Accesses::OnAccess(const AccessEvent& event) {
     if (HasLocation(open.now)) {
       AccessStrongly(open, event);
     } else if (event.spread && open.now.space == Space::kShared) {
- record.writes() ? AccessShared<true>(open, event, lanes) : AccessShared<false>(open, event, lanes);
+      record.writes() ? AccessShared<true>(open, event, lanes)
+                      : AccessShared<false>(open, event, lanes);
     } else {
-      record.writes() ? AccessRuns<true>(open, event, lanes) : AccessRuns<false>(open, event, lanes);
+      record.writes() ? AccessRuns<true>(open, event, lanes)
+                      : AccessRuns<false>(open, event, lanes);
     }
   }
   return kept;
@@ -223,8 +225,36 @@ void Accesses::AddRead(const Open& open, List& reads, Entry entry, int lane, App
   }
 }
 
+Cell* Accesses::ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane,
+                               Mask own, Appended& appended) {
+  while (cell != end) {
+    if (Holds(cell->reads, entry)) {
+      ++cell;
+      continue;
+    }
+    if (!IsQuiet<false>(open, *cell, own)) break;
+    // The next cells get the same result if they have the same reads, and only the writer's lane
+    // differs.
+    Cell* next = cell + 1;
+    if (next != end && !cell->writes.is_long() &&
+        open.SafeLanes(world_.records[cell->writes.record]).all == kAllLanes) {
+      while (next != end && next->writes.record == cell->writes.record &&
+             next->reads == cell->reads)
+        ++next;
+    }
+    const int others = next - cell - 1;
+    if (others) world_.lists.Share(cell->reads, -others);
+    AddRead(open, cell->reads, entry, lane, appended);
+    const List reads = cell->reads;
+    if (others) world_.lists.Share(reads, others);
+    while (++cell != next) cell->reads = reads;
+  }
+  return cell;
+}
+
 template <bool kWrites>
-[[gnu::noinline, gnu::flatten]] void Accesses::AccessCells(Open& open, const AccessEvent& event, const Piece& piece, Appended& appended) {
+[[gnu::noinline, gnu::flatten]] void Accesses::AccessCells(Open& open, const AccessEvent& event,
+                                                           const Piece& piece, Appended& appended) {
   Page& page = piece.page;
   Lists& lists = world_.lists;
   const Record& record = open.now.record;
@@ -233,11 +263,19 @@ template <bool kWrites>
   const uint32_t begin = piece.offset, end = begin + piece.size;
   const auto changes = [&](uint32_t first, uint32_t last) {
     const uint32_t skip = first - begin;
-    return !piece.value || Differ(piece.value + skip, event.ref.storage() + piece.distance + skip, last - first);
+    return !piece.value ||
+           Differ(piece.value + skip, event.ref.storage() + piece.distance + skip, last - first);
   };
   const bool written_strongly = !page.locations.empty() && CheckLocations(open, event, piece);
-  page.UpdateCells(lists, begin, end, [&](Cell& cell, uint32_t first, uint32_t last) {
-    if (!kWrites && Holds(cell.reads, entry)) return;
+  uint32_t rest = begin;
+  if (!kWrites) {
+    const std::span<Cell> cells = page.Split(lists, begin, end);
+    const Cell* stop = ReadQuietCells(open, cells.data(), cells.data() + cells.size(), entry,
+                                      piece.lane, own, appended);
+    rest += (stop - cells.data()) << page.cell_bits;
+    if (rest == end) return;
+  }
+  page.UpdateCells(lists, rest, end, [&](Cell& cell, uint32_t first, uint32_t last) {
     const bool same_value = !IsQuiet<kWrites>(open, cell, own) &&
                             CheckCell(open, event, piece, cell, first, last, written_strongly);
     if (!kWrites) return AddRead(open, cell.reads, entry, piece.lane, appended);
@@ -247,11 +285,12 @@ template <bool kWrites>
     lists.Clear(cell.old_reads);
     lists.Clear(cell.old_writes);
   });
-  if (kWrites && !page.locations.empty()) strong_.Overwrite(page, begin, end, record, changes(begin, end));
+  if (kWrites && !page.locations.empty())
+    strong_.Overwrite(page, begin, end, record, changes(begin, end));
 }
 
-// The commonest access: lanes in shared memory, each aligned to its size. Those that find whole cells
-// and no race are entered here, and the others go to `AccessCells`.
+// The commonest access: lanes in shared memory, each aligned to its size. Those that find whole
+// cells and no race are entered here, and the others go to `AccessCells`.
 template <bool kWrites>
 [[gnu::flatten]] void Accesses::AccessShared(Open& open, const AccessEvent& event, Mask lanes) {
   Shadow& shadow = world_.ShadowOf(event.ref);
@@ -263,6 +302,7 @@ template <bool kWrites>
   const uint8_t *const memory = event.ref.storage(), *const values = event.value;
   const int first = event.agent.lane;
   Appended appended;
+  List followed;  // Reads that every lane follows. Neighbouring cells mostly share theirs.
   while (lanes) {
     const int lane = FirstLane(lanes), count = 1 + std::countr_one(repeated >> lane >> 1);
     const Mask together = ((Mask{2} << (count - 1)) - 1) << lane, own = count == 1 ? together : 0;
@@ -272,22 +312,23 @@ template <bool kWrites>
     const uint8_t* value = kWrites ? values + ((lane - first) << bits) : nullptr;
     const Entry entry{record, together | collective};
     Page& page = shadow.PageAt(start + distance);
-    if ((kWrites ? page.cell_bits == bits : page.cell_bits <= bits) && page.locations.empty()) [[likely]] {
+    if ((kWrites ? page.cell_bits == bits : page.cell_bits <= bits) && page.locations.empty())
+        [[likely]] {
       Cell* cell = &page.cells[offset >> page.cell_bits];
-      if (kWrites && IsQuiet<true>(open, *cell, own)) {
+      if (kWrites && cell->reads.is_long() && cell->reads != followed &&
+          Follows(open, cell->reads, 0))
+        followed = cell->reads;
+      if (kWrites && Follows(open, cell->writes, own) &&
+          (cell->reads == followed || Follows(open, cell->reads, own))) {
         world_.lists.Overwrite(*cell, entry, Differ(value, memory + distance, size));
         continue;
       }
-      const Cell* const end = cell + (size >> page.cell_bits);
-      for (; !kWrites && cell != end; ++cell) {
-        if (Holds(cell->reads, entry)) continue;
-        if (!IsQuiet<false>(open, *cell, own)) break;
-        AddRead(open, cell->reads, entry, lane, appended);
-      }
-      if (cell == end) continue;
+      Cell* const end = cell + (size >> page.cell_bits);
+      if (!kWrites && ReadQuietCells(open, cell, end, entry, lane, own, appended) == end) continue;
     }
     const Run run{uint16_t(offset), uint16_t(size), uint8_t(lane), uint8_t(count), 0};
     AccessCells<kWrites>(open, event, {run, page, distance, value}, appended);
+    followed = {};  // Its number may now be another list's.
   }
 }
 
@@ -385,8 +426,8 @@ void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
   entries.push_back(entry);
   if (!world_.lists.Grown(list)) return;
   records.DropRepeats(entries, [](const Entry&) { return false; });
-  // A read also stands for those that precede it. An asynchronous one does not, since its
-  // completion does not hand on its past.
+  // Drop the reads that happen before this one, as FastTrack does. An asynchronous read drops none,
+  // since a wait for it does not order what came before its issue.
   if (now && !now->record.async() && now->space != Space::kTensor) {
     for (Entry& old : std::span(entries).first(entries.size() - 1)) {
       const Record& earlier = records[old.record];
@@ -414,10 +455,6 @@ void Accesses::CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t si
 }
 
 void Accesses::KeepWritten() {
-  std::erase_if(written_, [&](const auto& item) {
-    const Allocation* buffer = world_.machine.memory.Find(item.first);
-    return !buffer || !buffer->data;
-  });
   for (auto& [buffer, shadow] : world_.buffers) {
     if (buffer->poisoned) shadow.MarkWritten(world_.records, written_[buffer->address]);
   }

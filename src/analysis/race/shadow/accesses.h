@@ -28,7 +28,7 @@ class Accesses {
 
   // Returns the event's lanes, less those of a load whose value is dropped.
   Mask OnAccess(const AccessEvent& event);
-  // Must precede every other event.
+  // Ends the open accesses. The detector calls it before any other kind of event.
   void Close() {
     if (open_[0] || open_[1]) CloseOpen();
   }
@@ -41,8 +41,8 @@ class Accesses {
     const Warp* warp;
     const AsyncOp* op;
     uint64_t step;
-    Mask lanes;    // That may use it.
-    Mask dropped;  // Lanes whose loaded value is.
+    Mask lanes;    // Those that share the record.
+    Mask dropped;  // Those whose loaded value is never used.
     const Cta* owner;
   };
   // A warp's loops run the same few instructions in one epoch, which can share their records.
@@ -96,6 +96,10 @@ class Accesses {
   template <bool kWrites>
   bool IsQuiet(const Open& open, const Cell& cell, Mask own);
   void AddRead(const Open& open, List& reads, Entry entry, int lane, Appended& appended);
+  // Enters a read in the cells from `cell` on that are quiet. Returns the first that is not, or
+  // `end`.
+  Cell* ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane, Mask own,
+                       Appended& appended);
   // The lanes of the entry that `piece` makes.
   static Mask EntryLanes(const Record& record, const AccessEvent& event, const Run& piece);
   // `now` is null if the entry is not of the current access.

@@ -16,7 +16,7 @@ bool StoresOneValue(Hazard hazard) {
   return hazard == Hazard::kSameValue || hazard == Hazard::kSameReduction;
 }
 
-// Sets aside the accesses of launches that ended before that of `now` began.
+// Counts the accesses of launches that ended before the launch of `now` began, which need no check.
 void SkipEnded(Records& records, Location& location, const Record& now) {
   if (std::exchange(location.ended_for, now.block->grid->number) == now.block->grid->number) return;
   location.rest = {};
@@ -53,7 +53,8 @@ bool Conflicts::StoresSameValue(const Record& earlier, uint32_t begin, uint32_t 
   // The machine reports an init that changes a live mbarrier.
   if (earlier.Is(Role::kMBarrier) || later.Is(Role::kMBarrier))
     return earlier.inst->exec == later.inst->exec;
-  // Copies are excused only where lanes repeat one another's, as whole warps that issue them do.
+  // Two asynchronous copies count as one value only if different lanes of one instruction issued
+  // them.
   const bool lanes_repeat =
       earlier.inst == later.inst && earlier.issuer == later.issuer && earlier.lane != later.lane;
   if (earlier.strand != later.strand || (later.strand > Strand::kCopy && !lanes_repeat))
@@ -107,7 +108,7 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
     acquiring->groups = {&*group, 1};
     now = &*acquiring;
   }
-  Hazard gravest = Hazard::kNone;
+  Hazard worst = Hazard::kNone;
   while (unsafe) {
     Mask lanes = unsafe;
     Hazard hazard = Classify(earlier, lanes, *now, lane_);
@@ -128,11 +129,12 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
     if (hazard == Hazard::kUnordered && StoresSameReduction(earlier, begin, end))
       hazard = Hazard::kSameReduction;
     if (hazard == Hazard::kNone) continue;
-    gravest = std::max(gravest, hazard);
+    worst = std::max(worst, hazard);
     const bool repeats_init = hazard == Hazard::kSameValue && earlier.Is(Role::kMBarrier);
     if (!repeats_init)
       Report(world_, {hazard, earlier, lanes, lane_, ref_ + (begin - begin_)}, *now);
-    // Another byte or lane would give the same finding, unless this one depends on the place.
+    // Skip these lanes for the rest of the access, unless another byte or lane could get another
+    // verdict.
     const bool own_lane =
         earlier.issuer == now->record.issuer && !now->record.collective && !now->op;
     if (hazard == Hazard::kUnordered ||
@@ -140,7 +142,7 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
       earlier.before_all |= lanes;
     }
   }
-  return gravest;
+  return worst;
 }
 
 bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {

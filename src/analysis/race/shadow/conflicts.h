@@ -46,7 +46,7 @@ class Conflicts {
         ref_(ref),
         value_(value) {}
 
-  // An acquire follows what it acquires (ISA 8.9.4).
+  // For an acquire: the release sequence that it reads, and so follows (ISA 8.9.4).
   const ReleaseSequence* acquired = nullptr;
 
   // `cell` stands for the bytes from `begin` to `end`. Returns whether the access is one of several
@@ -65,7 +65,7 @@ class Conflicts {
   void CheckList(const List& list, uint32_t at);
   void CheckLocation(Location& location);
   Hazard ClassifyThroughAtomic(const Record& store, Mask lanes, const Current& now, uint32_t at);
-  // Returns the gravest hazard. From `begin` to `end`, memory holds what `entry` stored. `location`
+  // Returns the worst hazard. From `begin` to `end`, memory holds what `entry` stored. `location`
   // is that of a strong write.
   Hazard Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint32_t end,
                  const Location* location = nullptr);

@@ -10,17 +10,18 @@ using Version = uint32_t;
 using Value = std::array<uint8_t, 16>;
 
 struct StrongAccess : Entry {
-  // It has observed the writes from `head` to `version` (8.9.2). A write makes `version`, and a
-  // store starts a sequence, and so is its own head.
+  // The access has observed the writes from `head` to `version` (8.9.2). For a write, `version` is
+  // its own. A store starts a release sequence, so its `head` is its own version too.
   Version head, version;
-  Version newest;  // When it ran.
+  Version newest;  // The location's version when the access ran.
 };
 
-// The scopes of a set of strong accesses, by which one more is found morally strong with them all.
+// Sums up the scopes of many strong accesses, so that one test shows whether a new access is
+// morally strong with them all.
 struct ScopeSummary {
-  Counted<Block> anchor;
+  Counted<Block> anchor;  // The CTA of the first access.
   Scope narrowest = Scope::kSys;
-  Scope spread = Scope::kCta;  // Around `anchor`.
+  Scope spread = Scope::kCta;  // The narrowest scope around `anchor` that holds every access.
 
   void Add(const Record& record) {
     if (!anchor) anchor = record.block;
@@ -43,26 +44,27 @@ struct Location {
   uint64_t id = 0;
   uint16_t offset = 0;  // In its page.
   uint8_t size = 0;
-  bool orders_memory = false;           // Some write in the newest sequence does.
+  bool orders_memory = false;           // Whether the newest sequence has a release.
   Scope widest_release = Scope::kNone;  // Among the writes that are release operations.
   Version version = 0, head = 0;
-  Version overwritten = 0;  // By the last weak write that changed it.
+  Version overwritten = 0;  // The last version that a weak write replaced.
 
   Vector<StrongAccess> writes, reads;  // Writes in coherence order.
   uint32_t compact_at = 0;
-  ScopeSummary all;
-  // The first `ended_writes` and `ended_reads` are of launches that ended before `ended_for` began.
+  ScopeSummary all;  // Of `writes` and `reads`.
+  // For the launch numbered `ended_for`, the first `ended_writes` writes and `ended_reads` reads
+  // belong to launches that ended before it began. `rest` sums up the others.
   uint64_t ended_for = 0;
   uint32_t ended_writes = 0, ended_reads = 0;
   ScopeSummary rest;
 
-  // `sequence` is that of the write `folded`; see `UpdateSequences`.
+  // `sequence` is built on demand by `UpdateSequences`, and holds the writes up to `folded`.
   Version folded = 0, folded_head = 0;
   Counted<ReleaseSequence> sequence;
   Vector<OldValue> old_values;  // What each of the last writes replaced, the newest last.
   Vector<Entry> awaited;        // Polls that found the one value which ends their loop.
 
-  Counted<Location> next;  // Another that starts in the same word.
+  Counted<Location> next;  // The next location that starts in the same word.
 };
 
 }  // namespace sim::race

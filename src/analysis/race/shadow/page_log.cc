@@ -45,7 +45,8 @@ bool Accesses::FollowsLogged(const Open& open, const LoggedRun& earlier, const R
 }
 
 // Whether a read surely races with nothing, and finds no poison.
-[[gnu::flatten]] bool Accesses::ReadsQuietly(const Open& open, const AccessEvent& event, const Piece& piece) {
+[[gnu::flatten]] bool Accesses::ReadsQuietly(const Open& open, const AccessEvent& event,
+                                             const Piece& piece) {
   Page& page = piece.page;
   if (!page.locations.empty()) return false;
   for (const LoggedRun& earlier : std::span(page.log).first(page.logged_writes)) {
@@ -97,8 +98,10 @@ bool Accesses::FollowsLogged(const Open& open, const LoggedRun& earlier, const R
       }
     }
   }
-  // A read stands for the same one in a launch that has ended, as when each reads the same weights.
-  if (page.log.size() > page.logged_writes && run == page.log.back()) {
+  // A read of the whole page replaces one by a launch that has ended, as when each reads the
+  // weights.
+  if (run.count * run.size == Page::kSize && page.log.size() > page.logged_writes &&
+      run == page.log.back()) {
     const Record& last = world_.records[page.log.back().record];
     if (Alike(last, open.now.record) && Finished(last, open.now.record)) page.log.pop_back();
   }

@@ -37,14 +37,14 @@ struct Record {
   bool updates() const { return kind == AccessKind::kAtomic || kind == AccessKind::kReduce; }
 };
 
-// Whether whatever conflicts with one conflicts with the other in the same way.
+// Whether the two have the same strength, scope and proxy, so that one set of rules covers both.
 inline bool Alike(const Record& a, const Record& b) {
   return a.strand == b.strand && a.order.scope == b.order.scope && a.order.proxy == b.order.proxy &&
          a.order.non_coherent == b.order.non_coherent && a.element == b.element &&
          a.collective == b.collective && a.order.sem == b.order.sem;
 }
 
-// Some lanes of a record. Record 0 is none.
+// Some lanes of a record, by its index in `Records`. Index 0 means no access.
 struct Entry {
   uint32_t record = 0;
   Mask lanes = 0;
@@ -65,12 +65,12 @@ class Records {
     return added_ + 16 * (actors.size() - actors_swept_) > allowance_;
   }
   size_t size() const { return records_.size(); }
-  // Frees the records that are not `live`, and the actors that only those named. Marking them took
-  // `work` steps.
+  // Frees the records that are not `live`, and the actors that no live record refers to. `work` is
+  // the cost of marking, which sets how long the next sweep waits.
   void Sweep(const std::vector<bool>& live, size_t work, Actors& actors);
 
-  // Takes from each of `entries` the lanes that a later one of the same actor has too, where the
-  // records are alike. An access that does not follow the earlier one does not follow the later.
+  // Clears in each entry the lanes that a later, `Alike` entry of the same actor also has, unless
+  // `keep(entry)`. Whatever races with such a lane races with the later entry too.
   template <class Entries, class Keep>
   void DropRepeats(Entries& entries, Keep keep) {
     ++pass_;

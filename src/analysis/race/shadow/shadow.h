@@ -48,11 +48,12 @@ class Lists {
     Clear(list);
     list = other;
   }
-  // `count` more cells hold the lists of `cell`.
+  // `count` more cells hold `list`, or the lists of `cell`.
+  void Share(const List& list, int count) {
+    if (list.is_long()) lists_[list.lanes].owners += count;
+  }
   void Share(Cell& cell, int count) {
-    for (const List* list : cell.lists()) {
-      if (list->is_long()) lists_[list->lanes].owners += count;
-    }
+    for (const List* list : cell.lists()) Share(*list, count);
   }
   void Clear(List& list) {
     Disown(list);

@@ -246,8 +246,8 @@ void StrongAccesses::Log(const OpenAccess& open, int lane, EdgeEnd::Kind kind,
   world_.edges.Add(std::move(end));
 }
 
-[[gnu::noinline]] void StrongAccesses::Overwrite(Page& page, uint32_t begin, uint32_t end, const Record& write,
-                               bool changes) {
+[[gnu::noinline]] void StrongAccesses::Overwrite(Page& page, uint32_t begin, uint32_t end,
+                                                 const Record& write, bool changes) {
   page.ForEachLocation(begin, end, [&](Location& location) {
     // An asynchronous reduction continues the sequence, but its value is not kept.
     if (write.strong() && write.updates()) return location.old_values.clear();
