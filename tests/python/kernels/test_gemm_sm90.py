@@ -17,8 +17,20 @@ EXHAUSTIVE = bool(os.environ.get("TIRX_SYNC_EXHAUSTIVE"))
 F16, BF16, F32, E4M3 = torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
 
-def plan(rows, columns, cluster=(1, 1), depth=1, most_m=0, *, clusters, whole, splits=0, slots=0):
-    tiling = Tiling(HOPPER, rows, columns, cluster, depth, most_m)
+def plan(
+    rows,
+    columns,
+    cluster=(1, 1),
+    depth=1,
+    most_m=0,
+    swapped=False,
+    *,
+    clusters,
+    whole,
+    splits=0,
+    slots=0,
+):
+    tiling = Tiling(HOPPER, rows, columns, cluster, depth, most_m, swapped)
     return plans.Plan(tiling, clusters, whole, splits, slots)
 
 
@@ -28,7 +40,7 @@ LAUNCHES = {
     "few-rows": (
         (9, 72, 3000), F16, F32, plan(64, 64, (1, 2), 2, 16, clusters=2, whole=0, splits=7, slots=7)
     ),
-    "three-groups": ((210, 100, 136), F16, F16, plan(192, 80, clusters=1, whole=4)),
+    "swapped": ((100, 210, 200), F16, F16, plan(192, 80, swapped=True, clusters=1, whole=4)),
     "fp8": ((70, 40, 1500), E4M3, BF16, plan(128, 32, most_m=96, clusters=1, whole=2)),
 }  # fmt: skip
 
@@ -55,8 +67,7 @@ def test_two_launches_are_right_and_silent_at_any_residency(name, monkeypatch):
 def test_the_largest_tile_is_clean_and_keeps_its_mmas_in_flight():
     A = torch.empty(4096, 4096, dtype=BF16, device="meta")
     func, _ = gemm_sm90_plan(A, A, cta_group=2, tile_n=256, split_k=2)
-    assert tirx_sync.check(func, "sm_90a") == []
-    assert tirx_sync.emit(func, "sm_90a").findings == []
+    assert tirx_sync.check(func, "sm_90a") == tirx_sync.emit(func, "sm_90a").findings == []
     counts = {"HGMMA.64x256x16": 4, "WARPGROUP.DEPBAR": 1, "R2UR": 0}
     assert_sass(func, "sm_90a", within="HGMMA", count=counts)
 
@@ -71,14 +82,14 @@ def test_the_largest_tile_is_clean_and_keeps_its_mmas_in_flight():
     ],
 )
 def test_a_plan_fills_the_gpu_and_cuts_k_only_if_it_must(shape, is_cut, least_ctas):
-    chosen = plans.choose(HOPPER, *shape, 2, plans.Options())
+    chosen = plans.choose(HOPPER, plans.Product(*shape, 2), plans.Options())
     assert bool(chosen.slots) == is_cut
     assert least_ctas <= chosen.clusters * chosen.tiling.ctas <= 132
 
 
 def test_a_plan_keeps_to_the_options():
     options = plans.Options(split_k=3, cta_group=2, tile_n=48, sm_count=9)
-    chosen = plans.choose(HOPPER, 300, 100, 640, 2, options)
+    chosen = plans.choose(HOPPER, plans.Product(300, 100, 640, 2), options)
     assert chosen == plan(128, 48, (2, 1), clusters=4, whole=0, splits=3, slots=18)
     with pytest.raises(ValueError, match=r"tile_n must be one of \[16, .*192\], got 256"):
         gemm_sm90(*operands(8, 8, 16, E4M3), tile_n=256, machine=sim.Machine(arch="sm_90a"))

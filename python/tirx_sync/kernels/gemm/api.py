@@ -191,8 +191,9 @@ def _launch(
     import torch
 
     (m, k), n = A.shape, B.shape[0]
+    product = plans.Product(int(m), int(n), int(k), A.itemsize, C.itemsize == 2)
     sms = int(options.sm_count or sm_count_of(C.device, family))
-    plan = plans.choose(family, m, n, k, A.itemsize, options._replace(sm_count=sms))
+    plan = plans.choose(family, product, options._replace(sm_count=sms))
     dtypes = _checks.dtype_name(A.dtype), _checks.dtype_name(C.dtype)
     args = *aligned_for_tma(A, B, C, lambda dst, src: dst.copy_(src)), plan.clusters
     if not plan.slots:

@@ -146,6 +146,8 @@ class HopperStore(_Hopper):
         stages = min(row_bytes, SPAN * (2 if spare >= 2 * SPAN else 1)) // span
         self._chunk = span // itemsize
         shape = warps, stages, _WARP_ROWS, self._chunk
+        if tiling.swapped:
+            shape, span = (warps, stages, self._chunk, _WARP_ROWS), _WARP_ROWS * itemsize
         layout = swizzles.layout(str(C.dtype), span, shape)
         self._staged = gemm.pool.alloc(shape, str(C.dtype), align=1024, layout=layout)
         self._stores = StoreRing(stages, group="warp")
@@ -181,17 +183,22 @@ class HopperStore(_Hopper):
 
     @T.inline
     def _prefetch(self, thread: Expr) -> None:
-        """Bring the start of B into L2, while the stream's previous kernel drains."""
-        schedule = T.meta_var(self.gemm._schedule)
+        """Bring the start of the caller's B into L2, while the stream's previous kernel drains."""
+        gemm, tiling = T.meta_var((self.gemm, self.tiling))
         if self.work.valid():
-            col = T.meta_var(self.origin()[1])
-            lines = T.meta_var(self.tiling.columns * _PREFETCHED_SPANS)
-            for line in T.serial(thread, lines, step=128 * self.groups, unroll=False):
-                row: T.let = col + line // _PREFETCHED_SPANS
+            top, left = T.meta_var(self.origin())
+            ends = T.meta_var(
+                [(gemm._B, left, tiling.columns, gemm.n), (gemm._A, top, tiling.rows, gemm.m)]
+            )
+            matrix, first, rows, end = T.meta_var(ends[tiling.swapped])
+            for line in T.serial(
+                thread, rows * _PREFETCHED_SPANS, step=128 * self.groups, unroll=False
+            ):
+                row: T.let = first + line // _PREFETCHED_SPANS
                 ahead: T.let = line % _PREFETCHED_SPANS * span_of(self.dtype)
-                at: T.let = self.work.first_step * schedule.step + ahead
-                if row < schedule.n and at < schedule.k:
-                    T.ptx["prefetch.global.L2"](self.gemm._B.ptr_to([row, at]))
+                at: T.let = self.work.first_step * gemm._schedule.step + ahead
+                if row < end and at < gemm._schedule.k:
+                    T.ptx["prefetch.global.L2"](matrix.ptr_to([row, at]))
 
     def loaded_origin(self, row: Expr, col: Expr) -> tuple[Expr, Expr]:
         """TMA is slow beyond an edge, so a tile there moves inward, by whole boxes of the store."""
@@ -222,7 +229,8 @@ class HopperStore(_Hopper):
                 self._stage(lambda j: value(i * chunk // 2 + j), stage)
                 left, staged = col + i * chunk, self._staged[gemm.warp, stage, :, :]
                 with when(first_col <= left):
-                    box = self._C[top : top + _WARP_ROWS, left : left + chunk]
+                    axes = slice(top, top + _WARP_ROWS), slice(left, left + chunk)
+                    box = self._C[axes[::-1] if self.tiling.swapped else axes]
                     self._stores.copy(box, staged, prefetch_tensormap=True)
 
     def _stage(self, value: Callable[[Expr], Expr], stage: Expr) -> None:
@@ -238,5 +246,8 @@ class HopperStore(_Hopper):
         with T.unroll(self._chunk // 16) as block:
             for i in range(4):
                 emit(pack(words[i], value(8 * block + 2 * i + 1), value(8 * block + 2 * i)))
-            to = self._staged.ptr_to([warp, stage, lane % 16, 16 * block + lane // 16 * 8])
-            emit(T.ptx.stmatrix(False, 4, ".b16", to, *(words.ptr_to([i]) for i in range(4))))
+            place = lane % 16, 16 * block + lane // 16 * 8
+            if swapped := self.tiling.swapped:
+                place = 16 * block + lane // 16 * 8 + lane % 8, lane // 8 % 2 * 8
+            to = self._staged.ptr_to([warp, stage, *place])
+            emit(T.ptx.stmatrix(swapped, 4, ".b16", to, *(words.ptr_to([i]) for i in range(4))))

@@ -28,7 +28,7 @@ def gemm_kernel(dtype: str, out_dtype: str, tiling: Tiling, *, cuts: bool) -> tv
         M, N, K, padded = (tvm.tirx.Var(name, "int64") for name in ("M", "N", "K", "padded_N"))
         ends = ("A", a, M, K, dtype), ("B", b, N, K, dtype), ("C", c, M, padded, out_dtype)
         A, B, C = (IRBuilder.name(name, match_matrix(*matrix)) for name, *matrix in ends)
-        return A, B, C
+        return (B, A, C) if tiling.swapped else (A, B, C)
 
     if cuts:
 

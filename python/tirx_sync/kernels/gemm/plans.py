@@ -26,9 +26,15 @@ class Product(NamedTuple):
     n: int
     k: int
     itemsize: int
+    narrow_result: bool = True  # Of 16 bits, which can be stored transposed.
+
+    def extents(self, tiling: Tiling) -> tuple[int, int]:
+        """The rows and columns that the kernel computes."""
+        return (self.n, self.m) if tiling.swapped else (self.m, self.n)
 
     def tiles(self, tiling: Tiling) -> int:
-        return ceil(self.m, tiling.shape[0]) * ceil(self.n, tiling.shape[1])
+        m, n = self.extents(tiling)
+        return ceil(m, tiling.shape[0]) * ceil(n, tiling.shape[1])
 
     def steps(self, tiling: Tiling) -> int:
         return ceil(self.k * self.itemsize, tiling.depth * SPAN)
@@ -79,6 +85,8 @@ class Costs(NamedTuple):
 
 
 COSTS = Costs()
+_SWAPPED_M = range(65, 1024)  # Others gain little from a closer fit.
+_SWAPPED_LOSS = 1.05  # For stores of only 32 bytes a row.
 _SLOW_WIDTHS = (16, 48)  # A step of these was measured to take as long as one of the next.
 _WIDEST_OF_THREE = 192  # Three warpgroups have fewer registers each.
 
@@ -88,8 +96,7 @@ def ceil(total: int, size: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(family: Family, m: int, n: int, k: int, itemsize: int, options: Options) -> Plan:
-    product = Product(int(m), int(n), int(k), itemsize)
+def choose(family: Family, product: Product, options: Options) -> Plan:
     options = Options(*(value and int(value) for value in options))
     best = min(candidates(family, product, options), key=lambda plan: estimate(product, plan))
     return with_slots(product, best)
@@ -110,6 +117,9 @@ def candidates(family: Family, product: Product, options: Options) -> Iterator[P
         tilings = [Tiling(family, ROWS, width, (ctas, 1))]
     else:
         tilings = list(_hopper_tilings(family, product, options))
+        if product.narrow_result and product.m in _SWAPPED_M and not any(options[:3]):
+            mirrored = _hopper_tilings(family, product._replace(m=product.n, n=product.m), options)
+            tilings += [tiling._replace(swapped=True) for tiling in mirrored if not tiling.most_m]
     for tiling in tilings:
         if tiling.ctas <= sms:
             yield from _cuts(product, tiling, sms // tiling.ctas, options.split_k)
@@ -179,7 +189,7 @@ def estimate(product: Product, plan: Plan, costs: Costs = COSTS) -> float:
     """The plan's time in nanoseconds: the busiest SM's, or that of what all the SMs share."""
     tiling, tiles, steps = plan.tiling, product.tiles(plan.tiling), product.steps(plan.tiling)
     waves, cut = ceil(plan.whole, plan.clusters), tiles - plan.whole
-    elements = min(product.m, tiling.rows) * tiling.columns
+    elements = min(product.extents(tiling)[0], tiling.rows) * tiling.columns
     share = costs.share + costs.share_element * elements
     busiest, sums = waves * steps, 0.0
     if cut and plan.splits:
@@ -195,19 +205,19 @@ def estimate(product: Product, plan: Plan, costs: Costs = COSTS) -> float:
     start = costs.launch + costs.cta * plan.clusters * tiling.ctas
     start += costs.cluster * (tiling.ctas > 1)
     loop = _soft_max(busiest * _stage(product, plan, costs), *_shared(product, plan, costs))
-    return start + loop + sums + stores
+    return (start + loop + sums + stores) * (_SWAPPED_LOSS if tiling.swapped else 1)
 
 
 def _stage(product: Product, plan: Plan, costs: Costs) -> float:
     """The time of one stage on one SM."""
-    tiling, (x, y) = plan.tiling, plan.tiling.cluster
+    tiling, (x, y), (m, n) = plan.tiling, plan.tiling.cluster, product.extents(plan.tiling)
     readers = 1 if tiling.family is BLACKWELL else tiling.rows // WGMMA_ROWS
     moved = tiling.a_rows + tiling.b_rows + tiling.rows + readers * tiling.b_rows
     multicast = tiling.a_rows * (y > 1) + tiling.b_rows * (x > 1)
     stages = min((SHARED_ROOM - 2 * SPAN * tiling.rows) // tiling.stage_bytes, MOST_STAGES)
     # A tile moves inward to within a box of the edge, and a CTA of many tiles has few such.
-    beyond = max(tiling.a_rows - product.m, -product.m % 16) / y
-    beyond += max(tiling.columns - product.n, -product.n % _box(tiling)) / x
+    beyond = max(tiling.a_rows - m, -m % 16) / y
+    beyond += max(tiling.columns - n, -n % _box(tiling)) / x
     beyond /= ceil(product.tiles(tiling), plan.clusters)
     return _soft_max(
         tiling.depth * costs.mma * _mma_work(tiling),
@@ -220,7 +230,8 @@ def _stage(product: Product, plan: Plan, costs: Costs) -> float:
 
 def _shared(product: Product, plan: Plan, costs: Costs) -> tuple[float, float, float]:
     """The times that the whole GPU's power, L2 and memory allow."""
-    tiling, (m, n, k, itemsize), (x, y) = plan.tiling, product, plan.tiling.cluster
+    tiling, (x, y), (m, n) = plan.tiling, plan.tiling.cluster, product.extents(plan.tiling)
+    k, itemsize = product.k, product.itemsize
     row, ctas = k * itemsize / SPAN, plan.clusters * tiling.ctas
     work = product.tiles(tiling) * tiling.ctas * product.steps(tiling) * tiling.depth
     fetched = work * (tiling.a_rows / y + tiling.columns / x)

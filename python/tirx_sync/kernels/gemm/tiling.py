@@ -54,6 +54,9 @@ class Tiling(NamedTuple):
     most_m
         If not 0, M is at most this and ``rows``. Only so many rows of A are then loaded, since TMA
         is slow to fill in those beyond the edge.
+    swapped
+        Whether the kernel computes ``B @ A.T``, and stores its transpose. A tile's rows come in
+        steps of 64 and its columns in steps of 16, so this can fit M more closely.
     """
 
     family: Family
@@ -62,6 +65,7 @@ class Tiling(NamedTuple):
     cluster: tuple[int, int] = (1, 1)
     depth: int = 1
     most_m: int = 0
+    swapped: bool = False
 
     @property
     def ctas(self) -> int:
