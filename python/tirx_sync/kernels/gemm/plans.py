@@ -85,7 +85,7 @@ class Costs(NamedTuple):
 
 
 COSTS = Costs()
-_SWAPPED_M = range(65, 1024)  # Others gain little from a closer fit.
+_SWAPPED_M = range(129, 1024)  # Others gain little from a closer fit.
 _SWAPPED_LOSS = 1.05  # For stores of only 32 bytes a row.
 _SLOW_WIDTHS = (16, 48)  # A step of these was measured to take as long as one of the next.
 _WIDEST_OF_THREE = 192  # Three warpgroups have fewer registers each.
