@@ -168,6 +168,15 @@ def test_rotated_loops_and_conditional_turns_are_accepted(body):
     assert "mbarrier" in traced(body).script()
 
 
+def test_a_store_ring_needs_its_tail():
+    def store(ring, tiles, X):
+        with (stores := StoreRing(2)).produce() as stage:
+            stores.copy(X, tiles[stage, :, :])
+
+    with pytest.raises(SyncError, match=r"StoreRing: no tail\(\) follows"):
+        traced([store])
+
+
 def descriptor(ring, tiles, X):
     T.ptx.wgmma.encode_matrix_descriptor(T.alloc_local((1,), "uint64"), tiles)
 

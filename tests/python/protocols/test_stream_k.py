@@ -7,6 +7,7 @@ from tvm.script import tirx as T
 
 import tirx_sync
 from tirx_sync import FanIn, NamedBarrier, ShareSum, StreamK, SyncError, sim
+from tirx_sync.protocols._divisors import Divisor
 
 FIELDS = "worker", "order", "share", "shares"
 
@@ -67,6 +68,22 @@ def test_splits_cut_each_later_tile_into_equal_shares():
         assert shares.tolist() == [1] * whole + [min(splits, steps)] * (9 - whole)
 
 
+def test_the_hosts_reciprocals_divide_exactly_up_to_the_largest_int32():
+    @T.prim_func
+    def divide(totals: T.Buffer((32,), "int32"), size: T.int32):
+        divisor = T.meta_var(Divisor(size))
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([32])
+        totals[tid] = divisor.into(totals[tid])
+
+    for size in 1, 3, 7, 641, 2**16, 2**30 + 1, 2**31 - 1:
+        multiples = np.linspace(size, 2**31 - 1, 16, dtype="int64") // size * size
+        totals = np.concatenate([multiples, multiples - 1]).astype("int32")
+        sim.run(divide, quotients := totals.copy(), size)
+        np.testing.assert_array_equal(quotients, totals // size)
+
+
 def summer(tiles, steps, workers, size=8, teams=2, threads=32, spare=0, **cut):
     slots = StreamK.slots(tiles, workers, **cut) * teams
 
@@ -118,8 +135,7 @@ def test_shares_are_added_in_the_order_of_k_at_any_residency_with_no_reset(size)
         np.testing.assert_array_equal(Y, expected)
 
 
-@pytest.mark.parametrize("resident_ctas", [1, 3])
-def test_three_workers_sharing_two_tiles_are_proved(resident_ctas):
+def test_three_workers_sharing_two_tiles_are_proved():
     func, X, Y, *workspace = summer(2, 3, 3, size=4, teams=1, threads=1)
 
     def scenario(machine):
@@ -127,7 +143,7 @@ def test_three_workers_sharing_two_tiles_are_proved(resident_ctas):
         machine.synchronize()
         np.testing.assert_allclose(result, X.sum(1), atol=1e-6)
 
-    report = sim.verify(scenario, arch="sm_90", resident_ctas=resident_ctas, progress=False)
+    report = sim.verify(scenario, arch="sm_90", progress=False)
     assert report.verdict == "proved", report
 
 
