@@ -309,21 +309,15 @@ def meet(flag, least):
     tl.atomic_add(flag, 1)
 
 
-def test_ops_queue_behind_a_kernel_that_waits_for_a_later_one(reports):
+def test_ops_queue_behind_a_kernel_that_waits_for_a_later_one(simulated, reports):
+    """A real GPU need not run the two kernels at once, and this has hung on one."""
     flag, rows = torch.zeros(1, dtype=torch.int32, device="cuda"), torch.tensor([1], device="cuda")
     x, side = ones(2, 4), torch.cuda.Stream()
-
-    def ops():
-        return (x[rows] + flag).sum().to("cpu", non_blocking=True)
-
     with reports():
-        with side:  # A GPU would otherwise load their code while the kernel waits, and hang.
-            side.wait_stream(torch.cuda.default_stream())
-            ops(), meet[(1,)](rows.int(), -5), x.add_(0)
         torch.cuda.synchronize()
         with side:
             meet[(1,)](flag, 2)
-            total = ops()
+            total = (x[rows] + flag).sum().to("cpu", non_blocking=True)
         assert not side.query()
         x.add_(1)  # The flag alone orders this before the other stream's read.
         meet[(1,)](flag, 0), meet[(1,)](flag, 0)
