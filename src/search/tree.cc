@@ -192,7 +192,7 @@ uint32_t Tree::ChooseOnDemand(uint32_t count, uint32_t& node) {
 }
 
 void Tree::Offer(uint32_t node, Mask options) {
-  if (node < nodes_.size()) nodes_[node].offered |= options;
+  if (node < nodes_.size() && nodes_[node].offered) nodes_[node].offered |= options;
 }
 
 Tree::Plan Tree::NextPlan() const {

@@ -19,12 +19,12 @@ class AwaitFinder {
   // A loop whose failed attempts change nothing.
   std::optional<Await> FindBlocking(uint32_t pc) {
     const Attempt attempt = walker_.Walk(pc, walker_.StateBefore(pc, LiveBefore(pc)));
-    std::set<uint32_t> tried;
+    std::set<End> tried;
     for (const Attempt::Path& path : attempt.paths) {
-      if (!PollsInLoop(path.end) || !tried.insert(path.end).second) continue;
+      if (!PollsInLoop(path.end)) continue;
       // `path` is a failure if trying again, from where it leads, is the same as starting over.
       const End failure = EndOf(path);
-      if (Polls(failure.second)) continue;
+      if (Polls(failure.second) || !tried.insert(failure).second) continue;
       const Attempt next = walker_.Walk(path.end, path.state);
       const Successes successes = SuccessesOf(attempt, failure);
       if (next.signature != attempt.signature || SuccessesOf(next, failure) != successes) continue;

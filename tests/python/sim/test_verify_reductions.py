@@ -151,6 +151,29 @@ def test_a_parity_that_the_loop_sets_anew_does_not_hide_the_wait():
     assert (report.verdict, report.executions) == ("proved", 1)
 
 
+@pytest.mark.parametrize("branch", ["@!%p0 bra again;", "@%p0 bra done; bra again; done:"])
+def test_a_loop_of_nothing_but_waits_is_one_wait_after_another(branch):
+    setup = "@%first mbarrier.init.shared.b64 [bars], 4;"
+    setup += "@%first mbarrier.init.shared.b64 [bars+8], 4;"
+    arrivals = "mbarrier.arrive.shared.b64 _, [bars]; mbarrier.arrive.shared.b64 _, [bars+8];"
+    waits = f"""mov.u32 %r1, bars; mov.u32 %r2, 0;
+    again: mbarrier.try_wait.parity.shared.b64 %p0, [%r1], 0; {branch}
+    add.u32 %r1, %r1, 8; add.u32 %r2, %r2, 1; setp.lt.u32 %p1, %r2, 2; @%p1 bra again;"""
+    body = setup + "bar.sync 0;" + only("gt %thread, 0", arrivals) + only("eq %thread, 0", waits)
+    report = verify(body, block=5)
+    assert (report.verdict, report.executions) == ("proved", 1)
+
+
+def test_a_shuffle_behind_a_first_attempt_does_not_hide_the_wait():
+    """``GridBarrier`` has this shape, so that its poll does not wait for its atomic."""
+    load = "ld.relaxed.gpu.u32 %r0, [%memory+8];"
+    body = f"""@%first {SIGNAL} mov.u32 %r1, %nctaid.x; bar.warp.sync -1; {load}
+    shfl.sync.idx.b32 %r1, %r1, 0, 31, -1; setp.ge.u32 %p0, %r0, %r1; @%p0 bra done;
+    spin: {load} setp.lt.u32 %p0, %r0, %r1; @%p0 bra spin; done:"""
+    report = verify(body, grid=4, block=32)
+    assert (report.verdict, report.executions) == ("proved", 1)
+
+
 def test_lanes_that_do_the_same_are_not_each_elected():
     body = INIT + ELECT + "@%p1 mbarrier.arrive.shared.b64 _, [bars];" + wait("bars", 0)
     report = verify(body, block=32)
