@@ -384,9 +384,21 @@ def gemm(ctas):
     return scenario, 1
 
 
+def hopper_gemm():
+    A, B = integers(12 * 128, 384), integers(11 * 256, 384)
+    expected = (A.float() @ B.float().T).to(A.dtype)
+
+    def scenario(machine):
+        func, args = kernels.gemm_sm90_plan(A, B, cta_group=2, tile_n=256, sm_count=132, split_k=1)
+        machine.launch(func, *args)
+        machine.synchronize()
+        assert torch.equal(args[2][:, : len(B)], expected)
+
+    return scenario, 1
+
+
 def rows():
     for name, size, make in [
-        ("Elementwise", "132 CTAs", lambda: proof_kernels.elementwise(132)),
         ("Elementwise", "4,000 CTAs, of which 1,056 fit", lambda: proof_kernels.elementwise(4000)),
         ("A last-block reduction", "132 CTAs", lambda: proof_kernels.last_block(132)),
         (
@@ -401,6 +413,7 @@ def rows():
     ]:
         yield name, size, lambda make=make: (make(), 1)
     yield "`GridBarrier.sync`", "132 CTAs, 1 round", lambda: grid_barrier(132, 1, split=False)
+    yield "`gemm_sm90`", "132 CTAs, 1536 x 2816 x 384", hopper_gemm
     yield "`FanIn`", "132 CTAs, 1 launch", lambda: fan_in(132, 1)
     for name, parties, rounds, make in [
         ("`semaphore.wait` and `release`", "CTAs", 3, semaphore_turns),
@@ -413,15 +426,12 @@ def rows():
         ("`PeerGroup.barrier`", "GPUs", 3, functools.partial(peer_group, multicast=False)),
         ("The same with multicast", "GPUs", 3, functools.partial(peer_group, multicast=True)),
     ]:
-        for n in 2, 3:
-            yield name, f"{n} {parties}, {rounds} rounds", functools.partial(make, n, rounds)
+        yield name, f"3 {parties}, {rounds} rounds", functools.partial(make, 3, rounds)
     for name, make in ("`FanIn`", fan_in), ("`TileCounters`", tile_counters):
-        yield name, "2 CTAs, 3 launches", functools.partial(make, 2, 3)
-        yield name, "3 CTAs, 1 launch", functools.partial(make, 3, 1)
-    yield "`TmemAllocator`", "1 CTA, 3 rounds", lambda: tmem_allocator(1, 3)
+        yield name, "3 CTAs, 3 launches", functools.partial(make, 3, 3)
     yield "`TmemAllocator`", "A pair, 2 rounds", lambda: tmem_allocator(2, 2)
     yield "`splitk_gemv`", "8 x 3072 in 3 shares", lambda: gemv(1)
-    message = "2 GPUs, 64 elements each, 3 calls"
+    message = "2 GPUs, 3 calls"
     for algorithm in "one_shot", "two_shot", "multimem":
         yield f"`all_reduce`, `{algorithm}`", message, functools.partial(all_reduce, algorithm)
     for make in all_gather, reduce_scatter, all_reduce_rms_norm:
@@ -439,9 +449,10 @@ def main(wanted):
             continue
         torch.manual_seed(0)
         scenario, gpus = make()
-        sim.explore(scenario, gpus=gpus, schedules=1, progress=False)  # Compiles it.
+        options = {"gpus": gpus, "arch": "sm_90a" if "sm90" in name else "sm_100a"}
+        sim.explore(scenario, schedules=1, progress=False, **options)  # Compiles it.
         start = time.process_time()
-        report = sim.verify(scenario, gpus=gpus, progress=False)
+        report = sim.verify(scenario, progress=False, **options)
         seconds = time.process_time() - start
         row = f"| {name} | {size} | {report.verdict} | {report.executions:,} | {seconds:.2f} |"
         print(row, flush=True)
