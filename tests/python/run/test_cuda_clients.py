@@ -87,3 +87,15 @@ def test_a_machines_encoder_takes_the_types_that_tvms_own_does(forced, simulated
     ours = {dtype: encode(tensor_map.encode_for_tvm, dtype) for dtype in DTYPES}
     assert [dtype for dtype in DTYPES if ours[dtype] != encode(stock, dtype)] == []
     assert any(ours.values()) == (forced != 7)
+
+
+@pytest.mark.requires_gpu("sm_100")
+def test_a_block_scaled_product_takes_its_scales_in_cublass_tiles():
+    """CuTe DSL's block-scaled GEMMs have this for their reference."""
+    threes_and_ones = torch.full((128, 32), 0x25, dtype=torch.uint8, device="cuda")
+    a = threes_and_ones.view(torch.float4_e2m1fn_x2)
+    ones, scales = torch.ones(2, 512, device="cuda")
+    scales[16 * 5 + 4 * 2 + 3] = 4  # Of row 2 * 32 + 5, and its last block of 16.
+    scales, ones = (each.to(torch.float8_e4m3fn) for each in (scales, ones))
+    product = torch._scaled_mm(a, a.T, scales, ones, out_dtype=torch.float16)
+    assert product[:, 0].tolist() == [8 * (9 + 1) * (7 if row == 69 else 4) for row in range(128)]

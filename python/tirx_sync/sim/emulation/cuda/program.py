@@ -61,7 +61,10 @@ def build(source: str, flags: Sequence[str], arch: Arch) -> bytearray:
     given = " ".join(
         [*flags, *(os.environ.get(f"NVCC_{at}PEND_FLAGS", "") for at in ("PRE", "AP"))]
     )
-    target = [] if any(map(_CHOOSES_TARGET.match, given.split())) else [f"-arch={arch}"]
+    # -arch would compile it all twice, for the chip and for its successors.
+    virtual = str(arch).replace("sm", "compute")
+    own = f"-gencode=arch={virtual},code=[{arch},{virtual}]"
+    target = [] if any(map(_CHOOSES_TARGET.match, given.split())) else [own]
     kept = [
         re.sub(r"^(-arch=|--gpu-architecture=|)native$", rf"\g<1>{arch}", flag)
         for flag in flags

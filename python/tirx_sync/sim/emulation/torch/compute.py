@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ..device import Device
-from . import state
+from . import block_scaled, state
 from .traits import Call
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -63,6 +63,8 @@ def generator_of(device: Device) -> Generator:
 def run(call: Call, device: Device) -> Any:
     if call.name in _RANKS and _uses_tensor_cores(call):
         return _multiply(call)
+    if block_scaled.applies(call):
+        return block_scaled.multiply(call)
     if call.name in _WIDENED and _is_all_half(call):
         return _run_widened(call)
     if torch.Tag.nondeterministic_seeded not in call.op.tags:
