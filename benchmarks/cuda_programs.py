@@ -25,7 +25,9 @@ OTHER_LIBRARY = re.compile(
     r"#include.*(GL/|helper_gl|nvrtc|cublas|cufft|curand|npp|ulkan|d3d|EGL|mpi\.h)"
 )
 LOADS_A_FATBIN = re.compile(r"FATBIN_FILE|PTX_FILE")  # That the samples' own build makes.
-SECONDS = int(os.environ.get("SECONDS_EACH", 15))
+# What the manual lists as refused: textures, IPC, virtual memory and graphs built node by node.
+NOT_EMULATED = re.compile(r"cuda(Texture|Surface)Object|cudaIpc|ShareableHandle|cuMemCreate|cudaGraphAdd")
+SECONDS = int(os.environ.get("SECONDS_EACH", 10))
 MATRICES = "-wA=64 -hA=64 -wB=64 -hB=64"
 ARGUMENTS = {
     "matrixMul": MATRICES,
@@ -59,6 +61,9 @@ def samples(root: Path) -> Iterator[Run]:
             or LOADS_A_FATBIN.search(text)
         ):
             continue
+        if NOT_EMULATED.search(text):
+            yield folder.name, folder, [], 0
+            continue
         built = (folder / "CMakeLists.txt").read_text()
         sources = [path.name for path in sources if path.name in built]
         main = next(name for name in sources if name.endswith(".cu"))
@@ -66,6 +71,7 @@ def samples(root: Path) -> Iterator[Run]:
         flags += ["-Xcompiler=-fopenmp"] * ("omp.h" in text) + ["-rdc=true"] * (
             "cdp" in folder.name
         )
+        flags += [f"{root}/{name}" for name in re.findall(r"Common/\w+\.cpp", built)]
         options = ["--arch=sm_90", f"--gpus={1 + (folder.name in TWO_GPUS)}"]
         arguments = ARGUMENTS.get(folder.name, "").split()
         yield (
@@ -91,6 +97,8 @@ def cutlass(root: Path) -> Iterator[Run]:
 
 
 def check(folder: Path, arguments: list[str], seconds: int) -> str:
+    if not arguments:
+        return "not run, for a feature that is not emulated"
     result = subprocess.run(
         [Path(sys.executable).with_name("tirx-sync"), "run", *arguments],
         cwd=folder,
@@ -107,7 +115,9 @@ def check(folder: Path, arguments: list[str], seconds: int) -> str:
         return f"refused, for {refused[1]}"
     if result.returncode == 128 + 9:
         return " ".join(["too large", *rules])
+    # An error makes the status 1, as the program's own failure would.
     failed = result.returncode != any(rule.startswith("error") for rule in rules)
+    failed |= bool(result.returncode and re.search(r"FAIL|Fail|[Tt]est failed", output))
     return " ".join([f"fails with status {result.returncode}" if failed else "passes", *rules])
 
 

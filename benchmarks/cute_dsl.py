@@ -25,6 +25,7 @@ from tirx_sync.sim.emulation import process
 SMALL = "--mnkl 256,256,256,1"
 PAIRS = "--mma_tiler_mn 256,128 --cluster_shape_mn 2,1"
 HEADS = "--q_shape 1,256,1,128 --k_shape 1,256,1,128"
+MX = "--sf_dtype Float8E8M0FNU --sf_vec_size 32"
 GROUPS = "--num_groups 2 --problem_sizes_mnkl (128,256,128,1),(256,128,64,1)"
 
 
@@ -95,6 +96,19 @@ BLACKWELL = {
 }
 
 
+# Further runs, whose options reach forms of tcgen05 that the defaults do not.
+BASIC = "experimental/primitives/tcgen05/1cta_mma_basic.py"
+DENSE = "cute/blackwell/kernel/dense_gemm/dense_gemm.py"
+SCALED = "cute/blackwell/kernel/blockscaled_gemm/dense_blockscaled_gemm_persistent.py"
+VARIANTS = [
+    (BASIC, "--scale_d 2 --wdmask"),
+    (BASIC.replace("basic", "a_from_tmem"), "--ashift"),
+    (DENSE, f"{SMALL} --a_major m --b_major n"),
+    (DENSE, f"{SMALL} --ab_dtype Float16 --acc_dtype Float16 --c_dtype Float16"),
+    (SCALED, f"{SMALL} --a_dtype Float6E3M2FN --b_dtype Float6E2M3FN {MX}"),
+]
+
+
 def check(path: Path, arguments: str) -> str:
     """Run one example, and say how it ended and what was found."""
     sys.argv, outcome = [str(path), *arguments.split()], "passes"
@@ -118,20 +132,21 @@ def check(path: Path, arguments: str) -> str:
 
 
 def main(root: str, pattern: str = "") -> None:
-    examples = HOPPER if torch.cuda.get_device_capability() == (9, 0) else BLACKWELL
-    for name, arguments in examples.items():
-        if not re.search(pattern, name):
+    on_hopper = torch.cuda.get_device_capability() == (9, 0)
+    for name, arguments in HOPPER.items() if on_hopper else [*BLACKWELL.items(), *VARIANTS]:
+        label = f"{name} {arguments}".strip()
+        if not re.search(pattern, label):
             continue
         if (child := os.fork()) == 0:
             table = os.dup(1)
             os.dup2(2, 1)
-            print(f"=== {name} {arguments}", flush=True)
-            line = f"{name}: {check(Path(root, name), arguments)}\n"
+            print(f"=== {label}", flush=True)
+            line = f"{label}: {check(Path(root, name), arguments)}\n"
             sys.stdout.flush()
             os.write(table, line.encode())
             os._exit(0)
         if status := os.waitpid(child, 0)[1]:
-            print(f"{name}: fails with wait status {status}", flush=True)
+            print(f"{label}: fails with wait status {status}", flush=True)
 
 
 if __name__ == "__main__":

@@ -116,11 +116,17 @@ def wait_event(cuda: Session, stream: int, event: int) -> None:
 
 
 def _call_in_order(cuda: Session, stream: int, call: Callable[[], object]) -> None:
+    """The function may tell any thread that the stream has come so far, so it counts as a wait."""
+
     def compute() -> None:
         with cuda.host_memory.unwatched():
             call()
 
-    get(cuda, stream).submit(cuda.origin(), [], compute)
+    queue = get(cuda, stream)
+    if queue.capture is None and queue.advance():
+        cuda.note("a host function runs at once, and counts as the host's wait for its stream")
+        cuda.runtime.host.wait(queue.mark())
+    queue.submit(cuda.origin(), [], compute)
 
 
 @function("cudaLaunchHostFunc(stream, callback, data)", "cuLaunchHostFunc(stream, callback, data)")
