@@ -26,7 +26,9 @@ OTHER_LIBRARY = re.compile(
 )
 LOADS_A_FATBIN = re.compile(r"FATBIN_FILE|PTX_FILE")  # That the samples' own build makes.
 # What the manual lists as refused: textures, IPC, virtual memory and graphs built node by node.
-NOT_EMULATED = re.compile(r"cuda(Texture|Surface)Object|cudaIpc|ShareableHandle|cuMemCreate|cudaGraphAdd")
+NOT_EMULATED = re.compile(
+    r"cuda(Texture|Surface)Object|cudaIpc|ShareableHandle|cuMemCreate|cudaGraphAdd"
+)
 SECONDS = int(os.environ.get("SECONDS_EACH", 10))
 MATRICES = "-wA=64 -hA=64 -wB=64 -hB=64"
 ARGUMENTS = {
@@ -67,7 +69,13 @@ def samples(root: Path) -> Iterator[Run]:
         built = (folder / "CMakeLists.txt").read_text()
         sources = [path.name for path in sources if path.name in built]
         main = next(name for name in sources if name.endswith(".cu"))
-        flags = [f"-I{root}/Common", "-O2", "--extended-lambda", *(s for s in sources if s != main)]
+        flags = [
+            f"-I{root}/Common",
+            "-I.",
+            "-O2",
+            "--extended-lambda",
+            *(s for s in sources if s != main),
+        ]
         flags += ["-Xcompiler=-fopenmp"] * ("omp.h" in text) + ["-rdc=true"] * (
             "cdp" in folder.name
         )
@@ -113,7 +121,7 @@ def check(folder: Path, arguments: list[str], seconds: int) -> str:
     rules = sorted({":".join(each) for each in found if each[1] != "unchecked-launch"})
     if refused := re.search(r"(\S+) is not (emulated|modelled)", output):
         return f"refused, for {refused[1]}"
-    if result.returncode == 128 + 9:
+    if result.returncode == 128 + 9 or "Killed" in output:  # The limit holds for nvcc too.
         return " ".join(["too large", *rules])
     # An error makes the status 1, as the program's own failure would.
     failed = result.returncode != any(rule.startswith("error") for rule in rules)
