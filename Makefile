@@ -19,7 +19,7 @@ HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | head -n 1 | grep ^GPU)
 # pip leaves bytecode to the first import, which needs a small part of it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-sanitize wheel lint format clean
+.PHONY: demo test test-gpu test-sanitize docs wheel lint format clean
 
 # With a GPU, the demo also runs a kernel on torch tensors.
 demo: $(if $(HAS_GPU),$(DEVELOPMENT),$(PACKAGE))
@@ -44,6 +44,10 @@ test-sanitize:
 	  ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	  $(SANITIZED)/bin/python -m pytest $(PARALLEL) --capture=sys --timeout=1800 \
 	  $(SIMULATOR_TESTS) $(PYTEST_ARGS)
+
+# The manual and the reference, in build/site. A broken link or a bare public name fails it.
+docs: $(DEVELOPMENT)
+	$(BIN)/mkdocs build --strict
 
 # A wheel in dist/, for the oldest glibc that this machine can build for.
 wheel: | $(VENV)/pyvenv.cfg
