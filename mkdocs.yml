@@ -58,9 +58,12 @@ nav:
       - multi-gpu.md
   - Test without a GPU:
       - testing.md
-      - run.md
       - simulator.md
       - schedules.md
+  - Check a whole program:
+      - run.md
+      - run-torch.md
+      - run-cuda.md
   - Understand a finding:
       - debugging.md
       - rules.md

@@ -114,7 +114,7 @@ def test_the_code_blocks_for_a_gpu_run_on_a_simulated_one():
     assert f"\n{len(pages)} passed" in result.stdout and "skipped" not in result.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_a_pages_links_lead_to_files_and_their_headings(page):
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
     for path, anchor in links:
