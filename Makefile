@@ -47,7 +47,7 @@ test-sanitize:
 
 # The manual and the reference, in build/site. A broken link or a bare public name fails it.
 docs: $(DEVELOPMENT)
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # A wheel in dist/, for the oldest glibc that this machine can build for.
 wheel: | $(VENV)/pyvenv.cfg

@@ -27,7 +27,11 @@ ROLE = re.compile(r":(?:attr|class|data|exc|func|meth|mod):(<code>)~?")
 
 # Each module of the reference, with what its functions return or what it shows under longer names.
 MODULES: dict[str, list[str]] = {
-    "tirx_sync": ["tirx_sync.toolchain.nvidia.compile_ptx"],
+    "tirx_sync": [
+        "tirx_sync._emit.Emitted",
+        "tirx_sync._emit.Resources",
+        "tirx_sync.toolchain.nvidia.compile_ptx",
+    ],
     "tirx_sync.testing": ["tirx_sync.testing.device.Device"],
     "tirx_sync.sim": ["tirx_sync.sim.triton_driver"],
     "tirx_sync.kernels": [],
@@ -76,7 +80,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
             inside = {child.name: page_of(child) for child in sorted(path.glob("*.py"))}
             links = {n: os.path.relpath(to, Path(uri).parent) for n, to in inside.items()}
             add(uri, f"# {name}/\n\n" + "\n".join(f"- [{n}]({to})" for n, to in links.items()))
-        else:
+        elif path.exists():  # MkDocs reports a link to one that does not.
             language = {".h": "cpp", ".cu": "cuda"}.get(path.suffix, path.suffix[1:])
             add(uri, f"# {name}\n\n````{language}\n{path.read_text('utf-8')}````")
         return uri
