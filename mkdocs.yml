@@ -3,6 +3,7 @@ site_description: Synchronization intrinsics, protocols, checks and a PTX simula
 site_dir: build/site
 use_directory_urls: false
 hooks: [.ci/site_pages.py]
+extra_css: [site.css]
 
 theme:
   name: material
@@ -39,6 +40,7 @@ plugins:
             docstring_section_style: list
             docstring_options: { warnings: false }
             filters: ["!^_"]
+            line_length: 96
             members_order: source
             merge_init_into_class: true
             separate_signature: true
