@@ -103,6 +103,21 @@ RACES = {
         RUN("barrier.cluster.arrive.relaxed; barrier.cluster.wait");
         if (CTA == 1) out[0] = GET("ld", place);
         CLUSTER_SYNC;"""),
+    "a restricted release needs an acquire": ({"grid": 2, "block": 1, "cluster": 2}, r"""
+        __shared__ int word;
+        __shared__ __align__(8) long long bar;
+        asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(SHARED(&bar)) : "memory");
+        CLUSTER_SYNC;
+        if (CTA == 0) {
+          PUT("st", &word, 1);
+          RUN("fence.release.sync_restrict::shared::cta.cluster");
+          asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, 1; mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [a]; }" :: "r"(SHARED(&bar)) : "memory");
+        } else {
+          asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.relaxed.cluster.shared.b64 p, [%0], 0; @!p bra again; }" :: "r"(SHARED(&bar)) : "memory");
+          if (!broken) RUN("fence.acquire.sync_restrict::shared::cluster.cluster");
+          out[0] = GET("ld", in_rank(&word, 0));
+        }
+        CLUSTER_SYNC;"""),
     "a flag may be reset at a narrower scope once it was seen": ({"grid": 2, "block": 1}, r"""
         if (CTA == 0) { PUT("st.release.gpu", flag, 1); return; }
         if (!broken) AWAIT("ld.acquire.gpu", flag, 1);

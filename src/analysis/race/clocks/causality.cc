@@ -13,6 +13,10 @@ Clocks Clocks::Through(Relation weaker) const {
       result[kViaAnyOtherProxy].Join(std::exchange(result[fenced], {}));
   }
   if (weaker == kViaExit || weaker == kViaRelayedFence) return result;
+  if (weaker == kViaUnscopedArrival) {  // A restricted release needs its acquire, as any other.
+    for (Relation restricted : {kOwnShared, kAnyShared})
+      result[weaker].Join(std::exchange(result[restricted], {}));
+  }
   // The remaining edges order only some kinds of access, so the relations that order every kind
   // stop here.
   for (Relation wider : {kViaExit, kViaRelayedFence, kFenceOrder}) {
