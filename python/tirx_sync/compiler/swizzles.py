@@ -13,6 +13,7 @@ from .operands import bits_of, constant, show
 
 _UNIT = 16  # The bytes that a swizzle moves together, and the unit of a descriptor's offsets.
 _ROWS = 8  # In one period of a swizzle, and in one core matrix.
+_LEAST_K = 32  # The bytes of a row that one MMA reads.
 _FIX = "allocate the tile with pool.alloc_tcgen05_mma_AB, or give ldo, sdo and swizzle"
 
 
@@ -59,5 +60,11 @@ def descriptor_fields(element: tvm.ir.TensorLoad, transposed: bool) -> tuple[int
         )
     if (row := constant(element.indices[-2]) or 0) % _ROWS:
         raise BrokenRule(f"an MMA's tile must start at a multiple of {_ROWS} rows, got {row}")
+    start = (constant(element.indices[-1]) or 0) * bits // 8
+    if start % _UNIT or (swizzle and not transposed and start % span + _LEAST_K > span):
+        raise BrokenRule(
+            f"an MMA's tile must start at a multiple of {_UNIT} bytes, and its {_LEAST_K} bytes of "
+            f"K must lie in one swizzle span, got byte {start} of a row"
+        )
     across, down = offset(0, 8 * span // bits) // _UNIT, offset(_ROWS, 0) // _UNIT
     return (down, across, swizzle) if transposed and not swizzle else (across, down, swizzle)

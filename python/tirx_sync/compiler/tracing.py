@@ -50,6 +50,12 @@ class Place:
         inside = self._beyond(start)[loops.index(True) :] if any(loops) else ()
         return any(isinstance(frame, IfFrame) for frame in inside)
 
+    def may_follow_on_a_later_trip(self, other: Place) -> bool:
+        """Whether this block shares a loop with ``other``, and a branch picks its trips."""
+        shared = (frame for frame in self.frames if frame in other.frames)
+        looped = any(isinstance(frame, ForFrame | WhileFrame) for frame in shared)
+        return looped and (self.excludes(other) or not self.is_passed_before(other))
+
     def _beyond(self, other: Place) -> tuple[Any, ...]:
         """The frames that enclose this block and not ``other``."""
         return tuple(frame for frame in self.frames if frame not in other.frames)
@@ -72,6 +78,7 @@ def check_at_end(check: Callable[[], Exception | None]) -> None:
 
     def run() -> None:
         if (error := check()) is not None:
+            _raised.clear()
             _raised[str(id(error))] = error
             raise _DeferredError(id(error))
 
@@ -85,11 +92,12 @@ _raised: dict[str, Exception] = {}
 class _DeferredError(Exception):
     """Carries the key of an error in ``_raised`` through TVM's C++, which keeps only a text.
 
-    tvm-ffi makes the exception anew from that text, and so gets the error itself.
+    tvm-ffi makes the exception anew from that text, and so gets the error itself. It does so once
+    for each frame that is still open, such as a pool's, so the error stays until the next.
     """
 
     def __new__(cls, key: str | int) -> Any:
-        return _raised.pop(key) if isinstance(key, str) else super().__new__(cls, key)
+        return _raised[key] if isinstance(key, str) else super().__new__(cls, key)
 
 
 def _function() -> PrimFuncFrame:

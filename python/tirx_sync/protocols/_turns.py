@@ -25,6 +25,7 @@ class Turns:
         self._owner, self._take, self._give = owner, take, give
         self._calls: list[_Call] = []
         self._owed: TraceError | None = None
+        self._settled: list[tracing.Place] = []
         tracing.check_at_end(self._unfinished)
 
     def take(self) -> None:
@@ -46,11 +47,14 @@ class Turns:
             raise BrokenRule(f"{self._give}() must come between {self._take}() and {call}()", RULE)
 
     def owe(self, call: str, reason: str) -> None:
-        """Refuse the kernel unless :meth:`settle` is traced later."""
+        """Refuse the kernel unless :meth:`settle` can follow: later, or on another trip."""
+        if any(place.may_follow_on_a_later_trip(tracing.place()) for place in self._settled):
+            return
         self._owed = trace_error(f"{self._owner}: no {call}() follows, so {reason}", RULE)
 
     def settle(self, call: str) -> None:
         self.between(call)
+        self._settled.append(tracing.place())
         self._owed = None
 
     def _record(self, holds: bool, problem: str) -> None:

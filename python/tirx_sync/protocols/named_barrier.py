@@ -80,7 +80,7 @@ class NamedBarrier(tuple):
     def __init__(
         self, threads: int, *, id: int | None = None, groups: int = 1, index: Expr = None
     ) -> None:
-        self.threads = self[1]
+        self.threads, self.groups = self[1], groups
         emit(kernel.no_restrict())  # Or the compiler may move a global load across the barrier.
 
     @property

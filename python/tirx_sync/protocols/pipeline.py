@@ -27,6 +27,7 @@ Multicast = bool | Literal["x", "y"]
 _PRODUCERS: tuple[Producer, ...] = ("tma", "cp.async", "threads", "tcgen05")
 _CONSUMERS: tuple[Consumer, ...] = ("threads", "wgmma", "threads+wgmma", "tcgen05")
 _NONE = -1
+_TENSOR_COPY_ALIGNMENT, _BULK_COPY_ALIGNMENT = 128, 16  # In shared memory.
 
 
 @T.meta_class
@@ -63,10 +64,14 @@ class Pipeline:
         ``"tcgen05"`` instructions.
     producers, consumers
         The threads of each CTA that make that role's calls: a number, ``"thread"``, ``"warp"`` or
-        a ``NamedBarrier``. A multiple of 32 means whole warps. TMA and tcgen05 default to one.
+        all the groups of a ``NamedBarrier``. A multiple of 32 means whole warps. TMA and tcgen05
+        default to one.
     lag
         How many stages wgmma may still be reading after :meth:`release`. By default 1, if there
         are two stages or more.
+    in_flight
+        The most stages that may be filling at once, by default all. Fewer leave the memory's
+        queues short for the kernel's other loads. It is not for a pair.
     cluster
         How many CTAs multicast to each other, or their shape as ``(x, y)``. The producer is TMA.
     cta_group
@@ -100,6 +105,7 @@ class Pipeline:
         producers: int | GroupLike | None = None,
         consumers: int | GroupLike | None = None,
         lag: int | None = None,
+        in_flight: int | None = None,
         cluster: int | tuple[int, int] = 1,
         cta_group: Literal[1, 2] = 1,
         memory: Literal["shared", "tensor"] | None = None,
@@ -114,19 +120,23 @@ class Pipeline:
         memory = memory or ("tensor" if producer == "tcgen05" else "shared")
         self._tensor = operands.choice("memory", memory, ("shared", "tensor")) == "tensor"
         self._wgmma = consumer.endswith("wgmma")
+        self._threads_read_copies = producer == "tma" and consumer.startswith("threads")
         self._check_kinds()
         self._producers = self._thread_count("producers", producers, producer)
         self._consumers = self._thread_count("consumers", consumers, consumer)
         lags = range(self.stages if self._wgmma else 1)
         self._lag = min(1, lags[-1]) if lag is None else _args.static("lag", lag, lags)
+        depths = range(self.stages if self._pair else 1, self.stages + 1)
+        depth = self.stages if in_flight is None else _args.static("in_flight", in_flight, depths)
 
         filling = self._arrivals(producer, self._producers)
         freeing = self._arrivals(consumer, self._consumers) * self._multicast
         self.full = MBarriers(stages, count=filling, scope=self._scope(consumer), pool=pool)
         self.empty = MBarriers(stages, count=freeing, scope=self._scope(producer), pool=pool)
         self._head, self._tail = Cursor(stages, 0, 1), Cursor(stages, 0, 0)
+        self._landing = Cursor(stages, stages - depth, 1) if depth < stages else None
         self._bytes = register("int32", 0)
-        self._in_flight = [register("int32", _NONE) for _ in range(self._lag)]  # Oldest first.
+        self._lagging = [register("int32", _NONE) for _ in range(self._lag)]  # Oldest first.
         self._lane = T.Bind(_threads.lane())
         self._ctas = 2 if self._pair else self._multicast
         rank = T.Bind(_threads.cluster_rank()) if self._ctas > 1 else 0
@@ -171,6 +181,11 @@ class Pipeline:
         self._check_initialized()
         self._filling.take()
         self._await(self.empty, self._head, remote=self._ctas > 1)
+        if self._landing:
+            self._await(self.full, self._landing, remote=False)
+            self._landing.advance()
+        if self._threads_read_copies and self._ctas == 1:  # One thread fences for every reader.
+            emit(T.ptx.fence.proxy_async("shared::cta"))
         self._enter_tensor_memory()
         T.buffer_store(self._bytes, 0, [0])
         return T.Bind(self._head.stage)
@@ -184,7 +199,7 @@ class Pipeline:
         cluster, or of its line along ``"x"`` or ``"y"``, names the same whole tile. Each then
         fetches some of the rows for all.
         """
-        to, source, mask = self._share(dst, src, multicast)
+        to, source, mask = self._share(dst, src, multicast, _TENSOR_COPY_ALIGNMENT)
         if mask is not None:
             options["cta_mask"] = mask
         _tiles.tma(to, source, mbar=self._filled(), cta_group=1 + self._pair, **options)
@@ -195,7 +210,7 @@ class Pipeline:
 
         ``hint`` is a ``cache_hint`` or a ``cache_policy``.
         """
-        to, source, mask = self._share(dst, src, multicast)
+        to, source, mask = self._share(dst, src, multicast, _BULK_COPY_ALIGNMENT)
         if not (to.is_contiguous() and source.is_contiguous()):
             raise BrokenRule("dst and src must be contiguous, with no swizzle", fix="use copy()")
         if self._pair:
@@ -244,7 +259,8 @@ class Pipeline:
         self._check_initialized()
         self._filling.settle("tail")
         cursor = Cursor(self.stages, self._head.stage, self._head.phase)
-        with T.serial(self.stages, unroll=False):
+        # In a loop of nothing but waits, sim.verify would search each thread's failed attempts.
+        with T.serial(self.stages, unroll=self._producers > 1):
             self._await(self.empty, cursor, remote=self._ctas > 1)
             cursor.advance()
 
@@ -307,7 +323,7 @@ class Pipeline:
         if isinstance(group, str):
             group = 32 if operands.choice(name, group, ("thread", "warp")) == "warp" else 1
         elif isinstance(group, tuple):
-            group = _threads.Group(group).size()
+            group = _threads.Group(group).size() * getattr(group, "groups", 1)
         unit = 128 if kind.endswith("wgmma") else 32 if self._tensor and kind == "threads" else 1
         return _args.static(name, 1 if group is None else group, range(unit, 1025, unit))
 
@@ -350,7 +366,9 @@ class Pipeline:
         self._filling.within(call)
         T.buffer_store(self._bytes, self._bytes[0] + nbytes, [0])
 
-    def _share(self, dst: Any, src: Any, multicast: Any) -> tuple[_tiles.Tile, _tiles.Tile, Expr]:
+    def _share(
+        self, dst: Any, src: Any, multicast: Any, alignment: int
+    ) -> tuple[_tiles.Tile, _tiles.Tile, Expr]:
         """Count a tile's bytes, and return this CTA's part of its copy, and who receives that."""
         to, source = _tiles.matching(dst, "shared", src, "global")
         self._count(to.nbytes, "copy")
@@ -363,6 +381,11 @@ class Pipeline:
         unit = count * (8 if swizzles.mode(to.buffer) and len(to.shape) == 2 else 1)
         if not to.shape or to.shape[0] % unit:
             raise BrokenRule(f"{count} CTAs share a multiple of {unit} rows, got {to.shape}")
+        if to.nbytes % (count * alignment):
+            raise BrokenRule(
+                f"each of {count} CTAs must fetch a multiple of {alignment} bytes, "
+                f"and the tile has {to.nbytes}"
+            )
         mine = self._rank // stride % count
         first = self._first_rank + self._rank - mine * stride
         mask = T.shift_left(sum(1 << i * stride for i in range(count)), first)
@@ -386,10 +409,10 @@ class Pipeline:
 
     def _retire(self, newest: Expr) -> None:
         """Free the oldest stage that wgmma was reading, if any, and queue ``newest``."""
-        queue = [slot[0] for slot in self._in_flight]
+        queue = [slot[0] for slot in self._lagging]
         with when(T.NE(queue[0], _NONE)):
             self._free(queue[0])
-        for slot, stage in zip(self._in_flight, [*queue[1:], newest], strict=True):
+        for slot, stage in zip(self._lagging, [*queue[1:], newest], strict=True):
             T.buffer_store(slot, stage, [0])
 
     def _free(self, stage: Expr) -> None:
@@ -398,7 +421,7 @@ class Pipeline:
             return self._commit_tensor_work(empty, self._producer)
         if self._tensor:
             emit(T.ptx.tcgen05.wait.ld(), T.ptx.tcgen05.fence.before_thread_sync())
-        elif self._consumer != "wgmma" and self._producer == "tma":
+        elif self._threads_read_copies and self._ctas > 1:  # A producer can fence only its own CTA.
             emit(T.ptx.fence.proxy_async("shared::cta"))
         return self._arrive(empty, self._consumers, converged=self._consumer == "wgmma")
 

@@ -15,10 +15,12 @@ def assert_silent(func, *args, arch="sm_90a"):
 
 
 @pytest.mark.parametrize("kinds", pipeline_kinds.EVERY, ids=str)
-def test_each_pair_of_kinds_is_right_with_no_warning_and_no_note(kinds):
-    X, out = pipeline_kinds.arguments(kinds)
-    assert_silent(pipeline_kinds.kernel(kinds), X, out, arch=kinds.arch)
-    np.testing.assert_array_equal(out, pipeline_kinds.expected(kinds, X))
+def test_each_pair_of_kinds_is_silent_and_proved_over_two_laps(kinds):
+    X, out, rounds, _ = args = pipeline_kinds.arguments(kinds)
+    assert_silent(func := pipeline_kinds.kernel(kinds), *args, arch=kinds.arch)
+    np.testing.assert_array_equal(out, pipeline_kinds.expected(kinds, X, rounds))
+    report = sim.verify(func, *args, arch=kinds.arch, deterministic=True, progress=False)
+    assert (report.verdict, report.findings) == ("proved", []), report
 
 
 def test_a_cluster_multicasts_along_each_axis_and_counts_the_copies_that_run():
@@ -59,6 +61,32 @@ def test_a_cluster_multicasts_along_each_axis_and_counts_the_copies_that_run():
     assert_silent(kernel, X, out := np.zeros((4, 64), "int32"))
     along_x, along_y = X[0].sum(0), X[1, [0, 1, 2, 4]].sum(0)
     np.testing.assert_array_equal(out, (along_x[:, None] + along_y).reshape(4, 64))
+
+
+def test_every_group_of_a_named_barrier_counts_and_in_flight_holds_the_producer_back():
+    @T.prim_func
+    def kernel(X: T.Buffer((7, 64), "int32"), out: T.Buffer((65,), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([96])
+        rows = T.alloc_shared((3, 64), "int32", align=128)
+        teams = NamedBarrier(32, groups=2, index=tid // 32)
+        ring = Pipeline(3, producer="tma", consumer="threads", consumers=teams, in_flight=1)
+        ring.init()
+        for step in range(7):
+            if tid == 64:
+                with ring.produce() as s:
+                    if step > 0:  # It races unless the last copy has landed.
+                        out[64] += rows[(s + 2) % 3, 0]
+                        T.ptx.fence.proxy_async("shared::cta")
+                    ring.bulk_copy(rows[s, :], X[step, :])
+            elif tid < 64:
+                with ring.consume() as s:
+                    out[tid] += rows[s, tid]
+
+    X = np.random.default_rng(0).integers(100, size=(7, 64), dtype="int32")
+    assert_silent(kernel, X, out := np.zeros(65, "int32"))
+    assert out.tolist() == [*X.sum(0), X[:6, 0].sum()]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -104,7 +132,9 @@ def traced(body, init=True, **options):
         T.cta_id([1])
         T.thread_id([128])
         tiles = T.alloc_shared((2, 64, 64), "float16")
-        ring = Pipeline(2, **options)
+        pool = T.SMEMPool()  # Its frames are still open when the trace's last checks run.
+        ring = Pipeline(2, **options, pool=pool)
+        pool.commit()
         if init:
             ring.init()
         run(body, ring, tiles, X, flag)
@@ -146,6 +176,7 @@ def copy(ring, tiles, X):
         ([[{"commit"}]], r"commit: no acquire\(\) comes before"),
         ([["wait", "release"]], r"no drain\(\) follows"),
         ([["acquire", copy, "commit"]], r"no tail\(\) follows"),
+        ([["drain", "wait", "release"]], r"no drain\(\) follows"),
     ],
 )
 def test_calls_out_of_turn_are_refused_at_their_line(body, words):
@@ -161,6 +192,7 @@ def test_calls_out_of_turn_are_refused_at_their_line(body, words):
         ["wait", ["release", "wait"], "release", "drain"],
         [[{"release"}, "wait"], "release", "drain"],
         [{"acquire"}, {"commit"}],
+        [[{"drain"}, "wait", "release"]],
         ["acquire", "commit", ["wait", "acquire", "commit", "release"], "drain"],
     ],
 )
@@ -181,12 +213,30 @@ def descriptor(ring, tiles, X):
     T.ptx.wgmma.encode_matrix_descriptor(T.alloc_local((1,), "uint64"), tiles)
 
 
+def swizzled_descriptor(column):
+    def encode(ring, tiles, X):
+        tile = T.alloc_shared((64, 64), "float16", layout=mma_shared_layout("float16", 3, (64, 64)))
+        T.ptx.wgmma.encode_matrix_descriptor(
+            T.alloc_local((1,), "uint64"), tile.ptr_to([0, column])
+        )
+
+    return encode
+
+
+def narrow_multicast(ring, tiles, X):
+    ring.copy(tiles[0, 0, :], X[0, :], multicast=True)
+
+
 @pytest.mark.parametrize(
     ("body", "options", "words"),
     [
         ([], {"consumers": 96}, "consumers must be a multiple of 128"),
         ([], {"producer": "threads"}, "producers= must say how many"),
         ([], {"lag": 2}, "lag must be from 0 to 1, got 2"),
+        ([], {"in_flight": 3}, "in_flight must be from 1 to 2, got 3"),
+        (["acquire", narrow_multicast], {"cluster": 2}, "a multiple of 128 bytes, .* has 128"),
+        ([swizzled_descriptor(4)], {}, "start at a multiple of 16 bytes, .* got byte 8"),
+        ([swizzled_descriptor(56)], {}, "in one swizzle span, got byte 112"),
         ([], {"producer": "tcgen05"}, "only threads and tcgen05 reach tensor memory"),
         ([], {"producer": "cp.async", "cluster": 2}, "cluster= needs the producer 'tma'"),
         ([], {"cta_group": 2}, "a pair needs a 'tcgen05' role"),

@@ -11,6 +11,7 @@ from tvm.backend.cuda.tile_primitive.tma_utils import SwizzleMode
 from tvm.script import tirx as T
 from tvm.script.tirx import tile as Tx
 
+from support.protocol_workloads import dawdle
 from tirx_sync import MBarriers, Pipeline, TmemAllocator
 
 SWIZZLE = SwizzleMode.SWIZZLE_32B_ATOM
@@ -33,6 +34,10 @@ class Kinds(NamedTuple):
         return 1 if self.reach == "cta" else 2
 
     @property
+    def needs_tail(self):
+        return self.ctas > 1 or self.consumer == "tcgen05"
+
+    @property
     def arch(self):
         return "sm_100a" if "tcgen05" in self or self.memory == "tensor" else "sm_90a"
 
@@ -51,7 +56,11 @@ EVERY = [
 ]
 
 
-def kernel(kinds, stages=2, steps=5):
+def kernel(kinds, stages=2, steps=5, *, clusters=1, skewed=False):
+    """Each cluster takes ``rounds`` steps, through X's tiles again and again.
+
+    ``omitted`` is for a test that makes each of the ring's fences and waits depend on it.
+    """
     producer, consumer, reach, memory = kinds
     ctas, group, tensor = kinds.ctas, 2 if reach == "pair" else 1, memory == "tensor"
     counts = {"tma": 1, "tcgen05": 1}
@@ -72,10 +81,15 @@ def kernel(kinds, stages=2, steps=5):
         )  # fmt: skip
 
     @T.prim_func
-    def ring_kernel(X: T.Buffer((ctas, steps, 128, 16), "float16"), out: T.Buffer((ctas, 128))):
+    def ring_kernel(
+        X: T.Buffer((ctas, steps, 128, 16), "float16"),
+        out: T.Buffer((clusters * ctas, 128)),
+        rounds: T.int32,
+        omitted: T.int32,
+    ):
         T.device_entry()
         rank = T.cta_id_in_cluster([ctas])
-        T.cta_id([ctas])
+        cta = T.cta_id([clusters * ctas])
         tid = T.thread_id([256])
         t, lanes = T.meta_var((tid % 128, tid % 128 // 32 * 32))
         pool = T.SMEMPool()
@@ -101,8 +115,11 @@ def kernel(kinds, stages=2, steps=5):
 
         if tid >= 128:
             if t < producers and (rank == 0 if producer == issuer else True):
-                for step in range(steps):
+                for turn in T.serial(rounds, unroll=False):
+                    step: T.let = turn % steps
                     with ring.produce() as s:
+                        if skewed:
+                            dawdle(turn, 8 * cta + tid // 32)
                         if producer == "tma":
                             mine = T.meta_var(0 if reach == "cluster" else rank)
                             ring.copy(tiles[s, :, :], X[mine, step, :, :], multicast=True)
@@ -127,30 +144,37 @@ def kernel(kinds, stages=2, steps=5):
                         else:
                             for i in range(16):
                                 tiles[s, t, i] = X[rank, step, t, i]
-                ring.tail()
+                if kinds.needs_tail:
+                    ring.tail()
+                    if not tensor:  # The stages are the kernel's again.
+                        T.ptx["st.shared.b32"](tiles.ptr_to([0, t, 0]), T.uint32(0))
+                        T.ptx.fence.proxy_async("shared::cta")
         else:
             if t < consumers and (rank % group == 0 if consumer == issuer else True):
-                for step in range(steps):
+                for turn in T.serial(rounds, unroll=False):
+                    step: T.let = turn % steps
                     with ring.consume() as s:
+                        if skewed:
+                            dawdle(turn, 8 * cta + tid // 32)
                         if tensor and consumer == "threads":
                             T.ptx.tcgen05.ld(
                                 base + 32 + 8 * s, words[0], shape="32x32b", num=1, row=lanes
                             )
-                            T.ptx.tcgen05.wait.ld()
-                            total += T.float32(words.view("float16")[0])
                         elif consumer.startswith("threads"):
                             total += T.float32(tiles[s, t, 0])
                         if consumer.endswith("wgmma"):
                             T.ptx.wgmma.encode_matrix_descriptor(descs[0], tiles.ptr_to([s, 0, 0]))
                             T.ptx.wgmma.mma_async.ss(
-                                descs[0], descs[0], acc, scaleD=step > 0, **WGMMA
+                                descs[0], descs[0], acc, scaleD=turn > 0, **WGMMA
                             )
                         elif consumer == "tcgen05" and tensor:
                             multiply(
-                                base, base + 32 + 8 * s, tiles.ptr_to([step, 0, 0]), descs, step > 0
+                                base, base + 32 + 8 * s, tiles.ptr_to([step, 0, 0]), descs, turn > 0
                             )
                         elif consumer == "tcgen05":
-                            multiply(base, descs[0], tiles.ptr_to([s, 0, 0]), descs, step > 0)
+                            multiply(base, descs[0], tiles.ptr_to([s, 0, 0]), descs, turn > 0)
+                    if tensor and consumer == "threads":
+                        total += T.float32(words.view("float16")[0])
                 if consumer.endswith("wgmma"):
                     ring.drain(acc)
                     total += acc[0]
@@ -162,7 +186,7 @@ def kernel(kinds, stages=2, steps=5):
                 T.ptx.tcgen05.fence.after_thread_sync()
                 T.ptx.tcgen05.ld(base, total, shape="32x32b", num=1, row=lanes)
                 T.ptx.tcgen05.wait.ld()
-            out[rank, t] = total
+            out[cta, t] = total
         if blackwell:
             T.cuda.warp_sync()
             tmem.free()
@@ -178,12 +202,17 @@ def _columns(tmem):
     return tmem.allocate(64).addr if tmem else 0
 
 
-def arguments(kinds, steps=5):
+def arguments(kinds, steps=5, *, clusters=1, rounds=None):
     X = np.random.default_rng(0).integers(-3, 4, (kinds.ctas, steps, 128, 16)).astype("float16")
-    return X, np.zeros((kinds.ctas, 128), "float32")
+    return X, np.zeros((clusters * kinds.ctas, 128), "float32"), rounds or steps, -1
 
 
-def expected(kinds, X):
+def expected(kinds, X, rounds):
+    visits = np.bincount(np.arange(rounds) % X.shape[1], minlength=X.shape[1])
+    return sum(count * _of_steps(kinds, X[:, [step]]) for step, count in enumerate(visits))
+
+
+def _of_steps(kinds, X):
     X = (X[[0, 0]] if kinds.reach == "cluster" else X).astype("float32")
     total = X[..., 0].sum(1) * kinds.consumer.startswith("threads")
     if kinds.consumer == "tcgen05":  # A pair takes the first columns of its product from rank 0.
