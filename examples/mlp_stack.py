@@ -11,7 +11,7 @@ import torch
 import tvm
 from tvm.script import tirx as T
 
-from tirx_sync import MBarriers, NamedBarrier, TileCounters
+from tirx_sync import NamedBarrier, Pipeline, TileCounters
 from tirx_sync.testing import find_device
 
 EPS = 1e-6
@@ -68,47 +68,40 @@ def row_sum(sums, row, parts: int):
 
 @T.meta_class
 class Ring:
-    """Stages of weights. The copying thread and each multiplying thread count them alike."""
+    """Stages of weights, which one thread copies and the other warps multiply."""
 
     def __init__(self, pool) -> None:
         self.stages = pool.alloc((STAGES, STAGE), "bfloat16", align=128)
-        self.full = MBarriers(STAGES, pool=pool)
-        self.empty = MBarriers(STAGES, count=WARPS, pool=pool)
+        self.pipeline = Pipeline(
+            STAGES,
+            producer="tma",
+            consumer="threads",
+            consumers=THREADS,
+            in_flight=IN_FLIGHT,
+            pool=pool,
+        )
 
     @T.inline
-    def fill(self, count, W, tiling, layer, cta):
-        nbytes = T.meta_var(2 * tiling.stage_rows * tiling.k)
+    def fill(self, W, tiling, layer, cta):
+        size = T.meta_var(tiling.stage_rows * tiling.k)
+        blocks = W.view(W.shape[0], W.shape[1] // tiling.stage_rows, size)
         for i in T.serial(tiling.stages, unroll=False):
-            stage: T.let = count[0] % STAGES
-            self.empty[stage].wait((count[0] // STAGES + 1) % 2, pred=count[0] >= STAGES)
-            behind: T.let = count[0] - IN_FLIGHT
-            self.full[behind % STAGES].wait(behind // STAGES % 2, pred=behind >= 0)
-            T.ptx.fence.proxy_async("shared::cta")
-            self.full[stage].expect(nbytes)
-            T.ptx.cp_async_bulk_g2s_cta(
-                self.stages.ptr_to([stage, 0]),
-                W.ptr_to([layer, cta * tiling.rows + i * tiling.stage_rows, 0]),
-                nbytes,
-                self.full[stage].ptr,
-                cache_hint="evict_first",  # Each weight is read once.
-            )
-            count[0] += 1
+            with self.pipeline.produce() as stage:
+                block = T.meta_var(blocks[layer, cta * tiling.stages + i, :])
+                # Each weight is read once.
+                self.pipeline.bulk_copy(self.stages[stage, :size], block, cache_hint="evict_first")
 
     @T.inline
-    def multiply(self, count, sums, vector, tiling, warp, lane):
+    def multiply(self, sums, vector, tiling, warp, lane):
         """Put each part of each row's product with ``vector`` in ``sums``."""
         words = T.alloc_local((tiling.loads, 4), "uint32")
         totals = T.alloc_local((tiling.stages,), "float32")
         for i in T.unroll(tiling.stages):
-            stage: T.let = count[0] % STAGES
-            self.full[stage].wait(count[0] // STAGES % 2)
-            for j in T.unroll(tiling.loads):
-                at: T.let = warp * tiling.columns + 256 * j + 8 * lane
-                load("shared", words, j, self.stages.ptr_to([stage, at]))
-            totals[i] = dot(words, vector, tiling.loads)
-            T.cuda.warp_sync()
-            self.empty[stage].arrive(pred=lane == 0)
-            count[0] += 1
+            with self.pipeline.consume() as stage:
+                for j in T.unroll(tiling.loads):
+                    at: T.let = warp * tiling.columns + 256 * j + 8 * lane
+                    load("shared", words, j, self.stages.ptr_to([stage, at]))
+                totals[i] = dot(words, vector, tiling.loads)
         for i in T.unroll(tiling.stages):  # Apart from the waits, so that the shuffles overlap.
             totals[i] = T.cuda.warp_sum(totals[i])
         if lane == 0:
@@ -174,18 +167,16 @@ def mlp_stack(layers: int, dim: int, hidden: int, ctas: int) -> tvm.tirx.PrimFun
         staged = pool.alloc((max(dim, hidden),), "bfloat16", align=16)
         ready = TileCounters(state, 2 * layers, pool=pool)  # For h and x of each layer.
         pool.commit()
-        MBarriers.init(ring.full, ring.empty)
+        ring.pipeline.init()
         team = NamedBarrier(THREADS)
         warp: T.let = tid // 32
         lane: T.let = tid % 32
-        count = T.alloc_local((1,), "int32")
-        count[0] = 0
 
         if tid == THREADS:
             for layer in T.serial(layers, unroll=False):
-                ring.fill(count, gate, wide, layer, cta)
-                ring.fill(count, up, wide, layer, cta)
-                ring.fill(count, down, narrow, layer, cta)
+                ring.fill(gate, wide, layer, cta)
+                ring.fill(up, wide, layer, cta)
+                ring.fill(down, narrow, layer, cta)
         elif warp < WARPS:
             words = T.alloc_local((max(wide.loads, narrow.loads), 4), "uint32")
             scale = T.alloc_local((wide.loads, 4), "uint32")
@@ -204,8 +195,8 @@ def mlp_stack(layers: int, dim: int, hidden: int, ctas: int) -> tvm.tirx.PrimFun
                 square: T.float32 = T.cuda.warp_sum(square_sum(words, wide.loads))
                 if lane == 0:
                     squares[warp] = square
-                ring.multiply(count, gates, vector, wide, warp, lane)
-                ring.multiply(count, ups, vector, wide, warp, lane)
+                ring.multiply(gates, vector, wide, warp, lane)
+                ring.multiply(ups, vector, wide, warp, lane)
                 team.sync()
                 if tid < wide.rows:  # The norm's factor is the same for every column.
                     factor: T.let = T.rsqrt(row_sum(squares, 0, wide.parts) / dim + EPS)
@@ -217,7 +208,7 @@ def mlp_stack(layers: int, dim: int, hidden: int, ctas: int) -> tvm.tirx.PrimFun
                 ready.wait(2 * layer, ctas, group=team)
                 fetch(words, h, staged, h_at, narrow, tid, team)
                 unpack(vector, words, narrow.loads)
-                ring.multiply(count, downs, vector, narrow, warp, lane)
+                ring.multiply(downs, vector, narrow, warp, lane)
                 team.sync()
                 if tid < narrow.rows:  # Every CTA has read x, since h is complete.
                     residual += row_sum(downs, tid, narrow.parts)

@@ -24,6 +24,7 @@ EXAMPLES = {
     "demo.py": "The MMA is within",
     "gemm_reduce_scatter.py": "holds its rows of the sum",
     "hopper_gemm.py": "match NumPy",
+    "launch_control.py": "doubled each of 24 rows once",
     "mlp_stack.py": "layers in one launch are within",
     "mma.py": "The MMA is within",
     "pipeline.py": "add up as in NumPy",

@@ -16,14 +16,12 @@ pytestmark = pytest.mark.device_arch("sm_90")
 ROOT = Path(__file__).parents[3]
 
 
-def test_every_row_names_a_test_that_exists():
-    sources = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    page = (ROOT / "docs" / "porting.md").read_text()
-    rows = [line for line in page.splitlines() if line.startswith("| `")]
-    assert len(rows) > 25
-    for row in rows:
-        (name,) = re.findall(r"`(test_\w+)` \|$", row)
-        assert f"def {name}(" in sources
+def test_every_section_names_tests_that_exist():
+    _, *sections = (ROOT / "docs" / "porting.md").read_text().split("\n## ")
+    assert sections
+    for section in sections:
+        names = re.findall(r"`(test_\w+\.py)`", section)
+        assert names and all(Path(__file__).with_name(name).exists() for name in names), section
 
 
 def test_atomic_add_hands_out_each_ticket_once(device):
