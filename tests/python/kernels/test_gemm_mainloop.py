@@ -111,6 +111,23 @@ def test_one_epilogue_serves_both_chips_and_sees_whole_sums(arch, by_rows, on_gp
     assert torch.equal(C, (A.float() @ B.float().T + bias).clamp(torch.arange(100.0)[:, None]))
 
 
+@pytest.mark.parametrize(("arch", "cta_group"), [("sm_90a", 1), ("sm_100a", 2)])
+def test_an_epilogue_may_add_to_the_matrix_that_it_stores(arch, cta_group):
+    @T.prim_func
+    def kernel(
+        A: T.Buffer((40, 64), "float16"), B: T.Buffer((200, 64), "float16"), C: T.Buffer((40, 200))
+    ):
+        T.device_entry()
+        gemm = GemmMainloop(A, B, clusters=2, arch=arch, cta_group=cta_group, tile_n=128)
+        gemm.store(C, lambda value, row, col: value + C[row, col])
+
+    A, B = (torch.randint(-3, 4, (rows, 64)).half() for rows in (40, 200))
+    C = torch.ones(40, 200)
+    with pytest.warns(tirx_sync.SyncWarning, match="proxy-fence"):  # Between its loads and TMA.
+        sim.run(kernel, A, B, C, arch=arch, seed=1)
+    assert torch.equal(C, A.float() @ B.float().T + 1)
+
+
 @pytest.mark.parametrize("multicast", [False, True])
 def test_the_fused_example_is_clean_and_right_from_launch_to_launch(multicast):
     example = runpy.run_path(str(EXAMPLE))

@@ -226,8 +226,10 @@ class HopperStore(_Hopper):
 
         with when(is_wanted), when(sums.last if sums else True):
             with T.unroll(self.tiling.columns // chunk) as i, self._stores.produce() as stage:
-                self._stage(lambda j: value(i * chunk // 2 + j), stage)
                 left, staged = col + i * chunk, self._staged[gemm.warp, stage, :, :]
+                # The function may read C, so it must not run for columns that others store.
+                with when(T.And(first_col <= left, left < gemm.n) if self._function else True):
+                    self._stage(lambda j: value(i * chunk // 2 + j), stage)
                 with when(first_col <= left):
                     axes = slice(top, top + _WARP_ROWS), slice(left, left + chunk)
                     box = self._C[axes[::-1] if self.tiling.swapped else axes]

@@ -140,7 +140,8 @@ class GemmMainloop:
         """As :meth:`run`, with an epilogue that rounds the product and stores it to ``C``.
 
         ``function(value, row, col)`` gives what to store for each float32 element. On Hopper this
-        works in the MMAs' own registers. ``C`` is as for :class:`TileStore`.
+        works in the MMAs' own registers. It may read that element of ``C``, which is as for
+        :class:`TileStore`.
         """
         if not tvm.tirx.is_buffer_var(C) or len(C.shape) != 2:
             raise BrokenRule(f"C must be a matrix, got {operands.show(C)}")
@@ -156,7 +157,8 @@ class GemmMainloop:
     @T.inline
     def _store_rows(self, tile: GemmTile, output: "TileStore", function: Any) -> None:
         values = T.alloc_local((output.chunk,), "float32")
-        for at in T.serial(0, T.min(self.tile_n, self.n - tile.col), step=output.chunk):
+        columns: T.let = T.Select(tile.row < self.m, T.min(self.tile_n, self.n - tile.col), 0)
+        for at in T.serial(0, columns, step=output.chunk):
             tile.read(values, at)
             for i in T.unroll(output.chunk):
                 place = T.meta_var((tile.row + self.thread, tile.col + at + i))
