@@ -116,7 +116,7 @@ def device_and_sizes(arch, on_gpu, monkeypatch):
 
 
 def on_a_gpu(arch, *args):
-    marks = pytest.mark.requires_gpu(arch), pytest.mark.timeout(60, method="thread")
+    marks = pytest.mark.requires_gpu(arch), pytest.mark.timeout(30, method="thread")
     return pytest.param(*args, True, marks=marks)
 
 

@@ -144,7 +144,7 @@ def kernel(kinds, stages=2, steps=5, *, clusters=1, skewed=False):
                         else:
                             for i in range(16):
                                 tiles[s, t, i] = X[rank, step, t, i]
-                if kinds.needs_tail:
+                if kinds.needs_tail or skewed:
                     ring.tail()
                     if not tensor:  # The stages are the kernel's again.
                         T.ptx["st.shared.b32"](tiles.ptr_to([0, t, 0]), T.uint32(0))
