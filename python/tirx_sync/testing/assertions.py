@@ -50,7 +50,8 @@ def assert_ptx(
     arch
         The target, such as ``"sm_100a"``.
     within
-        Look only at the innermost loops that hold a match of this. There must be one.
+        Look only at the innermost loops that hold a match of this. There must be one. A loop
+        is read from its entry on.
     in_order
         Each must match an instruction that stands after the match of the one before.
     absent
@@ -201,7 +202,7 @@ def _expect(
         if not (found := loops.innermost(loops.around(whole.successors, matches))):
             why = f"no loop holds {within!r}; was it unrolled?{_show(code, matches)}"
             raise AssertionError(f"in the {what}, {why if matches else _missing(code, within)}")
-        code = {index: whole[index] for index in sorted(i for loop in found for i in loop.body)}
+        code = {index: whole[index] for loop in found for index in loop.in_order()}
         what += f", within the loop{'s' * (len(found) > 1)} of {within!r}"
     failures = [
         *_check_order(code, _as_list(in_order)),
@@ -217,15 +218,14 @@ def _as_list(patterns: Iterable[Pattern] | Pattern) -> list[Pattern]:
 
 
 def _check_order(code: _Code, patterns: list[Pattern]) -> Iterator[str]:
-    previous = -1
+    ranks, previous = {index: rank for rank, index in enumerate(code)}, -1
     for step, pattern in enumerate(patterns):
-        matches = _find(code, pattern)
-        if not matches:
+        if not (matches := _find(code, pattern)):
             yield _missing(code, pattern)
-        elif matches[-1] > previous:
-            previous = next(index for index in matches if index > previous)
+        elif later := [index for index in matches if ranks[index] > ranks.get(previous, -1)]:
+            previous = later[0]
         else:
-            shown = sorted({*matches[1 - _SHOWN :], previous})
+            shown = [*dict.fromkeys([*matches[1 - _SHOWN :], previous])]
             yield f"no {pattern!r} comes after {patterns[step - 1]!r}:{_show(code, shown)}"
             return
 

@@ -14,10 +14,18 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Loop:
-    """``body`` has the indices of its instructions, those of the ``inner`` loops included."""
+    """``body`` has the indices of its instructions, those of the ``inner`` loops included.
+
+    A trip starts at ``entry``.
+    """
 
     body: frozenset[int]
+    entry: int
     inner: list[Loop]
+
+    def in_order(self) -> list[int]:
+        """The body from its entry on: a compiler may put the end of a trip before its start."""
+        return sorted(self.body, key=lambda index: (index < self.entry, index))
 
 
 def around(successors: Sequence[Sequence[int]], marked: Iterable[int]) -> list[Loop]:
@@ -35,7 +43,8 @@ def around(successors: Sequence[Sequence[int]], marked: Iterable[int]) -> list[L
                 continue
             body = _reach(backward, start, ahead)
             entries = {index for index in body if not body.issuperset(backward[index])}
-            loops.append(Loop(body, within(body - (entries or {min(body)}), marked)))
+            entries = entries or {min(body)}
+            loops.append(Loop(body, min(entries), within(body - entries, marked)))
             pending = [index for index in pending if index not in body]
         return loops
 

@@ -160,6 +160,26 @@ def test_within_takes_the_innermost_loop_of_a_match(check, barrier, fence, wait,
             check(nested, ARCH, within="absent")
 
 
+def test_a_loop_is_read_from_its_entry_though_its_end_comes_first_in_the_text():
+    @T.prim_func
+    def rotated(data: T.Buffer((3,), "int32"), n: T.int32):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([64])
+        while True:
+            T.ptx.bar.sync(1, 64)
+            if data[1] == 3:
+                T.ptx.fence("sc", "gpu")
+            T.ptx.bar.sync(2, 64)
+            if data[0] == n:
+                break
+            T.ptx.red(data.ptr_to([2]), 1)
+
+    assert_ptx(rotated, ARCH, within="red.", in_order=["bar.sync", "fence.sc", "red."])
+    with pytest.raises(AssertionError, match="comes after"):
+        assert_ptx(rotated, ARCH, within="red.", in_order=["red.", "fence.sc"])
+
+
 def test_a_slow_path_that_branches_back_makes_no_loop_of_what_it_passes():
     code = listing.sass(
         """
