@@ -6,6 +6,7 @@ host's GPU. TVM calls it wherever a driver is installed.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import importlib
 from collections.abc import Callable
@@ -76,6 +77,9 @@ def _build(stock: _Codegen, mod: tvm.IRModule, target: tvm.target.Target) -> tvm
         raise outcome.error
     scheduled = any("s_tir" in kernel.attrs for kernel in device.kernels.values())
     if options.current().check != "off" and not scheduled:
+        if not wheels.uses_nvrtc():  # TVM discards nvcc's log, so NVRTC's ptxas is asked.
+            with contextlib.suppress(RuntimeError, SyncError):  # nvcc has accepted the kernel.
+                outcome.log = nvidia.compile_cubin(outcome.cuda, str(arch))[1]
         report(device.findings(outcome.cuda, outcome.log), strict=False)
     return built
 
@@ -109,6 +113,7 @@ def _compile(cuda: str, outcome: _Outcome) -> bytes | bytearray:
     target = Arch.parse("sm_" + nvcc.get_target_compute_version().replace(".", ""), any_chip=True)
     archs = _archs(target) or [target]
     _assembled.add(archs[-1])
+    outcome.cuda = cuda
     if wheels.uses_nvrtc() and "#include <nvshmem" not in cuda:  # TVM alone links NVSHMEM.
         try:
             results = {str(arch): nvidia.compile_cubin(cuda, str(arch)) for arch in archs}
@@ -120,7 +125,7 @@ def _compile(cuda: str, outcome: _Outcome) -> bytes | bytearray:
                 raise
         else:
             if str(target) in results:
-                outcome.cuda, outcome.log = cuda, results[str(target)][1]
+                outcome.log = results[str(target)][1]
             cubins = {arch: cubin for arch, (cubin, _) in results.items()}
             return nvidia.bundle(cubins) if len(cubins) > 1 else cubins[str(archs[0])]
     with tvm.target.Target({"kind": "cuda", "arch": str(archs[-1])}):

@@ -45,6 +45,7 @@ def test_with_a_driver_and_no_gpu(seen):
     (warning,) = seen["warn"]
     assert "[wgmma-serialized]" in warning and 'printf("left over")' in warning
     assert seen["off"] == []
+    assert seen["by nvcc"] and seen["nvcc"] == seen["warn"]
 
     # 128 rows of 1 KiB end within 128 KiB, and 129 do not.
     assert seen["by hand"] == [[85], [85], []]

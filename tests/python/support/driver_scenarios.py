@@ -5,12 +5,14 @@ import json
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
+from unittest import mock
 
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm.script import tirx as T
 from tvm.script.tirx import tile as Tx
+from tvm.support import nvcc
 
 import tirx_sync
 from support.advised_kernels import multiply
@@ -112,6 +114,15 @@ def main():
             warnings.simplefilter("always")
             compiled(multiply("print"), "sm_90a")
         seen[check] = [str(warning.message) for warning in caught]
+
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch.dict(os.environ, TVM_CUDA_COMPILE_MODE="nvcc"),
+        mock.patch.object(nvcc, "tvm_callback_cuda_compile", lambda _: bytearray(b"from nvcc")),
+    ):
+        warnings.simplefilter("always")
+        seen["by nvcc"] = b"from nvcc" in binary(multiply("print"), "sm_90a")
+    seen["nvcc"] = [str(warning.message) for warning in caught]
 
     with ThreadPoolExecutor(1) as pool, cuda_source.source_only():
         elsewhere = pool.submit(binary, blackwell, "sm_100a")
