@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.backend.cuda import op as cuda
 
 from .. import rules
 from ..diagnostics import SyncError
+from .device_code import nodes_in
+from .operands import dtype_of, is_integer
 from .source_lines import location
 
 # 0 is the CTA's barrier and 8 is that of TVM's tile primitives. The ids that kernels habitually
@@ -18,6 +22,12 @@ from .source_lines import location
 AUTOMATIC_IDS = (7, 6, 5, 4, *range(9, 16), 3, 2, 1)
 PLACEHOLDER = "tirx.ptx.sync__kernel_barrier_id"
 _NO_ID = 1000  # Stands for each placeholder while the other ids are worked out.
+
+# A barrier in CUDA text, with its id if that is a number.
+_INLINE_BARRIER = re.compile(
+    r"(?:\bbar(?:rier)?(?:\.cta)?\.(?:(?:sync|arrive)[.\w]*|red[.\w]*[^,;]+,)"
+    r"|__barrier_sync(?:_count)?\s*\()(?:\\t|\s)*(?:(0[xX][\da-fA-F]+|\d+)|.)"
+)
 
 
 class Written(NamedTuple):
@@ -38,12 +48,15 @@ def is_placeholder(node: Any) -> bool:
 
 def assign(lowered: tirx.PrimFunc) -> tirx.PrimFunc:
     """Replace each placeholder with an id that no other barrier of the function has."""
-    calls: list[tvm.ir.Call] = []
-    tvm_ffi.structural_walk(lowered.body, (tvm.ir.Call, calls.append))
+    calls = nodes_in(lowered.body, tvm.ir.Call)
     asked = [[arg.value for arg in call.args] for call in filter(is_placeholder, calls)]
     ids = {first: range(first, first + count) for first, count, _ in asked}
     assert find_written is not None
-    certain, likely = find_written(_replace(lowered, lambda first: _NO_ID))
+    certain, likely = find_written(unassigned := _replace(lowered, lambda first: _NO_ID))
+    inline = [id for call in calls for id in _inline_ids(call)]
+    certain.update(int(id, 16 if "x" in id.lower() else 10) for id in inline if id)
+    if not all(inline):
+        likely.update(*find_written(_with_guessed_barriers(unassigned)))
     for old in sorted(ids.keys() - {first for first, _, fixed in asked if fixed}, reverse=True):
         others = {id for first, run in ids.items() if first != old for id in run}
         free = set(AUTOMATIC_IDS) - certain - others
@@ -55,6 +68,28 @@ def assign(lowered: tirx.PrimFunc) -> tirx.PrimFunc:
             raise SyncError(rules.finding("named-barrier-id", message, where, fix=fix))
         ids[old] = next(filter(likely.isdisjoint, runs), runs[0])
     return _replace(lowered, lambda first: ids[first][0])
+
+
+def _inline_ids(call: Any) -> list[str]:
+    """The id of each barrier in the CUDA that ``call`` brings, or "" where it is no number."""
+    is_inline = getattr(getattr(call, "op", None), "name", "") == "tirx.cuda.func_call"
+    return _INLINE_BARRIER.findall(str(call.args[-1].value)) if is_inline else []
+
+
+def _with_guessed_barriers(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Where CUDA text computes an id, take each of its arguments and numbers for one."""
+
+    def guess(stmt: tirx.Stmt) -> tirx.Stmt:
+        ids: list[Any] = []
+        for call in nodes_in(stmt, tvm.ir.Call):
+            if not all(_inline_ids(call)):
+                ids += [arg for arg in call.args if is_integer(dtype_of(arg))]
+                ids += map(int, re.findall(r"(?<![%\w])\d\d?(?!\d)", str(call.args[-1].value)))
+        barriers = [tirx.Evaluate(cuda.cuda_warpgroup_sync(id)) for id in ids]
+        return tirx.SeqStmt([*barriers, stmt]) if barriers else stmt
+
+    simple = (tirx.Evaluate, tirx.BufferStore)
+    return func.with_body(tvm_ffi.structural_map(func.body, (simple, guess), order="post"))
 
 
 def _replace(func: tirx.PrimFunc, choose: Callable[[int], int]) -> tirx.PrimFunc:

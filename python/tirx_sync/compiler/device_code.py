@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -44,3 +45,10 @@ def rewrite(func: tirx.PrimFunc, types: tuple[type, ...], rule: Rule) -> tirx.Pr
         return func.with_body(on_device(func.body), func.span)
     callbacks = [((tirx.AttrStmt, tirx.For), on_host), _SKIP_EXPRESSIONS]
     return func.with_body(tvm_ffi.structural_mutate(func.body, callbacks), func.span)
+
+
+def nodes_in(root: Any, kind: type | tuple[type, ...]) -> list[Any]:
+    """Every node of that kind under ``root``."""
+    nodes: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, nodes.append))
+    return nodes

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from ..rules import IGNORE_ATTRIBUTE
+from .device_code import nodes_in
 from .lowering import requests_of
 from .operands import constant
 
@@ -62,6 +62,5 @@ def _update(kernel: tirx.PrimFunc, host: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _calls(func: tirx.PrimFunc, op_name: str) -> list[tvm.ir.Call]:
-    calls: list[tvm.ir.Call] = []
-    tvm_ffi.structural_walk(func.body, (tvm.ir.Call, calls.append))
+    calls = nodes_in(func.body, tvm.ir.Call)
     return [call for call in calls if getattr(call.op, "name", "") == op_name]

@@ -11,6 +11,7 @@ from tvm import tirx
 from ..arch import Arch
 from ..diagnostics import Finding, SyncError
 from . import barrier_ids
+from .device_code import nodes_in
 from .expansion import Expansion, Request, is_value, with_span
 from .registry import INTRINSICS, Intrinsic
 
@@ -46,9 +47,7 @@ def _intrinsic_of(node: Any) -> Intrinsic | None:
 
 
 def _intrinsics_in(node: Any) -> list[Intrinsic]:
-    calls: list[tvm.ir.Call] = []
-    tvm_ffi.structural_walk(node, (tvm.ir.Call, calls.append))
-    return list(filter(None, map(_intrinsic_of, calls)))
+    return list(filter(None, map(_intrinsic_of, nodes_in(node, tvm.ir.Call))))
 
 
 def _bind_once(stmt: tirx.Stmt) -> tirx.Stmt:

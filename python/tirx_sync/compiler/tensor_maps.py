@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tvm
 import tvm_ffi
 from tvm import tirx
 
 from .. import rules
 from ..diagnostics import Finding, SyncError
-from . import device_code
+from .device_code import nodes_in, starts_kernel
 from .operands import constant, dtype_of, is_integer
 from .source_lines import location
 
@@ -19,17 +17,11 @@ _SMALL_BYTES = 128 << 10
 _BIT_85 = 1 << 21  # Of the second 64-bit word.
 
 
-def _all(root: Any, kind: type | tuple[type, ...]) -> list[Any]:
-    nodes: list[Any] = []
-    tvm_ffi.structural_walk(root, (kind, nodes.append))
-    return nodes
-
-
 def check_addresses(func: tirx.PrimFunc) -> None:
     """Raise ``SyncError`` if TMA names a buffer over a pointer that the kernel itself binds."""
-    if not any(map(_uses_tma, _all(func.body, tirx.TilePrimitiveCall))):
+    if not any(map(_uses_tma, nodes_in(func.body, tirx.TilePrimitiveCall))):
         return
-    kernels = filter(device_code.starts_kernel, _all(func.body, (tirx.AttrStmt, tirx.For)))
+    kernels = filter(starts_kernel, nodes_in(func.body, (tirx.AttrStmt, tirx.For)))
     if findings := [finding for kernel in kernels for finding in _faults(kernel)]:
         raise SyncError(*dict.fromkeys(findings))
 
@@ -42,10 +34,12 @@ def _uses_tma(call: tirx.TilePrimitiveCall) -> bool:
 
 
 def _faults(kernel: tirx.Stmt) -> list[Finding]:
-    computed = {bind.var for bind in _all(kernel, tirx.Bind) if _all(bind.value, tvm.ir.TensorLoad)}
-    for declaration in _all(kernel, tirx.DeclBuffer):
+    computed = {
+        bind.var for bind in nodes_in(kernel, tirx.Bind) if nodes_in(bind.value, tvm.ir.TensorLoad)
+    }
+    for declaration in nodes_in(kernel, tirx.DeclBuffer):
         if declaration.buffer.scope() == "global" and (
-            computed & set(_all(declaration.data, tvm.ir.Var))
+            computed & set(nodes_in(declaration.data, tvm.ir.Var))
         ):
             computed.add(declaration.buffer)
     return [
@@ -55,7 +49,7 @@ def _faults(kernel: tirx.Stmt) -> list[Finding]:
             "map is encoded on the host before the launch",
             location(call.span),
         )
-        for call in filter(_uses_tma, _all(kernel, tirx.TilePrimitiveCall))
+        for call in filter(_uses_tma, nodes_in(kernel, tirx.TilePrimitiveCall))
         for region in call.args
         if isinstance(region, tvm.ir.TensorRegion) and region.source in computed
     ]

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+from typing import Any
+
 from tvm.script import tirx as T
 from tvm.script.ir_builder import IRBuilder
 
@@ -12,6 +16,51 @@ from ..intrinsics import kernel
 from ..intrinsics.group import BARRIER_THREADS
 from . import _args
 from ._build import emit
+
+
+def _as_number(operation: Callable[..., Any]) -> Any:
+    return lambda self, *others: operation(int(self), *others)
+
+
+def _reflected(operation: Callable[..., Any]) -> Any:
+    return lambda self, other: operation(other, int(self))
+
+
+class _AutomaticId:
+    """An id that is chosen when the kernel is lowered, unless Python needs its number sooner.
+
+    It is no ``Expr``, because TVMScript's parser would replace that with one of TVM's own class.
+    """
+
+    def __init__(self, preferred: int) -> None:
+        self._preferred, self._fixed = preferred, False
+
+    def __tvm_ffi_value__(self) -> Expr:
+        return self._preferred if self._fixed else kernel.barrier_id(self._preferred)
+
+    @property
+    def scalar(self) -> Expr:
+        """What an instruction takes of an operand that is a wrapper."""
+        return kernel.barrier_id(self._preferred).astype("uint32")
+
+    @property
+    def dtype(self) -> str:
+        """TVM asks for this to make a constant of a Python value, as in ``x = barrier.id``."""
+        int(self)
+        return "int32"
+
+    def __index__(self) -> int:
+        self._fixed = True
+        if IRBuilder.is_in_scope():
+            emit(kernel.barrier_id(self._preferred, fixed=True))
+        return self._preferred
+
+    __hash__, __repr__, __format__ = map(_as_number, (hash, repr, format))
+    __eq__, __ne__, __lt__ = map(_as_number, (operator.eq, operator.ne, operator.lt))
+    __le__, __gt__, __ge__ = map(_as_number, (operator.le, operator.gt, operator.ge))
+    __add__, __sub__, __mul__ = map(_as_number, (operator.add, operator.sub, operator.mul))
+    __floordiv__, __mod__ = map(_as_number, (operator.floordiv, operator.mod))
+    __radd__, __rsub__, __rmul__ = map(_reflected, (operator.add, operator.sub, operator.mul))
 
 
 @T.meta_class
@@ -32,6 +81,13 @@ class NamedBarrier(tuple):
         For several groups that run the same code, such as warpgroups: how many there are, and
         which this thread is in. Each gets an id of its own, from ``id`` up.
 
+    Attributes
+    ----------
+    id
+        This thread's id, for an instruction's operand. Using an automatic one as a Python number,
+        as in ``int(barrier.id)``, an f-string or ``x = barrier.id``, fixes it whichever ids are
+        written by hand. ``x: T.int32 = barrier.id`` and ``barrier[0]`` do not.
+
     Examples
     --------
     >>> epilogue = NamedBarrier(128)
@@ -40,8 +96,7 @@ class NamedBarrier(tuple):
     >>> NamedBarrier(128, groups=2, index=warpgroup).sync()
     """
 
-    _number: Expr
-    _settles: bool
+    id: Expr
 
     @_args.checked
     def __new__(
@@ -63,6 +118,7 @@ class NamedBarrier(tuple):
                     "named-barrier-id",
                     fix="let warps that never meet at the same time share a NamedBarrier",
                 )
+        id = int(id) if isinstance(id, _AutomaticId) else id
         id = _args.static("id", id, range(1, 17 - groups), "named-barrier-id")
         if clashes := taken.intersection(range(id, id + groups)):
             raise BrokenRule(
@@ -73,8 +129,9 @@ class NamedBarrier(tuple):
         taken.update(range(id, id + groups))
         first = kernel.barrier_id(id, groups) if automatic else id
         self = super().__new__(cls, (first if groups == 1 else first + index, threads))
-        self._number = id if groups == 1 else self[0]
-        self._settles = automatic and groups == 1
+        self.id = self[0]
+        if automatic and groups == 1:
+            self.id = _AutomaticId(id)
         return self
 
     def __init__(
@@ -82,13 +139,6 @@ class NamedBarrier(tuple):
     ) -> None:
         self.threads, self.groups = self[1], groups
         emit(kernel.no_restrict())  # Or the compiler may move a global load across the barrier.
-
-    @property
-    def id(self) -> Expr:
-        """The id. For one group it is a Python number, so reading it settles the choice."""
-        if self._settles and IRBuilder.is_in_scope():
-            emit(kernel.barrier_id(self._number, fixed=True))
-        return self._number
 
     def sync(self) -> None:
         """Arrive, and wait for the others. Their earlier writes are then visible."""

@@ -92,17 +92,76 @@ def test_it_keeps_off_the_ids_that_the_kernel_writes_later_by_hand(by_hand, writ
     assert ids == [7, 6] or written & {7, 6}
 
 
-def test_an_id_that_the_kernel_has_read_stays_the_same_barrier():
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        ('asm volatile("bar.sync 7, 32;");', {7}),
+        (r'asm volatile("barrier.cta.arrive.aligned\t0x7, 32; bar.sync 6, 32;");', {6, 7}),
+        ('asm volatile("{.reg .pred p; bar.red.or.pred p, 7, 32, p;}");', {7}),
+        ('asm volatile("bar.sync %0, 32;" :: "n"(7));', {7}),
+        ('asm volatile("bar.sync %0, 32;" :: "r"(id));', {6, 7}),
+        ("__barrier_sync_count(7, 32);", {7}),
+    ],
+)
+def test_it_keeps_off_the_ids_in_inline_cuda(text, written):
     @T.prim_func
     def kernel():
         T.device_entry()
         T.cta_id([1])
-        tid = T.thread_id([64])
-        pair = NamedBarrier(64)
+        tid = T.thread_id([160])
+        if tid < 64:
+            source = T.meta_var(f"__device__ void meet(int id) {{ {text} }}")
+            T.cuda.func_call("meet", 6 + tid // 32, source_code=source)
+        else:
+            NamedBarrier(96).sync()
+
+    lowered = tirx_sync.lower(kernel, "sm_90").script()
+    assert int(re.search(r"(\d+)\)?, T.uint32\(96\)", lowered)[1]) not in written
+
+
+@pytest.mark.parametrize(
+    "meet",
+    [
+        lambda id: T.ptx.bar.arrive(id, 128),
+        lambda id: T.ptx["bar.sync"](T.uint32(id), T.uint32(128)),
+        lambda id: T.ptx["bar.sync"](id, 128),
+        lambda id: T.cuda.warpgroup_sync(id),
+    ],
+)
+def test_an_id_that_is_given_to_an_instruction_still_moves(meet):
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([160])
+        team = NamedBarrier(128)
+        kept: T.int32 = team.id
+        if tid < 32:
+            team.sync()
+        elif tid < 64:
+            T.ptx.bar.sync(kept, 128)
+        elif tid < 128:
+            meet(team.id)
+        else:
+            T.ptx.bar.sync(7, 32)
+
+    assert tirx_sync.sim.explore(kernel, arch="sm_90", schedules=4, progress=False).findings == []
+
+
+def test_an_id_that_python_has_read_stays_the_same_barrier():
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([96])
+        pair = NamedBarrier(96)
+        kept = pair.id
         if tid < 32:
             pair.sync()
+        elif tid < 64:
+            T.ptx.bar.sync(kept, 96)
         else:
-            T.ptx.bar.arrive(pair.id, 64)
+            T.ptx.bar.arrive(int(f"{pair.id}"), 96)
 
     assert tirx_sync.sim.run(kernel, arch="sm_90").findings == []
 
