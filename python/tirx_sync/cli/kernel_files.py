@@ -31,7 +31,7 @@ ARCH_ATTRIBUTE = "tirx_sync.arch"
 class Loaded(NamedTuple):
     """The kernels that a file defined before it ended, and what stopped it if anything did.
 
-    ``skipped`` has a sentence on each factory that gave none of them.
+    ``skipped`` has a sentence on each factory or definition that gave none of them.
     """
 
     kernels: dict[str, Kernel]
@@ -79,11 +79,13 @@ def load(spec: str) -> Loaded:
     kernels = {key: value for key, value in _kernels(source.names).items() if name in ("", key)}
     if findings or failure:
         return Loaded(kernels, findings, failure, [])
-    unused = discovery.unused_factories(source.tree, source.names, kernels.values())
     how = "put its kernels in a top-level list, or name one as"
     skipped = [
         f"skipped {each} in {file}, which makes kernels: {how} '{file}:{use}'"
-        for each, use in unused.items()
+        if use
+        else f"skipped {each} in {file}, which the import does not leave defined: define it at "
+        "the top level, under a name of its own"
+        for each, use in discovery.skipped(source.tree, source.names, kernels.values()).items()
     ]
     return Loaded(kernels, [], "", skipped)
 

@@ -202,6 +202,62 @@ FINE = used()
     assert status == 2 and "skipped make" in err
 
 
+@pytest.mark.parametrize(
+    "held",
+    [
+        "argparse.Namespace(kernel=make(32))",
+        "collections.UserList([make(32)])",
+        "numpy.array([None, make(32)], object)",
+        "tvm.runtime.convert([make(32)])",
+        "{'a': make(32)}.items()",
+        "zip('a', [make(32)])",
+        "functools.partial(print, make(32))",
+        "(lambda kernel: lambda: kernel)(make(32))",
+        "type('Slotted', (), {'__slots__': ['kernel']})(); HELD.kernel = make(32)",
+    ],
+)
+def test_a_kernel_is_found_in_whatever_holds_it(check, held):
+    source = f"{FACTORY}import argparse, collections, numpy, tvm\nFINE = make(128)\nHELD = {held}"
+    status, out, _ = check({"k.py": source})
+    assert status == 1 and out.count(RULE) == 1 and "HELD" in out
+
+
+def test_no_form_of_factory_and_no_lost_definition_passes_in_silence(check):
+    source = """
+import library, tvm
+from tvm.script import tirx as T
+from tvm.script.tirx import prim_func as traced
+
+try:
+    def guarded(f): return T.prim_func(f)
+finally:
+    pass
+class Op:
+    def __init__(self, f): self.kernel = T.prim_func(f)
+def aliased(f): return traced(f)
+def parsed(text): return tvm.script.from_source(text)
+def wrapper():
+    kernel = library.make(32)
+    return kernel
+def unrelated(): return print(library.make(32))
+TABLE = {"gemm": library.make}
+@T.prim_func
+def kept(data: T.handle):
+    A = T.match_buffer(data, (1,), "float32")
+    a_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
+    A[0] = 0
+if __name__ == "__main__":
+    @T.prim_func
+    def local(): T.evaluate(0)
+@T.prim_func
+def kernel(): T.evaluate(0)
+"""
+    files = {"library.py": FACTORY, "k.py": source + KERNEL.format("THREADS = 128")}
+    status, _, err = check(files, "k.py")
+    named = "guarded Op.__init__ aliased parsed wrapper TABLE['gemm'] local kernel"
+    assert status == 0 and set(re.findall(r"skipped (\S+) in", err)) == set(named.split())
+
+
 def test_every_target_counts_unless_the_kernel_names_its_own(check):
     status, out, _ = check({"k.py": BLACKWELL}, "k.py", "--arch=sm_90a", "--arch=sm_100a")
     assert status == 1 and out.count("[unsupported-target]") == 1 and "sm_90a" in out
