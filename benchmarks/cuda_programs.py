@@ -63,6 +63,8 @@ def samples(root: Path) -> Iterator[Run]:
             or LOADS_A_FATBIN.search(text)
         ):
             continue
+        if folder.name.endswith("_nvrtc"):
+            continue
         if NOT_EMULATED.search(text):
             yield folder.name, folder, [], 0
             continue
