@@ -10,6 +10,7 @@ import pytest
 
 from support.small_kernels import ints, launch, rules
 from tirx_sync import sim
+from tirx_sync.sim.core import threads
 
 
 def on_each_rank(body, ranks):
@@ -77,6 +78,25 @@ def test_a_deadlock_waits_for_a_peer_that_is_busy_and_for_no_bystander(daemon):
         assert rules(machine) == ["deadlock"]
     finally:
         stop.set()
+
+
+def test_a_deadlock_outlasts_an_idle_bystander_but_no_idle_peer(monkeypatch):
+    monkeypatch.setattr(threads, "IDLE_SECONDS", 0.5)
+    machine, count, lock = sim.Machine(2), ints(1), threading.Lock()
+
+    def late_peer():
+        time.sleep(1.2)
+        launch(machine, "meet", count, 2, gpu=1)
+
+    launch(machine, "meet", count, 2)
+    with lock:
+        threading.Thread(target=lambda: lock.acquire()).start()
+        threading.Thread(target=late_peer).start()
+        assert rules(machine) == []
+        launch(machine, "meet", count, 4)
+        with pytest.raises(ValueError, match="deadlock") as raised:
+            machine.synchronize()
+    assert any("were idle" in note for note in raised.value.report.notes)
 
 
 def test_a_rank_that_waits_on_the_host_for_a_stuck_one_is_a_deadlock():

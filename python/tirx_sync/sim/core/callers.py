@@ -12,7 +12,7 @@ from types import FrameType
 from ...diagnostics import Finding
 from . import threads
 
-_POLL_SECONDS = 0.01  # How often a waiter looks at the other threads. No verdict depends on it.
+_POLL_SECONDS = 0.01  # How often a waiter looks at the other threads.
 _POLLS_BEFORE_TELLING = 300
 
 
@@ -37,18 +37,28 @@ class Callers:
     def another_waits(self, me: Thread) -> bool:
         return bool(self._waiting.keys() - {me})
 
-    def wait(self, ready: Callable[[], bool], tell: Callable[[str], object] | None) -> bool:
+    def wait(
+        self,
+        ready: Callable[[], bool],
+        tell: Callable[[str], object] | None,
+        note: Callable[[str], object],
+    ) -> bool:
         """Give up the lock until ``ready()``. Returns False if no other thread can make it true.
 
         Threads run while they are inspected, so that takes two equal snapshots in a row.
         """
-        me, previous = threading.current_thread(), None
+        me, previous, idleness = threading.current_thread(), None, threads.Idleness()
         self._waiting[me] = woken = lambda: ready() or me in self._faults
         self.lock.notify_all()
         try:
             for poll in itertools.takewhile(lambda _: not woken(), itertools.count()):
                 peers = self._inspect_peers()
                 if not isinstance(peers, Thread) and peers == previous:
+                    return False
+                if any(map(threads.awaits_process, sys._current_frames().values())):
+                    idleness.restart(())
+                elif idleness.has_lasted(self._running()) and self._are_bystanders():
+                    note(idleness.note)
                     return False
                 if isinstance(peers, Thread) and tell and poll == _POLLS_BEFORE_TELLING:
                     tell(f"the kernels are stuck until the thread {peers.name} launches, or ends")
@@ -74,7 +84,14 @@ class Callers:
     def forget_finished(self) -> None:
         self._latest = {key: value for key, value in self._latest.items() if key.is_alive()}
 
-    def _inspect_peers(self) -> Thread | dict[Thread, FrameType]:
+    def _running(self) -> list[int | None]:
+        return [thread.native_id for thread in threading.enumerate() if thread not in self._waiting]
+
+    def _are_bystanders(self) -> bool:
+        """Whether none of the threads that may still launch has anything to do with the machine."""
+        return not isinstance(self._inspect_peers(users_only=True), Thread)
+
+    def _inspect_peers(self, *, users_only: bool = False) -> Thread | dict[Thread, FrameType]:
         """A thread that may still launch, or else the frames in which the others are blocked."""
         frames, blocked = sys._current_frames(), {}
         for thread in threading.enumerate():
@@ -87,13 +104,13 @@ class Callers:
                     return thread
             elif threads.is_blocked(frame):
                 blocked[thread] = frame
-            elif self._could_launch(thread, frame):
+            elif self._could_launch(thread, frame, users_only):
                 return thread
         return blocked
 
-    def _could_launch(self, thread: Thread, frame: FrameType) -> bool:
+    def _could_launch(self, thread: Thread, frame: FrameType, users_only: bool) -> bool:
         """A daemon, or a thread older than the machine, counts only if it can reach the machine."""
-        if not (thread.daemon or thread in self._older) or thread in self._latest:
+        if not (users_only or thread.daemon or thread in self._older) or thread in self._latest:
             return True
         if isinstance(thread, threading._DummyThread):  # A library's own, such as pytest-xdist's.
             return False

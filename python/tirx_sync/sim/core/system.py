@@ -411,7 +411,9 @@ class System:
             return bool(own) and self.done(own) and self.callers.another_waits(me)
 
         if not self.callers.wait(
-            lambda: self._nodes != nodes or self.done(until) or blocks_another(), self._progress
+            lambda: self._nodes != nodes or self.done(until) or blocks_another(),
+            self._progress,
+            self._notes.append,
         ):
             return None
         return own if blocks_another() else until

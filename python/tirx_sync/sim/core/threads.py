@@ -1,16 +1,70 @@
-"""What the stack of another Python thread says that it can still do."""
+"""What the stack and the CPU time of another thread say that it can still do."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import itertools
+import os
 import threading
+import time
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 _WAITING_MODULES = ("threading", "concurrent.futures")
+_IDLE_SHARE = 0.02  # Of one core.
+TASKS = Path("/proc/self/task")
+IDLE_SECONDS = 20.0
+
+
+class Idleness:
+    """A thread that sleeps, or waits on a lock or a socket, may launch later or never.
+
+    This takes threads that have done next to nothing for ``IDLE_SECONDS`` to stay so.
+    """
+
+    def __init__(self) -> None:
+        self.restart(())
+
+    @property
+    def note(self) -> str:
+        return f"the other threads were idle for {IDLE_SECONDS:g} s, and are taken never to launch"
+
+    def restart(self, tasks: Iterable[object]) -> None:
+        self._since, self._used = time.monotonic(), _cpu_seconds(tasks)
+
+    def has_lasted(self, tasks: Iterable[object]) -> bool:
+        """Call it again and again, with Linux's ids of the threads."""
+        if not self._used:
+            self.restart(tasks)
+        if time.monotonic() - self._since < IDLE_SECONDS:
+            return False
+        before = self._used
+        self.restart(tasks)
+        used = sum(seconds - before.get(task, 0) for task, seconds in self._used.items())
+        return used < _IDLE_SHARE * IDLE_SECONDS
+
+
+def _cpu_seconds(tasks: Iterable[object]) -> dict[object, float]:
+    used = {}
+    for task in tasks:
+        with contextlib.suppress(OSError):  # It has ended.
+            user, system = task_status(task)[11:13]
+            used[task] = (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    return used
+
+
+def task_status(task: object) -> list[str]:
+    """The fields of proc_pid_stat(5), from the state on."""
+    return (TASKS / str(task) / "stat").read_text().rpartition(")")[2].split()
+
+
+def awaits_process(frame: FrameType) -> bool:
+    """Whether a thread waits for a program, such as a compiler."""
+    return any(_module(each) == "subprocess" for each, _ in traceback.walk_stack(frame))
 
 
 def is_blocked(frame: FrameType) -> bool:
