@@ -52,7 +52,7 @@ class Journal:
     launches
         How many kernels have run.
     busy
-        How many processes have launches queued.
+        How many processes have work queued.
     left_out
         How many configurations of autotuned kernels were not run.
     """
@@ -107,8 +107,8 @@ class Sink:
         See :class:`Entry`.
     warns
         Whether a warning is shown as a ``SyncWarning``, which pytest gathers for its summary.
-    on_busy
-        Is told when this process comes to have launches queued, and when it ceases to.
+    busy, on_busy
+        Whether this process has work queued, and who is told when that changes.
     collected
         The findings of the innermost :meth:`collect`, if there is one.
     """
@@ -126,11 +126,13 @@ class Sink:
         self.tester = 0
         self.warns = False
         self.on_busy: Callable[[bool], object] = lambda busy: None
-        self.queued = 0  # Launches since nothing was last queued.
+        self.busy = False
+        self._launches = 0  # Since nothing was last queued.
         self._terminal = os.dup(2)  # pytest would hold back what goes to sys.stderr.
         self._ignore, self._tolerate = frozenset(ignore), frozenset(tolerate)
         self._seen: set[object] = set()
         self.collected: list[Finding] | None = None
+        self._collections: dict[int, list[Finding]] = {}  # Of each block under way, in any rank.
 
     def add(self, finding: Finding, *, fatal: bool = False) -> None:
         """A ``fatal`` finding is raised as well, and so can be neither ignored nor tolerated."""
@@ -154,28 +156,44 @@ class Sink:
     @contextlib.contextmanager
     def collect(self) -> Iterator[list[Finding]]:
         """Hand the findings of a block to the caller, who then answers for them."""
-        outer, self.collected = self.collected, []
+        found: list[Finding] = []
+        outer, self.collected = self.collected, found
+        self._collections[id(found)] = found
         try:
-            yield self.collected
+            yield found
         finally:
             self.collected = outer
+            self._collections.pop(id(found), None)
+
+    def stop_collecting(self) -> None:
+        """The process ends inside the blocks that collect, so nobody will answer for them."""
+        collections, self._collections, self.collected = self._collections, {}, None
+        for found in collections.values():
+            for finding in found:
+                self.add(finding, fatal=finding.severity == "error")
+
+    def forked(self) -> None:
+        """The parent answers for what it had queued and collected."""
+        self.busy, self._launches, self.prints = False, 0, False
+        self._collections, self.collected = {}, None
 
     def count(self, finding: Finding) -> None:
         """Record a collected finding that the caller shows."""
         self._append(finding, finding.severity, shown=True)
 
-    def launched(self) -> None:
-        """A kernel has been queued. Until :meth:`checked`, the run cannot end well."""
-        self.queued += 1
-        if self.queued == 1:
+    def queued(self, launches: int = 0) -> None:
+        """There is work to check. Until :meth:`checked`, the run cannot end well."""
+        self._launches += launches
+        if not self.busy:
+            self.busy = True
             self.journal.append(busy=1)
             self.on_busy(True)
 
     def checked(self) -> None:
-        """No launch is queued any more."""
-        if self.queued:
-            self.journal.append(busy=-1, launches=self.queued)
-            self.queued = 0
+        """Nothing is queued any more."""
+        if self.busy:
+            self.journal.append(busy=-1, launches=self._launches)
+            self.busy, self._launches = False, 0
             self.on_busy(False)
 
     def leave_out(self, configurations: int) -> None:

@@ -116,7 +116,7 @@ class Member:
 
     def finish(self) -> None:
         """Run what is queued. What that finds goes to the sink."""
-        if self.device is not None and (self.sink.queued or not self._inherits_queue):
+        if self.device is not None and (self.sink.busy or not self._inherits_queue):
             from ..sim.emulation import process
 
             with contextlib.suppress(SyncError):
@@ -174,15 +174,14 @@ class Member:
         type(knobs.runtime).interpret = property(interpret, interpret, interpret)  # type: ignore[arg-type]
 
     def _forked(self) -> None:
-        """The parent answers for the launches that it had queued."""
-        self.sink.queued, self.sink.prints, self._inherits_queue = 0, False, True
-        self.sink.tester = self.settings.tester
-        self.sink.collected = None  # The child never returns to the block that collects.
+        self.sink.forked()
+        self.sink.tester, self._inherits_queue = self.settings.tester, True
         self._outlast_termination(False)
 
     def _leave(self) -> None:
         """Python's exit status ignores an exception here, so the journal must not."""
         try:
+            self.sink.stop_collecting()
             self.finish()
         except BaseException:
             self.sink.journal.append(busy=1)
@@ -229,8 +228,12 @@ class Member:
         environment = {os.fsdecode(key): os.fsdecode(value) for key, value in environment.items()}
         settings = Settings.inherited(environment) or self.settings  # It may start another run.
         given["env"] = environment | settings.variables(environment)
-        command = given["args"]
-        is_python = isinstance(command, list | tuple) and sys.executable in command[:1]
-        if is_python and given.get("close_fds", True):
+        if _is_python(given["args"]) and given.get("close_fds", True):
             given["pass_fds"] = (*given.get("pass_fds", ()), self._presence)
         start(*call.args, **call.kwargs)
+
+
+def _is_python(command: Any) -> bool:
+    """Whether the arguments of ``Popen`` start a Python."""
+    words = command[:1] if isinstance(command, list | tuple) else os.fsdecode(command).split()[:1]
+    return any(os.path.basename(os.fsdecode(word)).startswith("python") for word in words)

@@ -54,7 +54,8 @@ class CheckedTests:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """This comes after ``xfail`` and ``skip`` have had their say, and overrules them."""
         report = yield
-        found, self._found = self._found, []
+        found = self._found.copy()
+        self._found.clear()  # After a subtest's report, its test goes on collecting into this.
         raised = _findings_of(call.excinfo and call.excinfo.value)
         if any(mark.kwargs.get("raises") is SyncError for mark in item.iter_markers("xfail")):
             found = [finding for finding in found if finding not in raised]
@@ -72,6 +73,11 @@ class CheckedTests:
             report.outcome, report.longrepr = "failed", "\n".join(errors) + earlier
             vars(report).pop("wasxfail", None)
         return report
+
+    def pytest_sessionfinish(self) -> None:
+        """A test that calls ``pytest.exit`` gets no report."""
+        for finding in self._found:
+            self._sink.add(finding, fatal=finding.severity == "error")
 
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[list[Finding]]:

@@ -155,7 +155,14 @@ def test_no_way_of_starting_or_ending_a_process_loses_a_race(tmp_path):
 def race(name):
     globals()[name][(2,)](torch.zeros(1, device="cuda", dtype=torch.int32))
 
+def race_of_ops():
+    x = torch.zeros(4, device="cuda")
+    with torch.cuda.Stream():
+        x.neg_()
+
 if __name__ == "__main__":
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(race_of_ops)
     for method, name in ("fork", "forked"), ("spawn", "spawned"):
         (child := multiprocessing.get_context(method).Process(target=race, args=[name])).start()
         child.join()
@@ -167,8 +174,8 @@ if __name__ == "__main__":
     result = tirx_sync_run("program.py", cwd=tmp_path)
     assert result.returncode == 1 and "TRITON_INTERPRET is ignored" in result.stderr
     lines = re.findall(r"program.py:(\d+): error: .*\[data-race\]", result.stderr)
-    assert sorted(map(int, lines)) == [5, 8, 11, 14], result.stderr
-    assert result.stderr.endswith("4 launches on a simulated sm_100a, 4 errors\n")
+    assert sorted(map(int, lines)) == [5, 8, 11, 14, 22], result.stderr
+    assert result.stderr.endswith("4 launches on a simulated sm_100a, 5 errors\n")
 
 
 @pytest.mark.parametrize(
@@ -181,7 +188,9 @@ if __name__ == "__main__":
         ("subprocess.run(LEAKING, env={}, capture_output=True); leak()", 1, "1 error"),
         ("os.environ.clear(); os.system(' '.join(LEAKING))", 1, "1 error"),
         ("subprocess.Popen(LEAKING)", 1, "1 error"),
-        ("sink.launched(); os._exit(0)", 1, "1 error"),
+        ("subprocess.Popen(' '.join(LEAKING), shell=True)", 1, "1 error"),
+        ("with sink.collect(): leak(); os._exit(0)", 1, "1 error"),
+        ("sink.queued(launches=1); os._exit(0)", 1, "1 error"),
         ("os.kill(os.getpid(), 9)", 137, "no kernel was checked"),
     ],
 )
@@ -216,6 +225,21 @@ def test_only_a_test_that_names_our_class_answers_for_an_error(tmp_path):
     assert "2 passed, 1 xfailed" in result.stdout
     result = tirx_sync_run("-m", "pytest", "-q", "-kfine", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_an_error_outlives_a_subtests_report_and_the_end_of_the_session(tmp_path):
+    (tmp_path / "leaking.py").write_text(LEAKING)
+    (tmp_path / "test_it.py").write_text(
+        "import pytest, unittest\nfrom leaking import *\n"
+        "class TestIt(unittest.TestCase):\n"
+        " def test_parts(self):\n"
+        "  with self.subTest(): pass\n"
+        "  leak()\n"
+        "def test_last(): leak('trap'); pytest.exit('enough', returncode=0)\n"
+    )
+    result = tirx_sync_run("-m", "pytest", "-q", cwd=tmp_path)
+    assert result.returncode == 1 and result.stderr.endswith("2 errors\n"), result.stderr
+    assert "FAILED test_it.py::TestIt::test_parts" in result.stdout
 
 
 @pytest.mark.parametrize(

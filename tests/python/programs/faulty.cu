@@ -16,6 +16,9 @@ __global__ void fill(int* x) { x[threadIdx.x] = 1; }
 __global__ void overrun(int* x) {
   x[threadIdx.x + 1] = 0;  // out-of-bounds
 }
+__global__ void late(int* x) {
+  *x = 0;  // out-of-bounds
+}
 __global__ void stuck(int* x) {
   while (atomicAdd(x, 0) != 7);  // deadlock
 }
@@ -56,6 +59,12 @@ int main() {
   cudaFree(x + 1);                                           // out-of-bounds
   cudaIpcMemHandle_t handle;
   cudaIpcGetMemHandle(&handle, x);  // unsupported
+
+  int* brief;
+  cudaMallocAsync(&brief, kBytes, apart);
+  cudaFreeAsync(brief, apart);
+  late<<<1, 1, 0, apart>>>(brief);
+  cudaDeviceSynchronize();
 
   overrun<<<1, kCount>>>(x);
   if (cudaDeviceSynchronize() != cudaErrorIllegalAddress) return 3;

@@ -142,6 +142,11 @@ void Streams() {
   OK(cudaEventElapsedTime(&milliseconds, start, event));
   EXPECT(milliseconds > 0);
 
+  OK(cudaMemcpyAsync(pinned, x, kBytes, cudaMemcpyDeviceToHost, apart));
+  OK(cudaEventRecord(event, apart));
+  OK(cudaStreamWaitEvent(blocking, event));  // And so the default stream waits too.
+  OK(cudaMemcpy(x, pinned, kBytes, cudaMemcpyHostToDevice));
+
   cudaGraph_t graph;
   cudaGraphExec_t replay;
   OK(cudaStreamBeginCapture(apart, cudaStreamCaptureModeGlobal));

@@ -187,3 +187,13 @@ def test_a_capture_reuses_its_own_freed_memory(records, reports):
             cuda.current_stream().wait_stream(side)
         graph.replay()
         assert total == 256
+
+
+def test_a_graph_that_reuses_its_temporaries_replays_with_no_wait_between(reports):
+    x, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    with reports():
+        with torch.cuda.graph(graph):
+            x.copy_(x.add(1).neg().neg().abs())
+        for _ in range(3):
+            graph.replay()
+        assert x[0] == 3

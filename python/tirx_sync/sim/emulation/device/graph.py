@@ -67,6 +67,7 @@ class Graph:
         self.invalidated = False
         self.pools: dict[Stream, Pool] = defaultdict(Pool)
         self.streams: dict[Stream, Counter[Stream]] = {}  # With the vector clock of each.
+        self.loose: list[int] = []  # Nodes of the replay under way that only its end follows.
         self._origin, self._mode, self._thread = origin, mode, threading.current_thread()
         self._nodes: list[tuple[Stream, Callable[[Stream], object]]] = []
         self._events: dict[int, Event] = {}  # Of the replay under way, by the node that records.
@@ -143,6 +144,8 @@ class Graph:
                 name = f"a graph's branch from {captured.name}"
                 self._branches[captured] = captured.device.new_stream(name=name)
             work(self._branches[captured])
+        stream.runtime.system.wait(stream.id, tuple(self.loose))
+        self.loose.clear()
         self._last_replay = stream.record()
 
     def _append(self, stream: Stream, work: Callable[[Stream], object]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -111,7 +112,7 @@ class Stream:
             self._ends_in_host_work = False
             runtime.launches += 1
             if runtime.log is not None:
-                runtime.log.launched()
+                runtime.log.queued(launches=1)
             self._check_reuse(name, runtime.memory.unused_among(args))
             if runtime.blocking:
                 self.device.synchronize()
@@ -144,6 +145,9 @@ class Stream:
             done = perform() if ready else accesses
             self._begin_node()
             self._ends_in_host_work = True
+            concurrent = runtime.is_concurrent(self)
+            if runtime.log is not None and (concurrent or not ready):
+                runtime.log.queued()
             self._check_reuse(origin.name, memory.unused_in(done))
             if not ready:
                 for access in accesses:
@@ -154,7 +158,7 @@ class Stream:
             for access in done:
                 self._buffered[access.buffer][access] = named
             self._buffered_count += len(done)
-            if runtime.is_concurrent(self) or self._buffered_count > _MOST_BUFFERED:
+            if concurrent or self._buffered_count > _MOST_BUFFERED:
                 self.flush()
 
     def advance(self) -> bool:
@@ -186,6 +190,8 @@ class Stream:
                 self.capture.refuse("cudaErrorStreamCaptureIsolation")
             else:
                 self.runtime.system.wait(self.id, event.launches)
+                if self.blocking:  # The default stream now waits for the event too.
+                    self.device.blocking_streams.add(self)
 
     def synchronize(self) -> None:
         with self.runtime.lock:
@@ -276,20 +282,30 @@ class Stream:
             if self.capture is not None:
                 self._capture_overwrite(Origin(name, user_location()), freed)
             elif self.runtime.is_concurrent(self):
-                self._overwrite(Origin(name, user_location()), freed)
+                self._overwrite(Origin(name, user_location()), freed, self.id, freed.after)
             else:
                 self._buffered.pop(freed.block, None)
 
     def _capture_overwrite(self, origin: Origin, freed: Freed) -> None:
         assert self.capture is not None
-        self.capture.add(self, lambda on: on._overwrite(origin, freed))
+        loose = self.capture.loose
+        self.capture.add(self, lambda on: loose.append(on._replay_overwrite(origin, freed)))
 
-    def _overwrite(self, origin: Origin, freed: Freed) -> None:
+    def _replay_overwrite(self, origin: Origin, freed: Freed) -> int:
+        """The next replay must follow it, but a dependent launch of this one need not."""
+        self.runtime.system.wait(self._beside, self.mark())
+        return self._overwrite(origin, freed, self._beside, None)
+
+    @functools.cached_property
+    def _beside(self) -> int:
+        return self.runtime.system.new_stream(self.device.index)
+
+    def _overwrite(self, origin: Origin, freed: Freed, stream: int, after: Launches | None) -> int:
         name = (
             f"{origin.name} on {self.name}, whose tensor takes the memory freed at {freed.where},"
         )
         access = Access(freed.block, freed.offset, freed.nbytes, write=True)
         self.flush()
-        self.runtime.system.submit(
-            self.id, Kind.REUSE, Origin(name, origin.location), [access], after=freed.after
+        return self.runtime.system.submit(
+            stream, Kind.REUSE, Origin(name, origin.location), [access], after=after
         )

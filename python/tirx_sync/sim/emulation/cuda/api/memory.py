@@ -128,7 +128,11 @@ def free_in_order(cuda: Session, address: int, stream: int) -> None:
     if address:
         access = cuda.runtime.memory.access(address, _forget(cuda, address), write=True)
         queue.submit(cuda.origin(), [access])
-        queue.when_awaited(lambda: cuda.runtime.system.free(address))
+        queue.flush()
+        if cuda.runtime.advance():
+            cuda.runtime.system.free(address)
+        else:
+            queue.when_awaited(lambda: cuda.runtime.system.free(address))
 
 
 def _forget(cuda: Session, address: int) -> int:
