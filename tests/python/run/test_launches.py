@@ -1,5 +1,6 @@
 """TVM's and Triton's kernels take torch's tensors, in streams and in graphs."""
 
+import copy
 import functools
 import pickle
 
@@ -323,6 +324,28 @@ def test_ops_queue_behind_a_kernel_that_waits_for_a_later_one(simulated, reports
         meet[(1,)](flag, 0), meet[(1,)](flag, 0)
         side.synchronize()
         assert total == 4 * (2 + 3)
+
+
+LATER = {
+    "deepcopy": copy.deepcopy,
+    "resize": lambda x: x.resize_(1000)[:4],
+    "no meta kernel": lambda x: torch.ops.aten._standard_gamma_grad(x, x).nan_to_num() * 0 + x,
+}
+
+
+@pytest.mark.parametrize("op", LATER.values(), ids=LATER)
+def test_no_op_needs_its_stream_to_drain(op, simulated, reports):
+    flag, x = torch.zeros(1, dtype=torch.int32, device="cuda"), ones(4)
+    if op is LATER["resize"] and not hasattr(x.untyped_storage(), "_swap_data_ptr_"):
+        pytest.skip("needs a later torch")
+    with reports():
+        torch.cuda.synchronize()
+        meet[(1,)](flag, 1)
+        triton_double[(1,)](x, x, 4)
+        result = op(x.add_(1))
+        with torch.cuda.Stream():
+            meet[(1,)](flag, 0)
+        assert result.tolist() == [3] * 4
 
 
 def test_a_kernel_that_waits_for_no_launch_is_a_deadlock_where_the_host_waits(reports):

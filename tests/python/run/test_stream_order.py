@@ -1,5 +1,9 @@
 """torch's ops on several streams: what orders them, and what is a race."""
 
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -130,6 +134,48 @@ def test_backward_needs_no_wait_for_a_forward_on_another_stream(reports):
             loss = leaf.sin().exp().sum()
         (gradient,) = torch.autograd.grad(loss, leaf)
         assert_close(gradient, leaf.sin().exp() * leaf.cos())
+
+
+@pytest.mark.parametrize("last", [torch.sum, lambda y: y], ids=["op", "custom function"])
+def test_backward_follows_a_forward_of_another_thread(last, reports):
+    seen, leaf = [], ones(1, requires_grad=True)
+
+    class Spy(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * 2
+
+        @staticmethod
+        def backward(context, gradient):
+            seen.append(torch.cuda.current_stream())
+            return gradient * 2
+
+    def forward():
+        with forked() as side:
+            return last(Spy.apply(leaf.exp())), side
+
+    with reports(), ThreadPoolExecutor(1) as pool:
+        loss, side = pool.submit(forward).result()
+        loss.backward()
+        assert_close(leaf.grad, 2 * leaf.exp())
+    assert seen == [side]
+
+
+@pytest.mark.parametrize("op", [copy.deepcopy, lambda x: x.resize_(64)], ids=["deepcopy", "resize"])
+def test_the_host_does_not_wait_for_a_copy_of_a_storage(op, reports):
+    x = ones(4)
+    torch.cuda.synchronize()
+    with reports(RACE):
+        moved = op(x)
+        with torch.cuda.Stream():
+            moved[:4].neg_()
+
+
+def test_pickling_is_a_read(reports):
+    with reports(RACE):
+        with forked():
+            x = ones(4)
+        pickle.dumps(x)
 
 
 def test_only_the_caller_of_backward_waits_for_it(reports):

@@ -17,13 +17,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorConverter
 
 from ..device import Runtime
-from . import api, calls, dlpack, ops, state, storage
+from . import api, backward, calls, dlpack, ops, state, storage
 
 
 def install(runtime: Runtime) -> None:
     """Give torch the GPUs of ``runtime``, in this thread and in those that start later."""
     state.runtime = runtime
     api.install()
+    backward.install()
     dlpack.install()
     storage.install()
     calls.install()

@@ -22,15 +22,43 @@ Streams = tuple[Stream, ...]
 """The current stream of each GPU."""
 
 
-class _Thread(threading.local):
+class _History:
+    """From which of autograd's sequence numbers on each set of streams was current in a thread."""
+
     def __init__(self) -> None:
-        # From which of autograd's sequence numbers on each set of streams was current.
         self.numbers: list[int] = []
         self.streams: list[Streams] = []
+
+    def at(self, number: int) -> Streams:
+        if index := bisect.bisect_right(self.numbers, number):
+            return self.streams[index - 1]
+        return tuple(device.default_stream for device in state.runtime.devices)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.history = _History()
         self.passes: list[_Pass | None] = []
 
 
 _thread = _Thread()
+_MARK = "_tirx_sync_history"
+next_number = torch._C._autograd._get_sequence_nr
+
+
+def install() -> None:
+    """The node of a custom function is its context, which no call of torch's returns."""
+    torch.autograd.function.BackwardCFunction.__init__ = lambda node: setattr(
+        node, _MARK, _thread.history
+    )
+
+
+def claim(results: Iterable[torch.Tensor], first: int) -> None:
+    """Each thread numbers its own nodes, so mark those that this one has made from ``first`` on."""
+    if next_number() > first:
+        with torch._C.DisableTorchFunction():
+            for node in filter(None, (result.grad_fn for result in results)):
+                node.metadata.setdefault(_MARK, _thread.history)
 
 
 def _current() -> Streams:
@@ -39,11 +67,11 @@ def _current() -> Streams:
 
 def note_switch() -> None:
     """The thread has changed a current stream."""
-    number = torch._C._autograd._get_sequence_nr()
-    if _thread.numbers[-1:] == [number]:
-        del _thread.numbers[-1], _thread.streams[-1]
-    _thread.numbers.append(number)
-    _thread.streams.append(_current())
+    history, number = _thread.history, next_number()
+    if history.numbers[-1:] == [number]:
+        del history.numbers[-1], history.streams[-1]
+    history.streams.append(_current())
+    history.numbers.append(number)
 
 
 def follow() -> None:
@@ -59,7 +87,7 @@ def on_forward_streams(outputs: Iterable[Any]) -> Iterator[None]:
     with torch._C.DisableTorchFunction():
         roots = [getattr(output, "node", None) or output.grad_fn for output in outputs]
     roots, caller = list(filter(None, roots)), _current()
-    streams = _forward_streams(roots) if _thread.numbers else {}
+    streams = _forward_streams(roots) if state.runtime.system.has_side_streams else {}
     is_plain = all(each == caller for each in streams.values())
     active = None if is_plain else _Pass(streams, roots)
     cached = state.call.cached
@@ -76,18 +104,23 @@ def on_forward_streams(outputs: Iterable[Any]) -> Iterator[None]:
 
 
 def _forward_streams(roots: list[Any]) -> dict[Any, Streams]:
-    numbers = {root: root._sequence_nr() for root in roots}
-    pending = list(numbers)
+    made = {root: _origin(root, _thread.history) for root in roots}
+    pending = list(made)
     while pending:
         node = pending.pop()
         for successor in _successors(node):
-            if successor not in numbers:
-                numbers[successor] = successor._sequence_nr()
+            if successor not in made:
+                made[successor] = _origin(successor, made[node][1])
                 pending.append(successor)
-            if hasattr(successor, "variable"):  # A leaf's node is made at the leaf's first use.
-                numbers[successor] = min(numbers[successor], numbers[node])
-    history = [tuple(d.default_stream for d in state.runtime.devices), *_thread.streams]
-    return {node: history[bisect.bisect_right(_thread.numbers, n)] for node, n in numbers.items()}
+            # A leaf's node is made at the leaf's first use.
+            if hasattr(successor, "variable") and made[node][0] < made[successor][0]:
+                made[successor] = made[node]
+    return {node: history.at(number) for node, (number, history) in made.items()}
+
+
+def _origin(node: Any, consumers: _History) -> tuple[int, _History]:
+    """A node with no mark was made inside a call, by the thread that made its consumer."""
+    return node._sequence_nr(), getattr(node, _MARK, None) or node.metadata.get(_MARK, consumers)
 
 
 def _successors(node: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from . import autocast, backward, dlpack, pinned, state, storage, streams, transfer
+from . import autocast, backward, dlpack, pinned, state, streams, transfer
 from .state import CPU, Place, tensors_in
 from .storage import allocation_of, gpu_of
 from .traits import is_custom
@@ -27,8 +27,13 @@ class Mode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
         backward.follow()
+        first = backward.next_number()
+        result = self._call(func, args, dict(kwargs or {}))
+        backward.claim(tensors_in([result]), first)
+        return result
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _ANY_TENSOR:
             with state.calling(Place.LIKELY_CPU):
                 return _ANY_TENSOR[func](*args, **kwargs)
@@ -178,18 +183,6 @@ def _numpy(tensor: Tensor, *, force: bool = False) -> Any:
     )
 
 
-def _deepcopy(tensor: Tensor, memo: dict[Any, Any]) -> Tensor:
-    stream = state.stream(state.call.gpu)
-    if not stream.advance():
-        state.runtime.run(stream.mark(), order=False)
-    with state.calling(Place.LIKELY_CPU):
-        copy = Tensor.__deepcopy__(tensor, memo)
-    for part, original in (copy, tensor), (copy.grad, tensor.grad):
-        if part is not None and allocation_of(original) and not allocation_of(part):
-            storage.Allocation(part.untyped_storage(), state.call.gpu)
-    return copy
-
-
 def _pin_memory(tensor: Tensor, device: object = None) -> Tensor:
     if allocation_of(tensor) is not None:
         raise RuntimeError("cannot pin a CUDA tensor; only dense CPU tensors can be pinned")
@@ -249,7 +242,6 @@ _CUDA_TENSOR: dict[Any, Callable[..., Any]] = {
     Tensor.__array__: lambda tensor, *_args, **_kwargs: _numpy(tensor),
     Tensor.__repr__: _repr,
     Tensor.__format__: _format,
-    Tensor.__deepcopy__: _deepcopy,
     Tensor.__dlpack__: dlpack.export,
     Tensor.__dlpack_device__: dlpack.device_of,
     Tensor.share_memory_: lambda tensor: tensor,

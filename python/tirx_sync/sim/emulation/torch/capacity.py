@@ -21,7 +21,7 @@ def guard(call: Call, gpu: int | None) -> Iterator[None]:
     if gpu is not None and not call.traits.written:
         if _estimate_items(call) * _WIDEST_ITEM > state.runtime.model.memory:
             with contextlib.suppress(NotImplementedError):  # It has no meta kernel.
-                results = state.tensors_in([call.on_meta()[0]])
+                results = state.tensors_in([call.on_twins("meta")[0]])
                 storage.require_room(gpu, sum(t.untyped_storage().nbytes() for t in results))
     try:
         yield

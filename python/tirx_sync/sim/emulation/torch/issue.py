@@ -39,12 +39,9 @@ def resize(call: Call) -> Any:
     shape = call["size"] if call.name == "resize_" else call["the_template"].shape
     nbytes = (tensor.storage_offset() + math.prod(shape)) * tensor.element_size()
     with state.runtime.lock:
-        if nbytes > tensor.untyped_storage().nbytes():
-            storage.require_room(allocation.gpu, nbytes)
-            allocation.before_resize()
-        call.op(*call.args, **call.kwargs)
-        allocation.notice_move()
-    return tensor
+        if math.prod(shape) and nbytes > tensor.untyped_storage().nbytes():
+            allocation.resize(nbytes)
+        return call.op(*call.args, **call.kwargs)
 
 
 def _enqueue(call: Call, stream: Stream, copy: Copy | None, home: int | None) -> Any:
@@ -63,14 +60,10 @@ def _enqueue(call: Call, stream: Stream, copy: Copy | None, home: int | None) ->
         pinned.on_cpu(origin.name, call.operands)
     if waits:
         stream.refuse_in_capture()
-    result: Any = NotImplemented
     ready = stream.capture is None and stream.advance()
-    if not ready and not waits:
-        result = _defer(call, origin, stream, copy, home)
-    if result is NotImplemented:
-        if not ready:
-            runtime.run(stream.mark(), order=False)
-        result = _compute_now(call, origin, stream, copy, home)
+    if waits and not ready:
+        runtime.run(stream.mark(), order=False)
+    result = (_compute_now if ready or waits else _defer)(call, origin, stream, copy, home)
     if copy:
         copy.after(stream, call, result)
     if waits:
@@ -94,13 +87,8 @@ def _compute_now(
 
 
 def _defer(call: Call, origin: Origin, stream: Stream, copy: Copy | None, home: int | None) -> Any:
-    """Allocate the results, and leave the rest for later. NotImplemented if the op cannot wait."""
-    try:
-        result = _allocate_results(call)
-    except NotImplementedError:  # It has no meta kernel.
-        if stream.capture is None:
-            return NotImplemented
-        raise
+    """Allocate the results, and leave the rest for later."""
+    result = _allocate_results(call)
     made = _place(call, result, home)
     if copy and home is None:
         pinned.pin(result)
@@ -173,7 +161,10 @@ def _poison(tensors: list[Tensor]) -> None:
 
 def _allocate_results(call: Call) -> Any:
     """What an op returns, without running it."""
-    results, originals = call.on_meta()
+    try:
+        results, originals = call.on_twins("meta")
+    except NotImplementedError:  # It has no meta kernel. Only ops that wait are shaped by values.
+        results, originals = call.on_twins("cpu")
 
     def allocate(twin: Tensor) -> Tensor:
         if (original := originals.get(id(twin))) is None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ....diagnostics import Location
-from ..device import Access, Block, user_location
+from ..device import Access, Block, Origin, user_location
 from ..device.allocator import rounded
 from . import state
 
@@ -89,11 +89,40 @@ class Allocation:
             block.stream.device.allocated -= rounded(block.nbytes)
             state.runtime.memory.drop(block, owner)
 
-    def before_resize(self) -> None:
-        """The old bytes are about to go, so the work that is queued must use them now."""
+    def resize(self, nbytes: int) -> None:
+        """Move to a new block, with a copy in the current stream."""
+        storage, old, stream = self._storage(), self.block, state.stream(self.gpu)
+        if old is None or not storage.resizable():  # type: ignore[union-attr]
+            raise RuntimeError("Trying to resize storage that is not resizable")
+        require_room(self.gpu, nbytes)
+        origin, kept = Origin("resize_", user_location()), min(nbytes, old.nbytes)
+        staged = ctypes.create_string_buffer(kept)
+
+        def copy(block: Block, write: bool) -> None:
+            def move() -> None:
+                to, source = (block.host, staged) if write else (staged, block.host)
+                ctypes.memmove(to, source, kept)
+
+            if kept:
+                stream.submit(origin, [Access(block, 0, kept, write=write)], move)
+
+        copy(old, write=False)
+        self.free(self._set_aside(storage))
+        torch._C.StorageBase.resize_(storage, nbytes)
+        self._allocate(storage)
+        copy(self._block, write=True)  # type: ignore[arg-type]
+
+    def _set_aside(self, storage: Any) -> torch.UntypedStorage | None:
+        """Run the queued work, which may use the bytes. If it is stuck, return their new owner."""
         runtime = state.runtime
-        if self._block and self._block.attached and not runtime.advance():
+        if not (self._block and self._block.attached) or runtime.advance():
+            return None
+        # A rank lets the others run. Older releases of torch cannot take bytes from a storage.
+        if len(runtime.hosts) > 1 or not hasattr(storage, "_swap_data_ptr_"):
             runtime.run(state.stream(self.gpu).mark(), order=False)
+            return None
+        storage._swap_data_ptr_(owner := torch.UntypedStorage(0, device=state.CPU))
+        return owner
 
     def _allocate(self, storage: Any) -> None:
         stream, nbytes = state.stream(self.gpu), storage.nbytes()
@@ -177,6 +206,7 @@ def disown(tensor: torch.Tensor) -> None:
 def install() -> None:
     """Storages do not go through torch's modes, so their class gets the answers."""
     base, is_finalizing = torch._C.StorageBase, sys.is_finalizing
+    clone_on_cpu = torch.UntypedStorage.clone
 
     def seen_on_gpu(storage: torch.UntypedStorage) -> bool:
         return hasattr(storage, _MARK) and not state.call.inside_torch
@@ -193,14 +223,22 @@ def install() -> None:
         if (allocation := getattr(storage, _MARK, None)) is None:
             return base.resize_(storage, nbytes)
         with state.runtime.lock:
-            allocation.before_resize()
-            base.resize_(storage, nbytes)
-            allocation.notice_move()
+            allocation.resize(nbytes)
         return storage
 
+    def clone(storage: torch.UntypedStorage) -> torch.UntypedStorage:  # As deepcopy does.
+        if not hasattr(storage, _MARK):
+            return clone_on_cpu(storage)
+        with state.underneath():
+            data = torch.empty(0, dtype=torch.uint8).set_(storage)
+        with torch._C.DisableTorchFunction(), state.calling(state.Place.LIKELY_CPU):
+            return data.clone().untyped_storage()
+
     def write_file(storage: torch.UntypedStorage, *args: Any) -> None:  # As pickle does.
-        if hasattr(storage, _MARK):
-            state.stream(getattr(storage, _MARK).gpu).synchronize()
+        if (allocation := getattr(storage, _MARK, None)) is not None:
+            stream, read = state.stream(allocation.gpu), allocation.access(0, storage.nbytes())
+            stream.submit(Origin("pickling", user_location()), [read])
+            stream.synchronize()
         base._write_file(storage, *args)
 
     def finalize(storage: torch.UntypedStorage) -> None:
@@ -217,6 +255,7 @@ def install() -> None:
     torch.UntypedStorage.device = property(device)
     torch.UntypedStorage.data_ptr = data_ptr
     torch.UntypedStorage.resize_ = resize_
+    torch.UntypedStorage.clone = clone
     torch.UntypedStorage._write_file = write_file
     torch.UntypedStorage.__del__ = finalize
     torch.serialization.register_package(1, lambda _storage: None, restore)

@@ -58,15 +58,18 @@ class Call:
     def targets(self) -> list[torch.Tensor]:
         return list(tensors_in(map(self.named.get, self.written)))
 
-    def on_meta(self) -> tuple[Any, dict[int, torch.Tensor]]:
-        """The results for meta twins of the operands, and each operand by the id of its twin."""
+    def on_twins(self, device: str) -> tuple[Any, dict[int, torch.Tensor]]:
+        """The results for blank twins of the operands, and each operand by the id of its twin."""
         twins = {
-            id(t): torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+            id(t): torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device)
             for t in self.operands
         }
+        if device != "meta":
+            for twin in twins.values():
+                twin.untyped_storage().fill_(0)
         args, kwargs = tree_map_only(torch.Tensor, lambda t: twins[id(t)], (self.args, self.kwargs))
         if "device" in self.traits.arguments:
-            kwargs["device"] = torch.device("meta")
+            kwargs["device"] = torch.device(device)
         return self.op(*args, **kwargs), {id(twins[id(t)]): t for t in self.operands}
 
 
