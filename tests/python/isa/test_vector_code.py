@@ -1,4 +1,4 @@
-"""The vectorized arithmetic gives the same bits on every CPU, and at the edges of its fast paths."""
+"""Vectorized arithmetic gives the same bits on every CPU, and at the edges of its fast paths."""
 
 import ctypes
 import ctypes.util
