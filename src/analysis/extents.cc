@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "analysis/lanes/dead_loads.h"
 #include "machine/machine.h"
 #include "program/kernel.h"
 
@@ -28,19 +29,6 @@ std::optional<Buffer> Place(const SourceBuffers::Buffer& source, const Kernel& k
     return buffer;
   }
   return {};
-}
-
-// Whether each register goes nowhere but into a `selp`, which may drop it.
-std::vector<bool> OnlySelected(const Kernel& kernel) {
-  std::vector<bool> selected(kernel.registers.size()), used(kernel.registers.size());
-  for (const Inst& inst : kernel.code) {
-    for (const Operand& op : inst.ops) {
-      if (op.written || op.bank != Operand::kRegisters) continue;
-      (inst.traits.role == Role::kSelect ? selected : used)[op.reg] = true;
-    }
-  }
-  for (size_t reg = 0; reg < used.size(); ++reg) selected[reg] = selected[reg] && !used[reg];
-  return selected;
 }
 
 // Whether each register depends on a choice between values, other than a loop's own counter. An
@@ -172,10 +160,11 @@ class ExtentCheck : public Observer {
   void OnAccess(const AccessEvent& event) override {
     if (!Select(event.agent, event.ref)) return;
     const bool reads = event.kind == AccessKind::kRead;
-    Mask lanes = event.lanes();
+    Mask lanes =
+        event.lanes() & ~last_.kernel->dead_loads.LanesOf(event.agent.warp, event.agent.inst);
     // Lanes in the same buffers get the same answers, so the first and the last stand for all.
     if (event.spread && InSameBuffers(event, reads))
-      lanes = Bit(event.agent.lane) | std::bit_floor(lanes);
+      lanes = (lanes & -lanes) | std::bit_floor(lanes);
     for (int lane : Lanes(lanes)) {
       event.OfLane(lane,
                    [&](const AccessEvent& one) { Check(one.agent, one.ref, one.size, reads); });
@@ -211,6 +200,11 @@ class ExtentCheck : public Observer {
     std::unordered_map<const Inst*, Visits> visits;
   };
 
+  struct KernelState {
+    DeadLoads dead_loads;
+    std::vector<bool> chosen;  // By register. Empty until an access overruns.
+  };
+
   // The instruction that was seen last.
   struct Current {
     const Inst* inst = nullptr;
@@ -218,18 +212,19 @@ class ExtentCheck : public Observer {
     const Annotations::Reach* reach = nullptr;
     LaunchState* state = nullptr;
     Visits* visits = nullptr;
-  };
-
-  // By register.
-  struct Dataflow {
-    std::vector<bool> only_selected, chosen;
+    KernelState* kernel = nullptr;
   };
 
   Current Find(const Inst& inst, const Launch& launch) {
     const auto reach = launch.annotations->reach.find(&inst);
     if (reach == launch.annotations->reach.end()) return {&inst, &launch};
     LaunchState& state = launches_.at(&launch);
-    return {&inst, &launch, &reach->second, &state, &state.visits[&inst]};
+    return {&inst,
+            &launch,
+            &reach->second,
+            &state,
+            &state.visits[&inst],
+            &kernels_[launch.kernel.get()]};
   }
 
   // Makes the instruction of `agent` the current one. Returns whether its line names any buffer.
@@ -321,18 +316,11 @@ class ExtentCheck : public Observer {
   // Why an access outside the buffers of its line may be no fault, or null.
   const char* ReasonToDoubt(const Agent& agent) {
     if (agent.op) return "an asynchronous copy may span several buffers";
-    const Kernel& kernel = *agent.warp.cta.launch.kernel;
-    const auto [it, is_new] = dataflow_.try_emplace(&kernel);
-    Dataflow& flow = it->second;
-    if (is_new) flow = {OnlySelected(kernel), Chosen(kernel)};
+    std::vector<bool>& chosen = last_.kernel->chosen;
+    if (chosen.empty()) chosen = Chosen(*agent.warp.cta.launch.kernel);
     for (const Operand& op : agent.inst.ops) {
-      if (op.bank != Operand::kRegisters) continue;
-      if (op.is_address && flow.chosen[op.reg]) {
+      if (op.bank == Operand::kRegisters && op.is_address && chosen[op.reg])
         return "NVRTC may have merged the accesses of two branches";
-      }
-      if (op.written && agent.inst.traits.role == Role::kLoad && flow.only_selected[op.reg]) {
-        return "a selp may drop the value";
-      }
     }
     return nullptr;
   }
@@ -402,7 +390,7 @@ class ExtentCheck : public Observer {
                        landing.find(" " + element) == landing.npos ? "; they are " + landing : "")};
   }
 
-  std::unordered_map<const Kernel*, Dataflow> dataflow_;  // The runtime keeps kernels alive.
+  std::unordered_map<const Kernel*, KernelState> kernels_;  // The runtime keeps kernels alive.
   std::unordered_map<const Launch*, LaunchState> launches_;
   Current last_;
 };

@@ -2,7 +2,7 @@
 //
 // PTX keeps no trace of a pooled buffer or of a view of a peer's memory, but it keeps each
 // instruction's line. The check allows for the ways in which the compiler blurs that: it makes a
-// vector of neighbouring accesses, merges those of two branches, loads early for a `selp`, and
+// vector of neighbouring accesses, merges those of two branches, and
 // moves an access out of a loop, where it seems to belong to the line before. An access that
 // one of these may explain gets a note in place of an error.
 #pragma once

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "analysis/lanes/control_dependence.h"
 #include "analysis/lanes/thread_constants.h"
 #include "machine/machine.h"
 #include "program/liveness.h"
@@ -38,8 +39,10 @@ class LaneLiveness {
   const std::vector<Mask>& reach() const { return reach_; }
 
   void FindLiveRegisters() {
+    const ControlDependence control(kernel_);
+    const std::vector<Position> positions = Positions(kernel_);
     do {
-      for (uint32_t pc = kernel_.code.size(); pc-- > 0;) Visit(pc);
+      for (uint32_t pc = kernel_.code.size(); pc-- > 0;) Visit(pc, control, positions[pc]);
     } while (std::exchange(changed_, false));
   }
 
@@ -88,16 +91,29 @@ class LaneLiveness {
     }
   }
 
-  // Those of `lanes` that do something between the forward branch or exit at `pc` and the place
-  // where its two ways have met again.
-  Mask EffectsUntilJoin(uint32_t pc, Mask lanes) const {
-    Mask effects = 0;
-    for (uint32_t end = pc + 1; pc < end && lanes & ~effects; ++pc) {
-      effects |= effects_[pc];
-      if (kernel_.code[pc].traits.role == Role::kExit) end = kernel_.code.size();
-      for (uint32_t target : targets_[pc]) end = std::max(end, target);
-    }
-    return lanes & effects;
+  // Whether the address `op` is computed from that of a variable of the module.
+  bool IsInVariable(const Operand& op, int depth = 3) const {
+    if (!IsRegister(op)) return false;
+    const auto is_variable = [&](const Preset& preset) {
+      return preset.kind == Preset::kGlobalAddress && preset.operand.reg == op.reg;
+    };
+    if (std::ranges::any_of(kernel_.presets, is_variable)) return true;
+    return depth && std::ranges::any_of(constants_.DefinitionsOf(op), [&](const Inst* inst) {
+             return std::ranges::any_of(inst->ops, [&](const Operand& source) {
+               return !source.written && !source.is_address && IsInVariable(source, depth - 1);
+             });
+           });
+  }
+
+  // Whether it computes with no more than its thread's local memory and carry flag, and the
+  // module's read-only tables, as libdevice's functions do.
+  bool IsPrivate(const Inst& inst) const {
+    if (inst.traits.role == Role::kCarry) return true;
+    if (inst.traits.role == Role::kLoad && inst.order.non_coherent)
+      return std::ranges::any_of(inst.ops,
+                                 [&](auto& op) { return op.is_address && IsInVariable(op); });
+    return inst.space == Space::kLocal &&
+           (inst.traits.role == Role::kLoad || inst.traits.role == Role::kStore);
   }
 
   void VisitCollective(const Inst& inst, Mask wanted) {
@@ -108,26 +124,46 @@ class LaneLiveness {
     Use(inst.ops[kShuffled], read);
   }
 
-  void Visit(uint32_t pc) {
+  void UsePrivateState(Mask lanes) {
+    changed_ |= (lanes & ~private_live_) != 0;
+    private_live_ |= lanes;
+  }
+
+  void Visit(uint32_t pc, const ControlDependence& control, const Position& position) {
     const Inst& inst = kernel_.code[pc];
     const Mask runs = reach_[pc] & GuardMayBe(inst, true), wanted = runs & LiveResults(inst);
     Mask effects = runs, guard_matters = reach_[pc];
-    if (Leaves(inst) && (targets_[pc].empty() || targets_[pc][0] > pc)) {
+    if (Leaves(inst)) {
       effects = 0;
-      if (inst.guarded) guard_matters = EffectsUntilJoin(pc, reach_[pc]);
+      for (uint32_t dependent : control.dependents[pc]) effects |= effects_[dependent];
+      guard_matters = effects &= reach_[pc];
+    } else if (IsPrivate(inst)) {
+      const bool writes_state = inst.traits.role != Role::kLoad;
+      effects = guard_matters = wanted | (writes_state ? runs & private_live_ : 0);
+      UseSources(inst, effects);
+      UsePrivateState(effects);
     } else if (inst.traits.role == Role::kSelect) {
       Use(inst.ops[1], wanted & constants_.MayBe(inst.ops[3], true));
       Use(inst.ops[2], wanted & constants_.MayBe(inst.ops[3], false));
       Use(inst.ops[3], effects = guard_matters = wanted);
     } else if (OnlyComputes(kernel_, inst)) {
       UseSources(inst, effects = guard_matters = wanted);
+      if (inst.space == Space::kLocal) UsePrivateState(wanted);  // cvta lets any access reach it.
     } else if (ComputesAcrossLanes(inst)) {
       VisitCollective(inst, wanted);
       Use(inst.ops.back(), inst.traits.shuffles ? runs : 0);  // The member mask.
     } else {
       UseSources(inst, runs);
-      if (inst.traits.role == Role::kLoad && inst.order.sem == Sem::kWeak) effects = wanted;
+      // A generic address may be a local one, and a call takes its arguments from local memory.
+      const bool addresses = std::ranges::any_of(inst.ops, &Operand::is_address);
+      if (inst.space == Space::kGeneric && (addresses || inst.traits.role == Role::kOther))
+        UsePrivateState(runs);
+      // A loop may wait for a load's value, although it does nothing with it.
+      const bool in_loop = position.loop_first != position.loop_last;
+      if (inst.traits.role == Role::kLoad && inst.order.sem == Sem::kWeak && !in_loop)
+        effects = wanted;
     }
+    if (control.endless[pc]) effects = reach_[pc];
     if (inst.guarded) Use(inst.guard, guard_matters);
     changed_ |= std::exchange(effects_[pc], effects) != effects;
   }
@@ -138,6 +174,7 @@ class LaneLiveness {
   std::vector<Mask> reach_;                         // The lanes that may come to each.
   std::vector<Mask> effects_;                       // The lanes in which it matters that it runs.
   std::vector<Mask> live_;                          // By register.
+  Mask private_live_ = 0;  // Local memory and the carry flag count as one register.
   bool changed_ = false;
 };
 

@@ -11,7 +11,7 @@ namespace sim {
 std::vector<Mask> ReachingLanes(Warp& warp);
 
 // For each instruction, the lanes in which its results are dead, given the thread constants of
-// `warp`. A value is live if it can reach memory, an address, a barrier or the test of a loop: by
+// `warp`. A value is live if it can reach memory, an address, a barrier or the test of a wait: by
 // arithmetic, through a shuffle, or by deciding whether a lane gets there.
 std::vector<Mask> DeadResults(Warp& warp);
 

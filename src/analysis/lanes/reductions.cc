@@ -1,6 +1,8 @@
 #include "analysis/lanes/reductions.h"
 
 #include <algorithm>
+#include <set>
+#include <tuple>
 #include <utility>
 
 #include "analysis/lanes/thread_constants.h"
@@ -35,7 +37,8 @@ struct Dependence {
 class Symmetry {
  public:
   explicit Symmetry(Warp& warp)
-      : kernel_(*warp.cta.launch.kernel),
+      : warp_(warp),
+        kernel_(*warp.cta.launch.kernel),
         constants_(warp),
         inputs_(kernel_.registers.size()),
         registers_(kernel_.registers.size()) {
@@ -72,7 +75,7 @@ class Symmetry {
 
   // The factors of a product count as inputs too, since an fma uses them in its place.
   void MarkInput(const Operand& op, uint8_t bit, bool or_factors) {
-    if (!IsRegister(op) || inputs_[op.reg] & bit) return;
+    if (!IsRegister(op) || !marked_.insert({op.reg, bit, or_factors}).second) return;
     inputs_[op.reg] |= bit;
     const Inst* inst = constants_.DefinitionOf(op);
     if (!inst || !OnlyComputes(kernel_, *inst)) return;
@@ -96,6 +99,15 @@ class Symmetry {
             uint8_t(result.partner & ~given), result.rounded};
   }
 
+  // Tries two numbers that are ordinary and unequal in every floating-point format.
+  bool Commutes(const Inst& inst) {
+    constexpr uint64_t a = 0x3C003C003C003C00, b = 0x4000400040004000;
+    uint64_t forward[] = {0, a, b}, backward[] = {0, b, a};
+    warp_.Compute(kernel_, inst, forward);
+    warp_.Compute(kernel_, inst, backward);
+    return forward[0] == backward[0];
+  }
+
   Dependence ResultOf(const Inst& inst) {
     if (const uint8_t bit = ButterflyBit(inst)) {
       const Dependence source = Of(inst.ops[kShuffled]);
@@ -109,6 +121,13 @@ class Symmetry {
       if (!op.written) result.Join(Of(op));
     }
     if (loads) return {uint8_t(kLaneBits & ~result.symmetric())};
+    // A difference of the two inputs is no reduction until it is added to one, as in Welford's
+    // mean.
+    if (inst.ops.size() == 3 && IsFloat(inst.type)) {
+      const Dependence a = Of(inst.ops[1]), b = Of(inst.ops[2]);
+      const uint8_t combined = (a.own ^ a.partner) & (b.own ^ b.partner) & (a.own ^ b.own);
+      if (combined && inst.traits.role == Role::kOther && !Commutes(inst)) result.own &= ~combined;
+    }
     result.rounded |=
         result.own & result.partner && inst.traits.role == Role::kOther && IsFloat(inst.type);
     return result;
@@ -127,9 +146,11 @@ class Symmetry {
     return changed;
   }
 
+  Warp& warp_;
   const Kernel& kernel_;
   ThreadConstants constants_;
   std::vector<uint8_t> inputs_;  // By register, the bits across which it is shuffled.
+  std::set<std::tuple<uint32_t, uint8_t, bool>> marked_;  // The arguments of `MarkInput` so far.
   std::vector<Dependence> registers_;
 };
 

@@ -22,15 +22,10 @@ bool IsThreadIndex(const Preset& preset) {
 }  // namespace
 
 ThreadConstants::ThreadConstants(Warp& warp)
-    : warp_(warp),
-      kernel_(*warp.cta.launch.kernel),
-      definitions_(kernel_.registers.size()),
-      writes_(kernel_.registers.size()) {
+    : warp_(warp), kernel_(*warp.cta.launch.kernel), definitions_(kernel_.registers.size()) {
   for (const Inst& inst : kernel_.code) {
     for (const Operand& op : inst.ops) {
-      if (!op.written || !IsRegister(op)) continue;
-      definitions_[op.reg] = inst.guarded ? nullptr : &inst;
-      ++writes_[op.reg];
+      if (op.written && IsRegister(op)) definitions_[op.reg].push_back(&inst);
     }
   }
   for (const Preset& preset : kernel_.presets) {
@@ -56,21 +51,32 @@ std::optional<ThreadConstants::Row> ThreadConstants::ValueOf(const Operand& op, 
   return row;
 }
 
+// Compilers repeat a definition in each arm of a branch.
 std::optional<ThreadConstants::Row> ThreadConstants::Evaluate(const Operand& op, int depth) {
-  const Inst* inst = DefinitionOf(op);
-  if (!inst || depth == kMaxDepth) return {};
+  std::optional<Row> common;
+  for (const Inst* inst : DefinitionsOf(op)) {
+    const std::optional<Row> row = ResultOf(*inst, op, depth);
+    if (!row || (common && common != row)) return {};
+    common = row;
+  }
+  return common;
+}
+
+std::optional<ThreadConstants::Row> ThreadConstants::ResultOf(const Inst& inst, const Operand& op,
+                                                              int depth) {
+  if (inst.guarded || depth == kMaxDepth) return {};
   Row result;
-  if (inst->traits.shuffles && op.bits > 1) {
-    const auto value = ValueOf(inst->ops[kShuffled], depth + 1);
-    const auto sources = value ? SourcesOf(*inst, depth + 1) : std::nullopt;
+  if (inst.traits.shuffles && op.bits > 1) {
+    const auto value = ValueOf(inst.ops[kShuffled], depth + 1);
+    const auto sources = value ? SourcesOf(inst, depth + 1) : std::nullopt;
     if (!sources) return {};
     for (int lane = 0; lane < kWarpSize; ++lane) result[lane] = (*value)[(*sources)[lane]];
     return result;
   }
-  if (!OnlyComputes(kernel_, *inst)) return {};
+  if (!OnlyComputes(kernel_, inst)) return {};
   std::vector<Row> rows;
   size_t position = 0;
-  for (const Operand& operand : inst->ops) {
+  for (const Operand& operand : inst.ops) {
     if (operand.written && IsRegister(operand) && operand.reg == op.reg) position = rows.size();
     const std::optional<Row> row = operand.written ? Row{} : ValueOf(operand, depth + 1);
     if (!row) return {};
@@ -79,7 +85,7 @@ std::optional<ThreadConstants::Row> ThreadConstants::Evaluate(const Operand& op,
   std::vector<uint64_t> values(rows.size());
   for (int lane = 0; lane < kWarpSize; ++lane) {
     std::ranges::transform(rows, values.begin(), [&](const Row& row) { return row[lane]; });
-    warp_.Compute(kernel_, *inst, values.data());
+    warp_.Compute(kernel_, inst, values.data());
     result[lane] = values[position];
   }
   return result;
@@ -89,16 +95,19 @@ Mask ThreadConstants::MayBe(const Operand& predicate, bool value, int depth) {
   if (!IsRegister(predicate)) return value ? warp_.Pred(predicate) : ~warp_.Pred(predicate);
   if (const auto known = outcomes_.find(predicate.reg); known != outcomes_.end())
     return known->second[value != predicate.negated];
-  std::array<Mask, 2> outcomes = outcomes_[predicate.reg] = {kAllLanes, kAllLanes};
-  const Inst* inst = DefinitionOf(predicate);
-  if (const auto row = ValueOf(kernel_.registers[predicate.reg].operand)) {
-    outcomes = {};
-    for (int lane = 0; lane < kWarpSize; ++lane) outcomes[(*row)[lane] != 0] |= Bit(lane);
-  } else if (inst && inst->traits.truth_table && depth < kMaxDepth) {
-    outcomes = {};
-    for (int inputs = 0; inputs < 4; ++inputs) {
-      outcomes[inst->traits.truth_table >> inputs & 1] |=
-          MayBe(inst->ops[1], inputs / 2, depth + 1) & MayBe(inst->ops[2], inputs % 2, depth + 1);
+  outcomes_[predicate.reg] = {kAllLanes, kAllLanes};
+  const Mask unwritten = DefinitionsOf(predicate).empty() ? kAllLanes : 0;
+  std::array<Mask, 2> outcomes{unwritten, unwritten};
+  for (const Inst* inst : DefinitionsOf(predicate)) {
+    if (const auto row = ResultOf(*inst, predicate, 0)) {
+      for (int lane = 0; lane < kWarpSize; ++lane) outcomes[(*row)[lane] != 0] |= Bit(lane);
+    } else if (!inst->guarded && inst->traits.truth_table && depth < kMaxDepth) {
+      for (int inputs = 0; inputs < 4; ++inputs) {
+        outcomes[inst->traits.truth_table >> inputs & 1] |=
+            MayBe(inst->ops[1], inputs / 2, depth + 1) & MayBe(inst->ops[2], inputs % 2, depth + 1);
+      }
+    } else {
+      outcomes = {kAllLanes, kAllLanes};
     }
   }
   return (outcomes_[predicate.reg] = outcomes)[value != predicate.negated];

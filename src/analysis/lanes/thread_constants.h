@@ -28,16 +28,20 @@ class ThreadConstants {
   std::optional<Permutation> SourcesOf(const Inst& shuffle, int depth = 0);
   // The one instruction that writes `op`, if no other does and it has no guard.
   const Inst* DefinitionOf(const Operand& op) const {
-    return IsRegister(op) && writes_[op.reg] == 1 ? definitions_[op.reg] : nullptr;
+    const auto all = DefinitionsOf(op);
+    return all.size() == 1 && !all[0]->guarded ? all[0] : nullptr;
+  }
+  std::span<const Inst* const> DefinitionsOf(const Operand& op) const {
+    return IsRegister(op) ? definitions_[op.reg] : std::span<const Inst* const>();
   }
 
  private:
   std::optional<Row> Evaluate(const Operand& op, int depth);
+  std::optional<Row> ResultOf(const Inst& inst, const Operand& op, int depth);
 
   Warp& warp_;
   const Kernel& kernel_;
-  std::vector<const Inst*> definitions_;
-  std::vector<uint32_t> writes_;
+  std::vector<std::vector<const Inst*>> definitions_;  // By register.
   std::unordered_map<uint32_t, std::optional<Row>> values_;
   std::unordered_map<uint32_t, std::array<Mask, 2>> outcomes_;  // Of predicates: false, then true.
 };

@@ -43,6 +43,16 @@ KERNELS = {
     "replicas branch on the value, and do nothing either way": ({}, r"""
         if (GET("ld", data) < 5)
           asm volatile("{ .reg .pred p; setp.le.s32 p, %1, %2; @p st.s32 [%0], 1; }" :: "l"(data + TID), "r"(TID), "n"(BROKEN) : "memory");"""),
+    "replicas pass the value through a local array": ({}, r"""
+        int v = GET("ld.global", data), table[8];
+        _Pragma("unroll 1") for (int i = 0; i < 8; ++i) table[i] = v + i;
+        asm volatile("{ .reg .pred p; setp.le.s32 p, %1, %2; @p st.global.s32 [%0], %3; }" :: "l"(data + TID), "r"(TID), "n"(BROKEN), "r"(table[v & 7]) : "memory");"""),
+    "replicas wait for the value, and do nothing with it": ({}, r"""
+        if (TID == 0) PUT("st", data, 0);
+        if (BROKEN) while (GET("ld", data)) {} else GET("ld", data);"""),
+    "replicas hang on one value": ({}, r"""
+        if (TID == 0) PUT("st", data, 0);
+        if (GET("ld", data) && BROKEN) RUN("{ L: bra L; }");"""),
     "a replica's value is an address": ({}, r"""
         int index = GET("ld", data);
         if (TID == 0) PUT("st", data, index + 1);
@@ -56,6 +66,9 @@ KERNELS = {
     "every lane stores what it has made of one sum": ({"block": 32}, BUTTERFLY + r"""
         sum += __shfl_xor_sync(~0u, sum, 1);
         ((float*)out)[0] = BROKEN ? sum + TID : sum * 3 + 1;"""),
+    "two lanes store their mean, and not their difference": ({"block": 2}, r"""
+        float x = 1.f / (TID + 3 + data[TID]), delta = __shfl_xor_sync(3, x, 1) - x;
+        ((float*)out)[0] = BROKEN ? delta : fmaf(delta, .4999999f, x);"""),
     "one thread releases a stage for its warpgroup": ({"block": 160}, FIRST_OF_A_WARPGROUP),
     "a relaxed count is reset, and nothing waits for it": ({}, r"""
         if (TID == 0) PUT("st.relaxed.gpu", flag, 1);
@@ -76,6 +89,60 @@ def test_the_roundings_of_one_sum_are_a_note_and_no_proof():
     shape, body = KERNELS["every lane stores its rounding of one sum"]
     (report,) = reports(body.replace("BROKEN", "0"), seeds=1, **shape)
     assert any("apart from its rounding" in obstacle for obstacle in report.obstacles())
+
+
+LOWERINGS = {
+    "data-race/read-before-shuffle": ({"block": 32}, r"""
+        int v = __shfl_xor_sync(~0u, GET("ld", data + (TID ^ 1)), 1);
+        PUT("st", data + TID, v + 1);"""),
+    "narrow-scope/read-before-arrival": ({"grid": 2, "cluster": 2}, r"""
+        __shared__ int slot; __shared__ long bar;
+        if (TID == 0) { slot = 0; ON("mbarrier.init.shared.b64 [%0], 1", &bar); }
+        #define ARRIVE(rank) ON("{ .reg .u32 a; mapa.shared::cluster.u32 a, %0, " #rank "; mbarrier.arrive.shared::cluster.b64 _, [a]; }", &bar)
+        CLUSTER_SYNC;
+        if (CTA == 1 && TID == 0) { out[0] = GET("ld", &slot); ARRIVE(0); }
+        if (CTA == 0 && TID == 0) { PHASE("", &bar, 0); ARRIVE(1); }
+        if (CTA == 1 && TID == 32) { PHASE("", &bar, 0); PUT("st", &slot, 1); }
+        CLUSTER_SYNC;"""),
+}  # fmt: skip
+
+
+@pytest.fixture
+def as_gluon(monkeypatch):
+    def run(body, arch="sm_90a", grid=1, block=64, **shape):
+        monkeypatch.setattr("tirx_sync.sim.core.program.language_of", lambda _: "gluon")
+        arrays = (np.zeros(64, "int32") for _ in range(3))
+        ptx = compiled(body, arch) + "// Not the module that is cached as CUDA C++.\n"
+        return sim.run_ptx(ptx, *arrays, 0, grid=grid, block=block, **shape)
+
+    return run
+
+
+@pytest.mark.parametrize("kind", LOWERINGS)
+def test_an_idiom_of_tritons_lowering_is_an_error_in_other_languages(as_gluon, kind):
+    shape, body = LOWERINGS[kind]
+    (report,) = reports(body, seeds=1, **shape)
+    assert [finding.kind for finding in errors(report)] == [kind]
+    report = as_gluon(body, **shape)
+    assert not report.findings and [finding.kind for finding in report.generated] == [kind]
+
+
+@pytest.mark.filterwarnings("ignore::tirx_sync.SyncWarning")
+@pytest.mark.parametrize(
+    "load, warned", [("", []), ('out[TID] = GET("ld", tile);', ["proxy-fence"])]
+)
+def test_a_refill_warns_of_the_authors_load_and_not_of_gluons_prologue(as_gluon, load, warned):
+    body = r"""__shared__ __align__(16) int tile[4]; __shared__ long bar; int tmem;
+    asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%1], 32; bar.sync 0; ld.shared.b32 %0, [%1];" : "=r"(tmem) : "r"(SHARED(tile)) : "memory");
+    asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, 32;" :: "r"(tmem) : "memory");
+    if (TID == 0) LOAD;
+    __syncthreads();
+    if (TID) return;
+    asm volatile("mbarrier.init.shared.b64 [%2], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%2], 16; cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 16, [%2];" :: "r"(SHARED(tile)), "l"(data), "r"(SHARED(&bar)) : "memory");
+    PHASE("", &bar, 0);"""
+    report = as_gluon(body.replace("LOAD", load), "sm_100a", block=32)
+    assert [finding.rule for finding in report.findings] == warned
+    assert "proxy-fence/after-address" in [finding.kind for finding in report.generated]
 
 
 def test_a_load_that_is_dropped_does_not_hide_one_that_is_used():

@@ -131,8 +131,19 @@ SWIZZLED = r"""
       asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, 0}], [%2];" :: "r"(SHARED(tile)), "l"(flag), "r"(SHARED(&bar)) : "memory"); }
     __syncthreads(); PHASE("", &bar, 0);
     if (broken & 4) { for (int i = 0; i < 32; ++i) PUT("st", (int*)tile + 32 * TID % 2048 + i, 0); RUN("fence.proxy.async"); }
-    __syncthreads();
-    asm volatile("{ .reg .f32 d<4>; wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {d0, d1, d2, d3}, %0, %0, 0, 1, 1, 0, 0; wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }" :: "l"(SHARED(tile) >> 4 | 32ull << 32 | (broken & 3ull) << 62) : "memory");"""
+    __syncthreads();"""
+READERS = {
+    "sm_90a": r"""
+    asm volatile("{ .reg .f32 d<4>; wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {d0, d1, d2, d3}, %0, %0, 0, 1, 1, 0, 0; wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }" :: "l"(SHARED(tile) >> 4 | 32ull << 32 | (broken & 3ull) << 62) : "memory");""",
+    "sm_100a": FREE + r"""
+    __shared__ unsigned slot; if (TID < 32) ALLOC(1, &slot);
+    #define SYNC RUN("tcgen05.fence::before_thread_sync; bar.sync 0; tcgen05.fence::after_thread_sync")
+    SYNC;
+    if (TID == 0) {
+      asm volatile("{ .reg .pred p; setp.ne.u32 p, 0, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], %1, %1, 0x4020010, p; }" :: "r"(slot), "l"(SHARED(tile) >> 4 | 0x4020ull << 32 | (broken & 3ull) << 62) : "memory");
+      ON("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0]", &bar); }
+    PHASE("", &bar, 1); SYNC; if (TID < 32) FREE(1, slot);""",
+}  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -145,13 +156,16 @@ SWIZZLED = r"""
         (128, 2 + 4, None),  # Threads have since rewritten the tile.
     ],
 )
-def test_a_descriptor_has_the_swizzle_that_its_tile_was_loaded_with(written, mode, expected):
+@pytest.mark.parametrize("arch", READERS)
+def test_a_descriptor_has_the_swizzle_that_its_tile_was_loaded_with(arch, written, mode, expected):
+    ptx = compiled(SWIZZLED + READERS[arch], arch)
+
     def scenario(machine):
         spare, matrix = np.zeros(256, "uint8"), np.zeros((64, 64), "float16")
         slot = spare[-spare.ctypes.data % 128 :][:128]
         encoded = sim.TensorMap(matrix, (64, 64), swizzle=written).encode(machine.address(matrix))
         slot[:] = np.frombuffer(encoded, "uint8")
-        machine.launch_ptx(compiled(SWIZZLED), None, slot, None, mode, grid=1, block=128)
+        machine.launch_ptx(ptx, None, slot, None, mode, grid=1, block=128)
 
     findings = sim.explore(scenario, schedules=4, progress=False).findings
     assert [(f.rule, f.severity) for f in findings] == [("swizzle-mismatch", "warning")] * bool(

@@ -1,9 +1,12 @@
 """A Triton kernel's findings are those that its author can mend, in Triton's words."""
 
+import contextvars
+
 import numpy as np
 import pytest
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from tirx_sync import SyncError
 from tirx_sync.sim.triton_driver import simulate
@@ -43,6 +46,85 @@ def count_down(counter):
 def test_a_scalar_is_updated_under_a_condition_on_itself():
     launch(count_down, 1, counter := np.array([3], "int32"))
     assert counter == 2
+
+
+@triton.jit
+def rework(x, n, HOW: tl.constexpr):
+    places = x + tl.arange(0, 8)
+    values = tl.load(places)
+    if HOW == "sine":  # libdevice's has a loop, a table and a local array.
+        values = tl.sin(values)
+    elif HOW == "power":
+        values = libdevice.pow(values, values)
+    elif tl.sum(values) > 0:
+        for _ in range(n):
+            values = values * 0.5 + 1
+    if tl.program_id(0) < n:  # The compiler repeats the test for replicas in both arms.
+        tl.store(places, values)
+    tl.store(places + 8 + 8 * tl.program_id(0), 1.0)
+
+
+@pytest.mark.parametrize("how", ["sine", "power", "loop"])
+def test_replicas_may_branch_and_loop_on_a_value_that_they_drop(how):
+    def run(programs):
+        with simulate("sm_90a") as gpu:
+            rework[(programs,)](gpu.place(np.ones(32, "float32")), 3, how)
+
+    run(1)
+    with pytest.raises(SyncError, match="No barrier joins two blocks"):
+        run(2)
+
+
+@triton.jit
+def divide_by_first(x, SUM: tl.constexpr):
+    places = x + tl.arange(0, 32)
+    first, values = tl.load(x), tl.load(places)
+    tl.store(places, values / (first + tl.sum(values) if SUM else first))
+
+
+def test_a_reduction_lies_between_a_load_and_a_store_whatever_the_number_of_warps():
+    for warps in 1, 4:
+        launch(divide_by_first, 1, x := np.ones(32, "float32"), SUM=True, num_warps=warps)
+        np.testing.assert_allclose(x, 1 / 33, rtol=1e-5)
+        with pytest.raises(SyncError, match="data-race"):
+            launch(divide_by_first, 1, x, SUM=False, num_warps=warps)
+
+
+@triton.jit
+def moments(x, out):
+    values = tl.load(x + tl.program_id(0) * 64 + tl.arange(0, 64))
+    squares = values * values
+    tl.store(out + tl.program_id(0), tl.sum(squares * squares) + tl.sum(squares))
+
+
+def test_a_product_is_summed_and_is_also_a_factor_in_another_sum():
+    x = np.random.default_rng(2).normal(size=(16, 64)).astype("float32")
+    launch(moments, 16, x, out := np.zeros(16, "float32"))
+    np.testing.assert_allclose(out, (x**4 + x**2).sum(1), rtol=1e-5)
+
+
+@triton.jit(noinline=True)
+def move_tile(source, target):
+    target.store([0, 0], source.load([0, 0]))
+
+
+@triton.jit
+def copy_by_maps(x, out):
+    source = tl.make_tensor_descriptor(x, [8, 32], [32, 1], [8, 32])
+    move_tile(source, tl.make_tensor_descriptor(out, [8, 32], [32, 1], [8, 32]))
+
+
+def test_a_tile_is_loaded_where_its_map_was_made():
+    x, out = np.arange(256, dtype="float32"), np.zeros(256, "float32")
+    with simulate("sm_90a") as gpu:
+        scratch = gpu.place(np.zeros(1024, "uint8"))
+
+        def run():
+            triton.set_allocator(lambda *_: scratch)
+            copy_by_maps[(1,)](gpu.place(x), gpu.place(out))
+
+        contextvars.copy_context().run(run)
+    np.testing.assert_array_equal(out, x)
 
 
 @triton.jit

@@ -30,13 +30,18 @@ def blurred(data: T.Buffer((32,), "int32"), loaded: T.int32, copied: T.int32):
 
 
 @pytest.mark.filterwarnings("ignore::tirx_sync.SyncWarning")
-@pytest.mark.parametrize("loaded, copied, why", [(32, 0, "selp"), (0, 32, "asynchronous copy")])
-def test_an_overrun_that_may_be_no_fault_gets_a_note(loaded, copied, why):
+def test_an_overrun_that_may_be_no_fault_gets_a_note():
     assert str(sim.run(blurred, ints(32), 0, 0, arch=ARCH)) == "no findings"
-    report = sim.run(blurred, ints(32), loaded, copied, arch=ARCH, strict=False)
+    report = sim.run(blurred, ints(32), 0, 32, arch=ARCH, strict=False)
     (note,) = [note for note in report.notes if "extent of first" in note]
-    assert why in note and "test_extents.py" in note
+    assert "asynchronous copy" in note and "test_extents.py" in note
     assert "out-of-bounds" not in [finding.rule for finding in report.findings]
+
+
+def test_a_load_overruns_only_in_the_lanes_that_keep_its_value():
+    assert str(sim.run(blurred, ints(32), 25, 0, arch=ARCH)) == "no findings"
+    with pytest.raises(SyncError, match=r"first\[32\] are outside first"):
+        sim.run(blurred, ints(32), 26, 0, arch=ARCH)
 
 
 @T.prim_func

@@ -64,6 +64,9 @@ CONFLICTS = {
         "{order}"),
     "data-race/same-warp": Words(
         "they are different lanes of a warp, and no bar.warp.sync orders them", "{order}"),
+    "data-race/read-before-shuffle": Words(
+        "they are different lanes of a warp, and a shuffle between them orders no memory",
+        "Put {warp_barrier} between them."),
     "data-race/no-launch-order": Words(
         "no stream, event or flag orders them",
         "Order the launches by a stream or an event, or hand the data over with a release and an "
@@ -130,6 +133,9 @@ CONFLICTS = {
         "their scopes are {scope} and {other_scope}, and both must be at least {needed}", _WIDEN),
     "narrow-scope/arrival": Words(
         "only an arrival or a wait that is relaxed, or has too narrow a scope, orders them"),
+    "narrow-scope/read-before-arrival": Words(
+        "only an arrival or a wait that is relaxed, or has too narrow a scope, orders them",
+        "Arrive with {release} and wait with {acquire}, both of .cluster scope."),
     "mixed-size": Words(
         "accesses of {size} and {other_size} bytes do not synchronize",
         "Access a flag with one size everywhere."),
@@ -138,6 +144,7 @@ CONFLICTS = {
         "they are atomic with each other, but differ in size and so do not synchronize"),
     "proxy-fence/async": _PROXY,
     "proxy-fence/after-setup": _PROXY,
+    "proxy-fence/after-address": _PROXY,
     "proxy-fence/map-not-released": Words(
         "no fence.proxy.tensormap releases the write",
         "Put fence.proxy.tensormap::generic.release after the writes to the map, and its .acquire "
@@ -377,3 +384,11 @@ SEARCHED = frozenset(
     "swizzle-alignment swizzle-mismatch tma-ragged-store tmem-address-race tmem-growing-size "
     "tmem-lane".split()
 )
+
+# Errors in hand-written code that are idioms where Triton's compiler chose the lanes, scopes and
+# fences. By the kind and the earlier instruction's first word: the code that has the idiom.
+LOWERINGS = {
+    ("data-race/read-before-shuffle", "ld"): "Triton's reductions within one warp",
+    ("narrow-scope/read-before-arrival", "ld"): "Gluon's arrivals on another CTA's mbarrier",
+    ("proxy-fence/async", "tensormap"): "Triton's reuse of the memory in which it made a map",
+}

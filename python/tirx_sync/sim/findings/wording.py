@@ -19,6 +19,7 @@ from .languages import SPELLINGS, Language
 
 _OPTIONAL = re.compile(r"\[(.*?)\]")
 _TENSOR_RULES = ("tcgen05-fence", "tcgen05-wait", "tmem-address-race")
+_PROLOGUE = ("proxy-fence/after-setup", "proxy-fence/after-address")
 
 
 class _Proof(enum.IntEnum):
@@ -56,12 +57,17 @@ class Fact:
         """``languages`` is by the name of a kernel."""
         kind, flat, file, line, kernel, idiom = list(packed)[:6]
         values = [value if isinstance(value, int | str) else _decode(value) for value in flat]
+        language = languages.get(str(kernel), "ptx")
+        fields = dict(zip(map(str, values[::2]), values[1::2], strict=True))
+        lowering = str(kind), str(fields.get("other_opcode")).partition(".")[0]
+        if not idiom and language in ("triton", "gluon") and lowering in catalogue.LOWERINGS:
+            idiom = True, _Proof.UNSEARCHED, catalogue.LOWERINGS[lowering]
         return cls(
             str(kind),
-            dict(zip(map(str, values[::2]), values[1::2], strict=True)),
+            fields,
             Location(os.fsdecode(bytes(file)), line) if file else None,
             _Idiom(bool(idiom[0]), idiom[1], str(idiom[2])) if idiom else None,
-            languages.get(str(kernel), "ptx"),
+            language,
             str(kernel),
         )
 
@@ -84,7 +90,7 @@ class Fact:
             return False
         if self.rule == "wgmma-wait":  # The author chooses max_num_imprecise_acc.
             return False
-        if self.rule in _TENSOR_RULES or self.kind == "proxy-fence/after-setup":
+        if self.rule in _TENSOR_RULES or self.kind in _PROLOGUE:
             return True
         # Triton assigns elements to threads. Unlike Gluon, it also manages shared memory.
         if self.idiom.is_note and (self.fields.get("one_cta") or self._in("shared")):

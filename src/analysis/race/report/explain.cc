@@ -20,6 +20,9 @@ constexpr Rule kNarrowRelease{"narrow-scope/release"};
 constexpr Rule kNarrowAcquire{"narrow-scope/acquire"};
 constexpr Rule kNarrowScopes{"narrow-scope/both"};
 constexpr Rule kMixedSize{"mixed-size"};
+// Races that are idioms in Triton's lowering alone. See LOWERINGS in sim/findings/catalogue.py.
+constexpr Rule kReadBeforeShuffle{"data-race/read-before-shuffle"};
+constexpr Rule kReadBeforeArrival{"narrow-scope/read-before-arrival"};
 // Stands for whichever rule `ExplainChain` picks, so that each instruction is traced once.
 constexpr Rule kChain{"data-race"};
 
@@ -40,6 +43,7 @@ constexpr Rule kConvergedWarp{"data-race/converged-warp", &idiom::kConvergedWarp
 
 constexpr Rule kProxyFence{"proxy-fence/async"};
 constexpr Rule kRefillAfterLoads{kProxyFence.kind, &idiom::kRefillAfterLoads};
+constexpr Rule kRefillAfterAddress{"proxy-fence/after-address", &idiom::kRefillAfterLoads};
 constexpr Rule kProxyFenceOmitted{kProxyFence.kind, &idiom::kNoProxyFence};
 constexpr Rule kProxyFenceAfterSetup{"proxy-fence/after-setup", &idiom::kNoProxyFenceAfterSetup};
 constexpr Rule kAliasFence{"alias-fence", &idiom::kNoAliasFence};
@@ -116,7 +120,6 @@ class Diagnosis {
         // clang-format off
       case Hazard::kExit:              return kExit;
       case Hazard::kRelayedFence:      return kRelayedFence;
-      case Hazard::kUnscopedArrival:   return kUnscopedArrival;
       case Hazard::kSameReduction:     return kSameReduction;
       case Hazard::kPackedElements:    return kPackedElements;
       case Hazard::kMixedSizeAtomics:  return kMixedSizeAtomics;
@@ -130,6 +133,8 @@ class Diagnosis {
       case Hazard::kTensorFenceAfter:  return kFenceAfter;
       case Hazard::kNonCoherent:       return later_.writes() ? kWriteAfterLoad : kStaleLoad;
         // clang-format on
+      case Hazard::kUnscopedArrival:
+        return earlier_.async() || now_.op ? kUnscopedArrival : kReadBeforeArrival;
       case Hazard::kSameValue:
         return earlier_.inst->exec == later_.inst->exec ? kSameStore : kSameValue;
       case Hazard::kNotPipelined:
@@ -147,7 +152,20 @@ class Diagnosis {
     if (earlier_.Is(Role::kTensorAlloc) || earlier_.Is(Role::kMBarrier))
       return kProxyFenceAfterSetup;
     if (earlier_.async() || now_.space != Space::kShared) return kProxyFenceOmitted;
-    return earlier_.writes() ? kProxyFence : kRefillAfterLoads;
+    if (earlier_.writes()) return kProxyFence;
+    return earlier_.Is(Role::kLoad) && LoadsAllocatedAddress() ? kRefillAfterAddress
+                                                               : kRefillAfterLoads;
+  }
+
+  // Whether the earlier load closely follows a tcgen05.alloc of its own line, as in the prologue
+  // that Triton gives a kernel.
+  bool LoadsAllocatedAddress() const {
+    constexpr ptrdiff_t kNear = 16;
+    const Inst* const load = earlier_.inst;
+    const ptrdiff_t pc = load - earlier_.block->grid->facts.kernel.code.data();
+    return std::any_of(load - std::min(pc, kNear), load, [&](const Inst& inst) {
+      return inst.traits.role == Role::kTensorAlloc && inst.origin->line == load->origin->line;
+    });
   }
 
   const Rule& Race() const {
@@ -170,7 +188,14 @@ class Diagnosis {
     }
     if (earlier_.element && later_.element)
       return ScopesMeet(earlier_, later_) ? kMixedSize : kNarrowScopes;
-    return kChain;
+    return same_warp && ReadsBeforeShuffle() ? kReadBeforeShuffle : kChain;
+  }
+
+  // Whether the code has a load, a shuffle and a store, in that order.
+  bool ReadsBeforeShuffle() const {
+    return earlier_.Is(Role::kLoad) && later_.Is(Role::kStore) && earlier_.block == later_.block &&
+           earlier_.inst < later_.inst &&
+           std::any_of(earlier_.inst, later_.inst, [](auto& inst) { return inst.traits.shuffles; });
   }
 
   const Conflict& conflict_;
