@@ -34,8 +34,8 @@ def record(
     """
     if not written:
         return _Node.apply(name, run, gradient, *tensors)
-    for tensor in written:
-        tensor.copy_(_Node.apply(name, tensor.clone, None, *tensors))
+    for tensor in written:  # A copy to itself moves no data, and gives the tensor this history.
+        tensor.copy_(_Node.apply(name, tensor.detach, None, *tensors))
     with torch.no_grad():
         return run()
 

@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+from tirx_sync.kernels import splitk_gemv
+
 pytestmark = pytest.mark.requires_gpu
 GPU = torch.device("cuda", 0)
 MIXED = "same device|indices should be|Expected self|device type"
@@ -360,3 +362,10 @@ def test_a_replayed_op_computes_what_the_cpu_does(op):
     x.copy_(later := torch.tensor([3, 0, 2, 1]))
     graph.replay()
     assert_close(result, op(later).cuda())
+
+
+def test_a_kernel_fills_an_empty_out_from_a_parameter_without_reading_it(reports):
+    W, x = (torch.ones(shape, dtype=torch.half, device=GPU) for shape in ((7, 56), (56,)))
+    with reports():
+        out = splitk_gemv(nn.Parameter(W), x, x.new_empty(7))
+    assert out.requires_grad and out.tolist() == [56] * 7

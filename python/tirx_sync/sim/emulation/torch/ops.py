@@ -45,7 +45,7 @@ class Mode(TorchDispatchMode):
                     made.tentative = made.from_list = True
             elif traits.name in RESIZING:
                 return issue.resize(Call(op, args, kwargs))
-            elif not traits.metadata:
+            elif not traits.metadata and not _copies_to_itself(op, args):
                 call = Call(op, args, kwargs)
                 if (gpu := _choose_gpu(call)) is not None:
                     with state.runtime.lock:
@@ -70,6 +70,17 @@ class Mode(TorchDispatchMode):
             scope = _as_torch(storage.gpu_of(call.operands[0]))
         with self, scope:
             return call.op.redispatch(torch._C.DispatchKeySet(key), *call.args, **call.kwargs)
+
+
+def _copies_to_itself(op: Any, args: tuple[Any, ...]) -> bool:
+    """torch returns from such a copy at once, and launches nothing."""
+    if op is not torch.ops.aten.copy_.default or not isinstance(args[1], torch.Tensor):
+        return False
+    first, second = args[:2]
+    if allocation_of(first) is None or allocation_of(first) is not allocation_of(second):
+        return False
+    kinds = {(t.dtype, t.layout, t.is_conj(), t.is_neg()) for t in (first, second)}
+    return len(kinds) == 1 and first.layout == torch.strided and first.is_set_to(second)
 
 
 @contextlib.contextmanager
