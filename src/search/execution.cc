@@ -133,6 +133,7 @@ class Execution : public Driver, public Strategy, private Observer {
     if (Grid* primary = grids_.Find(launch.primary)) {
       begin.Add(trace_, primary->begin);
       begin.Add(trace_, primary->released.Get());
+      trace_.AddHiddenEdge(primary->triggers.Get());
     }
     grid.end.Add(trace_, grid.begin = begin.Get());
     grid.begun = true;

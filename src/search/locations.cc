@@ -110,7 +110,7 @@ bool Locations::MayPassOnStale(Warp& host, const Place& place, const Process& pr
       continue;
     }
     const Write& next = location.writes[i + 1];
-    if (next.unordered() || trace_.Knows(process.view, next.step) || !tree_.Assumes(kPartialOrder))
+    if (next.unordered() || trace_.MayPrecede(next.step, process) || !tree_.Assumes(kPartialOrder))
       return true;
   }
   return false;

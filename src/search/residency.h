@@ -38,6 +38,7 @@ struct Grid {
   View begin = {};
   Trace::Union end = {};       // Of its clusters that have retired.
   Trace::Union released = {};  // Of its CTAs that exited without releasing its dependents.
+  Trace::Union triggers = {};  // Of its threads that have released them.
 
   // The name of a CTA. Its low bits are left for a thread's number.
   Name NameOf(const Launch& launch, uint64_t cluster, uint32_t rank = 0) const {

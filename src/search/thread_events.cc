@@ -98,8 +98,10 @@ void Threads::OnRendezvous(const Warp& warp, Mask members, const Parties& partie
 }
 
 void Threads::OnRegistersTaken(const Warp& warp, int32_t count) {
-  if (stepping_) return pools_.Take(StateOf(warp).cta.name, count, *tree_.running);
-  AddGap(*tree_.running, "competes for registers, in orders that are not searched");
+  if (!stepping_)
+    return AddGap(*tree_.running, "competes for registers, in orders that are not searched");
+  if (count < 0) trace_.AddHiddenEdge(stepping_->view);
+  pools_.Take(StateOf(warp).cta.name, count, *tree_.running);
 }
 
 void Threads::OnWake(const Warp& warp, Mask lanes) {
@@ -166,6 +168,10 @@ void Threads::OnFence(const FenceEvent& event) {
   if (event.kind == FenceKind::kGridDependency) {
     Grid* primary = grids_.Find(event.warp.cta.launch.primary);
     if (primary) Follow(event.warp, event.lanes, primary->end.Get());
+  } else if (event.kind == FenceKind::kLaunchDependents) {
+    WarpState& state = StateOf(event.warp);
+    for (int lane : Lanes(event.lanes))
+      state.grid.triggers.Add(trace_, state.threads[lane].actor.view);
   } else if (event.order.sem == Sem::kSeqCst) {
     locations_.OnSeqCstFence();
   }
@@ -259,6 +265,14 @@ void Threads::OnAsyncComplete(const AsyncOp& op) {
 
 void Threads::OnGroup(const GroupEvent& event) {
   WarpState& state = StateOf(event.warp);
+  // A wait for a wgmma group ends only once each warp of the warpgroup has committed it.
+  if (event.work == AsyncKind::kWgmma && event.kind == GroupEvent::kCommit) {
+    Meet(state, event.lanes);
+    state.wgmma_commits.push_back(state.threads[0].actor.view);
+  } else if (event.work == AsyncKind::kWgmma) {
+    const std::vector<View>& commits = StateOf(event.issuer).wgmma_commits;
+    if (event.keep < commits.size()) Follow(event.warp, event.lanes, commits.rbegin()[event.keep]);
+  }
   for (int lane : Lanes(event.lanes)) {
     Thread& thread = state.threads[lane];
     for (Thread::Issued& issued : thread.issued) {

@@ -80,6 +80,7 @@ struct WarpState {
   Repetition repetition = {};
   Mask repeating = 0;              // The lanes of the rendezvous that `repetition` last visited.
   const Inst* waits_at = nullptr;  // The CTA barrier at which all its lanes last waited.
+  std::vector<View> wgmma_commits = {};
   Tickets::Registers tickets = {};
   Elections::Profile profile = {};
   std::vector<bool> written = {};  // By byte of local memory, lane after lane.

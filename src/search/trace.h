@@ -54,6 +54,9 @@ class Trace {
     std::shared_ptr<const Clock> last_added_, shared_;
   };
   View UnionOf(std::span<const Step> steps) const;
+  // A thread that had `view` has let others go on. Another thread could have done so in its place,
+  // so this is no edge.
+  void AddHiddenEdge(const View& view) { hidden_.Add(*this, view); }
 
   // Between these two calls, the following describe the step.
   void Begin(Process& process, const Inst* inst, bool settled);
@@ -63,6 +66,11 @@ class Trace {
   const Process& process() const { return *process_; }
   // Whether `step` precedes the process even without the current step.
   bool Precedes(Step step) const { return step == now() || Knows(process_->view, step); }
+  // The same, or it may do so in every execution although no edge shows that.
+  bool MayPrecede(Step step) { return step == now() || MayPrecede(step, *process_); }
+  bool MayPrecede(Step step, const Process& process) {
+    return Knows(process.view, step) || Knows(hidden_.Get(), step);
+  }
   void Touches(const Touch& touch) { footprint_.push_back(touch); }
   // It could not have been taken before these.
   void Needs(Step step);
@@ -101,6 +109,7 @@ class Trace {
 
   Tree& tree_;
   std::vector<Record> steps_;
+  Union hidden_;
   std::unordered_map<Name, Columns> columns_;
   uint32_t chunks_ = 0;
   struct {

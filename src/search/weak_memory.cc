@@ -46,7 +46,7 @@ size_t Locations::Floor(const Location& location, const History& history) const 
 bool Locations::NeedsStaleRead(const Location& location, size_t age) const {
   return location.irregular || use_.replicated || !tree_.Assumes(kPartialOrder) ||
          age > location.newest() ||
-         trace_.Precedes(location.writes[location.newest() - age + 1].step);
+         trace_.MayPrecede(location.writes[location.newest() - age + 1].step);
 }
 
 // An execution that lacks edges may offer what the model forbids, so it settles nothing.
@@ -93,7 +93,7 @@ void Locations::CheckOvertaking(Location& location, const History& history, size
     const Write& earlier = writes[i];
     if ((stores && earlier.stored) || earlier.result_awaited) continue;
     if (!location.irregular && history.Precedes(newest - i)) continue;
-    if (!use_.replicated && !trace_.Precedes(earlier.step)) continue;
+    if (!use_.replicated && !trace_.MayPrecede(earlier.step)) continue;
     if (!Passes(use_, writes[i - 1].value) &&
         !(earlier.unordered() && PassesBetween(use_, *earlier.batch)))
       continue;

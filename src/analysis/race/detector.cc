@@ -71,7 +71,13 @@ class RaceDetector : public Detector {
 
   void OnCtaStart(Cta& cta) override { Settled().Start(cta); }
   void OnThreadExit(Warp& warp, Mask lanes, const Inst&) override {
-    Settled().Of(warp).exited |= lanes;
+    World& world = Settled();
+    WarpState& state = world.Of(warp);
+    state.exited |= lanes;
+    if (!warp.live) return;
+    // A cluster barrier waits for this exit, and not for what the warp's other lanes do after it.
+    SplitBarrier& barrier = world.Of(*warp.cta.cluster.ctas[0]).cluster_barrier;
+    state.Publish(state.Tick(), barrier.open.sequence.Mutable().execution);
   }
   void OnCtaExit(Cta& cta) override {
     World& world = Settled();

@@ -50,7 +50,8 @@ Relation FenceNeeded(const Record& earlier, const Current& now) {
   if (to == Proxy::kAsync && from != Proxy::kTensorMap) {
     return now.space == Space::kShared ? kAsyncShared : kAsyncGlobal;
   }
-  return earlier.writes() && (from == Proxy::kAlias || to == Proxy::kAlias) ? kAlias : kCausality;
+  const bool aliases = from == Proxy::kAlias || to == Proxy::kAlias;
+  return aliases && earlier.writes() && !MorallyStrong(earlier, now.record) ? kAlias : kCausality;
 }
 
 LaneOrder Fenced(const ThreadPast& past, const Record& earlier, const Current& now) {

@@ -100,7 +100,15 @@ void World::OnTrigger(CtaState& cta, const WarpState* warp) {
   };
   const bool after_wait = (warp ? has_waited(warp) : std::ranges::any_of(cta.warps, has_waited)) &&
                           (!cta.triggered || cta.triggered_after_wait);
-  launch.triggers_after_wait += after_wait - std::exchange(cta.triggered_after_wait, after_wait);
+  const int change = after_wait - std::exchange(cta.triggered_after_wait, after_wait);
+  launch.triggers_after_wait += change;
+  // The next launch has begun on the strength of a wait that this trigger could have come before.
+  if (change < 0 && !launch.triggers_after_wait && !cta.cta.launch.unreleased &&
+      std::ranges::any_of(
+          machine.launches,
+          [&](const auto& next) { return next->primary == cta.cta.launch.id && next->begun; })) {
+    machine.AddNote({"note/early-trigger", {{"name", cta.cta.launch.kernel->name()}}});
+  }
   cta.triggered = true;
 }
 

@@ -372,6 +372,9 @@ CAUSES = {
 NOTES = {
     "note/extent-not-enforced": "{line}: the extent of {buffer} was not enforced, since {reason}",
     "note/more-lines": "more lines break the rule {rule} than the {listed} that are listed",
+    "note/early-trigger": "in {name}, a warp runs griddepcontrol.launch_dependents with no "
+    "griddepcontrol.wait before it. In this schedule the next launch began only after another "
+    "warp's wait, so its races with the launch two before it were not seen",
     "note/execution-order-unknown": "some warps use the results of relaxed atomics whose lanes go "
     "to many places; those warps were not checked for lapped phases, surplus arrivals, lost "
     "signals or early exits",

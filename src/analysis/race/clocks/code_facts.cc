@@ -12,7 +12,7 @@ namespace sim::race {
 CodeFacts::CodeFacts(const Kernel& kernel)
     : kernel(kernel), reads_(kernel.registers.size()), in_polling_loop_(kernel.code.size()) {
   const std::vector<Position> positions = Positions(kernel);
-  uint32_t first_wait = UINT32_MAX, last_sc_fence = 0;
+  uint32_t first_wait = UINT32_MAX, last_sc_fence = 0, wait_scopes = 0;
   for (const Inst& inst : kernel.code) {
     const Position& position = positions[Pc(inst)];
     if (inst.repeats_poll) {
@@ -31,12 +31,15 @@ CodeFacts::CodeFacts(const Kernel& kernel)
     if (accesses || inst.traits.polls || inst.traits.waits)
       first_wait = std::min(first_wait, position.loop_first);
     if (order.sem == Sem::kSeqCst) last_sc_fence = position.loop_last + 1;
+    if (Acquires(order.sem) && (role == Role::kMBarrier || order.scope == Scope::kCluster))
+      wait_scopes |= 1 << static_cast<int>(order.scope);
     if (!Acquires(order.sem) || !(accesses || role == Role::kFence)) continue;
     acquire_scopes_ |= 1 << static_cast<int>(order.scope);
     after_last_acquire_ = position.loop_last + 1;
     has_acquire_operation_ |= accesses;
   }
   has_late_sc_fence_ = first_wait < last_sc_fence;
+  if (last_sc_fence) acquire_scopes_ |= wait_scopes;  // An arrival may relay a fence.sc.
 }
 
 bool CodeFacts::UsesResult(const Inst& inst) const {

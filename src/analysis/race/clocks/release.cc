@@ -18,12 +18,11 @@ void Release::AddTo(ReleaseSequence& sequence, Mask lanes, Scope nearest, Scope 
   if (sc_fences) PublishScFences(*sc_fences, lanes, sequence.before_sc);
   sequence.before_sc.Join(before_sc);
   // Pass on another thread's fence.sc as an idiom, where no release of this thread covers it.
+  // The acquire's scope must include the fence's thread, and not only this one.
   for (const auto& [where, scope, clocks] : before_sc) {
     const Counted<ThreadPast>& pattern = patterns.snapshots[scope];
     if (pattern && pattern->common.before_sc == before_sc) continue;
-    const Scope reach = std::min(scope, farthest);
-    sequence.released.At(reach == scope ? where : block, reach)
-        .clocks.Join(clocks.Through(kViaRelayedFence));
+    sequence.released.At(where, scope).clocks.Join(clocks.Through(kViaRelayedFence));
   }
 }
 

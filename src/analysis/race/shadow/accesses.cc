@@ -156,6 +156,8 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
   if (record.writes() && HasLocation(open.now)) {
     record.release = Counted<Release>(warp.MakeRelease(
         group, event.order, op ? Epoch{warp.actor(), op->epoch.time} : warp.Tick()));
+    // A multimem write does not release its own parts: it may reach one GPU long before another.
+    if (event.order.proxy == Proxy::kAlias) record.epoch = record.release->epoch = warp.Tick();
   }
   // A free of a pair's tensor memory has no bytes, and needs no peer.
   if (record.remote && event.ref.storage())

@@ -109,9 +109,11 @@ void OnClusterBarrier(World& world, const BarrierEvent& event, const Source& sou
                     Scope::kCluster);
     case BarrierEvent::kComplete:
       for (auto& cta : ctas) {
-        for (auto& warp : world.Of(*cta).warps) {
-          if (warp->exited)
-            AddExited(*warp, barrier.open.unreleased, barrier.open.sequence.Mutable().execution);
+        for (auto& warp : cta->warps) {
+          // A warp that still runs published its execution order when those lanes exited.
+          ExecutionOrder unused;
+          AddExited(*world.Of(*cta).warps[warp->index], barrier.open.unreleased,
+                    warp->live ? unused : barrier.open.sequence.Mutable().execution);
         }
       }
       barrier.completed = std::exchange(barrier.open, {});
