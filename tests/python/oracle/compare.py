@@ -14,8 +14,10 @@ from .model import Execution, Race, overlap
 from .program import Program
 from .replay import replay, with_forced_fence_order
 from .simulate import Run, simulate
+from .tensor_memory import tensor_races
 
 RACE_RULES = {"data-race", "narrow-scope", "mixed-size", "proxy-fence", "alias-fence"}
+RACE_RULES |= {"tcgen05-wait", "tcgen05-fence", "tmem-free-under-access"}
 # Faults of a protocol that the memory model does not speak of, and that these programs may have.
 OTHER_RULES = {"exited-cta", "lost-signal", "overtaken-wait", "poison-read"}
 FINDINGS_PER_RULE = 8
@@ -86,7 +88,13 @@ def compare(program: Program, seed: int) -> Verdict:
         # Two stores to a flag that nothing orders may take effect in the order that hangs.
         if findings[0].rule == "deadlock" and "overwritten by the earlier" in findings[0].message:
             return Verdict([], findings, judged=False)
+        # So can an access to tensor memory that races with its dealloc.
+        if findings[0].rule in ("tmem-use-after-free", "tmem-free-under-access"):
+            return Verdict([], findings, judged=False)
         return Verdict([], findings, Mismatch("fault", findings[0].rule, str(findings[0])))
+    # The reference would judge the order of launches that did not run.
+    if any(getattr(note, "kind", "") == "note/early-trigger" for note in run.notes):
+        return Verdict([], findings, judged=False)
     verdict = _judge(program, replay(program, run.launcher.log), findings)
     if verdict.mismatch and sum(len(e.threads) for e in program.code if e.op == "red.add"):
         for guess in range(1, _GUESSES):
@@ -100,6 +108,8 @@ def _judge(program: Program, execution: Execution, findings: list[Claim]) -> Ver
     races = unforced = execution.races()
     if races and (forced := with_forced_fence_order(execution)) is not execution:
         execution, races = forced, forced.races()
+    if program.layout == "warps":
+        races, unforced = (found + tensor_races(execution) for found in (races, unforced))
     if any(execution.base(event, event) for event in execution.events):
         return Verdict(races, findings, Mismatch("fault", "cycle", "causality order has a cycle"))
     # A race may bring other faults with it, such as an mbarrier's phases in no order.
@@ -144,7 +154,7 @@ def _unreported(races: list[Race], findings: list[Claim]) -> list[Race]:
     """A line has one finding, and a write that is reported may hide what it raced with."""
     lines = {line for finding in findings for line in finding.lines}
     hidden_by = defaultdict(dict)
-    for first, second, _ in races:
+    for first, second, *_ in races:
         for access, write in (first, second), (second, first):
             if write.writes and write.line in lines:
                 hidden_by[access][write.location] = write

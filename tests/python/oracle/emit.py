@@ -2,20 +2,55 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
-from .program import CLUSTER_BARRIERS, CTA_BARRIERS, Address, Instruction, Program, lanes_by_warp
+from .program import (
+    CLUSTER_BARRIERS,
+    CTA_BARRIERS,
+    MEMORY_BYTES,
+    MULTICAST,
+    TENSOR_COLUMNS,
+    TINT,
+    Address,
+    Instruction,
+    Program,
+    lanes_by_warp,
+)
 
-MEMORY_BYTES = 1024  # Of global memory, and of each CTA's shared memory.
+Step = tuple[int, int, int | None]  # A line, its lanes, and their CTA if that matters.
+
+_ALL_LANES = 2**32 - 1
+_BARRIERS = CTA_BARRIERS + CLUSTER_BARRIERS
+_WHOLE_WARP = (*_BARRIERS, "wgmma", "tcgen05.ld", "tcgen05.st", "tcgen05.wait", "tcgen05.dealloc")
+_WHOLE_WARP += ("tcgen05.fence",)
+_ACCUMULATORS = "{%f0, %f1, %f2, %f3}"
+_MMA_128_BY_8 = 1 << 4 | 1 << 17 | 8 << 24
+# Every stride of the descriptor is zero, so that all rows of a tile are in its first 128 bytes.
+_MATRIX = {
+    "wgmma": [
+        "wgmma.fence.sync.aligned",
+        f"wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {_ACCUMULATORS},"
+        " %tile, %tile, 1, 1, 1, 0, 0",
+    ],
+    "tcgen05.ld": ["tcgen05.ld.sync.aligned.32x32b.x1.b32 {%cell}, [%quarter+COLUMN]"],
+    "tcgen05.st": ["tcgen05.st.sync.aligned.32x32b.x1.b32 [%quarter+COLUMN], {%lane}"],
+    "tcgen05.cp": ["tcgen05.cp.cta_group::1.128x128b [%tmem+COLUMN], %tile"],
+    "tcgen05.mma": [
+        f"tcgen05.mma.cta_group::1.kind::f16 [%tmem+COLUMN], %tile, %tile, {_MMA_128_BY_8}, 1"
+    ],
+    "tcgen05.dealloc": [f"tcgen05.dealloc.cta_group::1.sync.aligned.b32 %tmem, {TENSOR_COLUMNS}"],
+}
 
 _HEADER = """.version 8.7
-.target sm_90a
+.target ARCH
 .address_size 64
 .file 1 "program"
 .file 2 "harness"
-.visible .entry launch(.param .u64 memory, .param .u64 log) {
+.visible .entry launch(.param .u64 memory, .param .u64 logPOINTERS) {
 .reg .pred %p, %q;
-.reg .b32 %r<4>, %s, %b, %t, %me, %lane, %bit, %shared;
+.reg .b32 %r<4>, %s, %b, %t, %me, %lane, %bit, %shared, %round, %shift;
 .reg .b64 %d<4>, %a, %v, %last, %memory, %log, %row;
 .loc 2 1 0
 ld.param.u64 %memory, [memory];
@@ -26,6 +61,10 @@ mov.u32 %me, %ctaid.x;
 mov.u32 %t, %tid.x;"""
 
 
+def arch(program: Program) -> str:
+    return "sm_100a" if any(each.op.startswith("tcgen05") for each in program.code) else "sm_90a"
+
+
 def registers(program: Program) -> list[str]:
     """The program's registers. Each row of the log starts with their final values."""
     named = (name for each in program.code for name in (each.register, each.value, each.other))
@@ -33,14 +72,21 @@ def registers(program: Program) -> list[str]:
 
 
 class Kernel:
-    """The PTX of one launch. Each thread appends what it reads to its ``row`` words of the log."""
+    """The PTX of one launch. Each thread appends what it reads to its ``row`` words of the log.
 
-    def __init__(self, program: Program, launch: int, row: int) -> None:
+    A poll logs each change of value, or without ``logs_attempts`` only the one that ends it.
+    """
+
+    def __init__(self, program: Program, launch: int, row: int, logs_attempts: bool) -> None:
         self._program, self._index, self._launch = program, launch, program.launches[launch]
         self._code = {n: e for n, e in enumerate(program.code) if e.threads[0].launch == launch}
         self._registers = registers(program)
-        self._labels = 0
-        self._text = [_HEADER, *(f".reg .b32 %_{r}; mov.b32 %_{r}, 0;" for r in self._registers)]
+        self._labels, self._logs_attempts, self._arch = 0, logs_attempts, arch(program)
+        pointers = [MULTICAST, *(f"replica{n}" for n in range(program.gpus))] * program.replicated
+        parameters = "".join(f", .param .u64 {name}" for name in pointers)
+        self._text = [_HEADER.replace("ARCH", self._arch).replace("POINTERS", parameters)]
+        self._text += [f".reg .b64 %{name}; ld.param.u64 %{name}, [{name}];" for name in pointers]
+        self._text += [f".reg .b32 %_{r}; mov.b32 %_{r}, 0;" for r in self._registers]
         self._text += [
             f"mad.lo.u32 %me, %me, {32 * self._launch.warps}, %t;",
             f"mad.wide.u32 %row, %me, {8 * row}, %log;",
@@ -58,12 +104,16 @@ class Kernel:
     def _set_up_shared_memory(self) -> None:
         """Stands for the initial write (8.2.6): it precedes the whole program, in every proxy."""
         named = [a for e in self._code.values() for a in (e.address, e.source, e.mbarrier) if a]
-        if all(address.cta is None for address in named):
+        matrices = self._program.layout == "warps"
+        if not matrices and all(address.cta is None for address in named):
             return
+        tensor = self._arch == "sm_100a"
+        alloc = f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [slot], {TENSOR_COLUMNS};"
         self._text += [
             f".shared .align 16 .b8 shared[{MEMORY_BYTES}];",
             "mov.u32 %shared, shared;",
             "setp.ge.u32 %p, %t, 32; @%p bra Ready;",
+            f".shared .b32 slot; {alloc}" * tensor,
             "mad.lo.u32 %s, %lane, 16, %shared; mov.b32 %r0, 0;",
             *(
                 f"st.shared.v4.b32 [%s+{offset}], {{%r0, %r0, %r0, %r0}};"
@@ -80,6 +130,14 @@ class Kernel:
             "fence.mbarrier_init.release.cluster; fence.proxy.async;",
             "Ready: barrier.cluster.arrive; barrier.cluster.wait;",
         ]
+        self._text += [
+            ".reg .b32 %tmem, %quarter, %cell; .reg .b64 %tile; .reg .f32 %f<4>;",
+            "bfe.u32 %s, %shared, 4, 14; cvt.u64.u32 %tile, %s;",
+        ] * matrices
+        self._text += [
+            f"or.b64 %tile, %tile, {1 << 46}; ld.shared.b32 %tmem, [slot];",
+            "and.b32 %quarter, %t, 96; mad.lo.u32 %quarter, %quarter, 65536, %tmem;",
+        ] * tensor
 
     def _dispatch(self) -> None:
         """Warps that run the same lines on the same lanes, in like CTAs, share one body."""
@@ -116,45 +174,65 @@ class Kernel:
             self._text.append(f"{guard}st.global.b32 [%row+{8 * slot}], %_{name};")
         self._text.append(f"{guard}exit;")
 
-    def _paths(self, body: tuple[tuple[int, int, int | None], ...]) -> None:
-        classes = [2**32 - 1]
+    def _loops(self, steps: Iterable[Step]) -> Iterator[list[Step]]:
+        """Divides the steps into runs, and puts a loop around each that has several rounds."""
+        for rounds, run in itertools.groupby(steps, lambda step: self._code[step[0]].rounds):
+            if rounds == 1:
+                yield list(run)
+                continue
+            self._text.append(f"mov.u32 %round, 0; {(again := self._label())}:")
+            self._text.append("shl.b32 %shift, %round, 3;")
+            yield list(run)
+            self._text.append(f"add.u32 %round, %round, 1; setp.lt.u32 %q, %round, {rounds};")
+            self._text.append(f"@%q bra {again};")
+
+    def _paths(self, body: tuple[Step, ...]) -> None:
+        classes = [_ALL_LANES]
         for _, mask, _ in body:
             classes = [part for lanes in classes for part in (lanes & mask, lanes & ~mask) if part]
         for lanes in classes:
             if steps := [step for step in body if step[1] & lanes]:
                 self._select(lanes)
                 self._text.append(f"@!%p bra {(skip := self._label())};")
-                for step in steps:
+                for step in itertools.chain.from_iterable(self._loops(steps)):
                     self._step(*step, path=skip)
                 self._exit()
                 self._text.append(f"{skip}:")
         self._text.append("exit;")
 
-    def _lockstep(self, body: tuple[tuple[int, int, int | None], ...]) -> None:
-        live = 2**32 - 1
-        for at, (line, mask, cta) in enumerate(body):
-            op, needed = self._code[line].op, 0
-            for _, later, _ in body[at:]:
-                needed |= later
-            if needed != live and (at == 0 or op in CTA_BARRIERS + CLUSTER_BARRIERS):
-                self._select(live := needed)
-                self._exit("@!%p ")
-            if mask == live:
-                self._step(line, mask, cta)
-                continue
-            self._select(mask)
-            if self._program.layout == "predicates" and op not in ("poll", "mbarrier.wait"):
-                self._step(line, mask, cta, guard="@%p ")
-            else:
-                self._text.append(f"@!%p bra {(skip := self._label())};")
-                self._step(line, mask, cta)
-                self._text.append(f"{skip}:")
+    def _lockstep(self, body: tuple[Step, ...]) -> None:
+        live, by_warp, later = _ALL_LANES, self._program.layout == "warps", 0
+        needed = {line: (later := later | mask) for line, mask, _ in reversed(body)}
+        for run in self._loops(body):
+            for line, mask, cta in run:
+                op, looped = self._code[line].op, self._code[line].rounds > 1
+                staying = needed[run[0][0] if looped else line]
+                if staying != live and not by_warp and (line == body[0][0] or op in _BARRIERS):
+                    self._select(live := staying)
+                    self._exit("@!%p ")
+                if by_warp and op.startswith(_WHOLE_WARP):
+                    self._text.append("bar.warp.sync -1;")
+                    self._step(line, mask, cta)
+                    self._text.append("bar.warp.sync -1;")
+                elif mask == live:
+                    self._step(line, mask, cta)
+                elif self._program.layout == "predicates" and op not in ("poll", "mbarrier.wait"):
+                    self._select(mask)
+                    self._step(line, mask, cta, guard="@%p ")
+                else:
+                    self._select(mask)
+                    self._text.append(f"@!%p bra {(skip := self._label())};")
+                    self._step(line, mask, cta)
+                    self._text.append(f"{skip}:")
+        self._text += ["bar.warp.sync -1;"] * by_warp
         self._exit()
 
     def _step(self, line: int, mask: int, cta: int | None, guard: str = "", path: str = "") -> None:
         each = self._code[line]
         self._text.append(f".loc 1 {line + 1} 0")
-        if each.source:
+        if each.op in _MATRIX:
+            statements = [text.replace("COLUMN", str(each.value)) for text in _MATRIX[each.op]]
+        elif each.source:
             statements = self._copy(each, cta)
         elif each.address:
             statements = self._access(each, cta)
@@ -168,14 +246,16 @@ class Kernel:
         self, out: list[str], address: Address, cta: int | None, stride: int = 0, into: str = "%s"
     ) -> tuple[str, str]:
         """The state space and the operand. What computes the operand goes to ``out``."""
-        if address.alias:
+        if address.alias not in ("", MULTICAST):
             raise NotImplementedError("the simulator has no virtual aliases")
         if address.cta is None:
-            out += [f"mad.wide.u32 %a, %lane, {stride}, %memory"] if stride else []
-            return "global", f"[{'%a' if stride else '%memory'}+{address.offset}]"
+            replica, offset = divmod(address.offset, MEMORY_BYTES)
+            base = f"%replica{replica - 1}" if replica else f"%{address.alias or 'memory'}"
+            out += [f"mad.wide.s32 %a, %lane, {stride}, {base}"] if stride else []
+            return "global", f"[{'%a' if stride else base}+{offset}]"
         base = "%shared"
         if stride:
-            out.append(f"mad.lo.u32 {into}, %lane, {stride}, {base}")
+            out.append(f"mad.lo.s32 {into}, %lane, {stride}, {base}")
             base = into
         if address.cta == cta:
             return "shared::cta", f"[{base}+{address.offset}]"
@@ -199,25 +279,20 @@ class Kernel:
         type_ = f"{'b' if operation in ('exch', 'cas') else 'u'}{8 * each.size}"
         parts = ["ld" if kind == "poll" else kind, each.sem, each.scope, space, operation, vector]
         opcode = ".".join([*filter(None, parts), type_])
+        if each.address.alias:
+            opcode = f"multimem.{opcode}".replace("multimem.ld", "multimem.ld_reduce.add")
         if kind == "poll":
-            loop = self._label()
-            return [
-                *out,
-                "mov.b64 %last, -1",
-                f"{loop}:",
-                f"{opcode} {data}, {at}",
-                f"cvt.u64.u{bits} %v, {data}",
-                "setp.ne.u64 %q, %v, %last",
-                "@%q st.global.b64 [%log], %v",
-                "@%q add.u64 %log, %log, 8",
-                "mov.b64 %last, %v",
-                f"and.b64 %v, %v, {each.other}",
-                f"setp.lt.u64 %q, %v, {each.value}",
-                f"@%q bra {loop}",
-            ]
+            return out + self._poll(each, f"{opcode} {data}, {at}", data, bits)
         if kind != "ld":
             out += [f"mov.b{bits} {name}, {_operand(each.value)}" for name in names]
             out += [f"shl.b{bits} {data}, {data}, %lane"] if each.by_lane else []
+            if each.rounds > 1 and each.address.is_flag:
+                out.append(f"shl.b{bits} {data}, {data}, %shift")
+            elif each.rounds > 1:
+                tint = "%v" if bits == 64 else "%t"
+                out.append(f"cvt.u{bits}.u32 {tint}, %round")
+                out.append(f"mul.lo.u{bits} {tint}, {tint}, {TINT % 2**bits}")
+                out += [f"xor.b{bits} {name}, {name}, {tint}" for name in names]
         if kind in ("st", "red"):
             return [*out, f"{opcode} {at}, {data}"]
         operands = [data, at] + [_operand(each.other)] * (operation == "cas")
@@ -227,6 +302,19 @@ class Kernel:
         out += [f"st.global.b{bits} [%log+{8 * n}], {name}" for n, name in enumerate(names)]
         return [*out, f"add.u64 %log, %log, {8 * each.vector}"]
 
+    def _poll(self, each: Instruction, load: str, data: str, bits: int) -> list[str]:
+        loop, keep = self._label(), ["st.global.b64 [%log], %v", "add.u64 %log, %log, 8"]
+        widen = f"cvt.u64.u{bits} %v, {data}"
+        before, attempt, after = [], [], [widen, *keep]
+        if each.register:
+            after = [f"mov.b32 %_{each.register}, {data}"]
+        elif self._logs_attempts:
+            attempt = ["setp.ne.u64 %q, %v, %last", *(f"@%q {text}" for text in keep)]
+            before, attempt, after = ["mov.b64 %last, -1"], [*attempt, "mov.b64 %last, %v"], []
+        test = ["shr.u64 %v, %v, %shift"] * (each.rounds > 1)
+        test += [f"and.b64 %v, %v, {each.other}", f"setp.lt.u64 %q, %v, {each.value}"]
+        return [*before, f"{loop}:", load, widen, *attempt, *test, f"@%q bra {loop}", *after]
+
     def _copy(self, each: Instruction, cta: int | None) -> list[str]:
         out: list[str] = []
         _, to = self._address(out, each.address, cta, each.stride)
@@ -235,7 +323,8 @@ class Kernel:
         if each.op == "cp.async":
             return [*out, f"cp.async.ca.shared.global {operands}"]
         if not each.mbarrier:
-            return [*out, f"cp.async.bulk.global.shared::cta.bulk_group {operands}"]
+            operation = ".add.u32" * ("reduce" in each.op)
+            return [*out, f"{each.op}.global.shared::cta.bulk_group{operation} {operands}"]
         for part in each.destinations(self._launch.cluster):
             space, mbarrier = self._address(out, part.mbarrier, cta, into="%b")
             out.append(f"mbarrier.expect_tx.relaxed.cluster.{space}.b64 {mbarrier}, {each.size}")
@@ -250,11 +339,18 @@ class Kernel:
         space, at = self._address(out, each.mbarrier, cta)
         if each.op == "cp.async.mbarrier.arrive":
             return [f"cp.async.mbarrier.arrive.noinc.{space}.b64 {at}"]
+        if each.op == "tcgen05.commit":
+            return [f"{each.op}.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 {at}"]
         suffix = f"{each.sem}.{each.scope}.{space}.b64"
         if each.op == "mbarrier.arrive":
             return [*out, f"mbarrier.arrive.{suffix} _, {at}"]
-        wait, loop = f"mbarrier.try_wait.parity.{suffix} %q, {at}, {each.value % 2}", self._label()
-        return [f"{loop}:", wait, f"@!%q bra {loop}"]
+        loop, parity = self._label(), "%t" if each.rounds > 1 else each.value % 2
+        wait = f"mbarrier.try_wait.parity.{suffix} %q, {at}, {parity}"
+        return ["and.b32 %t, %round, 1"] * (each.rounds > 1) + [
+            f"{loop}:",
+            wait,
+            f"@!%q bra {loop}",
+        ]
 
     def _simple(self, each: Instruction, mask: int, cta: int | None, path: str) -> str:
         a, b = _operand(each.value), _operand(each.other)
@@ -269,6 +365,8 @@ class Kernel:
                 if thread.cta == cta
             }
             return f"{each.op} {a}, {32 * len(warps)}"
+        if each.op.startswith(("wgmma", "tcgen05.wait")):
+            return f"{each.op}.sync.aligned" + f" {a}" * ("wait_group" in each.op)
         if each.op in CTA_BARRIERS or "wait_group" in each.op:
             return f"{each.op} {a}"
         match each.op:

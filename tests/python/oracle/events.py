@@ -10,10 +10,21 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .program import SCOPES, Address, Instruction, Program, Thread
+from .program import (
+    GRID_WAIT,
+    MULTICAST,
+    SCOPES,
+    TENSOR_COLUMNS,
+    TRIGGER,
+    Address,
+    Instruction,
+    Program,
+    Thread,
+)
 
 RELEASES = ("release", "acq_rel", "sc")
 ACQUIRES = ("acquire", "acq_rel", "sc")
+_COLUMNS = {"tcgen05.cp": 4, "tcgen05.mma": 8, "tcgen05.dealloc": TENSOR_COLUMNS}
 
 
 @dataclass(eq=False, slots=True)
@@ -22,11 +33,13 @@ class Event:
 
     ``location`` is (memory, first byte, size), where memory is None or a (launch, CTA). An
     operation on a barrier has ``barrier`` instead. ``scope`` is -1 for a weak operation.
+    Tensor memory has the ``proxy`` "tensor", and a byte for each quarter of a column.
     """
 
     kind: str
     thread: Thread | None = None
     line: int = -1
+    position: int = -1  # In ``Program.unrolled``.
     sem: str = ""
     scope: int = -1
     location: tuple[Hashable, int, int] | None = None
@@ -41,6 +54,7 @@ class Event:
     phase: int = 0
     asynchronous: bool = False  # And so outside program order (8.9.1.1).
     after: list[Event] = field(default_factory=list)  # Program order, barriers and launches.
+    issue: Event | None = None  # Of an asynchronous operation.
     completes: Sequence[Event] = ()  # The asynchronous accesses that it waits for or signals.
     depends: frozenset[Event] = frozenset()  # The reads that its value or its execution needs.
     index: int = -1
@@ -60,18 +74,19 @@ class Trace:
         self.log: list[int] = []
         self._read, self._repeats = read, repeats
         self._cluster_size = program.launches[thread.launch].cluster
+        self._gpus = program.gpus
         self._last: Event | None = None
         self._sources: dict[str | int, frozenset[Event]] = defaultdict(frozenset)
         self._control: frozenset[Event] = frozenset()
         self._rounds: Counter[Hashable] = Counter()
         self._groups: dict[str, list[list[Event]]] = defaultdict(lambda: [[]])
-        lines, at = program.lines[thread], 0
-        while at < len(lines) and self._repeats >= 0:
-            self._line = lines[at]
-            instruction = program.code[self._line]
+        steps, at = program.positions[thread], 0
+        while at < len(steps) and self._repeats >= 0:
+            self._position = steps[at]
+            self._line, instruction = program.unrolled[self._position]
             at += 1
             if _STEPS[instruction.op](self, instruction):
-                target = lines.index(program.code.index(_label(instruction)))
+                target = steps.index(program.code.index(_label(instruction)))
                 self._repeats -= target < at
                 at = target
         self.finished = self._repeats >= 0
@@ -79,7 +94,8 @@ class Trace:
     def _add(self, kind: str, sem: str = "", scope: str = "") -> Event:
         if sem == "volatile":  # 8.4.2
             sem, scope = "relaxed", "sys"
-        event = Event(kind, self.thread, self._line, sem, SCOPES.index(scope) if scope else -1)
+        reach = SCOPES.index(scope) if scope else -1
+        event = Event(kind, self.thread, self._line, self._position, sem, reach)
         event.depends = self._control
         if self._last:
             event.after.append(self._last)
@@ -88,7 +104,8 @@ class Trace:
         return event
 
     def _add_asynchronous(self, kind: str, **fields: object) -> Event:
-        event = Event(kind, self.thread, self._line, asynchronous=True, **fields)
+        event = Event(kind, self.thread, self._line, self._position, asynchronous=True, **fields)
+        event.issue = self._last
         self.events.append(event)
         return event
 
@@ -99,43 +116,61 @@ class Trace:
     def _value(self, operand: int | str) -> int:
         return self.registers[operand] if isinstance(operand, str) else operand
 
-    def _access(self, each: Instruction) -> None:
-        # 8.2.4: a vector is one operation for each element. Nothing reads the order among them.
-        value = self._value(each.value) << (self.thread.lane if each.by_lane else 0)
-        kind, _, operation = each.op.partition(".")
-        for element in range(each.vector):
-            event = self._add("ld" if kind == "poll" else kind, each.sem, each.scope)
-            skip = each.stride * self.thread.lane + element * each.size
-            event.location = self._locate(each.address, skip, each.size)
-            event.proxy, event.alias = each.proxy, each.address.alias
-            event.reads = kind in ("ld", "poll", "atom", "red")
-            if event.reads:
-                event.loaded = self._read(event)
-            event.writes = event.kind != "ld"
-            if operation == "cas":
-                event.writes = event.loaded == self._value(each.other)
-            if event.writes:
-                # A run does not tell what a reduction read. ``stored`` is then its operand.
-                base = event.loaded or 0 if operation == "add" else 0
-                event.stored = (base + value) % (1 << 8 * each.size)
-                if operation in ("add", "cas"):
-                    event.depends |= {event}
-                if isinstance(each.value, str):
-                    event.depends |= self._sources[each.value]
+    def _access(self, each: Instruction) -> int:
+        """Returns what it has read."""
+        skip = each.stride * self.thread.lane
+        if each.address.alias == MULTICAST:
+            # Reading: multimem is one operation on each replica, and they are in no order.
+            before, parts = self._add("issue"), []
+            for gpu in range(self._gpus):
+                self._last = before
+                parts.append(self._operate(each, each.address.on(gpu), skip))
+            self._add("issue").after = parts
+            results = [parts]
+        else:
+            # 8.2.4: a vector is one operation for each element. Nothing reads their order.
+            skips = range(skip, skip + each.vector * each.size, each.size)
+            results = [[self._operate(each, each.address, at)] for at in skips]
+        for self._reads in results:
+            loaded = sum(event.loaded or 0 for event in self._reads)
             if each.register:
-                self.registers[each.register] = event.loaded
-                self._sources[each.register] = frozenset([event])
-            elif event.reads and kind != "red":
-                self.log.append(event.loaded)
+                self.registers[each.register] = loaded
+                self._sources[each.register] = frozenset(self._reads)
+            elif each.op not in ("st", "red.add", "mbarrier.init"):
+                self.log.append(loaded)
+        return loaded
+
+    def _load_or_store(self, each: Instruction) -> None:
+        self._access(each)
+
+    def _operate(self, each: Instruction, address: Address, skip: int) -> Event:
+        kind, _, operation = each.op.partition(".")
+        event = self._add("ld" if kind == "poll" else kind, each.sem, each.scope)
+        event.location = self._locate(address, skip, each.size)
+        event.proxy, event.alias = each.proxy, each.address.alias
+        event.reads = kind in ("ld", "poll", "atom", "red")
+        if event.reads:
+            event.loaded = self._read(event)
+        event.writes = event.kind != "ld"
+        if operation == "cas":
+            event.writes = event.loaded == self._value(each.other)
+        if event.writes:
+            # A run does not tell what a reduction read. ``stored`` is then its operand.
+            base = event.loaded or 0 if operation == "add" else 0
+            value = self._value(each.value) << (self.thread.lane if each.by_lane else 0)
+            event.stored = (base + value) % (1 << 8 * each.size)
+            if operation in ("add", "cas"):
+                event.depends |= {event}
+            if isinstance(each.value, str):
+                event.depends |= self._sources[each.value]
+        return event
 
     def _poll(self, each: Instruction) -> None:
-        self._access(each)
-        while self._last.loaded & each.other < each.value:
+        while self._access(each) & each.other < each.value:
             self._repeats -= 1
             if self._repeats < 0:
                 break
-            self._access(each)
-        self._control |= {self._last}
+        self._control = self._control.union(self._reads)
 
     def _compute(self, each: Instruction) -> bool:
         a, b = self._value(each.value), self._value(each.other)
@@ -179,29 +214,71 @@ class Trace:
         event = self._add(each.op.removeprefix("mbarrier."), each.sem, each.scope)
         event.barrier, event.phase = (self.thread.launch, each.mbarrier), each.value
 
-    def _copy(self, each: Instruction) -> None:
+    def _mark(self, each: Instruction) -> None:
+        self._add(each.op)
+
+    def _read_source(self, each: Instruction, proxy: str = "async") -> Event:
         # 8.9.1.1: weak accesses that follow the thread's past, and are not in its program order.
-        proxy = "async" if each.op == "cp.async.bulk" else "generic"
-        skip, issue = each.stride * self.thread.lane, self._add("issue")
-        load = self._add_asynchronous("copy", reads=True, proxy=proxy, after=[issue])
-        load.location = self._locate(each.source, skip, each.size)
+        load = self._add_asynchronous("copy", reads=True, proxy=proxy, after=[self._add("issue")])
+        load.location = self._locate(each.source, each.stride * self.thread.lane, each.size)
+        return load
+
+    def _copy(self, each: Instruction) -> None:
+        family = each.op.replace("cp.reduce", "cp")
+        load = self._read_source(each, "generic" if family == "cp.async" else "async")
         for part in each.destinations(self._cluster_size):
-            store = self._add_asynchronous("copy", writes=True, proxy=proxy, after=[load])
-            store.location = self._locate(part.address, skip, each.size)
+            store = self._add_asynchronous("copy", writes=True, proxy=load.proxy, after=[load])
+            store.location = self._locate(part.address, each.stride * self.thread.lane, each.size)
+            if family != each.op:  # A bulk reduction is relaxed, at the scope of the GPU.
+                store.sem, store.scope = "relaxed", SCOPES.index("gpu")
             if each.mbarrier:
                 self._signal(part, [load, store])
             else:
-                self._groups[each.op][-1] += [load, store]
+                self._groups[family][-1] += [load, store]
 
-    def _signal(self, each: Instruction, copies: Sequence[Event] | None = None) -> None:
+    def _wgmma(self, each: Instruction) -> None:
+        load = self._read_source(each)
+        load.barrier, load.phase = self._warpgroup(), len(self._groups["wgmma"])
+
+    def _wait_for_wgmma(self, each: Instruction) -> None:
+        event = self._add(each.op)
+        event.barrier, event.phase = self._warpgroup(), len(self._groups["wgmma"]) - each.value
+
+    def _warpgroup(self) -> Hashable:
+        return "wgmma", self.thread[:4], self.thread.warp // 4
+
+    def _use_tensor_memory(self, each: Instruction) -> None:
+        queue = self._groups["tcgen05.commit" if each.source else each.op][0]
+        queue += [self._read_source(each)] if each.source else []
+        if each.op == "tcgen05.dealloc":
+            event = self._add(each.op)
+            event.issue = event
+        else:
+            event = self._add_asynchronous(each.op, after=[self._add("issue")])
+            queue.append(event)
+        event.proxy, event.writes = "tensor", each.op != "tcgen05.ld"
+        quarter = 0 if each.op in _COLUMNS else self.thread.warp % 4
+        size = 4 * _COLUMNS.get(each.op, 0) or 1
+        event.location = ("tensor", self.thread[:4]), 4 * each.value + quarter, size
+
+    def _wait_for_tensor_memory(self, each: Instruction) -> None:
+        self._add(each.op).completes = [*self._groups[each.op.replace("wait::", "")][0]]
+
+    def _arrive_later(self, each: Instruction) -> None:
+        issue = self._add("issue")
+        groups = self._groups[each.op.removesuffix(".mbarrier.arrive")]
+        event = self._signal(each, [work for group in groups for work in group])
+        if each.op == "tcgen05.commit":  # Reading: it releases as the thread's own arrival would.
+            event.after.append(issue)
+
+    def _signal(self, each: Instruction, copies: Sequence[Event]) -> Event:
         # 8.9.1.1: it releases the copies, and nothing else that the thread did.
-        if copies is None:
-            copies = [copy for group in self._groups["cp.async"] for copy in group]
         event = self._add_asynchronous("arrive", sem="release", scope=1, completes=copies)
         event.barrier, event.phase = (self.thread.launch, each.mbarrier), each.value
         # Reading: it happens in the mbarrier's CTA, so a wait of any scope acquires it. The result
         # is visible "as soon as its completion is observed" (9.7.9.25.2).
         event.thread = self.thread._replace(cta=each.mbarrier.cta)
+        return event
 
     def _commit(self, each: Instruction) -> None:
         self._groups[each.op.removesuffix(".commit_group")].append([])
@@ -216,16 +293,22 @@ class Trace:
 _STEPS = {
     op: step
     for step, ops in {
-        Trace._access: "ld st atom.add atom.exch atom.cas red.add mbarrier.init",
+        Trace._load_or_store: "ld st atom.add atom.exch atom.cas red.add mbarrier.init",
         Trace._poll: "poll",
         Trace._compute: "add beq bne label",
         Trace._fence: "fence fence.proxy",
         Trace._barrier: "barrier.sync barrier.arrive bar.warp.sync",
         Trace._cluster_barrier: "barrier.cluster.arrive barrier.cluster.wait",
         Trace._mbarrier: "mbarrier.arrive mbarrier.wait",
-        Trace._copy: "cp.async cp.async.bulk",
-        Trace._signal: "cp.async.mbarrier.arrive",
-        Trace._commit: "cp.async.commit_group cp.async.bulk.commit_group",
+        Trace._copy: "cp.async cp.async.bulk cp.reduce.async.bulk",
+        Trace._arrive_later: "cp.async.mbarrier.arrive tcgen05.commit",
+        Trace._mark: f"{GRID_WAIT} {TRIGGER} tcgen05.fence::before_thread_sync"
+        " tcgen05.fence::after_thread_sync",
+        Trace._wgmma: "wgmma",
+        Trace._wait_for_wgmma: "wgmma.wait_group",
+        Trace._use_tensor_memory: "tcgen05.ld tcgen05.st tcgen05.cp tcgen05.mma tcgen05.dealloc",
+        Trace._wait_for_tensor_memory: "tcgen05.wait::ld tcgen05.wait::st",
+        Trace._commit: "cp.async.commit_group cp.async.bulk.commit_group wgmma.commit_group",
         Trace._wait_group: "cp.async.wait_group cp.async.bulk.wait_group"
         " cp.async.bulk.wait_group.read",
     }.items()
@@ -242,6 +325,8 @@ class Graph:
 
     ``after`` lists what directly precedes each event, by its ``index`` in ``events``. Where many
     events synchronize with many, one event with no thread stands between them.
+    ``triggers`` has, for the start of a dependent launch, the ways in which each CTA of its primary
+    can let it begin. They order execution, and no memory.
     """
 
     def __init__(self, program: Program, traces: Iterable[Trace]) -> None:
@@ -249,6 +334,7 @@ class Graph:
         self.events = [event for trace in self.traces for event in trace.events]
         self.after = {event: event.after for event in self.events}
         self.arrivals: dict[Hashable, list[Event]] = defaultdict(list)
+        self.triggers: dict[Event, list[list[list[Event]]]] = {}
         self._join_barriers()
         self._join_launches(program)
         for index, event in enumerate(self.events):
@@ -267,7 +353,11 @@ class Graph:
         for event in [event for event in self.events if event.barrier]:
             if event.kind == "arrive":
                 self.arrivals[event.barrier].append(event)
-            elif event.kind != "wait":
+            elif event.kind == "wgmma.wait_group":
+                # Reading: a wgmma belongs to the warpgroup, so each warp's wait covers all four.
+                work = (e for e in self.events if e.barrier == event.barrier and e.kind == "copy")
+                event.completes = [read for read in work if read.phase < event.phase]
+            elif event.kind.startswith("bar."):
                 if (key := (event.barrier, event.phase)) not in rounds:
                     rounds[key] = self._join("bar.complete", [])
                 if event.kind == "bar.arrive":
@@ -279,15 +369,40 @@ class Graph:
         # 8.9.4, API synchronization. Reading: a kernel's end includes its asynchronous work.
         if len(program.launches) == 1:
             return
-        ends: list[tuple[int, Event]] = []
-        everything: list[Event] = []
-        for index, launch in enumerate(program.launches):
-            if launch.after_all:
-                everything = [end for _, end in ends]
-            start = self._join("launch", everything + [e for gpu, e in ends if gpu == launch.gpu])
-            traces = [t.events for t in self.traces if t.thread.launch == index and t.events]
-            for first in (next((e for e in each if not e.asynchronous), None) for each in traces):
-                if first:
-                    self.after[first] = [*self.after[first], start]
+        starts, ends, primaries = [], [], []
+        for index in range(len(program.launches)):
+            ended, primary = program.predecessors(index)
+            start = self._join("launch", [ends[other] for other in ended])
+            traces = [trace.events for trace in self.traces if trace.thread.launch == index]
             inside = [event for events in traces for event in events]
-            ends.append((launch.gpu, self._join("launch", [start, *inside])))
+            for first, *_ in filter(None, traces):
+                self.after[first] = [*self.after[first], start]
+            if primary is not None:
+                self._depend(start, primary, starts[primary], primaries[primary])
+                for wait in (event for event in inside if event.kind == GRID_WAIT):
+                    self.after[wait] = [*self.after[wait], ends[primary]]
+                inside.append(ends[primary])
+            starts.append(start)
+            primaries.append(None if primary is None else ends[primary])
+            ends.append(self._join("launch", [start, *inside]))
+
+    def _depend(self, start: Event, primary: int, its_start: Event, awaited: Event | None) -> None:
+        """Reading: if one CTA of the primary cannot trigger until it has passed its own wait, the
+        launch that it ``awaited`` has ended.
+        """
+        ctas = defaultdict(list)
+        for trace in self.traces:
+            if trace.thread.launch == primary:
+                ctas[trace.thread.cta] += trace.events
+        self.after[start].append(its_start)
+        self.triggers[start] = []
+        for events in ctas.values():
+            triggers = [event for event in events if event.kind == TRIGGER]
+            self.triggers[start].append([[event] for event in triggers] or [events])
+            waits = [event for event in events if event.kind == GRID_WAIT]
+            late = all(
+                any(w.thread == t.thread and w.position < t.position for w in waits)
+                for t in triggers
+            )
+            if awaited and waits and late:
+                self.after[start].append(awaited)

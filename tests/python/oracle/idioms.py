@@ -80,6 +80,8 @@ class Idioms:
 
     def covering(self, race: Race) -> str | None:
         first, second = race.first, race.second
+        if first.proxy == "tensor":
+            return race.idiom or None
         if race.lacks_proxy_fence:
             stored_to_shared = (
                 first.kind in ("st", "atom", "red") and first.writes and first.location[0]
@@ -103,7 +105,14 @@ class Idioms:
             return "exit before a barrier"
         if self._ordered(WithRelayedFences, race):
             return "relayed fence.sc"
-        if any(e.asynchronous and (e.reads or e.location[0]) for e in (first, second)):
+        # A copy that overwrites the one access may also be all that orders the other after it.
+        copies = [
+            write
+            for access, other in ((first, second), (second, first))
+            for write in self._writes_before(access, other)
+            if write.asynchronous and write.location[0]
+        ]
+        if copies or any(e.asynchronous and (e.reads or e.location[0]) for e in (first, second)):
             if self._ordered(WithUnscopedArrivals, race):
                 return "unscoped arrival"
         return None
@@ -114,9 +123,16 @@ class Idioms:
         return [e for e in earlier if e.writes and overlap(e, access) and overlap(e, other)]
 
     def _reads_that_value_anyway(self, read: Event, write: Event) -> bool:
+        """Whether ``write`` repeats a store, and the read finds that value before and after it."""
+        execution = self._execution
         return any(
-            _may_store_one_value(write, other) and not self._execution.base(other, write)
-            for other in self._writes_before(read, write)
+            execution.base(other, read) or _may_hold_one_value(read, write)
+            for other in execution.events
+            if other.writes
+            and other is not write
+            and overlap(other, read)
+            and overlap(other, write)
+            if _may_store_one_value(write, other) and not execution.base(other, write)
         )
 
     def _bytes(self, event: Event) -> int:
@@ -133,10 +149,13 @@ class Idioms:
 
 
 def _may_store_one_value(a: Event, b: Event) -> bool:
-    if a.kind == "copy" or b.kind == "copy":
+    return not (a.reads or b.reads) and _may_hold_one_value(a, b)
+
+
+def _may_hold_one_value(a: Event, b: Event) -> bool:
+    x, y = (event.stored if event.writes else event.loaded for event in (a, b))
+    if x is None or y is None:
         return True  # The reference does not follow values through copies.
-    if a.reads or b.reads:
-        return False
     shift = 8 * (b.location[1] - a.location[1])
-    x, y = a.stored >> max(shift, 0), b.stored >> max(-shift, 0)
+    x, y = x >> max(shift, 0), y >> max(-shift, 0)
     return (x ^ y) % (1 << 8 * min(a.location[2], b.location[2])) == 0

@@ -235,7 +235,7 @@ def _sample(program: Program, schedules: int) -> tuple[str, str]:
         machine.synchronize()
         missing.discard(launcher.outcome())
 
-    sim.verify(scenario, gpus=launcher.gpus, arch="sm_90a", progress=False)
+    sim.verify(scenario, progress=False, **launcher.options)
     if missing:
         return "wrong", f"neither a seed nor the search gave the allowed {min(missing)}"
     return "show every outcome only in a search", ""

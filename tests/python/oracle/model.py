@@ -12,16 +12,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .events import ACQUIRES, RELEASES, Event, Graph
+from .program import MULTICAST
 
 Edge = tuple[Event, Event]
 
 
 class Race(NamedTuple):
-    """If ``lacks_proxy_fence``, ``first`` precedes ``second`` in base causality order."""
+    """If ``lacks_proxy_fence``, ``first`` precedes ``second`` in base causality order.
+
+    ``idiom`` names one that is already known to cover it.
+    """
 
     first: Event
     second: Event
     lacks_proxy_fence: bool
+    idiom: str = ""
 
 
 def overlap(a: Event, b: Event) -> bool:
@@ -33,11 +38,18 @@ def overlap(a: Event, b: Event) -> bool:
 
 
 def morally_strong(a: Event, b: Event) -> bool:
-    """8.7. A fence is in the generic proxy, and an alias is as another proxy (8.6)."""
+    """8.7. A fence is in the generic proxy, and an alias is as another proxy (8.6).
+
+    Reading: a multicast address is not, since signalling through it is what it is for.
+    """
     if a.proxy != b.proxy:
         return False
-    if a.location and b.location and (a.location != b.location or a.alias != b.alias):
+    if a.location and b.location and a.location != b.location:
         return False
+    if a.location and b.location and a.alias != b.alias:
+        if MULTICAST not in (a.alias, b.alias) or min(a.scope, b.scope) < 0:
+            return False
+        return min(a.scope, b.scope) >= a.thread.distance(b.thread)
     if a.thread == b.thread and not (a.asynchronous or b.asynchronous):
         return True
     return a.scope >= 0 and a.scope >= a.thread.distance(b.thread) <= b.scope
@@ -119,8 +131,8 @@ class Execution:
             after[last.index].append(first.index)
         # Completion is not transitive (8.9.1.1): it hands on the copy, and not the copy's past.
         before = [sum(1 << copy.index for copy in event.completes) for event in self.events]
-        # Sweeping by line follows most edges forwards, so that few sweeps are needed.
-        order = sorted(range(len(after)), key=lambda index: self.events[index].line)
+        # Sweeping by position follows most edges forwards, so that few sweeps are needed.
+        order = sorted(range(len(after)), key=lambda index: self.events[index].position)
         changed = True
         while changed:
             changed = False
@@ -145,6 +157,8 @@ class Execution:
         """
         if not self.base(x, y):
             return False
+        if MULTICAST in (x.alias, y.alias) and (not x.writes or morally_strong(x, y)):
+            return True  # Reading: only what a write leaves in one alias can be missed in another.
         if x.proxy == y.proxy and x.alias == y.alias:
             if x.proxy in ("generic", "async") or x.thread.distance(y.thread) == 0:
                 return True
@@ -201,7 +215,7 @@ class Execution:
     def races(self) -> list[Race]:
         """8.7.1: the conflicting pairs that are neither in causality order nor morally strong."""
         found = []
-        for x, y in conflicts(self.events):
+        for x, y in conflicts(event for event in self.events if event.proxy != "tensor"):
             if morally_strong(x, y) or self.causes(x, y) or self.causes(y, x):
                 continue
             if self._precedes(x, y):
@@ -214,7 +228,7 @@ class Execution:
 
 
 def conflicts(events: Iterable[Event]) -> Iterator[Edge]:
-    """8.7.1: each pair of overlapping operations of which one writes, the lower line first."""
+    """8.7.1: each pair of overlapping operations of which one writes, in the order of the code."""
     accesses = defaultdict(list)
     for event in events:
         if event.location:
@@ -229,12 +243,12 @@ def conflicts(events: Iterable[Event]) -> Iterator[Edge]:
             for y in group[at + 1 :] if x.writes else writes[passed:]:
                 if y.location[1] >= end:
                     break
-                yield (x, y) if x.line <= y.line else (y, x)
+                yield (x, y) if x.position <= y.position else (y, x)
 
 
 def _on_one_location(a: Event, b: Event) -> bool:
-    same = (a.location, a.alias, a.barrier) == (b.location, b.alias, b.barrier)
-    return same and not a.asynchronous
+    same = (a.location, a.barrier) == (b.location, b.barrier) and not a.asynchronous
+    return same and (a.alias == b.alias or MULTICAST in (a.alias, b.alias))
 
 
 def _covers(fence: Event, proxy: str, access: Event) -> bool:

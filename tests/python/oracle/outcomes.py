@@ -35,15 +35,18 @@ class Outcome(NamedTuple):
 
 def outcomes(program: Program, repeats: int = 1, load_buffering: bool = True) -> set[Outcome]:
     """The outcomes of the executions in which no thread loops back more than ``repeats`` times."""
-    found = set()
-    for execution, final in executions(program, repeats):
-        if not load_buffering and has_load_buffering(execution):
-            continue
-        registers = {trace.thread: trace.registers for trace in execution.graph.traces}
-        for values in itertools.product(*final.values()):
-            memory = dict(program.initial) | dict(zip(final, values, strict=True))
-            found.add(Outcome.of(registers, memory))
-    return found
+    return {
+        outcome
+        for execution, final in executions(program, repeats)
+        if load_buffering or not has_load_buffering(execution)
+        for outcome in outcomes_of(program, execution, final)
+    }
+
+
+def outcomes_of(program: Program, execution: Execution, final: dict[int, set]) -> Iterator[Outcome]:
+    registers = {trace.thread: trace.registers for trace in execution.graph.traces}
+    for values in itertools.product(*final.values()):
+        yield Outcome.of(registers, dict(program.initial) | dict(zip(final, values, strict=True)))
 
 
 def executions(program: Program, repeats: int = 1) -> Iterator[tuple[Execution, dict[int, set]]]:
@@ -70,12 +73,17 @@ def executions(program: Program, repeats: int = 1) -> Iterator[tuple[Execution, 
 
 
 def has_load_buffering(execution: Execution) -> bool:
-    """Whether program order and reads-from form a cycle."""
-    pending = [list(trace.events) for trace in execution.graph.traces]
-    done = {None}
-    while ready := [e for e in pending if e and execution.reads_from.get(e[0]) in done]:
-        done.add(ready[0].pop(0))
-    return any(pending)
+    """Whether no order of execution runs each write before the reads of it."""
+    graph, done = execution.graph, {None}
+    while ready := [
+        event
+        for event in graph.events
+        if event not in done
+        and done.issuperset([execution.reads_from.get(event), *graph.after[event]])
+        and all(any(map(done.issuperset, ways)) for ways in graph.triggers.get(event, ()))
+    ]:
+        done.update(ready)
+    return len(done) <= len(graph.events)
 
 
 def _initial(program: Program, location: tuple) -> int:
@@ -113,7 +121,7 @@ def _traces(program: Program, repeats: int) -> list[list[Trace]]:
 
     changed = True
     while changed:
-        traces, changed = [list(paths(thread)) for thread in program.lines], False
+        traces, changed = [list(paths(thread)) for thread in program.positions], False
         for trace in itertools.chain(*traces):
             for at, write in enumerate(event for event in trace.events if event.writes):
                 inputs = (candidates(read.location)[read.loaded] for read in write.depends)

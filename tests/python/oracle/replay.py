@@ -6,13 +6,14 @@ that takes additions, each write has a bit of its own. A load may have read any 
 
 from __future__ import annotations
 
+import functools
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from .events import Event, Graph, Trace
-from .model import Execution, morally_strong
-from .program import Program, Thread
+from .model import Execution, morally_strong, overlap
+from .program import MEMORY_BYTES, MULTICAST, Program, Thread
 
 
 def replay(program: Program, log: Callable[[Thread], Sequence[int]], guess: int = 0) -> Execution:
@@ -22,23 +23,33 @@ def replay(program: Program, log: Callable[[Thread], Sequence[int]], guess: int 
     Weak reads are left out of reads-from: they observe no other thread's write.
     """
     traces = []
-    for thread in program.lines:
-        values = iter(log(thread))
-        traces.append(
-            Trace(program, thread, lambda e, v=values: None if e.kind == "red" else next(v))
-        )
+    for thread in program.positions:
+        traces.append(Trace(program, thread, functools.partial(_read, iter(log(thread)))))
     graph = Graph(program, traces)
     places = defaultdict(list)
-    for event in sorted(graph.events, key=lambda event: event.line):
-        if event.location and not event.asynchronous and (event.writes or event.scope >= 0):
+    for event in sorted(graph.events, key=lambda event: event.position):
+        if event.location and not event.issue and (event.writes or event.scope >= 0):
             places[event.location].append(event)
+    # The values that these write are not followed, so a zero there need not be the initial one.
+    opaque = [
+        event for event in graph.events if event.writes and event.kind in ("copy", "mbarrier")
+    ]
     reads_from: dict[Event, Event | None] = {}
     rng = random.Random(guess) if guess else None
     for events in places.values():
         _place_reductions(events, rng)
-        writers = {0: None} | {event.stored: event for event in events if event.writes}
+        writers = {event.stored: event for event in events if event.writes}
+        if not any(overlap(events[0], write) for write in opaque):
+            writers.setdefault(0, None)
         reads_from |= {e: writers[e.loaded] for e in events if e.reads and e.loaded in writers}
     return Execution(graph, reads_from)
+
+
+def _read(log: Iterator[int], event: Event) -> int | None:
+    """A reduction logs nothing, and a load through the multicast address one sum."""
+    if event.kind == "red" or (event.alias == MULTICAST and event.location[1] >= 2 * MEMORY_BYTES):
+        return None
+    return next(log)
 
 
 def _place_reductions(events: list[Event], rng: random.Random | None) -> None:
@@ -69,7 +80,7 @@ def _place_reductions(events: list[Event], rng: random.Random | None) -> None:
                 if other.writes and other.stored not in taken
                 if other.loaded is not None or not other.reads
             ]
-            earlier = [other.stored for other in ends if other.line <= event.line]
+            earlier = [other.stored for other in ends if other.position <= event.position]
             choices = [0] * (0 not in taken) + [other.stored for other in ends]
             event.loaded = rng.choice(choices) if rng else (earlier or choices)[-1]
             event.stored += event.loaded

@@ -11,40 +11,64 @@ import numpy as np
 from tirx_sync import sim
 from tirx_sync.diagnostics import Finding, SyncError
 
-from .emit import MEMORY_BYTES, Kernel, registers
+from .emit import Kernel, arch, registers
 from .outcomes import Outcome
-from .program import Program, Thread
+from .program import MEMORY_BYTES, Program, Thread
 
 
 class Launcher:
-    """The PTX and the arrays of a program. Call it with a machine of ``gpus`` GPUs to queue it."""
+    """The PTX and the arrays of a program. Call it with a machine of ``options`` to queue it."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, logs_attempts: bool = True) -> None:
         self.program = program
-        self.gpus = 1 + max(launch.gpu for launch in program.launches)
+        self.options = {"gpus": program.gpus, "arch": arch(program)}
+        self.options |= {"resident_ctas": program.resident, "max_steps": 10**6}
         self._registers = registers(program)
         self._row = len(self._registers) + _longest_log(program)
-        used = sorted({thread.launch for thread in program.lines})
-        self.ptx = {index: Kernel(program, index, self._row).text for index in used}
+        self.ptx = [
+            Kernel(program, index, self._row, logs_attempts).text
+            for index in range(len(program.launches))
+        ]
 
     def __call__(self, machine: sim.Machine) -> list[sim.Report]:
         """Queue the launches on fresh arrays. Returns the reports of the host's own waits."""
-        self.memory = np.zeros(MEMORY_BYTES // 4, "uint32")
-        for offset, value in self.program.initial:
-            self.memory[offset // 4] = value
-        self._logs, reports = {}, []
-        for index, launch in enumerate(self.program.launches):
+        program = self.program
+        count = 1 + program.gpus * program.replicated
+        memory, *replicas = self.memories = [
+            np.zeros(MEMORY_BYTES // 4, "uint32") for _ in range(count)
+        ]
+        for offset, value in program.initial:
+            memory[offset // 4] = value
+        pointers = replicas and [machine.multicast(replicas), *replicas]
+        awaited = {index for launch in program.launches for index in launch.after}
+        self.logs, streams, events, reports = [], {}, {}, []
+        for index, launch in enumerate(program.launches):
+            if (key := (launch.gpu, launch.stream)) not in streams:
+                make = machine.stream if launch.stream else machine.default_stream
+                streams[key] = make(launch.gpu)
             if launch.after_all:
                 reports.append(machine.synchronize())
-            if index in self.ptx:
-                log = np.zeros((launch.ctas, launch.warps, 32, self._row), "uint64")
-                self._logs[index] = log
-                shape = {"grid": launch.ctas, "block": 32 * launch.warps, "cluster": launch.cluster}
-                machine.launch_ptx(self.ptx[index], self.memory, log, gpu=launch.gpu, **shape)
+            for other in launch.after:
+                if launch.host_waits:
+                    reports.append(events[other].synchronize())
+                else:
+                    streams[key].wait(events[other])
+            self.logs.append(np.zeros((launch.ctas, launch.warps, 32, self._row), "uint64"))
+            machine.launch_ptx(
+                self.ptx[index],
+                *(memory, self.logs[index], *pointers),
+                grid=launch.ctas,
+                block=32 * launch.warps,
+                cluster=launch.cluster,
+                stream=streams[key],
+                dependent=launch.dependent,
+            )
+            if index in awaited:
+                events[index] = streams[key].record()
         return reports
 
     def _words(self, thread: Thread) -> list[int]:
-        return self._logs[thread.launch][thread.cta, thread.warp, thread.lane].tolist()
+        return self.logs[thread.launch][thread.cta, thread.warp, thread.lane].tolist()
 
     def log(self, thread: Thread) -> list[int]:
         """What ``thread`` read, in order, and then zeros. A poll logs each change of value."""
@@ -52,9 +76,10 @@ class Launcher:
 
     def outcome(self) -> Outcome:
         """The final registers and memory, to look up in ``outcomes(program)``."""
-        threads = self.program.lines
+        threads = self.program.positions
         final = {t: dict(zip(self._registers, self._words(t), strict=False)) for t in threads}
-        return Outcome.of(final, {4 * n: word for n, word in enumerate(self.memory.tolist())})
+        words = np.concatenate(self.memories)
+        return Outcome.of(final, {4 * int(n): int(words[n]) for n in np.flatnonzero(words)})
 
 
 @dataclass
@@ -70,7 +95,7 @@ class Run:
 def simulate(program: Program, seed: int) -> Run:
     """Run one schedule, with the race detector."""
     launcher = Launcher(program)
-    machine = sim.Machine(launcher.gpus, arch="sm_90a", seed=seed, strict=False, max_steps=10**6)
+    machine = sim.Machine(seed=seed, strict=False, **launcher.options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -84,11 +109,11 @@ def simulate(program: Program, seed: int) -> Run:
 
 def _longest_log(program: Program) -> int:
     writes: Counter = Counter()
-    for each in program.code:
+    for _, each in program.unrolled:
         if each.address and each.op not in ("ld", "poll"):
-            writes[each.address.offset] += len(each.threads)
+            writes[each.address.word] += len(each.threads)
     words = [
-        1 + writes[each.address.offset] if each.op == "poll" else each.vector * bool(each.address)
-        for each in program.code
+        1 + writes[each.address.word] if each.op == "poll" else each.vector * bool(each.address)
+        for _, each in program.unrolled
     ]
-    return max([1] + [sum(words[line] for line in lines) for lines in program.lines.values()])
+    return max([1] + [sum(words[at] for at in steps) for steps in program.positions.values()])

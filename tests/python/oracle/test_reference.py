@@ -5,12 +5,13 @@ import random
 
 import pytest
 
-from oracle.generate import Chain, generate_small
+from oracle.generate import CHAINS
 from oracle.litmus import parse
 from oracle.outcomes import executions, outcomes
 from oracle.program import Address, Instruction, Launch, Program, Thread
 from oracle.replay import replay, with_forced_fence_order
 from oracle.simulate import simulate
+from oracle.small import generate_small
 
 
 def allows(first, second, condition):
@@ -114,11 +115,11 @@ def test_a_bulk_copy_needs_a_proxy_fence_for_its_state_space(space, races):
 
 
 def test_a_chain_that_is_not_weakened_has_no_race():
-    for seed in range(200):
-        program = Chain(random.Random(seed)).program
+    for seed in range(400):
+        program = CHAINS[seed % len(CHAINS)](random.Random(seed)).program
         run = simulate(program, seed)
         assert run.finished, f"{program}\n{run.findings[0]}"
-        assert "exited-cta" not in {finding.rule for finding in run.findings}, str(program)
+        assert {finding.rule for finding in run.findings} <= {"poison-read"}, str(program)
         assert not replay(program, run.launcher.log).races(), str(program)
 
 
