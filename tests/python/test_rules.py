@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 HYPHENATED = re.compile(r'"([a-z][a-z0-9]*(?:-[a-z0-9]+)+)(?:/[a-z0-9-]+)?"')
 KIND = re.compile(r'"([a-z0-9-]+/[a-z0-9-]+)"')
 FIRST_ARGUMENT = re.compile(r'\b(?:finding|rule|Reject)\(\s*"([a-z0-9-]+)"')
-NOT_RULES = {"tirx-kernels", "tirx-sync", "utf-8", "site-packages", "dist-packages"}
+NOT_RULES = {"load-has-run", "tirx-kernels", "tirx-sync", "utf-8", "site-packages", "dist-packages"}
 
 
 def sources():

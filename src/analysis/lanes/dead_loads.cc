@@ -53,7 +53,7 @@ class NearbyUses {
     carriers_.clear();
     needed_.reset();
     // A lane that skips a guarded load keeps the value of an earlier trip, under other predicates.
-    if (kernel_.code[load].guarded) return {};
+    if (kernel_.code[load].guarded && !OverwritesFreshValues(load)) return {};
     Carry(kernel_.code[load], {});
     const uint32_t end = std::min<size_t>(load + kWindow, kernel_.code.size());
     for (uint32_t pc = load + 1; pc < end && (!needed_ || !needed_->empty()); ++pc) {
@@ -85,6 +85,18 @@ class NearbyUses {
   static bool Writes(const Inst& inst, uint32_t reg) {
     return std::ranges::any_of(
         inst.ops, [&](auto& op) { return op.written && IsRegister(op) && op.reg == reg; });
+  }
+
+  // Whether its block sets each of its results just before, as Triton does to a masked load's.
+  bool OverwritesFreshValues(uint32_t load) const {
+    return std::ranges::all_of(kernel_.code[load].ops, [&](const Operand& op) {
+      if (!op.written || !IsRegister(op)) return true;
+      for (uint32_t pc = load; pc-- > 0 && load - pc < kWindow;) {
+        if (positions_[pc].block != positions_[load].block) break;
+        if (!kernel_.code[pc].guarded && Writes(kernel_.code[pc], op.reg)) return true;
+      }
+      return false;
+    });
   }
 
   void Carry(const Inst& inst, const Conjunction& only_if) {

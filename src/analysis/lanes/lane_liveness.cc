@@ -20,16 +20,18 @@ bool ComputesAcrossLanes(const Inst& inst) {
          std::ranges::none_of(inst.ops, &Operand::is_address);
 }
 
-// A register has one mask for the whole kernel. That loses little, since compilers emit few
-// registers that are written twice.
+// A register has one mask for all its uses, but for those that follow a definition in their own
+// block. That loses little, since compilers emit few registers that are written twice.
 class LaneLiveness {
  public:
   explicit LaneLiveness(Warp& warp)
       : kernel_(*warp.cta.launch.kernel),
         constants_(warp),
+        positions_(Positions(kernel_)),
         targets_(kernel_.code.size()),
         reach_(kernel_.code.size() + 1),
         effects_(kernel_.code.size()),
+        live_in_block_(kernel_.code.size()),
         live_(kernel_.registers.size()) {
     for (size_t i = 0; i < kernel_.branches.size(); ++i)
       targets_[kernel_.branches[i]] = kernel_.targets[i];
@@ -40,14 +42,13 @@ class LaneLiveness {
 
   void FindLiveRegisters() {
     const ControlDependence control(kernel_);
-    const std::vector<Position> positions = Positions(kernel_);
     do {
-      for (uint32_t pc = kernel_.code.size(); pc-- > 0;) Visit(pc, control, positions[pc]);
+      for (uint32_t pc = kernel_.code.size(); pc-- > 0;) Visit(pc, control);
     } while (std::exchange(changed_, false));
   }
 
   Mask LiveResults(const Inst& inst) const {
-    Mask lanes = 0;
+    Mask lanes = live_in_block_[&inst - kernel_.code.data()];
     for (const Operand& op : inst.ops) lanes |= op.written && IsRegister(op) ? live_[op.reg] : 0;
     return lanes;
   }
@@ -76,12 +77,24 @@ class LaneLiveness {
     }
   }
 
+  // The mask that a use of `op` by the current instruction adds to.
+  Mask& LiveMask(const Operand& op) {
+    const auto definitions = constants_.DefinitionsOf(op);
+    const auto after = std::ranges::lower_bound(definitions, &kernel_.code[pc_]);
+    if (definitions.size() < 2 || after == definitions.begin()) return live_[op.reg];
+    const uint32_t last = after[-1] - kernel_.code.data();
+    const bool only = !after[-1]->guarded && positions_[last].block == positions_[pc_].block;
+    return only ? live_in_block_[last] : live_[op.reg];
+  }
+
   void Use(const Operand& op, Mask lanes) {
-    if (!IsRegister(op) || !(lanes & ~live_[op.reg])) return;
+    if (!IsRegister(op) || !lanes) return;
+    Mask& live = LiveMask(op);
+    if (!(lanes & ~live)) return;
     // A predicate that is known in a lane depends on nothing there.
     if (op.bits == 1) lanes &= constants_.MayBe(op, true) & constants_.MayBe(op, false);
-    changed_ |= (lanes & ~live_[op.reg]) != 0;
-    live_[op.reg] |= lanes;
+    changed_ |= (lanes & ~live) != 0;
+    live |= lanes;
   }
 
   void UseSources(const Inst& inst, Mask lanes) {
@@ -129,7 +142,8 @@ class LaneLiveness {
     private_live_ |= lanes;
   }
 
-  void Visit(uint32_t pc, const ControlDependence& control, const Position& position) {
+  void Visit(uint32_t pc, const ControlDependence& control) {
+    pc_ = pc;
     const Inst& inst = kernel_.code[pc];
     const Mask runs = reach_[pc] & GuardMayBe(inst, true), wanted = runs & LiveResults(inst);
     Mask effects = runs, guard_matters = reach_[pc];
@@ -159,7 +173,7 @@ class LaneLiveness {
       if (inst.space == Space::kGeneric && (addresses || inst.traits.role == Role::kOther))
         UsePrivateState(runs);
       // A loop may wait for a load's value, although it does nothing with it.
-      const bool in_loop = position.loop_first != position.loop_last;
+      const bool in_loop = positions_[pc].loop_first != positions_[pc].loop_last;
       if (inst.traits.role == Role::kLoad && inst.order.sem == Sem::kWeak && !in_loop)
         effects = wanted;
     }
@@ -170,11 +184,15 @@ class LaneLiveness {
 
   const Kernel& kernel_;
   ThreadConstants constants_;
+  const std::vector<Position> positions_;
   std::vector<std::span<const uint32_t>> targets_;  // Of each instruction.
   std::vector<Mask> reach_;                         // The lanes that may come to each.
   std::vector<Mask> effects_;                       // The lanes in which it matters that it runs.
-  std::vector<Mask> live_;                          // By register.
-  Mask private_live_ = 0;  // Local memory and the carry flag count as one register.
+  std::vector<Mask>
+      live_in_block_;       // Of its results, by the uses that no other definition reaches.
+  std::vector<Mask> live_;  // By register.
+  Mask private_live_ = 0;   // Local memory and the carry flag count as one register.
+  uint32_t pc_ = 0;         // Of the instruction that is visited.
   bool changed_ = false;
 };
 

@@ -19,6 +19,33 @@ bool IsThreadIndex(const Preset& preset) {
       [&](const char* name) { return FindSpecialRegister(name)->value == preset.special; });
 }
 
+bool IsBitwiseOr(Warp& warp, const Inst& inst) {
+  const Kernel& kernel = *warp.cta.launch.kernel;
+  if (inst.ops.size() != 3 || !OnlyComputes(kernel, inst) || IsFloat(inst.type)) return false;
+  if (!IsRegister(inst.ops[1]) || !IsRegister(inst.ops[2])) return false;
+  uint64_t values[] = {0, 0b1100, 0b1010};
+  warp.Compute(kernel, inst, values);
+  return values[0] == 0b1110;
+}
+
+// The lanes in which the setp `inst` compares `a | b` with a constant that one of them exceeds
+// alone. LLVM makes `(tid | pid) < 64` of `tid < 64 && pid < 64`.
+Mask KnownGreater(ThreadConstants& constants, Warp& warp, const Inst& inst) {
+  const uint8_t outcomes = inst.traits.outcomes;
+  const bool ignores_sign = bool(outcomes & kLess) == bool(outcomes & kGreater);
+  if (!outcomes || !(ignores_sign || inst.type == Type::kU32 || inst.type == Type::kU64)) return 0;
+  const auto left = std::ranges::find(inst.ops, false, &Operand::written);
+  const Inst* merge = inst.ops.end() - left < 2 ? nullptr : constants.DefinitionOf(left[0]);
+  const auto bound = merge && IsBitwiseOr(warp, *merge) ? constants.ValueOf(left[1]) : std::nullopt;
+  Mask lanes = 0;
+  for (int i = 1; bound && i <= 2; ++i) {
+    const auto part = constants.ValueOf(merge->ops[i]);
+    for (int lane = 0; part && lane < kWarpSize; ++lane)
+      lanes |= (*part)[lane] > (*bound)[lane] ? Bit(lane) : 0;
+  }
+  return lanes;
+}
+
 }  // namespace
 
 ThreadConstants::ThreadConstants(Warp& warp)
@@ -107,7 +134,11 @@ Mask ThreadConstants::MayBe(const Operand& predicate, bool value, int depth) {
             MayBe(inst->ops[1], inputs / 2, depth + 1) & MayBe(inst->ops[2], inputs % 2, depth + 1);
       }
     } else {
-      outcomes = {kAllLanes, kAllLanes};
+      const bool is_result =
+          !inst->guarded && IsRegister(inst->ops[0]) && inst->ops[0].reg == predicate.reg;
+      const bool if_greater = inst->traits.outcomes & kGreater;
+      outcomes[if_greater] = kAllLanes;
+      outcomes[!if_greater] |= is_result ? ~KnownGreater(*this, warp_, *inst) : kAllLanes;
     }
   }
   return (outcomes_[predicate.reg] = outcomes)[value != predicate.negated];

@@ -131,14 +131,9 @@ bool BreaksNonCoherence(const Record& earlier, const Current& now) {
 
 // Whether kernels rely on an arrival or a wait that is relaxed, or has the default .cta scope
 // between CTAs, for this pair: to hand shared memory to asynchronous work, as the ISA's own
-// examples do, or to say that a read has finished. That is an asynchronous read, or a CTA's read of
-// its own shared memory, which it overwrites once its cluster's leader has heard from every CTA.
+// examples do, or to say that an asynchronous read has finished.
 bool NeedsNoScope(const Record& earlier, const Current& now) {
   if (earlier.async() && !earlier.writes()) return true;
-  if (!earlier.writes() && !now.op && now.space == Space::kShared &&
-      earlier.block == now.record.block && &*earlier.block == now.owner &&
-      earlier.block->grid->has_clusters)
-    return true;
   return now.op && now.space == Space::kShared &&
          (earlier.block != now.record.block || earlier.order.proxy == Proxy::kAsync);
 }

@@ -47,6 +47,12 @@ KERNELS = {
         int v = GET("ld.global", data), table[8];
         _Pragma("unroll 1") for (int i = 0; i < 8; ++i) table[i] = v + i;
         asm volatile("{ .reg .pred p; setp.le.s32 p, %1, %2; @p st.global.s32 [%0], %3; }" :: "l"(data + TID), "r"(TID), "n"(BROKEN), "r"(table[v & 7]) : "memory");"""),
+    "a register is copied before it takes the value": ({}, r"""
+        asm volatile("{ .reg .pred p; .reg .s32 v, zero; .reg .s64 a; mov.s32 v, 0; mov.s32 zero, v; mad.wide.s32 a, zero, 4, %0; ld.s32 v, [a]; bra L; L: setp.le.s32 p, %2, %3; @p st.s32 [%1], v; }" :: "l"(data), "l"(data + TID), "r"(TID), "n"(BROKEN) : "memory");"""),
+    "the test for replicas is merged with another": ({}, r"""
+        asm volatile("{ .reg .pred p; .reg .u32 v, t; ld.u32 v, [%0]; bra L; L: or.b32 t, %2, %3; setp.le.u32 p, t, %4; @p st.u32 [%1], v; }" :: "l"(data), "l"(data + TID), "r"(TID), "r"(CTA), "n"(BROKEN) : "memory");"""),
+    "a guard that the launch decides drops a masked load's value": ({}, r"""
+        asm volatile("{ .reg .pred p, q; .reg .s32 v; setp.eq.s32 q, %4, 0; mov.s32 v, 0; @q ld.s32 v, [%0]; setp.le.s32 p, %2, %3; @p st.s32 [%1], v; }" :: "l"(data), "l"(data + TID), "r"(TID), "r"(broken + BROKEN), "r"(CTA) : "memory");"""),
     "replicas wait for the value, and do nothing with it": ({}, r"""
         if (TID == 0) PUT("st", data, 0);
         if (BROKEN) while (GET("ld", data)) {} else GET("ld", data);"""),
@@ -95,7 +101,7 @@ LOWERINGS = {
     "data-race/read-before-shuffle": ({"block": 32}, r"""
         int v = __shfl_xor_sync(~0u, GET("ld", data + (TID ^ 1)), 1);
         PUT("st", data + TID, v + 1);"""),
-    "narrow-scope/read-before-arrival": ({"grid": 2, "cluster": 2}, r"""
+    "narrow-scope/release": ({"grid": 2, "cluster": 2}, r"""
         __shared__ int slot; __shared__ long bar;
         if (TID == 0) { slot = 0; ON("mbarrier.init.shared.b64 [%0], 1", &bar); }
         #define ARRIVE(rank) ON("{ .reg .u32 a; mapa.shared::cluster.u32 a, %0, " #rank "; mbarrier.arrive.shared::cluster.b64 _, [a]; }", &bar)

@@ -133,9 +133,6 @@ CONFLICTS = {
         "their scopes are {scope} and {other_scope}, and both must be at least {needed}", _WIDEN),
     "narrow-scope/arrival": Words(
         "only an arrival or a wait that is relaxed, or has too narrow a scope, orders them"),
-    "narrow-scope/read-before-arrival": Words(
-        "only an arrival or a wait that is relaxed, or has too narrow a scope, orders them",
-        "Arrive with {release} and wait with {acquire}, both of .cluster scope."),
     "mixed-size": Words(
         "accesses of {size} and {other_size} bytes do not synchronize",
         "Access a flag with one size everywhere."),
@@ -389,9 +386,9 @@ SEARCHED = frozenset(
 )
 
 # Errors in hand-written code that are idioms where Triton's compiler chose the lanes, scopes and
-# fences. By the kind and the earlier instruction's first word: the code that has the idiom.
+# fences. By the field `pattern` or else the kind, and the earlier instruction: who has the idiom.
 LOWERINGS = {
     ("data-race/read-before-shuffle", "ld"): "Triton's reductions within one warp",
-    ("narrow-scope/read-before-arrival", "ld"): "Gluon's arrivals on another CTA's mbarrier",
+    ("load-has-run", "ld"): "Gluon's arrivals on another CTA's mbarrier",
     ("proxy-fence/async", "tensormap"): "Triton's reuse of the memory in which it made a map",
 }

@@ -59,7 +59,8 @@ class Fact:
         values = [value if isinstance(value, int | str) else _decode(value) for value in flat]
         language = languages.get(str(kernel), "ptx")
         fields = dict(zip(map(str, values[::2]), values[1::2], strict=True))
-        lowering = str(kind), str(fields.get("other_opcode")).partition(".")[0]
+        earlier = str(fields.get("other_opcode")).partition(".")[0]
+        lowering = str(fields.get("pattern", kind)), earlier
         if not idiom and language in ("triton", "gluon") and lowering in catalogue.LOWERINGS:
             idiom = True, _Proof.UNSEARCHED, catalogue.LOWERINGS[lowering]
         return cls(

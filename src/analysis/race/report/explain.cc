@@ -20,11 +20,14 @@ constexpr Rule kNarrowRelease{"narrow-scope/release"};
 constexpr Rule kNarrowAcquire{"narrow-scope/acquire"};
 constexpr Rule kNarrowScopes{"narrow-scope/both"};
 constexpr Rule kMixedSize{"mixed-size"};
-// Races that are idioms in Triton's lowering alone. See LOWERINGS in sim/findings/catalogue.py.
+// An idiom in Triton's lowering alone. See LOWERINGS in sim/findings/catalogue.py.
 constexpr Rule kReadBeforeShuffle{"data-race/read-before-shuffle"};
-constexpr Rule kReadBeforeArrival{"narrow-scope/read-before-arrival"};
 // Stands for whichever rule `ExplainChain` picks, so that each instruction is traced once.
 constexpr Rule kChain{"data-race"};
+// Likewise, where a CTA of a cluster overwrites its shared memory after a load that is known to
+// have run. That is an idiom in Gluon's lowering, and so must not hide the instruction's other
+// races.
+constexpr Rule kChainAfterLoad{"narrow-scope"};
 
 // Races with the host's work, by `HostWork::Kind`.
 constexpr Rule kHostRaces[] = {
@@ -120,6 +123,7 @@ class Diagnosis {
         // clang-format off
       case Hazard::kExit:              return kExit;
       case Hazard::kRelayedFence:      return kRelayedFence;
+      case Hazard::kUnscopedArrival:   return kUnscopedArrival;
       case Hazard::kSameReduction:     return kSameReduction;
       case Hazard::kPackedElements:    return kPackedElements;
       case Hazard::kMixedSizeAtomics:  return kMixedSizeAtomics;
@@ -133,8 +137,6 @@ class Diagnosis {
       case Hazard::kTensorFenceAfter:  return kFenceAfter;
       case Hazard::kNonCoherent:       return later_.writes() ? kWriteAfterLoad : kStaleLoad;
         // clang-format on
-      case Hazard::kUnscopedArrival:
-        return earlier_.async() || now_.op ? kUnscopedArrival : kReadBeforeArrival;
       case Hazard::kSameValue:
         return earlier_.inst->exec == later_.inst->exec ? kSameStore : kSameValue;
       case Hazard::kNotPipelined:
@@ -188,7 +190,10 @@ class Diagnosis {
     }
     if (earlier_.element && later_.element)
       return ScopesMeet(earlier_, later_) ? kMixedSize : kNarrowScopes;
-    return same_warp && ReadsBeforeShuffle() ? kReadBeforeShuffle : kChain;
+    if (same_warp) return ReadsBeforeShuffle() ? kReadBeforeShuffle : kChain;
+    const bool own_load = earlier_.Is(Role::kLoad) && now_.space == Space::kShared &&
+                          earlier_.block == later_.block && !now_.op;
+    return issued && own_load && later_.block->grid->has_clusters ? kChainAfterLoad : kChain;
   }
 
   // Whether the code has a load, a shuffle and a store, in that order.
@@ -275,7 +280,7 @@ void Report(World& world, const Conflict& conflict, const Current& now) {
     return;
   }
   auto [rule, fields] =
-      &diagnosed == &kChain
+      &diagnosed == &kChain || &diagnosed == &kChainAfterLoad
           ? ExplainChain(world, earlier, conflict.earlier_lanes, now, conflict.lane)
           : Explanation{&diagnosed, ExtraFields(diagnosed, earlier, later)};
   fields.insert(fields.end(), {{"verb", Verb(later)},
@@ -287,6 +292,7 @@ void Report(World& world, const Conflict& conflict, const Current& now) {
                                {"other_verb", Verb(earlier)},
                                {"other_opcode", earlier.inst->origin->opcode},
                                {"other_line", Where(*earlier.inst)}});
+  if (&diagnosed == &kChainAfterLoad) fields.emplace_back("pattern", "load-has-run");
   if (earlier.block->grid != later.block->grid && !HostRace(earlier, later)) {
     fields.emplace_back("kernel", later.block->grid->facts.kernel.name());
     fields.emplace_back("other_kernel", earlier.block->grid->facts.kernel.name());
