@@ -7,6 +7,7 @@ that takes additions, each write has a bit of its own. A load may have read any 
 from __future__ import annotations
 
 import functools
+import itertools
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +29,7 @@ def replay(program: Program, log: Callable[[Thread], Sequence[int]], guess: int 
     graph = Graph(program, traces)
     places = defaultdict(list)
     for event in sorted(graph.events, key=lambda event: event.position):
-        if event.location and not event.issue and (event.writes or event.scope >= 0):
+        if event.location and not event.issue:
             places[event.location].append(event)
     # The values that these write are not followed, so a zero there need not be the initial one.
     opaque = [
@@ -41,7 +42,8 @@ def replay(program: Program, log: Callable[[Thread], Sequence[int]], guess: int 
         writers = {event.stored: event for event in events if event.writes}
         if not any(overlap(events[0], write) for write in opaque):
             writers.setdefault(0, None)
-        reads_from |= {e: writers[e.loaded] for e in events if e.reads and e.loaded in writers}
+        reads = [event for event in events if event.reads and event.scope >= 0]
+        reads_from |= {read: writers[read.loaded] for read in reads if read.loaded in writers}
     return Execution(graph, reads_from)
 
 
@@ -60,7 +62,9 @@ def _place_reductions(events: list[Event], rng: random.Random | None) -> None:
     if rng:
         threads = list(dict.fromkeys(event.thread for event in reductions))
         rng.shuffle(threads)
-        reductions.sort(key=lambda event: threads.index(event.thread))
+        rounds = defaultdict(itertools.count)
+        number = {event: next(rounds[event.thread, event.line]) for event in reductions}
+        reductions.sort(key=lambda event: (number[event], threads.index(event.thread)))
     known = {0} | {event.stored for event in events if event.writes and event.kind != "red"}
     seen = {event.loaded for event in events if event.reads and event.kind != "red"}
     for target in sorted(seen - known, key=int.bit_count):

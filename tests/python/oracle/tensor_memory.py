@@ -58,7 +58,9 @@ def tensor_races(execution: Execution) -> list[Race]:
             x, y = y, x
         finished = order.finishes_before(x, y)
         if not (finished and order.is_fenced(x, y)) and not _overwritten(order, accesses, x, y):
-            races.append(Race(x, y, finished, "tcgen05 fence" if finished else _idiom(order, x, y)))
+            races.append(
+                Race(x, y, finished, "tcgen05 fence" if finished else _idiom(order, accesses, x, y))
+            )
     return races
 
 
@@ -73,9 +75,11 @@ def _overwritten(order: ExecutionOrder, accesses: list[Event], x: Event, y: Even
     )
 
 
-def _idiom(order: ExecutionOrder, x: Event, y: Event) -> str:
+def _idiom(order: ExecutionOrder, accesses: list[Event], x: Event, y: Event) -> str:
     if x.kind == y.kind and order.queues_before(x, y):
         return "tcgen05 work in order"
-    if x.thread == y.thread and x.kind not in _QUEUED and y.kind == "tcgen05.st":
-        return "no tcgen05.wait"
+    for z in accesses if x.kind not in _QUEUED else ():
+        stands_in = z.kind == "tcgen05.st" and (z.thread, z.location) == (x.thread, x.location)
+        if stands_in and z.position > x.position and (z is y or order.finishes_before(z, y)):
+            return "no tcgen05.wait"
     return ""
