@@ -80,7 +80,7 @@ class Member:
         self.sink.tester = settings.tester
         self.sink.on_busy = self._outlast_termination
         self._inherited_names = frozenset(settings.variables({}))
-        self._inherits_queue = False
+        self._inherits_queue = self._leaving = False
         self._imported: set[str] = set()
         self._waiting: list[str] = []
         # The leader waits until no process holds this lock.
@@ -180,6 +180,7 @@ class Member:
 
     def _leave(self) -> None:
         """Python's exit status ignores an exception here, so the journal must not."""
+        self._leaving = True
         try:
             self.sink.stop_collecting()
             self.finish()
@@ -205,6 +206,8 @@ class Member:
 
     def _terminate(self, number: int, frame: FrameType | None) -> None:
         signal.signal(number, signal.SIG_DFL)
+        if self._leaving:  # A pool tells a worker to exit, and then terminates it as well.
+            return
         callers = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
         try:
             if not any(name.startswith("tirx_sync.") for name in callers):

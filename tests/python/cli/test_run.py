@@ -1,5 +1,6 @@
 """``tirx-sync run``: its output, its exit status, and pytest under it."""
 
+import os
 import re
 from pathlib import Path
 
@@ -41,10 +42,12 @@ if __name__ == "__main__":
 
 def test_the_tests_written_for_a_gpu_pass():
     result = tirx_sync_run(
-        "--gpus=2", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/python/run", cwd=ROOT
+        "--gpus=2", "-m", "pytest", "-qrs", "-p", "no:cacheprovider", "tests/python/run", cwd=ROOT
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"^\d+ passed(, \d+ warnings?)? in", result.stdout, re.MULTILINE)
+    assert re.search(r"^\d+ passed", result.stdout, re.MULTILINE)
+    skipped = re.findall(r"^SKIPPED \S+ \S+: (.*)", result.stdout, re.MULTILINE)
+    assert set(skipped) <= {"needs a later torch"}
 
 
 def test_the_tests_written_for_several_gpus_pass():
@@ -186,7 +189,12 @@ if __name__ == "__main__":
         ("warnings.simplefilter('ignore'); leak()", 1, "no kernel was checked, 1 error"),
         ("leak(); os.execv('/bin/true', ['true'])", 1, "1 error"),
         ("subprocess.run(LEAKING, env={}, capture_output=True); leak()", 1, "1 error"),
-        ("os.environ.clear(); os.system(' '.join(LEAKING))", 1, "1 error"),
+        pytest.param(
+            *("os.environ.clear(); os.system(' '.join(LEAKING))", 1, "1 error"),
+            marks=pytest.mark.skipif(
+                "PYTHONPATH" in os.environ, reason="the child may need PYTHONPATH to import us"
+            ),
+        ),
         ("subprocess.Popen(LEAKING)", 1, "1 error"),
         ("subprocess.Popen(' '.join(LEAKING), shell=True)", 1, "1 error"),
         ("with sink.collect(): leak(); os._exit(0)", 1, "1 error"),

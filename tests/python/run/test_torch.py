@@ -294,9 +294,9 @@ def test_another_thread_sees_the_gpu():
 
 @pytest.mark.parametrize("key", ["CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd"])
 def test_a_custom_op_sees_the_gpu(key):
-    library = torch.library.Library("tirx_sync_test", "FRAGMENT")
-    library.define(f"on_{key}(Tensor x) -> Tensor")
-    library.impl(f"on_{key}", lambda x: x + torch.full((2,), x.is_cuda, device=x.device), key)
+    name = f"tirx_sync_test::on_{key}"  # For good: an op that vanishes breaks torch.compile.
+    torch.library.define(name, "(Tensor x) -> Tensor")
+    torch.library.impl(name, key, lambda x: x + torch.full((2,), x.is_cuda, device=x.device))
     result = getattr(torch.ops.tirx_sync_test, f"on_{key}")(torch.ones(2, device=GPU))
     assert_close(result, torch.full((2,), 2.0, device=GPU))
 

@@ -17,7 +17,7 @@ constexpr size_t kMaxElements = 16;
 // The write that is `depth` back from the newest, if it is a strong write to this location.
 const StrongAccess* WriteAt(const Location& location, uint32_t depth) {
   if (depth >= location.writes.size()) return nullptr;
-  const StrongAccess& write = location.writes.rbegin()[depth];
+  const StrongAccess& write = location.writes[location.writes.size() - 1 - depth];
   return write.version == location.version - depth ? &write : nullptr;
 }
 

@@ -23,7 +23,7 @@ uint32_t UnknownWrites(Records& records, const Location& location, const Current
   };
   uint32_t depth = rule == History::kReadsAlone ? location.old_values.size() : 0;
   for (; depth < location.old_values.size(); ++depth) {
-    const StrongAccess& write = location.writes.rbegin()[depth];
+    const StrongAccess& write = location.writes[location.writes.size() - 1 - depth];
     if (visible(write) || !ScopesMeet(records[write.record], now.record)) break;
   }
   for (const StrongAccess& read : std::views::reverse(location.reads)) {
@@ -63,7 +63,7 @@ const uint8_t* LaneHistory::Value(uint32_t age) const {
 bool LaneHistory::Precedes(uint32_t age) const {
   const Location& location = *elements_[0];
   if (age >= location.old_values.size()) return true;
-  const StrongAccess& write = location.writes.rbegin()[age];
+  const StrongAccess& write = location.writes[location.writes.size() - 1 - age];
   const Record& record = records_[write.record];
   return write.lanes & Visible(record, now_, false).Before(lane_) ||
          !ScopesMeet(record, now_.record);
