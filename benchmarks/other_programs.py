@@ -7,6 +7,11 @@
 Each program makes its own comparison with torch, at sizes that are chosen here. The tutorials'
 timing sweeps are left out, and their autotuners keep every sixth configuration and the last,
 unless TIRX_SYNC_EXHAUSTIVE is set.
+
+With Triton 3.8's tutorials and Triton 3.9, all pass but the persistent matmul in fp8 on sm_90a.
+Its kernels agree with each other but not with the stand-in for cuBLAS. That sums in float32,
+whereas an fp8 wgmma keeps 13 bits, and the tutorial's tolerance is below one step of fp8.
+tirx-kernels' fastcu_nvfp4_gemm_gb300 cannot run: it compares with a library that nvcc builds.
 """
 
 import functools
