@@ -99,7 +99,12 @@ def _expand(given: str) -> Iterator[tuple[str, project.Project]]:
     """``given``, or if it is a folder the Python files under it, outside hidden ones and venvs."""
     if not os.path.isdir(given):
         yield given, project.of(split(given)[0])
-    for top, folders, files in os.walk(given):
+    seen = set()
+    for top, folders, files in os.walk(given, followlinks=True):
+        if (real := os.path.realpath(top)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         visible = (name for name in folders if not name.startswith("."))
         folders[:] = sorted(name for name in visible if not Path(top, name, "pyvenv.cfg").exists())
         for name in sorted(files):

@@ -111,6 +111,14 @@ def test_a_folder_leaves_out_programs_and_environments(check):
     assert status == 1 and RULE in out
 
 
+def test_a_folder_follows_links_and_enters_each_place_once(check, tmp_path):
+    (tmp_path / "ours").mkdir()
+    (tmp_path / "ours" / "linked").symlink_to(tmp_path / "theirs")
+    (tmp_path / "ours" / "loop").symlink_to(tmp_path / "ours")
+    status, out, _ = check({"theirs/k.py": FAULTY}, "ours")
+    assert status == 1 and out.count(RULE) == 1
+
+
 def test_files_without_a_kernel_are_noted_and_alone_are_an_error(check):
     status, _, err = check({"a.py": "", "k.py": KERNEL.format("THREADS = 128")})
     assert status == 0 and "a.py has no prim_func" in err
