@@ -62,6 +62,8 @@ class _Stores:
             # After a barrier, the reading side may fence for the writers.
             return None if store.stage else store.without(op.threads)
         if op.kind in _SIGNALS and op.threads & store.threads and store.stage != "ordered":
+            if not store.stage and self._follows_every_read(op):
+                return None
             return store.at("ordered" if op.threads == op.alive and is_closed(op) else "signalled")
         if arrival.is_end:
             reader = next((read for read in self.reads if self._may_follow(store, read)), None)
@@ -73,6 +75,14 @@ class _Stores:
             message = f"reads shared memory with no fence.proxy.async after {named(store.op)}"
             self.faults.append(Fault(reader, f"{reader.kind.value} {message}{when}"))
         return None
+
+    def _follows_every_read(self, signal: Op) -> bool:
+        """Whether all threads run ``signal`` once, after the last read, which it cannot order."""
+        return (
+            signal.threads == signal.alive
+            and signal in self._kernel.body
+            and all(read.order < signal.order for read in self.reads)
+        )
 
     def _overlaps(self, store: Op, reader: Op) -> list[tuple[Place, bool | None]]:
         """Each operand of ``reader`` beside the store, and whether they surely overlap."""

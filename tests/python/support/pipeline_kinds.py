@@ -148,7 +148,6 @@ def kernel(kinds, stages=2, steps=5, *, clusters=1, skewed=False):
                     ring.tail()
                     if not tensor:  # The stages are the kernel's again.
                         T.ptx["st.shared.b32"](tiles.ptr_to([0, t, 0]), T.uint32(0))
-                        T.ptx.fence.proxy_async("shared::cta")
         else:
             if t < consumers and (rank % group == 0 if consumer == issuer else True):
                 for turn in T.serial(rounds, unroll=False):
