@@ -1,6 +1,7 @@
 """`tirx_sync.ptx`, as the tools that run no code see it."""
 
 import inspect
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,8 +31,10 @@ def test_a_kernel_calls_it_as_it_calls_tvms():
     assert_ptx(kernel, "sm_90", count={"st.release.sys": 1})
 
 
-def test_jedi_reads_signatures_and_docstrings_at_every_depth():
+def test_jedi_reads_signatures_and_docstrings_at_every_depth(monkeypatch):
     jedi = pytest.importorskip("jedi")
+    # jedi cannot follow an editable install's import hook. It reads the folder, as of a wheel.
+    monkeypatch.setattr(sys, "meta_path", [f for f in sys.meta_path if "_editable" not in repr(f)])
     project = jedi.Project(PACKAGES, sys_path=[PACKAGES])
     paths = ("red", "fence", "mbarrier.arrive.expect_tx", "cp_async.bulk.tensor.g2s_cluster")
     public = [each for each in INTRINSICS.values() if each.path in paths]
