@@ -85,7 +85,7 @@ def _place_reductions(events: list[Event], rng: random.Random | None) -> None:
                 if other.loaded is not None or not other.reads
             ]
             earlier = [other.stored for other in ends if other.position <= event.position]
-            choices = [0] * (0 not in taken) + [other.stored for other in ends]
+            choices = [0] * (0 not in taken or not ends) + [other.stored for other in ends]
             event.loaded = rng.choice(choices) if rng else (earlier or choices)[-1]
             event.stored += event.loaded
 
