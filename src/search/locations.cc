@@ -333,6 +333,9 @@ void Locations::Store(const Access& access, const Value& value, Touch& touch) {
     readers.push_back(reader);
     return true;
   });
+  // A later update of wider scope passes on an earlier one, so a read races in only one order.
+  if (use_.update && location.open && last.scope != write.scope)
+    tree_.Withdraw(kUpdatesCommute, location.name);
   if (use_.update && tree_.Assumes(kUpdatesCommute, location.name)) {
     AddToBatch(location, write, std::move(readers));
     touch.update_kind = use_.update->kind();

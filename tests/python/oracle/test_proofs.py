@@ -33,6 +33,11 @@ def test_no_other_judge_contradicts_the_verdict_or_the_outcomes(family):
     assert family == "multimem" or verdicts["faulty"] > verdicts.total() // 20
 
 
+def test_updates_of_different_scopes_do_not_commute():
+    """Five reductions signal one poll, which races only if one of CTA scope comes last."""
+    assert compare_search(FAMILIES["chains"](6059), 6059) == ("faulty", None)
+
+
 def thread(launch, warp=0, gpu=0, cta=0):
     return (Thread(gpu, launch, 0, cta, warp, 0),)
 
