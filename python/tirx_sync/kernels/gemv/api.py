@@ -69,7 +69,7 @@ def _run(W: torch.Tensor, x: torch.Tensor, out: torch.Tensor | None = None) -> t
         _checks.check_apart(out, W, x)
         _ops.wrote(out)
     launch, splits = plan
-    state = _torch.launch_state("splitk_gemv", gemv_kernel.STATE_WORDS, device)
+    state = _torch.launch_state("gemv", gemv_kernel.STATE_WORDS, device) if splits > 1 else None
     launch(dense_W, dense_x, out, state, splits)
     return out
 

@@ -49,7 +49,7 @@ def _dot(a: Any, i: Any, b: Any, j: Any, width: int, dtype: str, total: Any) -> 
 
 @functools.cache
 def gemv_kernel(tiling: Tiling, overlap: bool, dtype: str = "bfloat16") -> tvm.tirx.PrimFunc:
-    """The kernel of one tiling. N and K are run-time values.
+    """The kernel of one tiling. N and K are run-time values, and only a split needs a workspace.
 
     With ``overlap``, which needs sm_90, it starts while the stream's previous kernel drains. Until
     that one has ended it only prefetches into L2.
@@ -63,7 +63,7 @@ def gemv_kernel(tiling: Tiling, overlap: bool, dtype: str = "bfloat16") -> tvm.t
         w: T.handle,
         x: T.handle,
         y: T.handle,
-        state: T.Buffer((STATE_WORDS,), "int32"),  # type: ignore[valid-type]
+        workspace: T.handle,
         splits: T.int32,
     ) -> None:
         if overlap:
@@ -72,6 +72,8 @@ def gemv_kernel(tiling: Tiling, overlap: bool, dtype: str = "bfloat16") -> tvm.t
         W = T.match_buffer(w, (n, k), dtype, align=2 * width)
         X = T.match_buffer(x, (k,), dtype, align=2 * width)
         Y = T.match_buffer(y, (n,), dtype, align=2)
+        if split:
+            state = T.match_buffer(workspace, (STATE_WORDS,), "int32")
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1024 // threads})
         cta = T.cta_id([T.cast(T.ceildiv(n, tiling.tile_rows), "int32") * splits])
