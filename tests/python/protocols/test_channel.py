@@ -4,6 +4,7 @@ import pytest
 from tvm.script import tirx as T
 
 from support import protocol_workloads as workloads
+from support import team_workloads
 from support.protocol_errors import refused
 from tirx_sync import Channel, SyncError, sim
 from tirx_sync.testing import assert_ptx, assert_sass
@@ -96,7 +97,7 @@ def test_scalars_and_literals_are_messages(device):
 
 
 @pytest.mark.parametrize(
-    ("workload", "scope"), [(workloads.channel_ring, "gpu"), (workloads.all_gather, "sys")]
+    ("workload", "scope"), [(workloads.channel_ring, "gpu"), (team_workloads.all_gather, "sys")]
 )
 def test_no_fence_is_paid_and_no_word_is_wider_than_the_memory_model_makes_atomic(workload, scope):
     kernel = workload(2, count=4).func

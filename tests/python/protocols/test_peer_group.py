@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tvm.script import tirx as T
 
-from support import protocol_workloads as workloads
+from support import team_workloads
 from support.protocol_errors import refused, traced
 from tirx_sync import PeerGroup, sim
 from tirx_sync.testing import assert_ptx
@@ -25,7 +25,7 @@ def run_on_every_gpu(kernel, seed, multicast=True):
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_small_groups_work_too(world):
-    assert workloads.peer_rounds(world, slots=2).explore(10) == []
+    assert team_workloads.peer_rounds(world, slots=2).explore(10) == []
 
 
 @T.prim_func

@@ -14,6 +14,7 @@ from tvm import tirx
 
 import tirx_sync
 from support import protocol_workloads as workloads
+from support import team_workloads
 from tirx_sync.compiler import source_lines
 from tirx_sync.sim.search import verification
 
@@ -36,13 +37,13 @@ WORKLOADS = {
     "tile-counters": lambda: workloads.tile_ring(2, 2),
     "tile-counters-named": lambda: workloads.tile_ring(3, 1, named=True),
     "channel": lambda: workloads.channel_ring(2, count=3, depth=2),
-    "channel-between-gpus": lambda: workloads.channel_between_gpus(2),
-    "all-gather": lambda: workloads.all_gather(8, count=1),
-    "all-gather-wide": lambda: workloads.all_gather(2, count=3),
-    "peer-barrier": lambda: workloads.peer_rounds(8),
-    "peer-barrier-multicast": lambda: workloads.peer_rounds(8, multicast=True),
-    "peer-signals": lambda: workloads.peer_rounds(3, slots=2, ring=True),
-    "peer-signals-multicast": lambda: workloads.peer_rounds(3, ring=True, multicast=True),
+    "channel-between-gpus": lambda: team_workloads.channel_between_gpus(2),
+    "all-gather": lambda: team_workloads.all_gather(8, count=1),
+    "all-gather-wide": lambda: team_workloads.all_gather(2, count=3),
+    "peer-barrier": lambda: team_workloads.peer_rounds(8),
+    "peer-barrier-multicast": lambda: team_workloads.peer_rounds(8, multicast=True),
+    "peer-signals": lambda: team_workloads.peer_rounds(3, slots=2, ring=True),
+    "peer-signals-multicast": lambda: team_workloads.peer_rounds(3, ring=True, multicast=True),
 }
 # The others add no barrier or fence to these.
 MUTATED = [

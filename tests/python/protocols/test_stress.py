@@ -6,6 +6,7 @@ import tvm
 
 import tirx_sync
 from support import protocol_workloads as workloads
+from support import team_workloads
 
 ROUNDS = 1_000_000
 WATCHDOG_MS = 5000  # A fault then traps, and does not leave the GPU spinning.
@@ -27,10 +28,10 @@ ONE_GPU = {
     "channel-wide-and-shallow": lambda sms: workloads.channel_ring(sms, count=3, depth=2),
 }
 EIGHT_RANKS = {
-    "channel-between-gpus": lambda: workloads.channel_between_gpus(8, local=8),
-    "all-gather": lambda: workloads.all_gather(8, local=8),
-    "peer-barrier": lambda: workloads.peer_rounds(8, local=8, slots=4),
-    "peer-signals": lambda: workloads.peer_rounds(8, local=8, slots=4, ring=True),
+    "channel-between-gpus": lambda: team_workloads.channel_between_gpus(8, local=8),
+    "all-gather": lambda: team_workloads.all_gather(8, local=8),
+    "peer-barrier": lambda: team_workloads.peer_rounds(8, local=8, slots=4),
+    "peer-signals": lambda: team_workloads.peer_rounds(8, local=8, slots=4, ring=True),
 }
 
 
