@@ -20,7 +20,7 @@ from ..arch import Arch
 from ..compiler.lowering import target_arch
 from ..compiler.source_lines import is_library
 from ..diagnostics import Finding, Location, SyncError
-from . import discovery
+from . import discovery, factories
 from .discovery import Kernel
 from .source_file import SourceFile, UsageError, split
 
@@ -85,7 +85,7 @@ def load(spec: str) -> Loaded:
         if use
         else f"skipped {each} in {file}, which the import does not leave defined: define it at "
         "the top level, under a name of its own"
-        for each, use in discovery.skipped(source.tree, source.names, kernels.values()).items()
+        for each, use in factories.skipped(source.tree, source.names, kernels.values()).items()
     ]
     return Loaded(kernels, [], "", skipped)
 

@@ -262,8 +262,50 @@ def kernel(): T.evaluate(0)
 """
     files = {"library.py": FACTORY, "k.py": source + KERNEL.format("THREADS = 128")}
     status, _, err = check(files, "k.py")
-    named = "guarded Op.__init__ aliased parsed wrapper TABLE['gemm'] local kernel"
+    named = "guarded Op.__init__ aliased parsed wrapper unrelated TABLE['gemm'] local kernel"
     assert status == 0 and set(re.findall(r"skipped (\S+) in", err)) == set(named.split())
+
+
+def test_a_factory_is_followed_through_other_modules_and_into_each_branch(check):
+    library = (
+        FACTORY
+        + """
+def outer(n): return inner(n)
+def inner(n): return make(n)
+class Op:
+    @functools.cache
+    def build(self): return make(32)
+"""
+    )
+    source = """
+import json, numpy, library, tvm
+from tvm.script import tirx as T
+from library import Op
+
+def twice_removed(): return library.outer(32)
+def compiled(): return tvm.compile(Op().build())
+def fills(kernels): kernels.append(library.inner(32))
+def constructed(body): return tvm.tirx.PrimFunc([], body)
+def late():
+    @T.jit
+    def kernel(): T.evaluate(0)
+    return kernel
+def chooses(hopper):
+    if hopper:
+        @T.prim_func
+        def kernel(A: T.Buffer((1,))): A[0] = 0
+    else:
+        @T.prim_func
+        def kernel(A: T.Buffer((1,))): A[0] = 1
+    return kernel
+def reference(a): return json.dumps(numpy.sum(a)), isinstance(a, tvm.tirx.PrimFunc)
+HOPPER = chooses(True)
+"""
+    status, _, err = check({"library.py": library, "k.py": source}, "k.py")
+    named = "twice_removed compiled fills constructed late chooses"
+    assert status == 0 and set(re.findall(r"skipped (\S+) in", err)) == set(named.split())
+    _, _, err = check({"k.py": source + "REST = [chooses(False), library.make(128)]"})
+    assert set(re.findall(r"skipped (\S+) in", err)) == {"constructed", "late"}
 
 
 def test_every_target_counts_unless_the_kernel_names_its_own(check):
