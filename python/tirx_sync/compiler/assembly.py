@@ -6,20 +6,23 @@ host's GPU. TVM calls it wherever a driver is installed.
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import tvm
 import tvm_ffi
 from tvm.support import nvcc
 
 from ..arch import OLDEST_SM, Arch
-from ..diagnostics import SyncError, report
+from ..diagnostics import Finding, SyncError, report
 from ..toolchain import gpu
 from . import cuda_source, options, wheels
+
+if TYPE_CHECKING:
+    from .device_module import DeviceModule
 
 _Codegen = Callable[[tvm.IRModule, tvm.target.Target], tvm.runtime.Module]
 
@@ -29,7 +32,7 @@ class _Outcome:
     """What the callback leaves for its caller. On the way through C++, an error loses its type."""
 
     cuda: str = ""
-    log: str = ""
+    log: str | None = None  # TVM discards the log of what it compiles itself.
     error: SyncError | None = None
 
 
@@ -75,13 +78,23 @@ def _build(stock: _Codegen, mod: tvm.IRModule, target: tvm.target.Target) -> tvm
     if outcome.error is not None:
         nvidia.compile_cubin(device.marked_cuda(), str(arch))  # It fails with the user's line.
         raise outcome.error
-    scheduled = any("s_tir" in kernel.attrs for kernel in device.kernels.values())
-    if options.current().check != "off" and not scheduled:
-        if not wheels.uses_nvrtc():  # TVM discards nvcc's log, so NVRTC's ptxas is asked.
-            with contextlib.suppress(RuntimeError, SyncError):  # nvcc has accepted the kernel.
-                outcome.log = nvidia.compile_cubin(outcome.cuda, str(arch))[1]
-        report(device.findings(outcome.cuda, outcome.log), strict=False)
+    if options.current().check != "off" and outcome.cuda:
+        report(_advice(device, outcome, arch), strict=False)
     return built
+
+
+def _advice(device: DeviceModule, outcome: _Outcome, arch: Arch) -> list[Finding]:
+    """What ptxas said. Where TVM compiled the kernel, NVRTC compiles it again for the log."""
+    from ..toolchain import nvidia
+
+    if outcome.log is not None:
+        return device.findings(outcome.cuda, outcome.log)
+    try:
+        flags = wheels.system_options(outcome.cuda)
+        _, log = nvidia.compile_cubin(outcome.cuda, str(arch), *flags)
+    except (RuntimeError, SyncError):  # nvcc takes more than NVRTC does, such as host headers.
+        return []
+    return device.findings(outcome.cuda, log, flags)
 
 
 def _callback(cuda: str) -> bytes | bytearray:
@@ -114,7 +127,7 @@ def _compile(cuda: str, outcome: _Outcome) -> bytes | bytearray:
     archs = _archs(target) or [target]
     _assembled.add(archs[-1])
     outcome.cuda = cuda
-    if wheels.uses_nvrtc() and "#include <nvshmem" not in cuda:  # TVM alone links NVSHMEM.
+    if wheels.uses_nvrtc() and not wheels.uses_nvshmem(cuda):  # TVM alone links NVSHMEM.
         try:
             results = {str(arch): nvidia.compile_cubin(cuda, str(arch)) for arch in archs}
         except (RuntimeError, SyncError) as error:
@@ -124,8 +137,7 @@ def _compile(cuda: str, outcome: _Outcome) -> bytes | bytearray:
                 outcome.error = error if isinstance(error, SyncError) else None
                 raise
         else:
-            if str(target) in results:
-                outcome.log = results[str(target)][1]
+            outcome.log = results[str(target)][1] if str(target) in results else ""
             cubins = {arch: cubin for arch, (cubin, _) in results.items()}
             return nvidia.bundle(cubins) if len(cubins) > 1 else cubins[str(archs[0])]
     with tvm.target.Target({"kind": "cuda", "arch": str(archs[-1])}):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tvm
@@ -40,10 +41,10 @@ class DeviceModule:
         size = self.kernels[name].attrs.get(DYNAMIC_SHARED) if name in self.kernels else None
         return None if size is None else int(size)
 
-    def findings(self, cuda: str, log: str) -> list[Finding]:
+    def findings(self, cuda: str, log: str, options: Sequence[str] = ()) -> list[Finding]:
         """The advice in ptxas's log of ``cuda``, without what the user has silenced."""
-        kernels, findings = self.kernels, []
-        for finding, name in advice.read(log, cuda, self.target.attrs["arch"], self.marked_cuda):
+        kernels, arch, findings = self.kernels, self.target.attrs["arch"], []
+        for finding, name in advice.read(log, cuda, arch, self.marked_cuda, options):
             concerned = [kernels[name]] if name in kernels else list(kernels.values())
             if finding.location is None and len(concerned) == 1:
                 where = source_lines.location(concerned[0].span)

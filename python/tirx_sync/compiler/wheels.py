@@ -34,6 +34,20 @@ def uses_nvrtc() -> bool:
     return os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() == "nvrtc"
 
 
+def uses_nvshmem(cuda: str) -> bool:
+    return "#include <nvshmem" in cuda
+
+
+def system_options(cuda: str) -> list[str]:
+    """What NVRTC needs to compile ``cuda`` as TVM does, with NVSHMEM and the system's headers."""
+    root = toolkit()
+    folders = [root / "include", *root.glob("targets/*/include")] if root else []
+    options = [f"-I{folder}" for folder in folders]
+    if uses_nvshmem(cuda):
+        options += ["--relocatable-device-code=true", f"-I{nvcc.find_nvshmem_paths()[0]}"]
+    return options
+
+
 def toolkit() -> Path | None:
     """The system's CUDA toolkit, as TVM finds it."""
     with contextlib.suppress(RuntimeError, OSError):

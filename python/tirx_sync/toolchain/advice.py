@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .. import rules
@@ -50,24 +50,30 @@ class _Remark(NamedTuple):
     instruction: str = ""
 
 
-def read(log: str, cuda: str, arch: str, marked: Callable[[], str]) -> list[Advice]:
-    """The advice in the log of ``cuda``. ``marked`` gives that source with the user's lines."""
+def read(
+    log: str, cuda: str, arch: str, marked: Callable[[], str], options: Sequence[str] = ()
+) -> list[Advice]:
+    """The advice in the log of ``cuda``, which NVRTC compiled with these extra ``options``.
+
+    ``marked`` gives that source with the user's lines.
+    """
     if not (remarks := list(_remarks(log))):
         return []
     source = marked()
-    ptx = nvidia.raw_ptx(source, arch, "--generate-line-info")
+    ptx = nvidia.raw_ptx(source, arch, *options, "--generate-line-info")
     heads = list(_PTX_FUNCTION.finditer(ptx))
     ends = [*(head.start() for head in heads[1:]), len(ptx)]
-    kernels = {
-        h[2]: (h.start(), end) for h, end in zip(heads, ends, strict=True) if h[1] == "entry"
-    }
+    functions = {head[2]: (head.start(), end) for head, end in zip(heads, ends, strict=True)}
+    kernels = {head[2]: functions[head[2]] for head in heads if head[1] == "entry"}
+    # Relocatable code keeps every function of a header such as NVSHMEM's, called or not.
+    unused = functions.keys() - _called_from(kernels, functions, ptx)
 
     def places(remark: _Remark) -> Iterator[int]:
         """The offsets in ``ptx`` that the remark may be about, the likeliest first."""
         if remark.function and remark.function not in kernels:
             yield from (m.start() for m in re.finditer(_CALL + re.escape(remark.function), ptx))
         elif remark.line:
-            yield from _same_line(nvidia.raw_ptx(cuda, arch), remark.line, ptx)
+            yield from _same_line(nvidia.raw_ptx(cuda, arch, *options), remark.line, ptx)
         if remark.instruction:
             spans = [kernels[remark.function]] if remark.function in kernels else kernels.values()
             found = [
@@ -88,7 +94,17 @@ def read(log: str, cuda: str, arch: str, marked: Callable[[], str]) -> list[Advi
             (kernel,) = kernels
         return Advice(rules.finding(remark.rule, remark.message, where), kernel)
 
-    return list(dict.fromkeys(map(explain, remarks)))
+    return list(dict.fromkeys(explain(each) for each in remarks if each.function not in unused))
+
+
+def _called_from(roots: Iterable[str], functions: dict[str, tuple[int, int]], ptx: str) -> set[str]:
+    """``roots``, and each of ``functions`` that they name, at any depth."""
+    reached, pending = set(), set(roots)
+    while pending:
+        reached.add(name := pending.pop())
+        code = re.sub(r"//.*", "", ptx[slice(*functions[name])])
+        pending |= (set(re.findall(r"[\w$]+", code)) & functions.keys()) - reached
+    return reached
 
 
 def _remarks(log: str) -> Iterator[_Remark]:

@@ -130,15 +130,15 @@ def raw_ptx(cuda: str, arch: str, *extra_options: str) -> str:
     return _compile(cuda, arch, "PTX", extra_options)[0].rstrip(b"\0").decode(errors="replace")
 
 
-def compile_cubin(cuda: str, arch: str) -> tuple[bytes, str]:
+def compile_cubin(cuda: str, arch: str, *extra_options: str) -> tuple[bytes, str]:
     """Compile CUDA source to the cubin that TVM would load. Also return what ptxas reported."""
     try:
-        return _compile(cuda, arch, "CUBIN")
+        return _compile(cuda, arch, "CUBIN", extra_options)
     except _AssemblerError as error:
-        what, instruction = _read_ptxas_error(str(error), raw_ptx(cuda, arch))
+        what, instruction = _read_ptxas_error(str(error), raw_ptx(cuda, arch, *extra_options))
     where = None
     if instruction and read_marks(cuda):
-        ptx = raw_ptx(cuda, arch, "--generate-line-info")
+        ptx = raw_ptx(cuda, arch, *extra_options, "--generate-line-info")
         where = locate(ptx.find(instruction), ptx, cuda)
     raise SyncError(rules.finding("ptxas", what, where))
 
@@ -234,9 +234,9 @@ def _compile(
     headers, tvm_options = find_headers(), _tvm_options()
     options = [
         f"--gpu-architecture={arch.replace('sm', 'compute') if form == 'PTX' else arch}",
-        *extra_options,
         *tvm_options,
         *(f"-I{path}" for folder in headers for path in (folder, folder / "cccl")),
+        *extra_options,
         "--no-cache",  # The driver's cache would skip ptxas, and its report of registers.
     ]
     lean, full = prelude.lean(text), prelude.full(text)
@@ -253,7 +253,8 @@ def _compile(
             raise _AssemblerError(result.log)
         raise _explain_nvrtc(result.log, cuda, arch)
 
-    if prelude.is_self_contained(text) and not any(map(_FILE_OPTION.match, tvm_options)):
+    reads_files = any(map(_FILE_OPTION.match, [*tvm_options, *extra_options]))
+    if prelude.is_self_contained(text) and not reads_files:
         packed = cache.get_or_make((_fingerprint(*headers), lean or "", full, *options), run)
     else:
         packed = run()

@@ -54,6 +54,18 @@ def test_advice_that_has_no_rule_of_its_own_is_kept():
     assert (finding.rule, finding.message, kernel) == ("ptxas-advice", "ptxas: Something new", "k")
 
 
+def test_a_function_that_no_kernel_calls_gets_no_advice():
+    cuda = """extern "C" {
+    __device__ __noinline__ void inner(int* p) { *p = 1; }
+    __device__ __noinline__ void outer(int* p) { inner(p); *p += 2; }
+    __device__ __noinline__ void unused(int* p) { *p = 3; }
+    __global__ void k(int* p) { outer(p); } }"""
+    spill = "Function properties for {}\n 8 bytes spill stores, 8 bytes spill loads\n"
+    log = spill.format("inner") + spill.format("unused")
+    ((finding, _),) = advice.read(log, cuda, "sm_90", lambda: cuda, ["-rdc=true"])
+    assert finding.message.startswith("inner spills")
+
+
 @pytest.mark.parametrize("pooled", [True, False])
 def test_dynamic_shared_memory_is_reported_for_each_kernel(pooled):
     @T.prim_func

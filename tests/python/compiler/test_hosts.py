@@ -45,6 +45,10 @@ def test_with_a_driver_and_no_gpu(seen):
     (warning,) = seen["warn"]
     assert "[wgmma-serialized]" in warning and 'printf("left over")' in warning
     assert seen["off"] == []
+    (warning,) = seen["s_tir"]
+    assert "[register-spill]" in warning
+    for (warning,) in seen["system headers"]:
+        assert "[setmaxnreg-ignored]" in warning and "setmaxnreg.dec" in warning
     assert seen["by nvcc"] and seen["nvcc"] == seen["warn"]
 
     # 128 rows of 1 KiB end within 128 KiB, and 129 do not.

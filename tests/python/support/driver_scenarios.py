@@ -3,8 +3,10 @@
 import ctypes
 import json
 import os
+import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -91,6 +93,55 @@ def by_tvm(rows):
     return store
 
 
+@T.prim_func(s_tir=True)
+def scheduled(data: T.Buffer((96, 1024), "float32")):
+    for tid in T.thread_binding(1024, "threadIdx.x"):
+        held = T.alloc_buffer((96,), "float32", scope="local")
+        for i in T.unroll(96):
+            held[i] = data[i, tid]
+        T.tvm_storage_sync("shared")
+        for i in T.unroll(96):
+            data[95 - i, 1023 - tid] = held[i]
+
+
+def including(header):
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([128])
+        T.ptx["setmaxnreg.dec.sync.aligned.u32"](40)
+        T.cuda.func_call("f", source_code=f"\n#include <{header}>\n__device__ void f() {{}}")
+
+    return kernel
+
+
+def advice(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return [str(warning.message) for warning in caught]
+
+
+def advice_with_system_headers():
+    """TVM compiles these itself, from a toolkit and an NVSHMEM that hold empty files."""
+    with tempfile.TemporaryDirectory() as root:
+        for name in (
+            "include/cuda/std/x",
+            "include/nvshmem.h",
+            "include/own.h",
+            "lib/libnvshmem.a",
+        ):
+            Path(root, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(root, name).touch()
+        with (
+            mock.patch.dict(os.environ, CUDA_PATH=root, NVSHMEM_HOME=root),
+            mock.patch.object(nvcc, "tvm_callback_cuda_compile", lambda _: bytearray(b"from TVM")),
+        ):
+            kernels = map(including, ("nvshmem.h", "own.h"))
+            return [advice(lambda k=kernel: compiled(k, "sm_90a")) for kernel in kernels]
+
+
 def cleared_bits(module, rows):
     module(on_gpu((rows, 256)))
     launched = bytes((ctypes.c_ubyte * 128).in_dll(ctypes.CDLL("libcuda.so.1"), "launched"))
@@ -110,10 +161,10 @@ def main():
             portable, "sm_80"
         )
     for check in ("warn", "off"):
-        with warnings.catch_warnings(record=True) as caught, tirx_sync.options(check=check):
-            warnings.simplefilter("always")
-            compiled(multiply("print"), "sm_90a")
-        seen[check] = [str(warning.message) for warning in caught]
+        with tirx_sync.options(check=check):
+            seen[check] = advice(lambda: compiled(multiply("print"), "sm_90a"))
+    seen["s_tir"] = advice(lambda: tvm.compile(scheduled, {"kind": "cuda", "arch": "sm_90a"}))
+    seen["system headers"] = advice_with_system_headers()
 
     with (
         warnings.catch_warnings(record=True) as caught,
