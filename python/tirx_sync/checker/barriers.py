@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from tvm import tirx
 
 from ..arch import BARRIER_IDS
-from ..compiler.barrier_ids import Written
+from ..compiler.barrier_ids import Use, Written
 from .outline.model import (
     Branch,
     Guard,
@@ -169,7 +169,7 @@ def _threads_by_id(op: Op) -> dict[int | None, int]:
 
 def written_ids(func: tirx.PrimFunc) -> Written:
     """The barrier ids that the kernels of ``func`` give as numbers, or compute."""
-    written = Written(set(), set())
+    written = Written({}, set())
     with contextlib.suppress(RecursionError):  # The check of the kernel reports it.
         for op in (op for kernel in kernels(func) for op in kernel.ops(Kind.BARRIER)):
             if (id := op.operand("id")) is None:
@@ -180,9 +180,16 @@ def written_ids(func: tirx.PrimFunc) -> Written:
                 bounded = all(leaf.limit for leaf in leaves)
                 for numbers in itertools.islice(itertools.product(*choices), _VALUES_TRIED):
                     value = id.evaluate(dict(zip(leaves, numbers, strict=True)))
-                    (written.certain if bounded else written.likely).update(
-                        distinct(value, op.threads)
-                    )
+                    for each in distinct(value, op.threads):
+                        if not bounded:
+                            written.likely.add(each)
+                            continue
+                        threads, waits = (
+                            op.threads & ~where(value - each),
+                            "arrive" not in op.modifiers,
+                        )
+                        use = Use(threads, op.number("count"), waits, op.locate)
+                        written.certain.setdefault(each, []).append(use)
             elif first := min(distinct(id.known, op.threads)):  # As in `4 + stage`.
                 written.likely.update(BARRIER_IDS[first:])
     return written

@@ -85,8 +85,9 @@ class NamedBarrier(tuple):
     ----------
     id
         This thread's id, for an instruction's operand. Using an automatic one as a Python number,
-        as in ``int(barrier.id)``, an f-string or ``x = barrier.id``, fixes it whichever ids are
-        written by hand. ``x: T.int32 = barrier.id`` and ``barrier[0]`` do not.
+        as in ``int(barrier.id)``, an f-string or ``x = barrier.id``, fixes that number, and
+        compiling then refuses a kernel in which another barrier has it too.
+        ``x: T.int32 = barrier.id`` and ``barrier[0]`` leave the id free to move.
 
     Examples
     --------

@@ -166,6 +166,40 @@ def test_an_id_that_python_has_read_stays_the_same_barrier():
     assert tirx_sync.sim.run(kernel, arch="sm_90").findings == []
 
 
+def inline(text):
+    return T.cuda.func_call("meet", source_code=f'__device__ void meet() {{ asm("{text};"); }}')
+
+
+@pytest.mark.parametrize(
+    ("first_warp", "by_hand", "collides"),
+    [
+        (2, lambda: T.ptx.bar.sync(7, 64), True),  # Other threads.
+        (1, lambda: T.ptx.bar.sync(7, 96), True),  # Another count.
+        (0, lambda: T.ptx.bar.arrive(7, 64), True),  # A round that can overtake.
+        (2, lambda: inline("bar.sync 7, 64"), True),
+        (0, lambda: T.ptx.bar.sync(7, 64), False),  # The same barrier again.
+        (0, lambda: inline("bar.sync 7, 64"), False),
+        (2, lambda: T.ptx.bar.sync(6, 64), False),
+    ],
+)
+def test_an_id_that_python_has_read_is_refused_to_another_barrier(first_warp, by_hand, collides):
+    @T.prim_func
+    def kernel():
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([128])
+        pair = NamedBarrier(64)
+        _number = T.meta_var(int(pair.id))
+        if tid < 64:
+            pair.sync()
+        if tid >= 32 * first_warp and tid < 32 * first_warp + 64:
+            by_hand()
+
+    findings = tirx_sync.check(kernel, "sm_90")
+    assert [finding.rule for finding in findings] == ["named-barrier-id"] * collides
+    assert all("by_hand()" in str(finding) for finding in findings)
+
+
 def test_the_ids_of_several_groups_move_together():
     @T.prim_func
     def kernel():
