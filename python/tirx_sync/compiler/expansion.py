@@ -131,15 +131,32 @@ def _c_operand(operand: Expr) -> tuple[str, str]:
     return C_OPERANDS.get(str(dtype)) or C_OPERANDS["uint64" if dtype.bits == 64 else "uint32"]
 
 
-class InlinePtx(NamedTuple):
-    """The instruction in a helper, and how many of the helper's first arguments it writes."""
+class Helper(NamedTuple):
+    """What one of the intrinsics' CUDA functions does, so that no pass has to read its source.
 
-    opcode: str
-    outputs: int
+    ``opcodes`` are its instructions, in order. One that has none only keeps the compiler from
+    moving a register. It writes its first ``outputs`` arguments.
+    """
+
+    opcodes: tuple[str, ...]
+    outputs: int = 0
 
 
-INLINE_PTX: dict[str, InlinePtx] = {}
-"""Each helper that :func:`asm` has made, by its name."""
+_helpers: dict[str, Helper] = {}
+
+
+def call_helper(
+    name: str, does: Helper, *operands: Expr, source: str, returns: str = "void"
+) -> tvm.ir.Call:
+    """A call of the CUDA function ``name``, which ``source`` defines."""
+    _helpers[name] = does
+    return cuda.cuda_func_call(name, *operands, source_code=source, return_type=returns)
+
+
+def own_helper(args: Sequence[Expr]) -> Helper | None:
+    """What a call with these arguments does, if :func:`call_helper` made it."""
+    is_named = len(args) > 0 and isinstance(args[0], tvm.ir.StringImm)
+    return _helpers.get(args[0].value) if is_named else None
 
 
 def asm(
@@ -177,7 +194,6 @@ def asm(
     # TVM keeps one source for each name.
     types = [result, *(parameter.split()[-2] for parameter in parameters)]
     name += "_" + re.sub(r"\W", "", "_".join(filter(None, types)))
-    INLINE_PTX[name] = InlinePtx(opcode, len(outputs))
     if returns == "bool":
         line = f".reg .pred done; {line.replace('%0', 'done')} selp.u32 %0, 1, 0, done;"
     body = (
@@ -189,7 +205,8 @@ def asm(
         body = f"  {result_type} result;\n{body}  return result;\n"
     head = f"__forceinline__ __device__ {result_type} {name}"
     source = f"{head}({', '.join(parameters)}) {{\n{body}}}\n"
-    return cuda.cuda_func_call(name, *operands, source_code=source, return_type=result or "void")
+    does = Helper((opcode,), len(outputs))
+    return call_helper(name, does, *operands, source=source, returns=result or "void")
 
 
 def scratch(dtype: str, count: int = 1, scope: Literal["local", "shared"] = "local") -> tirx.Buffer:

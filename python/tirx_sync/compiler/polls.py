@@ -12,7 +12,9 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, StringImm, TensorLoad
 
-# These match the words of a call: its op, its modifiers and, for a helper, its source.
+from .expansion import own_helper
+
+# These match the words of a call: its op, its modifiers and, for a user's helper, its source.
 _READS_SIGNAL = r"\bld .*\b(acquire|relaxed|cv)\b|(?<!asm )volatile|\batom|(try|test) wait"
 _WORKS = (
     r"\b(st|red|cp|mma|wgmma|tcgen05|stmatrix|clusterlaunchcontrol|arrive)\b"
@@ -122,7 +124,8 @@ def _is_op(call: Call) -> bool:
 def _words(call: Call) -> str:
     if not _is_op(call) or call.op.name == "tirx.cuda.printf":
         return ""
-    strings = (arg.value for arg in call.args if isinstance(arg, StringImm))
+    own = own_helper(call.args)
+    strings = own.opcodes if own else (a.value for a in call.args if isinstance(a, StringImm))
     return re.sub(r"[\W_]+", " ", " ".join([call.op.name, *strings])).lower()
 
 
@@ -177,7 +180,7 @@ def _describe_phase(call: Call, inner: set[tirx.Var]) -> Text:
     unknown = Text("expected an mbarrier's phase to complete, saw it pending")
     if call.op.name != "tirx.cuda.func_call":
         address, phase = operands[1:3]
-    elif call.args[0].value.startswith("tirx_sync_"):
+    elif own_helper(call.args):
         address, phase = operands[:2]
     else:  # The parameters of a user's helper could mean anything.
         return unknown

@@ -2,7 +2,6 @@
 
 from tvm.backend.cuda.op import cuda_cta_sync as cta_sync
 from tvm.backend.cuda.op import cuda_elect_sync as elect_sync
-from tvm.backend.cuda.op import cuda_func_call as func_call
 from tvm.backend.cuda.op import cuda_get_tmem_addr as get_tmem_addr
 from tvm.backend.cuda.op import cuda_mbarrier_wait as mbarrier_wait
 from tvm.backend.cuda.op import cuda_mbarrier_wait_acquire_cluster as mbarrier_wait_acquire_cluster
@@ -18,7 +17,6 @@ __all__ = [
     "elect_sync",
     "encode_matrix_descriptor",
     "encode_wgmma_descriptor",
-    "func_call",
     "get_tmem_addr",
     "mbarrier_wait",
     "mbarrier_wait_acquire_cluster",

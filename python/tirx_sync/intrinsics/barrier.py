@@ -6,7 +6,17 @@ from typing import Literal
 
 from ..arch import SM70, SM90
 from ..compiler import stock
-from ..compiler.expansion import BrokenRule, Code, Expr, asm, dotted, ptx, require
+from ..compiler.expansion import (
+    BrokenRule,
+    Code,
+    Expr,
+    Helper,
+    asm,
+    call_helper,
+    dotted,
+    ptx,
+    require,
+)
 from ..compiler.operands import address, choice, flag, integer
 from ..compiler.registry import intrinsic
 from .group import Group
@@ -198,6 +208,5 @@ def map_shared_rank(ptr: Expr, rank: Expr) -> Code:
     if not pointer.is_pointer:
         raise BrokenRule("ptr must be a pointer, got a 32-bit shared address")
     operands = pointer.expr, integer("rank", rank, "uint32", CLUSTER_RANKS)
-    return stock.func_call(
-        "tirx_sync_map_shared_rank", *operands, source_code=_MAP_SHARED_RANK, return_type="uint64"
-    )
+    name, does = "tirx_sync_map_shared_rank", Helper(("mapa.u64",))
+    return call_helper(name, does, *operands, source=_MAP_SHARED_RANK, returns="uint64")

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ..arch import BLACKWELL_SPECIFIC, SETMAXNREG, SM100
-from ..compiler import stock
-from ..compiler.expansion import Code, Expr, dotted, ptx, request, require
+from ..compiler.expansion import Code, Expr, Helper, call_helper, dotted, ptx, request, require
 from ..compiler.operands import address, choice, flag, integer
 from ..compiler.registry import intrinsic
 from .bulk import COMPLETE_TX
@@ -66,7 +65,8 @@ def query_cancel(handle: Expr, *, use_ld_acquire: bool = True) -> Code:
     load = dotted("ld", acquires and "acquire.cta", "shared.b128")
     source = _QUERY.replace("NAME", name).replace("LOAD", load)
     answer = address("handle", handle, "shared").shared
-    return stock.func_call(name, answer, source_code=source, return_type="uint32")
+    does = Helper((load, "clusterlaunchcontrol.query_cancel", "fence.proxy.async.shared::cta"))
+    return call_helper(name, does, answer, source=source, returns="uint32")
 
 
 @intrinsic("setmaxnreg", needs=SETMAXNREG)

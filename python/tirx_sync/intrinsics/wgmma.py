@@ -10,7 +10,7 @@ from tvm import tirx
 
 from ..arch import WGMMA
 from ..compiler import stock
-from ..compiler.expansion import C_OPERANDS, BrokenRule, Code, Expr, ptx
+from ..compiler.expansion import C_OPERANDS, BrokenRule, Code, Expr, Helper, call_helper, ptx
 from ..compiler.operands import (
     choice,
     condition,
@@ -233,7 +233,7 @@ def noop_barrier(reg: Expr) -> Code:
         f"__forceinline__ __device__ void {name}({c_type}& reg) {{\n"
         f'  asm volatile("" : "+{letter}"(reg) :: "memory");\n}}\n'
     )
-    return [stock.func_call(name, word, source_code=source) for word in words]
+    return [call_helper(name, Helper(opcodes=()), word, source=source) for word in words]
 
 
 @intrinsic("wgmma.encode_matrix_descriptor")

@@ -9,7 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from .instructions import Effect, Instruction, callee, own_kind
+from ...compiler.expansion import own_helper
+from .instructions import Effect, Instruction, own_kind
 from .model import Kind
 from .syntax import Expr, identity, items, pointee, space_of
 
@@ -40,7 +41,7 @@ class Watch:
         unread: set[int] = set()
         for call in (node for node in nodes if isinstance(node, tvm.ir.Call)):
             name, args = getattr(call.op, "name", ""), items(call.args)
-            if name == "tirx.address_of" or callee(args).startswith("tirx_sync_pin"):
+            if name == "tirx.address_of" or ((own := own_helper(args)) and not own.opcodes):
                 unread.update(map(identity, args))
             elif name.startswith(_ACCESSING_CALLS) or own_kind(args) in (Kind.LOAD, Kind.STRONG):
                 effects += self._through(args)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import tirx
 
+from ...compiler.expansion import own_helper
 from .definitions import Definitions, Point, Scope
 from .launch import Launch
 from .syntax import Expr, bits_of, identity, items, space_of
@@ -174,7 +175,7 @@ class Expressions:
             return self.launch.register(str(args[1].value)) or unknown(point.loop)
         if name in ("tirx.tvm_warp_shuffle", "tirx.cuda.__shfl_sync"):
             return self.shuffled(self.value(args[1], point), point)
-        if name == "tirx.cuda.func_call" and args[0].value == "tirx_sync_map_shared_rank":
+        if (own := own_helper(args)) and own.opcodes == ("mapa.u64",):
             return self.mapped(self.value(args[1], point), self.value(args[2], point))
         if name == "tirx.cuda.ldg":
             return self.loaded(self.value(args[0], point), point, bits_of(call.ty))

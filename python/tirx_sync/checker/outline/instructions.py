@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import tvm
 
-from ...compiler.expansion import INLINE_PTX
+from ...compiler.expansion import own_helper
 from ...compiler.stock import table
 from .definitions import Point
 from .expressions import Expressions
@@ -88,6 +88,13 @@ _OPERANDS = {
     "group": "pending",
     "nreg": "registers",
     "tmap": "tensor_map",
+}
+# What the first input of an intrinsic's CUDA helper is.
+_FIRST_INPUT = {
+    Kind.STRONG: "address",
+    Kind.MBARRIER_WAIT: "mbarrier",
+    Kind.MMA: "tmem",
+    Kind.TMEM_SHIFT: "tmem",
 }
 _WGMMA_A_REGISTERS = 4
 _CANCEL_ANSWER_BYTES = 16
@@ -178,14 +185,14 @@ def record_writes(
     name: str, args: Sequence[Expr], writes: Writes, by_reference: Sequence[Expr]
 ) -> None:
     """Record the global memory that a call, which is not a PTX instruction, may write."""
-    text = callee(args)
-    if text.startswith("runtime.cuTensorMapEncode"):
+    if callee(args).startswith("runtime.cuTensorMapEncode"):
         writes.derive(args[1], args[4])
     elif name.startswith("tirx.nvshmem."):
         writes.anywhere()  # Other GPUs run it too.
-    elif text in INLINE_PTX and INLINE_PTX[text].opcode.startswith("atom"):
-        writes.through(args[1])
-    elif name not in _READING_HELPERS and not text.startswith("tirx_sync_"):
+    elif own := own_helper(args):
+        if any(opcode.partition(".")[0] == "atom" for opcode in own.opcodes):
+            writes.through(args[1])
+    elif name not in _READING_HELPERS:
         unseen = "call" in name
         for arg in filter(may_be_address, args[:1] if "atomic" in name else args):
             (writes.lend if unseen else writes.through)(arg)
@@ -195,23 +202,22 @@ def record_writes(
 
 
 def own_kind(args: Sequence[Expr]) -> Kind | None:
-    """What a call does, if it is an instruction that an intrinsic wrote as a CUDA helper."""
-    own = INLINE_PTX.get(callee(args))
-    return _kind(own.opcode) if own else None
+    """The kind of a call's last instruction, if an intrinsic wrote it as a CUDA helper."""
+    own = own_helper(args)
+    return _kind(own.opcodes[-1]) if own and own.opcodes else None
 
 
 def _call(call: Sequence[Expr]) -> list[Effect]:
     args, source = list(call)[1:-1], str(call[-1].value)
-    if kind := own_kind(call):
-        opcode, outputs = INLINE_PTX[callee(call)]
-        if kind is Kind.LOAD:
+    if own := own_helper(call):
+        if (kind := own_kind(call)) is None or kind is Kind.LOAD:
             return []
-        first = {Kind.STRONG: "address", Kind.MBARRIER_WAIT: "mbarrier"}.get(kind, "tmem")
-        operands = dict(zip([first], args[outputs:], strict=False))
+        first = _FIRST_INPUT.get(kind)
+        operands = {first: args[own.outputs]} if first else {}
         if kind is Kind.MMA:
             descriptors = [arg for arg in args if arg.ty.dtype.bits == 64]
             operands.update(zip(("source", "source_b"), descriptors, strict=False))
-        return [Effect(kind, operands, frozenset(opcode.split(".")))]
+        return [Effect(kind, operands, frozenset(own.opcodes[-1].split(".")))]
     code = re.sub(r"asm\w*\s+_*volatile", "asm", source)
     if not _MAY_SYNCHRONIZE.search(code):
         return []
