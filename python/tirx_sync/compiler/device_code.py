@@ -29,6 +29,23 @@ def has_kernel(func: tirx.PrimFunc) -> bool:
     return any(map(starts_kernel, statements))
 
 
+def calls_on_host(func: tirx.PrimFunc) -> list[tuple[tirx.Stmt, tvm.ir.Call]]:
+    """The calls that lie outside every kernel of ``func``, each with its statement."""
+    found: list[tuple[tirx.Stmt, tvm.ir.Call]] = []
+
+    def record(stmt: tirx.Stmt, _: tvm_ffi.StructuralMutator) -> tirx.Stmt:
+        found.extend((stmt, call) for call in nodes_in(stmt, tvm.ir.Call))
+        return stmt
+
+    def descend(stmt: tirx.Stmt, mutator: tvm_ffi.StructuralMutator) -> tirx.Stmt:
+        return stmt if starts_kernel(stmt) else mutator.default_mutate(stmt)
+
+    simple = (tirx.Bind, tirx.BufferStore, tirx.Evaluate)
+    callbacks = [(simple, record), ((tirx.AttrStmt, tirx.For), descend), _SKIP_EXPRESSIONS]
+    tvm_ffi.structural_mutate(func.body, callbacks)
+    return found
+
+
 def rewrite(func: tirx.PrimFunc, types: tuple[type, ...], rule: Rule) -> tirx.PrimFunc:
     """Apply ``rule`` to the device statements of ``types`` in a function bound to a target."""
     target = func.attrs.get("target")

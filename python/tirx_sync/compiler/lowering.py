@@ -8,12 +8,14 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from .. import rules
 from ..arch import Arch
 from ..diagnostics import Finding, SyncError
 from . import barrier_ids
-from .device_code import nodes_in
+from .device_code import calls_on_host, has_kernel, nodes_in
 from .expansion import Expansion, Request, is_value, with_span
 from .registry import INTRINSICS, Intrinsic
+from .source_lines import location
 
 REQUESTS = "tirx_sync.requests"
 """The attribute that marks a lowered kernel, and lists what its rules asked for."""
@@ -72,12 +74,12 @@ def _bind_once(stmt: tirx.Stmt) -> tirx.Stmt:
     def own_expressions(node: tirx.Stmt, mutator: tvm_ffi.StructuralMutator) -> tirx.Stmt:
         return mutator.default_mutate(node) if node.same_as(stmt) else node
 
-    rules = [
+    callbacks = [
         (tirx.Stmt, own_expressions),
         ((tirx.And, tirx.Or, tirx.Select), keep),
         (tvm.ir.Call, bind),
     ]
-    rest = tvm_ffi.structural_mutate(stmt, rules)
+    rest = tvm_ffi.structural_mutate(stmt, callbacks)
     return tirx.SeqStmt([*binds, rest]) if binds else stmt
 
 
@@ -115,10 +117,21 @@ def lower_func(func: tirx.PrimFunc, arch: Arch | None) -> tirx.PrimFunc:
     func = func.with_body(body, func.span)
     if any(intrinsic.op_name == barrier_ids.PLACEHOLDER for intrinsic in used):
         func = barrier_ids.assign(func)
+    _refuse_instructions_on_host(func)
     if "cooperative" in requests:
         params = [*map(str, func.attrs.get(_LAUNCH_PARAMS, ())), _COOPERATIVE]
         func = func.with_attr(_LAUNCH_PARAMS, list(dict.fromkeys(params)))
     return func.with_attr(REQUESTS, sorted(requests | (requests_of(func) or set())))
+
+
+def _refuse_instructions_on_host(func: tirx.PrimFunc) -> None:
+    """TVM would stop at such a call with an internal error. Without a kernel, ``func`` is one."""
+    for stmt, call in calls_on_host(func) if has_kernel(func) else ():
+        if isinstance(call.op, tvm.ir.Op) and call.op.get_attr("TIRxOpCategory") == "device_intrin":
+            message = "this line makes GPU instructions, but it is outside the kernel, in host code"
+            where = location(call.span) or location(stmt.span)
+            fix = "move it after T.device_entry()"
+            raise SyncError(rules.finding("bad-argument", message, where, fix=fix))
 
 
 def _keep_dynamic_shared_aligned(alloc: tirx.AllocBuffer) -> tirx.AllocBuffer:
