@@ -48,6 +48,17 @@ class Channel:
         The size of one channel's state in global memory. Align it to 16 bytes and zero it once.
         Messages and counts then carry over from launch to launch.
 
+    Notes
+    -----
+    It needs no fence by the PTX memory model:
+
+    1. Relaxed accesses to a 64-bit word, at a scope that includes both threads, are single-copy
+       atomic, so a receiver that sees the number has the data. A 16-byte access is two such words,
+       and both numbers are checked.
+    2. A slot is written again only after the sender has read the acknowledgement, and that is
+       written only if the receiver's load returned the message. For that load to see the new value
+       instead would be a value out of thin air.
+
     Examples
     --------
     >>> link = Channel("float32", lanes=256)

@@ -51,6 +51,8 @@ class Pipeline:
 
     It owns the barriers, the stage and the phase, and emits the fences that its two kinds need.
     The stages' memory is the kernel's. Make it ahead of the roles, and then call :meth:`init`.
+    Arrivals across CTAs are relaxed, behind a fence on shared memory alone, so they order only
+    the stages.
 
     Parameters
     ----------
