@@ -196,6 +196,147 @@ def attention():
     return lambda: _attention[8, 8](*args, 512, 64, 64), args[-1], expected
 
 
+@triton.jit
+def _matmul_8_bit(a, b, c, SIDE: tl.constexpr, M: tl.constexpr, K: tl.constexpr):
+    row = tl.program_id(0) * M + tl.arange(0, M)[:, None]
+    column = tl.program_id(1) * M + tl.arange(0, M)[None, :]
+    total = tl.zeros((M, M), c.dtype.element_ty)
+    for start in range(0, SIDE, K):
+        k = start + tl.arange(0, K)
+        left, right = tl.load(a + row * SIDE + k), tl.load(b + column * SIDE + k[:, None])
+        total = tl.dot(left, right, total, out_dtype=c.dtype.element_ty)
+    tl.store(c + row * SIDE + column, total)
+
+
+def _matmul_8_bit_case(dtype, out_dtype):
+    a, b = torch.randint(-2, 3, (2, 512, 512)).float()
+    args = placed(a.to(dtype), b.to(dtype), torch.zeros(512, 512, dtype=out_dtype))
+    return lambda: _matmul_8_bit[8, 8](*args, 512, 64, 64), args[-1], (a @ b.T).to(out_dtype)
+
+
+@case
+def matmul_int8():
+    return _matmul_8_bit_case(torch.int8, torch.int32)
+
+
+@case
+def matmul_fp8():
+    return _matmul_8_bit_case(torch.float8_e4m3fn, torch.float)
+
+
+@case
+def matmul_tf32():
+    return _matmul_case(torch.float, 512, 64, 32, "tf32")
+
+
+@triton.jit
+def _gemv(matrix, x, out, WIDTH: tl.constexpr, ROWS: tl.constexpr, K: tl.constexpr):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    total = tl.zeros((ROWS, K), tl.float32)
+    for start in range(0, WIDTH, K):
+        k = start + tl.arange(0, K)
+        total += tl.load(matrix + row[:, None] * WIDTH + k).to(tl.float32) * tl.load(x + k)
+    tl.store(out + row, tl.sum(total, 1))
+
+
+@case
+def gemv():
+    matrix, x = torch.randn(2048, 2048).half(), torch.randn(2048)
+    args = placed(matrix, x, x)
+    return lambda: _gemv[128,](*args, 2048, 16, 256), args[-1], matrix.float() @ x
+
+
+@triton.jit
+def _norm_backward(x, dy, weight, locks, dweight, dx, WIDTH: tl.constexpr, GROUPS: tl.constexpr):
+    column, group = tl.arange(0, WIDTH), tl.program_id(0) % GROUPS
+    at = tl.program_id(0) * WIDTH + column
+    row, upstream = tl.load(x + at), tl.load(dy + at)
+    row -= tl.sum(row) / WIDTH
+    scale = tl.rsqrt(tl.sum(row * row) / WIDTH + 1e-5)
+    row *= scale
+    weighted = upstream * tl.load(weight + column)
+    tl.store(dx + at, (weighted - (row * tl.sum(row * weighted) + tl.sum(weighted)) / WIDTH) * scale)
+    while tl.atomic_cas(locks + group, 0, 1) == 1:
+        pass
+    partial = dweight + group * WIDTH + column
+    tl.store(partial, tl.load(partial) + upstream * row)
+    tl.debug_barrier()
+    tl.atomic_xchg(locks + group, 0)
+
+
+@case
+def norm_backward():  # A layer norm's, with a lock for each partial sum of the weight's gradient.
+    (x, dy), weight = torch.randn(2, 512, 1024), torch.randn(1024)
+    args = placed(x, dy, weight, torch.zeros(32, dtype=torch.int32), torch.zeros(32, 1024), x)
+    (dx,) = torch.autograd.grad(torch.layer_norm(x.requires_grad_(), [1024], weight), x, dy)
+    return lambda: _norm_backward[512,](*args, 1024, 32), args[-1], dx
+
+
+@triton.jit
+def _scatter_add(rows, index, table, WIDTH: tl.constexpr):
+    column = tl.arange(0, WIDTH)
+    row = tl.load(rows + tl.program_id(0) * WIDTH + column)
+    tl.atomic_add(table + tl.load(index + tl.program_id(0)) * WIDTH + column, row)
+
+
+@case
+def scatter_add():  # An embedding's gradient.
+    rows, index, table = torch.randn(512, 256), torch.randint(200, (512,)), torch.zeros(200, 256)
+    args = placed(rows, index, table)
+    return lambda: _scatter_add[512,](*args, 256), args[-1], table.index_add(0, index, 2 * rows)
+
+
+@triton.jit
+def _histogram(x, counts, BLOCK: tl.constexpr):
+    bins = tl.load(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
+    tl.atomic_add(counts + bins, 1, sem="relaxed")
+
+
+@case
+def histogram():
+    x = torch.randint(1000, (1 << 17,), dtype=torch.int32)
+    args = placed(x, torch.zeros(1000, dtype=torch.int32))
+    return lambda: _histogram[512,](*args, 256), args[-1], 2 * x.bincount().int()
+
+
+@triton.jit
+def _top_k(x, out, WIDTH: tl.constexpr, K: tl.constexpr):
+    column = tl.arange(0, WIDTH)
+    row = tl.load(x + tl.program_id(0) * WIDTH + column)
+    for rank in range(K):
+        peak = tl.max(row)
+        tl.store(out + tl.program_id(0) * K + rank, peak)
+        row = tl.where(row == peak, float("-inf"), row)
+
+
+@case
+def top_k():
+    x = torch.randperm(1 << 18).float().view(256, 1024)
+    args = placed(x, torch.zeros(256, 8))
+    return lambda: _top_k[256,](*args, 1024, 8), args[-1], x.topk(8).values
+
+
+@triton.jit
+def _gelu(x, out, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(x + at).to(tl.float32)
+    tl.store(out + at, value * (1 + tl.erf(value * 0.5**0.5)) / 2)
+
+
+@case
+def gelu():
+    x = torch.randn(1 << 20).bfloat16()
+    args = placed(x, x.float())
+    return lambda: _gelu[512,](*args, 2048), args[-1], torch.nn.functional.gelu(x.float())
+
+
+@case
+def tiny_launches():
+    x, y = torch.randn(2, 128)
+    args = placed(x, y, x)
+    return lambda: [_axpy[1,](*args, 128, 128) for _ in range(500)], args[-1], 2 * x + y
+
+
 def main():
     torch.manual_seed(0)
     seconds = {}
