@@ -157,6 +157,12 @@ uint64_t EncodeInteger(Type type, bool negative, uint64_t magnitude, Rounding ro
 }
 
 uint64_t Reduce(ReduceOp op, Type type, uint64_t old, uint64_t operand, bool flush) {
+  if (op == ReduceOp::kAdd && type == Type::kF32) {  // The commonest: normal numbers, or zero.
+    const float a = std::bit_cast<float>(uint32_t(old)),
+                b = std::bit_cast<float>(uint32_t(operand));
+    if ((std::isnormal(a) || a == 0) && std::isnormal(b) && std::isnormal(a + b))
+      return std::bit_cast<uint32_t>(a + b);
+  }
   const TypeInfo& info = Info(type);
   unsigned width = info.bits / info.count;
   uint64_t mask = LowBits(width), result = 0;

@@ -14,6 +14,7 @@ namespace {
 constexpr uint64_t kStarvationLimit = 4096;
 constexpr size_t kMaxPolls = 4096;
 constexpr size_t kRowAlignment = 64;
+constexpr size_t kLookAhead = 3;  // In instructions.
 
 const char kParked = 0, kRendezvous = 0, kStopped = 0;  // Their addresses are keys.
 
@@ -289,6 +290,7 @@ void Warp::Run(uint32_t budget) {
     wake_time_ = 0;
   }
   const uint64_t start = steps;
+  const size_t code_size = cta.launch.kernel->code.size();
   stop_ = start + budget;
   const Mask preferred = probe || starved_for_ > kStarvationLimit ? starved_ : 0;
   Mask unserved = starved_ ? starved_ : ready_;
@@ -298,6 +300,13 @@ void Warp::Run(uint32_t budget) {
       const Inst& inst = code_[pc_];
       if (inst.synchronizes && !Admit(inst, steps == start)) [[unlikely]]
         break;
+      // The operands of a long unrolled loop do not stay in the host's first cache.
+      if (pc_ + kLookAhead < code_size) {
+        const Operand* operands = (&inst)[kLookAhead].ops.data();
+        __builtin_prefetch(operands);
+        __builtin_prefetch(
+            reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(operands) + 64));
+      }
       ++pc_;
       if (probe) [[unlikely]]
         probe->OnStep(*this, active_, pc_ - 1);

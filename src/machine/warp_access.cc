@@ -1,6 +1,7 @@
 #include "machine/warp_access.h"
 
 #include <algorithm>
+#include <new>
 
 #include "base/simd.h"
 #include "machine/machine.h"
@@ -103,6 +104,11 @@ void ForEachPart(const Spread& spread, uint32_t size, Move move) {
     return move(0, first * size, (std::bit_width(spread.lanes) - first) * size);
   }
   const auto each = [&](auto fixed) {
+    if (spread.lanes == kAllLanes) {
+#pragma GCC unroll 8
+      for (int lane = 0; lane < kWarpSize; ++lane) move(spread.offsets[lane], lane * fixed, fixed);
+      return;
+    }
     for (int lane : Lanes(spread.lanes)) move(spread.offsets[lane], lane * fixed, fixed);
   };
   switch (size) {
@@ -127,7 +133,7 @@ void ResolveLanes(const Agent& first, Mask lanes, Space space, const Operand& ad
                   uint32_t size, uint32_t align, AccessKind kind, WarpRef& found) {
   Warp& warp = first.warp;
   const uint64_t start = warp.Address(address, first.lane);
-  found.ref = Resolve(first, space, start, size, align);
+  new (&found.ref) Ref(Resolve(first, space, start, size, align));  // A copy would stall.
   Spread& spread = found.spread;
   spread.lanes = Bit(first.lane);
   spread.adjacent = spread.repeated = spread.offsets[first.lane] = spread.offsets[kWarpSize] = 0;

@@ -125,9 +125,10 @@ class Chain : public AsyncOp {
 
   void Complete() override {
     if (Chain*& latest = warp.state.Get<Latest>().unfinished; latest == this) latest = nullptr;
-    const auto bytes = std::make_unique_for_overwrite<uint8_t[]>(tile_.bytes());
-    tile_.Read(agent(), warp.cta, bytes.get());
-    const uint8_t* next = bytes.get();
+    static thread_local std::vector<uint8_t> bytes;
+    bytes.resize(std::max<size_t>(bytes.size(), tile_.bytes()));
+    tile_.Read(agent(), warp.cta, bytes.data());
+    const uint8_t* next = bytes.data();
     bool fed = false;
     for (size_t i = 0; i < products_.size(); ++i) {
       const bool feeds = i + 1 < products_.size() && products_[i].Feeds(products_[i + 1]);
