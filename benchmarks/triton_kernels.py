@@ -255,7 +255,9 @@ def _norm_backward(x, dy, weight, locks, dweight, dx, WIDTH: tl.constexpr, GROUP
     scale = tl.rsqrt(tl.sum(row * row) / WIDTH + 1e-5)
     row *= scale
     weighted = upstream * tl.load(weight + column)
-    tl.store(dx + at, (weighted - (row * tl.sum(row * weighted) + tl.sum(weighted)) / WIDTH) * scale)
+    tl.store(
+        dx + at, (weighted - (row * tl.sum(row * weighted) + tl.sum(weighted)) / WIDTH) * scale
+    )
     while tl.atomic_cas(locks + group, 0, 1) == 1:
         pass
     partial = dweight + group * WIDTH + column

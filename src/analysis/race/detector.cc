@@ -1,6 +1,7 @@
 #include "analysis/race/detector.h"
 
 #include "analysis/race/sync/barriers.h"
+#include "analysis/race/sync/deferred_atomics.h"
 #include "analysis/race/sync/exits.h"
 #include "analysis/race/sync/mbarriers.h"
 #include "analysis/race/sync/swizzles.h"
@@ -72,6 +73,7 @@ class RaceDetector : public Detector {
   void OnCtaStart(Cta& cta) override { Settled().Start(cta); }
   void OnThreadExit(Warp& warp, Mask lanes, const Inst&) override {
     World& world = Settled();
+    if (parts_->deferred.DeferExit(warp, lanes)) return;
     WarpState& state = world.Of(warp);
     state.exited |= lanes;
     if (!warp.live) return;
@@ -87,7 +89,7 @@ class RaceDetector : public Detector {
   void OnCtaRetire(Cta& cta) override {
     World& world = Settled();
     world.causes.OnRetire(cta.cluster);
-    world.Retire(cta);
+    if (auto state = world.Retire(cta)) parts_->deferred.Keep(std::move(state));
     world.SweepIfDue();
   }
 
@@ -95,11 +97,12 @@ class RaceDetector : public Detector {
     const Space space = event.ref.space;
     if (space == Space::kLocal || space == Space::kParam) return;
     parts_->mbarriers.Close();
+    if (++accesses_ % kAccessesPerCount == 0) CountBytes();
+    if (parts_->deferred.Defer(event)) return;
     if (event.agent.inst.traits.role == Role::kTensorAlloc) BeforeAddressStore(Settled(), event);
     if (event.order.proxy == Proxy::kTensorMap) maps_.OnRead(Settled(), event);
     const Mask lanes = parts_->accesses.OnAccess(event);
     if (space == Space::kShared) parts_->mbarriers.OnAccess(event, lanes);
-    if (++accesses_ % kAccessesPerCount == 0) CountBytes();
   }
 
   void OnFence(const FenceEvent& event) override {
@@ -147,7 +150,10 @@ class RaceDetector : public Detector {
     }
   }
 
-  void OnBarrier(const BarrierEvent& event) override { race::OnBarrier(Settled(), event); }
+  void OnBarrier(const BarrierEvent& event) override {
+    World& world = Settled();
+    if (!parts_->deferred.Defer(event)) race::OnBarrier(world, event);
+  }
 
   void OnGroup(const GroupEvent& event) override {
     World& world = Settled();
@@ -163,6 +169,7 @@ class RaceDetector : public Detector {
 
   void OnMBarrier(const MBarrierEvent& event) override {
     if (event.barrier == MBarrier{}) return;
+    if (parts_->world.Of(event.agent.warp.cta).deferred) Settled().replay_deferred();
     if (event.kind == MBarrierEvent::kInit || event.kind == MBarrierEvent::kInvalidate) {
       parts_->mbarriers.Close();
       parts_->accesses.OnAccess({event.agent, event.ref, sizeof(uint64_t), AccessKind::kWrite, {}});
@@ -212,10 +219,14 @@ class RaceDetector : public Detector {
 
   struct Parts {
     Parts(Machine& machine, WrittenBytes& written, StaleReads& stale)
-        : world(machine), accesses(world, written, stale), mbarriers(world) {}
+        : world(machine),
+          accesses(world, written, stale),
+          mbarriers(world),
+          deferred(world, accesses) {}
     World world;
     Accesses accesses;
     MBarriers mbarriers;
+    DeferredAtomics deferred;
   };
 
   // The world, once the lanes of the last instruction are accounted for.

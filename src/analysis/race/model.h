@@ -10,10 +10,10 @@ namespace sim::race {
 // The access being checked.
 struct Current {
   Record record;
-  Space space;
-  const Block* owner;  // Of shared or tensor memory.
-  WarpState* warp;
-  OpState* op;
+  Space space = Space::kGlobal;
+  const Block* owner = nullptr;  // Of shared or tensor memory.
+  WarpState* warp = nullptr;
+  OpState* op = nullptr;
   std::span<const LaneGroup> groups;  // Of its lanes: one, unless it is collective.
 
   const ExecutionOrder& execution() const { return op ? op->execution : warp->execution; }

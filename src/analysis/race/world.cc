@@ -16,24 +16,29 @@ Event EventOf(const Record& record, Mask lanes) {
           by_lane ? FirstLane(lanes) : record.lane};
 }
 
+void CtaState::Retire() {
+  for (auto& warp : warps) warp->Retire();
+  block->retired = true;
+}
+
 WarpState& World::Of(const Warp& warp) {
   WarpState& state = *Of(warp.cta).warps[warp.index];
+  if (state.deferred) replay_deferred();
   state.FinishAcquire();
   return state;
 }
 
 Source World::Of(const Agent& agent) {
   const auto op = agent.op ? ops.find(agent.op) : ops.end();
-  if (op != ops.end()) return {agent, *op->second.warp, &op->second};
-  return {agent, Of(agent.warp), nullptr};
+  if (op == ops.end()) return {agent, Of(agent.warp), nullptr};
+  if (op->second.warp->deferred) replay_deferred();
+  return {agent, *op->second.warp, &op->second};
 }
 
 Shadow& World::ShadowOf(const Ref& ref) {
   if (ref.space == Space::kShared) return Of(*ref.cta).shared;
   if (ref.space == Space::kTensor) return Of(*ref.cta).tensor;
-  if (last_buffer_.first != ref.allocation)
-    last_buffer_ = {ref.allocation, &buffers[ref.allocation]};
-  return *last_buffer_.second;
+  return ShadowOf(*ref.allocation);
 }
 
 // ISA 8.9.4, API synchronization.
@@ -85,7 +90,7 @@ void World::Start(Cta& cta) {
       std::make_unique<CtaState>(cta, Counted<Block>({launch.grid, cta.id, cta.cluster.index}));
   for (size_t i = 0; i < cta.warps.size(); ++i) {
     const WarpState& warp = *state->warps.emplace_back(
-        std::make_unique<WarpState>(*state, state->block, actors, launch.start));
+        std::make_unique<WarpState>(*state, i, state->block, actors, launch.start));
     state->starts.push_back({warp.actor(), warp.time});
   }
   ctas[&cta] = std::move(state);
@@ -112,22 +117,26 @@ void World::OnTrigger(CtaState& cta, const WarpState* warp) {
   cta.triggered = true;
 }
 
-void World::Retire(Cta& cta) {
-  CtaState& state = Of(cta);
+std::unique_ptr<CtaState> World::Retire(Cta& cta) {
+  std::unique_ptr<CtaState> state = std::move(ctas.extract(&cta).mapped());
+  last_cta_ = nullptr;
   LaunchState& launch = launches_.at(cta.launch.id);
-  for (auto& warp : state.warps) {
-    // A launch's end follows all of its own events, so only what it acquired from others is new.
-    if (launch.grid->overlapped) {
+  // A launch's end follows all of its own events, so only what it acquired from others is new.
+  // Deferred atomics acquire from its own threads alone.
+  if (launch.grid->overlapped) {
+    for (auto& warp : state->warps) {
       warp->FinishAcquire();
       for (const LaneGroup& group : warp->groups) launch.end.Join(group.past.common);
     }
-    warp->Retire();
   }
-  state.shared.Clear(lists);
-  state.tensor.Clear(lists);
-  state.block->retired = true;
-  last_cta_ = nullptr;
-  ctas.erase(&cta);
+  state->shared.Clear(lists);
+  state->tensor.Clear(lists);
+  if (state->deferred) {
+    state->block->retired = true;
+    return state;
+  }
+  state->Retire();
+  return nullptr;
 }
 
 void World::SweepIfDue() {
@@ -155,6 +164,7 @@ bool World::Follows(const Source& source, const Event& event) {
 }
 
 bool World::AnyWarpMayFollow(const CtaState& cta, Epoch epoch) {
+  if (cta.deferred) replay_deferred();
   const auto follows = [&](auto& warp) { return warp->execution.executed.Has(epoch); };
   const auto may_follow = [&](auto& warp) { return MayFollow(warp->execution, epoch); };
   return std::ranges::any_of(cta.warps, follows) || std::ranges::any_of(cta.warps, may_follow);

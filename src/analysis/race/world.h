@@ -3,6 +3,7 @@
 
 #include <array>
 #include <deque>
+#include <functional>
 #include <map>
 #include <set>
 #include <unordered_map>
@@ -107,6 +108,10 @@ struct CtaState {
   BarrierHistory barrier_history{};
   // Whether it has let the next launch begin, and whether only after a griddepcontrol.wait.
   bool triggered = false, triggered_after_wait = false;
+  bool deferred = false;  // Whether some warp is `WarpState::deferred`.
+
+  // Gives back its actors and its scope instances, after its last step.
+  void Retire();
 };
 
 struct LaunchState {
@@ -140,14 +145,15 @@ class World {
   Lists lists;
   EdgeLog edges;
   std::unordered_map<const Cta*, std::unique_ptr<CtaState>> ctas;
-  std::unordered_map<const AsyncOp*, OpState> ops;
-  std::unordered_map<const Allocation*, Shadow> buffers;
+  HashMap<const AsyncOp*, OpState> ops;
+  std::unordered_map<const Allocation*, BufferShadow> buffers;
   // By `Location::id`, a reset and a count in no order that no thread has yet been seen to poll.
   std::unordered_map<uint64_t, std::pair<Event, Fields>> unpolled_resets;
   bool weak_memory = false;
   ByInstance<Clock> sc_order;  // What the fence.sc so far have ordered, if memory is weak.
   uint64_t last_id = 0;        // Of a barrier or a location.
   uint64_t sweeps = 0;         // Each may reuse the numbers of records.
+  std::function<void()> replay_deferred;  // Brings every warp's clocks up to date.
 
   CtaState& Of(const Cta& cta) {
     if (!last_cta_ || &last_cta_->cta != &cta) last_cta_ = ctas.at(&cta).get();
@@ -156,6 +162,10 @@ class World {
   WarpState& Of(const Warp& warp);
   Source Of(const Agent& agent);
   Shadow& ShadowOf(const Ref& ref);
+  BufferShadow& ShadowOf(const Allocation& buffer) {
+    if (last_buffer_.first != &buffer) last_buffer_ = {&buffer, &buffers[&buffer]};
+    return *last_buffer_.second;
+  }
 
   void Begin(const Launch& launch);
   void End(const Launch& launch);
@@ -164,7 +174,8 @@ class World {
   void Start(Cta& cta);
   // `warp` has run griddepcontrol.launch_dependents. Null stands for the CTA's exit.
   void OnTrigger(CtaState& cta, const WarpState* warp);
-  void Retire(Cta& cta);
+  // Returns its state if that has deferred steps, after which it must be retired.
+  std::unique_ptr<CtaState> Retire(Cta& cta);
   void SweepIfDue();
 
   // Whether `epoch` is in `order`, or may be. The second case leaves a note.
@@ -202,7 +213,7 @@ class World {
   std::unordered_map<uint64_t, LaunchState> launches_;
   std::set<uint64_t> latest_launches_;  // Those that no other follows.
   CtaState* last_cta_ = nullptr;
-  std::pair<const Allocation*, Shadow*> last_buffer_{};
+  std::pair<const Allocation*, BufferShadow*> last_buffer_{};
   std::set<std::pair<const Inst*, const Rule*>> asked_;
   std::unordered_map<const Inst*, Span> widest_;
   std::map<const Rule*, std::set<std::pair<const void*, int>>> reported_;  // By source line.

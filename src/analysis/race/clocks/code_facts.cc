@@ -27,6 +27,7 @@ CodeFacts::CodeFacts(const Kernel& kernel)
     const Order order = inst.order;
     const bool accesses = order.scope != Scope::kNone && role != Role::kFence &&
                           role != Role::kMBarrier && role != Role::kBarrier;
+    has_arrival_without_wait_ |= role == Role::kBarrier && !inst.traits.waits;
     if (accesses) narrowest_access_ = std::min(narrowest_access_, order.scope);
     if (accesses || inst.traits.polls || inst.traits.waits)
       first_wait = std::min(first_wait, position.loop_first);

@@ -20,6 +20,9 @@ class CodeFacts {
   bool has_acquire_operation() const { return has_acquire_operation_; }
   // A fence.sc that a strong read or a wait can precede.
   bool has_late_sc_fence() const { return has_late_sc_fence_; }
+  bool has_arrival_without_wait() const {
+    return has_arrival_without_wait_;
+  }  // Such as bar.arrive.
   Scope narrowest_access() const { return narrowest_access_; }
   bool UsesResult(const Inst& inst) const;
   // Whether it is the test of a loop that only one value ends.
@@ -38,7 +41,8 @@ class CodeFacts {
   std::vector<uint32_t> reads_;  // How many operands read each register.
   std::vector<bool> in_polling_loop_;
   uint32_t acquire_scopes_ = 0, after_last_acquire_ = 0;
-  bool has_acquire_operation_ = false, has_late_sc_fence_ = false;
+  bool has_acquire_operation_ = false, has_late_sc_fence_ = false,
+       has_arrival_without_wait_ = false;
   Scope narrowest_access_ = Scope::kSys;
   DeadLoads dead_loads_;
 };

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -34,6 +35,9 @@ struct CountingAllocator {
 
 template <class T>
 using Vector = std::vector<T, CountingAllocator<T>>;
+template <class Key, class T>
+using HashMap = std::unordered_map<Key, T, std::hash<Key>, std::equal_to<Key>,
+                                   CountingAllocator<std::pair<const Key, T>>>;
 
 // A reference-counted pointer. It needs no atomics, since a machine runs on one host thread at a
 // time.

@@ -27,6 +27,24 @@ struct Block {
   bool retired = false;
 };
 
+// Some launches, of which it can tell whether all ended before another began.
+class LaunchSet {
+ public:
+  void Add(const Counted<Grid>& grid) {
+    if (grid == last_) return;
+    in_order_ = EndedBefore(*grid);
+    last_ = grid;
+  }
+  // It may be false though they did, if they were in no order among themselves.
+  bool EndedBefore(const Grid& grid) const {
+    return in_order_ && (!last_ || grid.start.Has(last_->end));
+  }
+
+ private:
+  Counted<Grid> last_;
+  bool in_order_ = true;
+};
+
 // The narrowest scope that contains both.
 inline Scope Distance(const Block& a, const Block& b) {
   if (&a == &b) return Scope::kCta;

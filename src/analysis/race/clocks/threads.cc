@@ -33,9 +33,11 @@ bool IsRestricted(const FenceEvent& event) { return event.inst.space != Space::k
 const LaneGroup& WarpState::GroupOf(int lane) const { return Find(groups, lane); }
 const LaneGroup& OpState::GroupOf(int lane) const { return Find(groups, lane); }
 
-WarpState::WarpState(CtaState& cta, const Counted<Block>& block, Actors& actors, const Past& start)
+WarpState::WarpState(CtaState& cta, int index, const Counted<Block>& block, Actors& actors,
+                     const Past& start)
     : cta(cta),
       block(block),
+      index(index),
       groups{{kAllLanes, {start, {}, {}, {}}, {}, {}}},
       execution{start.clocks[kCausality], {}, {}},
       actors_(actors) {

@@ -40,10 +40,13 @@ struct CtaState;
 
 class WarpState {
  public:
-  WarpState(CtaState& cta, const Counted<Block>& block, Actors& actors, const Past& start);
+  WarpState(CtaState& cta, int index, const Counted<Block>& block, Actors& actors,
+            const Past& start);
 
   CtaState& cta;
   const Counted<Block> block;
+  const uint8_t index;    // In its CTA.
+  bool deferred = false;  // Its clocks lack steps that are put off; see sync/deferred_atomics.h.
   Time time = 1;
   Vector<LaneGroup> groups;
   ExecutionOrder execution;

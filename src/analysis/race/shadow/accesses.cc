@@ -40,6 +40,17 @@ bool Repeats(const Record& earlier, const Record& later) {
          Alike(earlier, later);
 }
 
+// A tile's rows are often read by each half or quarter of a warp alike. Returns the first lane of
+// each such part.
+Mask Copies(const int32_t* offsets) {
+  Mask copies = 1;
+  for (int half = kWarpSize / 2; half >= 4; half /= 2) {
+    if (offsets[0] != offsets[half] || !std::equal(offsets, offsets + half, offsets + half)) break;
+    copies |= copies << half;
+  }
+  return copies;
+}
+
 }  // namespace
 
 Mask Accesses::OnAccess(const AccessEvent& event) {
@@ -84,7 +95,7 @@ Accesses::Open& Accesses::OpenFor(const AccessEvent& event) {
     return *open;
   }
   if (!continues && !same_issue(other)) {
-    Close();
+    if (open || other) CloseOpen();
     world_.SweepIfDue();
   }
   const auto op = agent.op ? world_.ops.find(agent.op) : world_.ops.end();
@@ -120,7 +131,7 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
   record.remote = event.ref.cta && event.ref.cta != &agent.warp.cta;
   if (record.strong() && event.order.proxy != Proxy::kAsync) {
     record.size = static_cast<uint8_t>(event.size);
-    record.element = static_cast<uint8_t>(Bytes(Info(agent.inst.type).element));
+    record.element = ElementBytes(agent.inst);
   }
   const Space space = event.ref.space;
   if (op) {
@@ -165,7 +176,7 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
   record.verdict_class = VerdictClass(record);
   open.verdicts = &verdicts_;
   open.record = Enter(record);
-  open.number = ++opened_;
+  open.number = NumberFor(open.now);
   open.awaits_one_value =
       record.strong() && !record.writes() && warp.block->grid->facts.AwaitsOneValue(agent.inst);
   open.warp = &agent.warp;
@@ -174,6 +185,22 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
   open.lanes = record.collective ? kAllLanes : group.lanes;
   open.dropped =
       record.strong() ? 0 : warp.block->grid->facts.LanesThatDrop(agent.warp, agent.inst);
+}
+
+uint64_t Accesses::NumberFor(const Current& now) {
+  Verdicts& last = verdicts_;
+  const uint8_t verdict_class = now.record.verdict_class;
+  const LaneGroup* past =
+      verdict_class && !now.op && !now.record.async() ? now.groups.data() : nullptr;
+  if (past && past == last.past && verdict_class == last.verdict_class && now.space == last.space &&
+      now.owner == last.owner) {
+    return last.number;
+  }
+  last.past = past;
+  last.verdict_class = verdict_class;
+  last.space = now.space;
+  last.owner = now.owner;
+  return ++last.number;
 }
 
 uint32_t Accesses::Enter(const Record& record) {
@@ -185,8 +212,11 @@ uint32_t Accesses::Enter(const Record& record) {
     const Record& known = world_.records[recent.record];
     if (known.kind == record.kind && known.remote == record.remote) return recent.record;
   }
-  recent = {record.inst, record.epoch, world_.sweeps, world_.records.Add(record)};
-  return recent.record;
+  recent.inst = record.inst;
+  recent.epoch.actor = record.epoch.actor;
+  recent.epoch.time = record.epoch.time;
+  recent.sweeps = world_.sweeps;
+  return recent.record = world_.records.Add(record);
 }
 
 void Accesses::CloseOpen() {
@@ -305,10 +335,13 @@ template <bool kWrites>
   const int first = event.agent.lane;
   Appended appended;
   List followed;  // Reads that every lane follows. Neighbouring cells mostly share theirs.
+  const Mask copies = kWrites || lanes != kAllLanes ? 1 : Copies(offsets);
+  if (copies != 1) lanes = LowBits(FirstLane(copies - 1));
   while (lanes) {
-    const int lane = FirstLane(lanes), count = 1 + std::countr_one(repeated >> lane >> 1);
-    const Mask together = ((Mask{2} << (count - 1)) - 1) << lane, own = count == 1 ? together : 0;
-    lanes ^= together;
+    const int lane = FirstLane(lanes), count = 1 + std::countr_one((repeated & lanes) >> lane >> 1);
+    const Mask together = (((Mask{2} << (count - 1)) - 1) << lane) * copies;
+    const Mask own = together == Bit(lane) ? together : 0;
+    lanes &= ~together;
     const int32_t distance = offsets[lane];
     const uint32_t offset = (start + distance) % Page::kSize;
     const uint8_t* value = kWrites ? values + ((lane - first) << bits) : nullptr;
@@ -328,8 +361,10 @@ template <bool kWrites>
       Cell* const end = cell + (size >> page.cell_bits);
       if (!kWrites && ReadQuietCells(open, cell, end, entry, lane, own, appended) == end) continue;
     }
-    const Run run{uint16_t(offset), uint16_t(size), uint8_t(lane), uint8_t(count), 0};
-    AccessCells<kWrites>(open, event, {run, page, distance, value}, appended);
+    for (int shift : Lanes(copies)) {
+      const Run run = Run::Of(offset, size, lane + shift, count);
+      AccessCells<kWrites>(open, event, {run, page, distance, value}, appended);
+    }
     followed = {};  // Its number may now be another list's.
   }
 }
@@ -349,20 +384,20 @@ void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
     const int lane = FirstLane(lanes);
     const int64_t distance = event.OffsetOf(lane) + done;
     const uint32_t offset = (start + distance) % Page::kSize, room = Page::kSize - offset;
-    Piece piece{
-        {uint16_t(offset), uint16_t(std::min<uint64_t>(size - done, room)), uint8_t(lane), 1, 0},
-        shadow.PageAt(start + distance),
-        distance,
-        has_value ? event.ValueOf(lane) + done : nullptr};
-    if (piece.size != size) {
-      done = done + piece.size == size ? 0 : done + piece.size;
+    const uint32_t part = std::min<uint64_t>(size - done, room);
+    const uint8_t* value = has_value ? event.ValueOf(lane) + done : nullptr;
+    uint32_t count = 1, stride = 0;
+    if (part != size) {
+      done = done + part == size ? 0 : done + part;
     } else if (repeated >> lane & 2) {
-      piece.count += std::countr_one(repeated >> lane >> 1);
+      count += std::countr_one(repeated >> lane >> 1);
     } else if (adjacent >> lane & 2) {
-      piece.count =
-          std::min<uint32_t>(1 + std::countr_one(adjacent >> lane >> 1), room / piece.size);
-      piece.stride = piece.count > 1 ? size : 0;
+      count += std::countr_one(adjacent >> lane >> 1);
+      if (count * part > room) count = room / part;
+      stride = count > 1 ? part : 0;
     }
+    const Piece piece{Run::Of(offset, part, lane, count, stride), shadow.PageAt(start + distance),
+                      distance, value};
     if (!done) lanes &= ~piece.lanes();
     if (global && !kWrites) {
       LogRead(open, event, piece);

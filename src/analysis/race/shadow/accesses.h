@@ -30,14 +30,21 @@ class Accesses {
   Mask OnAccess(const AccessEvent& event);
   // Ends the open accesses. The detector calls it before any other kind of event.
   void Close() {
+    verdicts_.past = nullptr;
     if (open_[0] || open_[1]) CloseOpen();
   }
   uint8_t* TakeStaleBytes() { return strong_.TakeStaleBytes(); }
   // Notes what was written, before the shadows are dropped.
   void KeepWritten();
 
+  // For atomics that are entered late. A page's log goes into its cells before any strong write.
+  void ReplayLog(Page& page);
+  StrongAccesses& strong() { return strong_; }
+
  private:
   struct Open : OpenAccess {
+    Open() {}  // `Begin` sets every field, so they need no zeroing.
+
     const Warp* warp;
     const AsyncOp* op;
     uint64_t step;
@@ -62,9 +69,7 @@ class Accesses {
     // The `index`-th lane's part alone.
     Piece OfLane(int index) const {
       const int step = index * stride;
-      return {{uint16_t(offset + step), size, uint8_t(lane + index), 1, 0},
-              page,
-              distance + step,
+      return {Run::Of(offset + step, size, lane + index, 1), page, distance + step,
               value ? value + step : nullptr};
     }
   };
@@ -78,6 +83,8 @@ class Accesses {
   Open& OpenFor(const AccessEvent& event);
   void Begin(std::optional<Open>& open, const AccessEvent& event, WarpState& warp, OpState* op);
   uint32_t Enter(const Record& record);
+  // The number under which the verdicts on `now` are cached.
+  uint64_t NumberFor(const Current& now);
   template <bool kWrites>
   void AccessRuns(Open& open, const AccessEvent& event, Mask lanes);
   template <bool kWrites>
@@ -112,7 +119,6 @@ class Accesses {
   bool FollowsLogged(const Open& open, const LoggedRun& earlier, const Run& run);
   bool ReadsQuietly(const Open& open, const AccessEvent& event, const Piece& piece);
   void CompactLog(Page& page);
-  void ReplayLog(Page& page);
 
   void CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t size);
 
@@ -120,9 +126,8 @@ class Accesses {
   WrittenBytes& written_;
   StrongAccesses strong_;
   std::array<std::optional<Open>, 2> open_;  // A read and a write, which copies alternate.
-  uint64_t opened_ = 0;
   std::array<Recent, 1024> recent_;
-  ClassVerdicts verdicts_;
+  Verdicts verdicts_;
 };
 
 inline Mask Accesses::EntryLanes(const Record& record, const AccessEvent& event, const Run& piece) {

@@ -34,7 +34,7 @@ void SkipEnded(Records& records, Location& location, const Record& now) {
 }  // namespace
 
 [[gnu::noinline]] void OpenAccess::Judge(Record& earlier) const {
-  ClassVerdict& known = (*verdicts)[earlier.epoch.actor % verdicts->size()];
+  ClassVerdict& known = verdicts->by_actor[earlier.epoch.actor % verdicts->by_actor.size()];
   // An access that follows all lanes of an epoch follows those of the epochs before it too.
   const bool serves = earlier.verdict_class && known.judged_for == number &&
                       known.epoch.actor == earlier.epoch.actor &&
@@ -140,6 +140,7 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
     if (hazard == Hazard::kUnordered ||
         (!StoresOneValue(hazard) && !location && !acquired && !own_lane)) {
       earlier.before_all |= lanes;
+      open_.verdicts->past = nullptr;
     }
   }
   return worst;

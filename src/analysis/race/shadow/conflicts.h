@@ -12,7 +12,16 @@ struct ClassVerdict {
   uint8_t verdict_class = 0;
   LaneOrder safe;
 };
-using ClassVerdicts = std::array<ClassVerdict, 64>;  // By a hash of the actor.
+struct Verdicts {
+  std::array<ClassVerdict, 64> by_actor;  // By a hash of it.
+  // The access that the last number was drawn for. The next may keep that number, and so the
+  // verdicts, if it has the same past and class. Null once anything else has happened.
+  const LaneGroup* past = nullptr;
+  uint8_t verdict_class = 0;
+  Space space = Space::kGlobal;
+  const Block* owner = nullptr;
+  uint64_t number = 0;
+};
 
 // The lanes of an instruction that have one past. They share a record, and its verdicts.
 struct OpenAccess {
@@ -20,7 +29,7 @@ struct OpenAccess {
   uint32_t record;
   uint64_t number;  // For `Record::judged_for`.
   bool awaits_one_value;
-  ClassVerdicts* verdicts;
+  Verdicts* verdicts;
 
   // The lanes of `earlier` that do not race with this access.
   LaneOrder SafeLanes(Record& earlier) const {

@@ -27,10 +27,13 @@ bool KeepsLanesWhole(const Run& earlier, const Run& later) {
          !((earlier.size | earlier.stride | (earlier.offset - later.offset)) & (later.size - 1));
 }
 
-void AddToLog(Page& page, const LoggedRun& run) {
+void AddToLog(Page& page, Run run, uint32_t record, Mask changed) {
   // Room for as many runs of this length as fill the page spares the copies of growing.
   if (page.log.empty()) page.log.reserve(std::clamp(Page::kSize / (run.count * run.size), 1u, 4u));
-  page.log.push_back(run);
+  LoggedRun& logged = page.log.emplace_back();
+  static_cast<Run&>(logged) = run;
+  logged.record = record;
+  logged.changed = changed;
 }
 
 }  // namespace
@@ -73,8 +76,8 @@ bool Accesses::FollowsLogged(const Open& open, const LoggedRun& earlier, const R
 
 [[gnu::noinline]] void Accesses::LogRead(Open& open, const AccessEvent& event, const Piece& piece) {
   Page& page = piece.page;
-  Run run = piece;
-  run.lane = FirstLane(EntryLanes(open.now.record, event, piece));
+  const int lane = FirstLane(EntryLanes(open.now.record, event, piece));
+  const Run run = Run::Of(piece.offset, piece.size, lane, piece.count, piece.stride);
   const bool continues = !page.log.empty() && page.log.back().record == open.record;
   if (continues && run == page.log.back()) return;
   if (!ReadsQuietly(open, event, piece)) {
@@ -85,7 +88,7 @@ bool Accesses::FollowsLogged(const Open& open, const LoggedRun& earlier, const R
       Conflicts conflicts(world_, open, one.lane, page, one.offset, ref, nullptr);
       const bool written = conflicts.CheckCells(one.end());
       if (conflicts.CheckLocations(one.end()) || written) continue;
-      event.OfLane(one.lane, [&](const AccessEvent& lane) { CheckPoison(lane, ref, one.size); });
+      event.OfLane(one.lane, [&](const AccessEvent& own) { CheckPoison(own, ref, one.size); });
     }
   }
   if (continues && run.count == 1 && !page.log.empty()) {
@@ -106,7 +109,7 @@ bool Accesses::FollowsLogged(const Open& open, const LoggedRun& earlier, const R
     if (Alike(last, open.now.record) && Finished(last, open.now.record)) page.log.pop_back();
   }
   if (page.log.size() >= std::max(page.compact_at, kLeastCompactedLog)) CompactLog(page);
-  AddToLog(page, {run, open.record, 0});
+  AddToLog(page, run, open.record, 0);
 }
 
 bool Accesses::LogWrite(const Open& open, const AccessEvent& event, const Piece& piece) {
@@ -123,15 +126,15 @@ bool Accesses::LogWrite(const Open& open, const AccessEvent& event, const Piece&
       return false;
     overwrites = true;
   }
-  LoggedRun logged{piece, open.record, 0};
-  logged.lane = FirstLane(EntryLanes(record, event, piece));
+  const int lane = FirstLane(EntryLanes(record, event, piece));
+  Mask changed = 0;
   const uint8_t* present = event.ref.storage() + piece.distance;
   for (int index = 0; overwrites && index < piece.count; ++index) {
     const int step = index * piece.stride;
-    if (Differ(piece.value + step, present + step, piece.size))
-      logged.changed |= Bit(logged.lane + index);
+    if (Differ(piece.value + step, present + step, piece.size)) changed |= Bit(lane + index);
   }
-  AddToLog(page, logged);
+  AddToLog(page, Run::Of(piece.offset, piece.size, lane, piece.count, piece.stride), open.record,
+           changed);
   page.logged_writes = page.log.size();
   return true;
 }

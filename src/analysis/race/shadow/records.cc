@@ -2,15 +2,16 @@
 
 namespace sim::race {
 
-uint32_t Records::Add(Record record) {
+uint32_t Records::Add(const Record& record) {
   ++added_;
   if (free_.empty()) {
-    records_.push_back(std::move(record));
+    records_.push_back(record);
     return static_cast<uint32_t>(records_.size() - 1);
   }
   const uint32_t index = free_.back();
   free_.pop_back();
-  records_[index] = std::move(record);
+  records_[index] = record;
+  if (!free_.empty()) __builtin_prefetch(&records_[free_.back()].swizzle);
   return index;
 }
 

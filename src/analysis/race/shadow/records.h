@@ -37,6 +37,9 @@ struct Record {
   bool updates() const { return kind == AccessKind::kAtomic || kind == AccessKind::kReduce; }
 };
 
+// The size of the operations that make up a strong access by `inst` (ISA 8.2.4).
+inline uint8_t ElementBytes(const Inst& inst) { return Bytes(Info(inst.type).element); }
+
 // Whether the two have the same strength, scope and proxy, so that one set of rules covers both.
 inline bool Alike(const Record& a, const Record& b) {
   return a.strand == b.strand && a.order.scope == b.order.scope && a.order.proxy == b.order.proxy &&
@@ -58,7 +61,7 @@ class Records {
 
   Record& operator[](uint32_t record) { return records_[record]; }
   // Invalidates references to records.
-  uint32_t Add(Record record);
+  uint32_t Add(const Record& record);
 
   // Whether enough records and actors were made since the last sweep to pay for another.
   bool Due(const Actors& actors) const {

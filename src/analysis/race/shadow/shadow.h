@@ -91,6 +91,11 @@ struct Run {
   uint8_t lane, count;
   int16_t stride;
 
+  // Packs the fields in a register. A copy of fields that were stored one by one would stall.
+  static Run Of(uint16_t offset, uint16_t size, uint8_t lane, uint8_t count, int16_t stride = 0) {
+    return std::bit_cast<Run>(offset | uint64_t{size} << 16 | uint64_t{lane} << 32 |
+                              uint64_t{count} << 40 | uint64_t{uint16_t(stride)} << 48);
+  }
   Mask lanes() const { return LowBits(count) << lane; }
   uint32_t begin() const { return offset + std::min((count - 1) * stride, 0); }
   uint32_t end() const { return offset + std::max((count - 1) * stride, 0) + size; }
@@ -110,14 +115,14 @@ struct Page {
   static constexpr uint32_t kWord = 4, kMaxElement = 16;
 
   Vector<Cell> cells;
-  int cell_bits = kBits + 1;  // No cells yet.
+  Vector<Counted<Location>> locations;  // By word, if there are any.
+  int cell_bits = kBits + 1;            // No cells yet.
   // Accesses to global memory that are newer than the cells, in order; see page_log.cc. Only a page
   // with no cells and no locations has writes here, and they are among the first `logged_writes`.
   uint32_t logged_writes = 0;
   Vector<LoggedRun> log;
   uint32_t compact_at = 0;
   uint32_t widest_location = 1;
-  Vector<Counted<Location>> locations;  // By word, if there are any.
 
   // The cells of exactly the bytes from `begin` to `end`.
   std::span<Cell> Split(Lists& lists, uint32_t begin, uint32_t end) {
@@ -187,6 +192,13 @@ class Shadow {
   Page& AddPage(uint64_t index);
 
   Vector<Counted<Page>> pages_;
+};
+
+// The shadow of a buffer in global memory, with what sync/deferred_atomics.h needs to know of it.
+struct BufferShadow : Shadow {
+  LaunchSet users, writers;  // Of the accesses that have been entered.
+  Counted<Grid> deferred;    // The last launch whose atomics on it have been put off.
+  uint8_t deferred_element = 0;
 };
 
 }  // namespace sim::race

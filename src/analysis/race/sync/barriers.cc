@@ -7,23 +7,15 @@ namespace {
 
 constexpr Rule kArrivedTwice{"named-barrier-double-arrival"};
 
-EdgeEnd MakeEnd(EdgeEnd::Kind kind, const Source& source, Mask lanes, uint64_t object,
-                uint32_t first, uint32_t last) {
-  return {kind,
-          &source.agent.inst,
-          source.warp.block,
-          uint8_t(source.agent.warp.index),
-          lanes,
-          source.warp.time,
-          object,
-          first,
-          last};
+EdgeEnd MakeEnd(EdgeEnd::Kind kind, const WarpState& warp, const Inst& inst, Mask lanes,
+                uint64_t object, uint32_t first, uint32_t last) {
+  return {kind, &inst, warp.block, warp.index, lanes, warp.time, object, first, last};
 }
 
 // ISA 8.9.4: a CTA's or a warp's barrier synchronizes with no need of a release or an acquire.
-void LogFullBarrier(World& world, EdgeEnd::Kind kind, const Source& source, Mask lanes,
-                    uint64_t object, uint32_t round) {
-  EdgeEnd end = MakeEnd(kind, source, lanes, object, round, round);
+void LogFullBarrier(World& world, EdgeEnd::Kind kind, const WarpState& warp, const Inst& inst,
+                    Mask lanes, uint64_t object, uint32_t round) {
+  EdgeEnd end = MakeEnd(kind, warp, inst, lanes, object, round, round);
   end.acquires = Scope::kCta;
   end.releases[Scope::kCta] = end.time;
   world.edges.Add(std::move(end));
@@ -53,50 +45,22 @@ void CheckRepeatedArrival(World& world, const BarrierEvent& event, const Source&
 
 void SynchronizeWarp(World& world, const BarrierEvent& event, const Source& source) {
   const uint64_t object = ++world.last_id;
-  LogFullBarrier(world, EdgeEnd::kSignal, source, event.lanes, object, 0);
+  LogFullBarrier(world, EdgeEnd::kSignal, source.warp, event.inst, event.lanes, object, 0);
   Past past;
   source.warp.Publish(event.lanes, source.warp.Tick(), past);
   source.warp.LeaveBarrier(event.lanes, past);
-  LogFullBarrier(world, EdgeEnd::kWait, source, event.lanes, object, 0);
+  LogFullBarrier(world, EdgeEnd::kWait, source.warp, event.inst, event.lanes, object, 0);
 }
 
 void OnCtaBarrier(World& world, const BarrierEvent& event, const Source& source) {
-  WarpState& warp = source.warp;
-  BarrierState& state = warp.cta.barriers[event.id];
-  if (!state.id) state.id = ++world.last_id;
-  const uint32_t bit = Bit(event.warp.index);
-  switch (event.step) {
-    case BarrierEvent::kArrive: {
-      if (state.unwaited & bit || state.previous_repeated)
-        CheckRepeatedArrival(world, event, source, state);
-      state.repeated |= (state.lanes[event.warp.index] & event.lanes) != 0;
-      state.lanes[event.warp.index] |= event.lanes;
-      state.unwaited |= bit;
-      state.arrivals.push_back(source.Now());
-      LogFullBarrier(world, EdgeEnd::kSignal, source, event.lanes, state.id, event.round);
-      const Epoch epoch = warp.Tick();
-      warp.Publish(event.lanes, epoch, state.arrived);
-      warp.Publish(epoch, state.executed);
-      return AddExited(warp, state.arrived.clocks, state.executed);
-    }
-    case BarrierEvent::kComplete:
-      for (auto& other : warp.cta.warps) {
-        if (event.counts_exits && other->exited)
-          AddExited(*other, state.arrived.clocks, state.executed);
-      }
-      state.completed = std::exchange(state.arrived, {});
-      state.completed_execution = std::exchange(state.executed, {});
-      state.previous_arrivals.swap(state.arrivals);
-      state.arrivals.clear();
-      state.previous_repeated = std::exchange(state.repeated, false);
-      state.lanes = {};
-      return;
-    case BarrierEvent::kResume:
-      state.unwaited &= ~bit;
-      warp.LeaveBarrier(event.lanes, state.completed);
-      warp.execution.Join(state.completed_execution);
-      return LogFullBarrier(world, EdgeEnd::kWait, source, event.lanes, state.id, event.round);
+  CtaState& cta = source.warp.cta;
+  if (event.step == BarrierEvent::kComplete) return CompleteCtaBarrier(cta, CtaBarrierStep(event));
+  const BarrierState& state = cta.barriers[event.id];
+  if (event.step == BarrierEvent::kArrive &&
+      (state.unwaited & Bit(event.warp.index) || state.previous_repeated)) {
+    CheckRepeatedArrival(world, event, source, state);
   }
+  PassCtaBarrier(world, source.warp, CtaBarrierStep(event));
 }
 
 void OnClusterBarrier(World& world, const BarrierEvent& event, const Source& source) {
@@ -125,10 +89,44 @@ void OnClusterBarrier(World& world, const BarrierEvent& event, const Source& sou
 
 }  // namespace
 
+void PassCtaBarrier(World& world, WarpState& warp, const CtaBarrierStep& step) {
+  BarrierState& state = warp.cta.barriers[step.id];
+  if (!state.id) state.id = ++world.last_id;
+  if (step.step == BarrierEvent::kResume) {
+    state.unwaited &= ~Bit(warp.index);
+    warp.LeaveBarrier(step.lanes, state.completed);
+    warp.execution.Join(state.completed_execution);
+    return LogFullBarrier(world, EdgeEnd::kWait, warp, *step.inst, step.lanes, state.id,
+                          step.round);
+  }
+  LogFullBarrier(world, EdgeEnd::kSignal, warp, *step.inst, step.lanes, state.id, step.round);
+  const Epoch epoch = warp.Tick();
+  state.repeated |= (state.lanes[warp.index] & step.lanes) != 0;
+  state.lanes[warp.index] |= step.lanes;
+  state.unwaited |= Bit(warp.index);
+  state.arrivals.push_back({epoch, warp.block, step.inst, warp.index, FirstLane(step.lanes)});
+  warp.Publish(step.lanes, epoch, state.arrived);
+  warp.Publish(epoch, state.executed);
+  AddExited(warp, state.arrived.clocks, state.executed);
+}
+
+void CompleteCtaBarrier(CtaState& cta, const CtaBarrierStep& step) {
+  BarrierState& state = cta.barriers[step.id];
+  for (auto& warp : cta.warps) {
+    if (step.counts_exits && warp->exited) AddExited(*warp, state.arrived.clocks, state.executed);
+  }
+  state.completed = std::exchange(state.arrived, {});
+  state.completed_execution = std::exchange(state.executed, {});
+  state.previous_arrivals.swap(state.arrivals);
+  state.arrivals.clear();
+  state.previous_repeated = std::exchange(state.repeated, false);
+  state.lanes = {};
+}
+
 void Arrive(World& world, const Source& source, Mask lanes, Order order, SplitBarrier& barrier,
             uint32_t phase, Scope nearest, Scope farthest) {
   WarpState& warp = source.warp;
-  EdgeEnd end = MakeEnd(EdgeEnd::kSignal, source, lanes, barrier.id, phase, phase);
+  EdgeEnd end = MakeEnd(EdgeEnd::kSignal, warp, source.agent.inst, lanes, barrier.id, phase, phase);
   const Epoch epoch = warp.Tick();
   for (const LaneGroup& group : warp.groups) {
     if (!(end.lanes = group.lanes & lanes)) continue;
@@ -152,7 +150,7 @@ void CompleteWait(World& world, const Source& source, Mask lanes, Order order,
   warp.Update(lanes,
               [&](LaneGroup& group) { group.past.common.clocks.Join(completed.unreleased); });
   warp.Coalesce();
-  EdgeEnd end = MakeEnd(EdgeEnd::kWait, source, lanes, barrier.id, 0, phase);
+  EdgeEnd end = MakeEnd(EdgeEnd::kWait, warp, source.agent.inst, lanes, barrier.id, 0, phase);
   if (Acquires(order.sem)) end.acquires = order.scope;
   world.edges.Add(std::move(end));
 }

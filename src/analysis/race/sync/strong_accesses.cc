@@ -28,6 +28,18 @@ const StrongAccess* ObservedWrite(Records& records, const Location& location, ui
   return write && ScopesMeet(records[write->record], record) ? write : nullptr;
 }
 
+void WidenRelease(Location& location, const Record& write) {
+  if (Releases(write.order.sem))
+    location.widest_release = std::max(location.widest_release, write.order.scope);
+}
+
+// A write of elements of `size` bytes ends the sequences of the locations of other sizes under it.
+void EndOtherSizes(Page& page, uint32_t begin, uint32_t end, uint32_t size) {
+  page.ForEachLocation(begin, end, [&](Location& other) {
+    if (other.size != size) EndSequence(other);
+  });
+}
+
 }  // namespace
 
 bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflicts& conflicts,
@@ -61,14 +73,8 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
   if (!record.writes() || record.updates()) {
     for (Location* location : elements) {
       if (!world_.unpolled_resets.empty()) CheckPoll(world_, *location, record);
-      const ReleaseSequence* sequence = Observe(open, event, *location, observed);
-      if (!Acquires(record.order.sem)) continue;
-      if (elements.size() == 1) conflicts.acquired = sequence;
-      // An acquire that observes nothing itself still ends the patterns of earlier reads.
-      if (!sequence && warp_->has_open_patterns()) {
-        observations_.push_back(
-            {record.inst, Bit(event.agent.lane), record.order, {}, nullptr, location->id});
-      }
+      const ReleaseSequence* acquired = Acquire(open, event.agent.lane, *location, observed);
+      if (elements.size() == 1) conflicts.acquired = acquired;
     }
   }
   const bool written = conflicts.CheckCells(end) | conflicts.CheckLocations(end);
@@ -91,12 +97,23 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
       !FindsAwaitedValue(event.agent, event.ref.storage())) {
     CheckStaleWait(world_, *WriteAt(*elements[0], depth - 1), open.now, event.agent, event.ref);
   }
-  if (record.writes()) {
-    page.ForEachLocation(begin, end, [&](Location& other) {
-      if (other.size != size) EndSequence(other);
-    });
-  }
+  if (record.writes()) EndOtherSizes(page, begin, end, size);
   return written;
+}
+
+void StrongAccesses::EnterUpdate(const OpenAccess& open, int lane, const uint8_t* storage,
+                                 Page& page, uint32_t begin) {
+  const Record& record = open.now.record;
+  warp_ = open.now.warp;
+  if (std::exchange(place_, storage) != storage) ++places_;
+  for (uint32_t at = begin; at < begin + record.size; at += record.element) {
+    Location& location = page.LocationAt(at, record.element, world_.last_id);
+    Acquire(open, lane, location, 0);
+    location.awaited.clear();
+    AppendWrite(open, lane, location);
+    SummarizeAndCompact(open, lane, location);
+  }
+  EndOtherSizes(page, begin, begin + record.size, record.element);
 }
 
 uint32_t StrongAccesses::ChooseDepth(const OpenAccess& open, const AccessEvent& event,
@@ -133,8 +150,19 @@ uint32_t StrongAccesses::ChooseDepth(const OpenAccess& open, const AccessEvent& 
   return depth_ = exhaustive ? chosen : machine.Choose(Choice::kWriteSeen, most + 1);
 }
 
-const ReleaseSequence* StrongAccesses::Observe(const OpenAccess& open, const AccessEvent& event,
-                                               Location& location, uint32_t depth) {
+const ReleaseSequence* StrongAccesses::Acquire(const OpenAccess& open, int lane, Location& location,
+                                               uint32_t depth) {
+  const Record& record = open.now.record;
+  const ReleaseSequence* sequence = Observe(open, lane, location, depth);
+  if (!Acquires(record.order.sem)) return nullptr;
+  // An acquire that observes nothing itself still ends the patterns of earlier reads.
+  if (!sequence && warp_->has_open_patterns())
+    observations_.push_back({record.inst, Bit(lane), record.order, {}, nullptr, location.id});
+  return sequence;
+}
+
+const ReleaseSequence* StrongAccesses::Observe(const OpenAccess& open, int lane, Location& location,
+                                               uint32_t depth) {
   const Record& record = open.now.record;
   const StrongAccess* write = ObservedWrite(world_.records, location, depth, record);
   if (!write || open.now.op) return nullptr;
@@ -146,9 +174,7 @@ const ReleaseSequence* StrongAccesses::Observe(const OpenAccess& open, const Acc
   if (!may_acquire || !(location.orders_memory || depth)) {
     // Only execution order is left to follow, and that needs the thread to act on the value.
     if (!returns || !grid.facts.UsesResult(inst)) return nullptr;
-    if (world_.records[write->record].issuer == record.issuer && place_ == event.ref.storage() &&
-        record.writes())
-      return nullptr;
+    if (world_.records[write->record].issuer == record.issuer && record.writes()) return nullptr;
     if (places_ > kMaxFlagsPerAccess && record.writes()) {
       warp_->execution.executed.Raise(ExecutionOrder::kIncomplete);
       return nullptr;
@@ -158,15 +184,14 @@ const ReleaseSequence* StrongAccesses::Observe(const OpenAccess& open, const Acc
   const Counted<ReleaseSequence>& sequence =
       depth ? location.old_values.rbegin()[depth - 1].sequence : location.sequence;
   if (!sequence) return nullptr;
-  const Mask lane = Bit(event.agent.lane);
-  if (returns) Log(open, event.agent.lane, EdgeEnd::kWait, location, write->head, write->version);
+  if (returns) Log(open, lane, EdgeEnd::kWait, location, write->head, write->version);
   // Reads of different locations share one observation unless their sequence has a release.
   if (!observations_.empty() && observations_.back().sequence == sequence &&
       (observations_.back().location == location.id || !sequence->released)) {
-    observations_.back().lanes |= lane;
+    observations_.back().lanes |= Bit(lane);
   } else {
-    observations_.push_back({&inst, lane, record.order, sequence, event.ref.storage(), location.id,
-                             write->head, returns});
+    observations_.push_back(
+        {&inst, Bit(lane), record.order, sequence, place_, location.id, write->head, returns});
   }
   return &*sequence;
 }
@@ -194,35 +219,42 @@ void StrongAccesses::AddWrite(const OpenAccess& open, const AccessEvent& event, 
                               uint32_t depth, uint32_t at) {
   const Record& record = open.now.record;
   const int lane = event.agent.lane;
-  const Entry entry{open.record, Bit(lane)};
   const uint8_t* current = event.ref.storage() + at;
   const bool changes = !event.value || std::memcmp(event.value + at, current, location.size);
   CheckFlagWrite(world_, location, open.now, event.agent, event.ref + at, changes);
-  if (Releases(record.order.sem))
-    location.widest_release = std::max(location.widest_release, record.order.scope);
   if (depth) {
-    InsertStore(world_.records, location, depth, entry, event.value + at, open.now.space);
+    WidenRelease(location, record);
+    InsertStore(world_.records, location, depth, {open.record, Bit(lane)}, event.value + at,
+                open.now.space);
     return Log(open, lane, EdgeEnd::kSignal, location, 0, location.version - depth);
   }
-  const StrongAccess* previous =
-      record.updates() ? ObservedWrite(world_.records, location, 0, record) : nullptr;
-  // The lanes of one atomic make one version, unless a search runs them apart.
-  if (previous && previous->record == entry.record && location.folded != location.version &&
-      !world_.machine.strategy->exhaustive()) {
-    location.writes.back().lanes |= entry.lanes;
-    return Log(open, lane, EdgeEnd::kSignal, location, 0, location.version);
-  }
-  ++location.version;
-  if (!previous) location.head = location.version;
-  location.orders_memory = (previous && location.orders_memory) ||
-                           record.release->orders_memory() ||
-                           location.widest_release != Scope::kNone;
-  location.writes.push_back({entry, location.head, location.version, location.version});
-  Log(open, lane, EdgeEnd::kSignal, location, 0, location.version);
-  if (!world_.weak_memory) return;
+  if (!AppendWrite(open, lane, location) || !world_.weak_memory) return;
   Vector<OldValue>& old = location.old_values;
   if (old.size() >= kOldValues && !world_.machine.strategy->exhaustive()) old.erase(old.begin());
   std::copy_n(current, location.size, old.emplace_back().bytes.begin());
+}
+
+bool StrongAccesses::AppendWrite(const OpenAccess& open, int lane, Location& location) {
+  const Record& record = open.now.record;
+  const Entry entry{open.record, Bit(lane)};
+  WidenRelease(location, record);
+  const StrongAccess* previous =
+      record.updates() ? ObservedWrite(world_.records, location, 0, record) : nullptr;
+  // The lanes of one atomic make one version, unless a search runs them apart.
+  const bool joins = previous && previous->record == entry.record &&
+                     location.folded != location.version && !world_.machine.strategy->exhaustive();
+  if (joins) {
+    location.writes.back().lanes |= entry.lanes;
+  } else {
+    ++location.version;
+    if (!previous) location.head = location.version;
+    location.orders_memory = (previous && location.orders_memory) ||
+                             record.release->orders_memory() ||
+                             location.widest_release != Scope::kNone;
+    location.writes.push_back({entry, location.head, location.version, location.version});
+  }
+  Log(open, lane, EdgeEnd::kSignal, location, 0, location.version);
+  return !joins;
 }
 
 void StrongAccesses::SummarizeAndCompact(const OpenAccess& open, int lane, Location& location) {

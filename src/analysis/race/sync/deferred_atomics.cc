@@ -1,0 +1,243 @@
+#include "analysis/race/sync/deferred_atomics.h"
+
+#include <algorithm>
+
+namespace sim::race {
+namespace {
+
+// The steps are replayed once they take this much, or a quarter of `max_memory`.
+constexpr uint64_t kMostDeferredBytes = 512 << 20;
+constexpr uint64_t kKeptWarpBytes = 1536;  // With its share of the CTA's state.
+
+// Whether the atomic neither finds nor leaves bytes that could be taken for unwritten.
+bool AvoidsPoison(const AccessEvent& event) {
+  return !event.ref.allocation->poisoned ||
+         !(IsPoison(event.ref.storage(), event.size) || IsPoison(event.value, event.size));
+}
+
+}  // namespace
+
+DeferredAtomics::DeferredAtomics(World& world, Accesses& accesses)
+    : world_(world), accesses_(accesses) {
+  world.replay_deferred = [this] { Replay(); };
+}
+
+bool DeferredAtomics::DeferAccess(const AccessEvent& event) {
+  if (ExtendLastAtomic(event)) return true;
+  const Agent& agent = event.agent;
+  WarpState& warp = *world_.Of(agent.warp.cta).warps[agent.warp.index];
+  if (!event.ref.allocation) {
+    if (warp.deferred) Replay();
+    return false;
+  }
+  BufferShadow& buffer = world_.ShadowOf(*event.ref.allocation);
+  const Counted<Grid>& grid = warp.block->grid;
+  if (MayDefer(event, warp, buffer)) {
+    if (IsFull()) {
+      Replay();
+    } else {
+      AddStep(warp, Atomic{&agent.inst, event.kind});
+      AddPlaces(event, buffer);
+      buffer.deferred = grid;
+      buffer.deferred_element = ElementBytes(agent.inst);
+      open_step_ = world_.machine.steps;
+      open_buffer_ = event.ref.allocation;
+      open_warp_ = &agent.warp;
+      return true;
+    }
+  }
+
+  const bool weak = event.order.sem == Sem::kWeak, reads = event.kind == AccessKind::kRead;
+  // A read that only launches which have ended could conflict with needs none of its warp's clocks.
+  const bool needs_clocks = !weak || !reads || agent.op || !buffer.writers.EndedBefore(*grid);
+  const bool needs_atomics = buffer.deferred && !(weak && grid->start.Has(buffer.deferred->end));
+  if ((warp.deferred && needs_clocks) || needs_atomics || (buffer.deferred && IsFull())) Replay();
+  if (buffer.deferred && !reads) {
+    steps_.push_back({nullptr, 0, Overwrite{}});
+    AddPlaces(event, buffer);
+    open_warp_ = nullptr;
+  }
+  buffer.users.Add(grid);
+  if (!reads) buffer.writers.Add(grid);
+  return false;
+}
+
+bool DeferredAtomics::ExtendLastAtomic(const AccessEvent& event) {
+  const Agent& agent = event.agent;
+  if (open_warp_ != &agent.warp || open_step_ != world_.machine.steps ||
+      open_buffer_ != event.ref.allocation) {
+    return false;
+  }
+  const auto& atomic = std::get<Atomic>(steps_.back().what);
+  Places& places = places_.back();
+  const int64_t offset = event.ref.address - open_buffer_->address - places.start;
+  if (atomic.inst != &agent.inst || atomic.kind != event.kind || offset != int32_t(offset) ||
+      !AvoidsPoison(event)) {
+    return false;
+  }
+  places.lanes |= Bit(agent.lane);
+  places.offsets[agent.lane] = offset;
+  return true;
+}
+
+bool DeferredAtomics::MayDefer(const AccessEvent& event, const WarpState& warp,
+                               const BufferShadow& buffer) const {
+  const Inst& inst = event.agent.inst;
+  if (inst.traits.role != Role::kAtomic || event.kind == AccessKind::kRead) return false;
+  const Grid& grid = *warp.block->grid;
+  // Weak memory and a search choose among a location's writes, and the CTAs of a cluster or of a
+  // dependent launch look at each other's clocks.
+  if (world_.weak_memory || world_.machine.stepper || grid.has_clusters || grid.dependent)
+    return false;
+  const bool morally_strong =
+      event.order.scope >= Scope::kGpu && event.order.proxy == Proxy::kGeneric && !event.agent.op;
+  const bool fits_deferred =
+      !buffer.deferred ||
+      (&*buffer.deferred == &grid ? buffer.deferred_element == ElementBytes(inst)
+                                  : grid.start.Has(buffer.deferred->end));
+  return morally_strong && fits_deferred && buffer.users.EndedBefore(grid) && event.value &&
+         !grid.facts.UsesResult(inst) && AvoidsPoison(event);
+}
+
+bool DeferredAtomics::Defer(const BarrierEvent& event) {
+  CtaState& cta = world_.Of(event.warp.cta);
+  if (!cta.deferred) return false;
+  // Where whole warps arrive and wait, a barrier has no misuse to report.
+  const auto is_whole = [&](const auto& warp) {
+    return !warp->exited || !cta.cta.warps[warp->index]->live;
+  };
+  const bool completes = event.step == BarrierEvent::kComplete;
+  if (event.kind != BarrierEvent::kCta || cta.block->grid->facts.has_arrival_without_wait() ||
+      (!completes && event.lanes != event.warp.live) || !std::ranges::all_of(cta.warps, is_whole)) {
+    Replay();
+    return false;
+  }
+  if (completes) {
+    steps_.push_back({nullptr, 0, CtaBarrierStep(event), &cta});
+    open_warp_ = nullptr;
+  } else {
+    AddStep(*cta.warps[event.warp.index], CtaBarrierStep(event));
+  }
+  return true;
+}
+
+bool DeferredAtomics::DeferExit(const Warp& warp, Mask lanes) {
+  WarpState& state = *world_.Of(warp.cta).warps[warp.index];
+  if (!state.deferred || warp.live) return false;
+  AddStep(state, Exit{lanes});
+  return true;
+}
+
+void DeferredAtomics::Keep(std::unique_ptr<CtaState> cta) {
+  kept_warps_ += cta->warps.size();
+  steps_.push_back({nullptr, 0, Retirement{std::move(cta)}});
+  open_warp_ = nullptr;
+}
+
+void DeferredAtomics::AddStep(WarpState& warp, decltype(Step::what) what) {
+  accesses_.Close();
+  warp.FinishAcquire();
+  warp.deferred = warp.cta.deferred = true;
+  steps_.push_back({&warp, warp.Tick().time, std::move(what), &warp.cta});
+  open_warp_ = nullptr;
+}
+
+void DeferredAtomics::AddPlaces(const AccessEvent& event, BufferShadow& buffer) {
+  Places& places = places_.emplace_back();
+  places.buffer = &buffer;
+  places.start = event.ref.address - event.ref.allocation->address;
+  places.size = event.size;
+  places.storage = event.ref.storage();
+  places.lanes = event.lanes();
+  for (int lane : Lanes(places.lanes)) places.offsets[lane] = event.OffsetOf(lane);
+}
+
+bool DeferredAtomics::IsFull() const {
+  const uint64_t bytes =
+      steps_.size() * sizeof(Step) + places_.size() * sizeof(Places) + kept_warps_ * kKeptWarpBytes;
+  return bytes > std::min(kMostDeferredBytes, world_.machine.config.max_memory / 4);
+}
+
+[[gnu::noinline]] void DeferredAtomics::Replay() {
+  accesses_.Close();
+  // A CTA's scope instances must last until its own steps have run.
+  for (const Step& step : steps_) {
+    if (auto* retirement = std::get_if<Retirement>(&step.what))
+      retirement->cta->block->retired = false;
+  }
+  for (; !steps_.empty(); steps_.pop_front()) {
+    ReplayStep(steps_.front());
+    world_.SweepIfDue();
+  }
+  kept_warps_ = 0;
+  open_warp_ = nullptr;
+}
+
+void DeferredAtomics::ReplayStep(Step& step) {
+  WarpState* const warp = step.warp;
+  if (warp) {
+    warp->deferred = step.cta->deferred = false;
+    warp->time = step.time;
+    warp->FinishAcquire();
+  }
+  if (const auto* atomic = std::get_if<Atomic>(&step.what)) {
+    ReplayAtomic(*warp, *atomic, places_.front());
+    places_.pop_front();
+  } else if (std::holds_alternative<Overwrite>(step.what)) {
+    ReplayOverwrite(places_.front());
+    places_.pop_front();
+  } else if (const auto* barrier = std::get_if<CtaBarrierStep>(&step.what)) {
+    warp ? PassCtaBarrier(world_, *warp, *barrier) : CompleteCtaBarrier(*step.cta, *barrier);
+  } else if (const auto* exit = std::get_if<Exit>(&step.what)) {
+    warp->exited |= exit->lanes;
+  } else {
+    std::get<Retirement>(step.what).cta->Retire();
+  }
+  if (warp) warp->time = step.time + 1;
+}
+
+void DeferredAtomics::ReplayAtomic(WarpState& warp, const Atomic& atomic, const Places& places) {
+  BufferShadow& buffer = *places.buffer;
+  buffer.deferred = {};
+  buffer.users.Add(warp.block->grid);
+  buffer.writers.Add(warp.block->grid);
+  OpenAccess open;
+  Record& record = open.now.record;
+  record.inst = atomic.inst;
+  record.block = warp.block;
+  record.issuer = warp.actor();
+  record.epoch = {warp.actor(), warp.time};
+  record.order = atomic.inst->order;
+  record.kind = atomic.kind;
+  record.warp = warp.index;
+  record.size = places.size;
+  record.element = ElementBytes(*atomic.inst);
+  open.now.warp = &warp;
+  for (int lane : Lanes(places.lanes)) {
+    const LaneGroup& group = warp.GroupOf(lane);
+    if (open.now.groups.data() != &group) {
+      open.now.groups = {&group, 1};
+      record.lane = lane;
+      record.release = Counted<Release>(warp.MakeRelease(group, record.order, record.epoch));
+      open.record = world_.records.Add(record);
+    }
+    const uint64_t offset = places.start + places.offsets[lane];
+    Page& page = buffer.PageAt(offset);
+    if (!page.log.empty()) accesses_.ReplayLog(page);
+    accesses_.strong().EnterUpdate(open, lane, places.storage + places.offsets[lane], page,
+                                   offset % Page::kSize);
+  }
+  accesses_.strong().Finish();
+}
+
+void DeferredAtomics::ReplayOverwrite(const Places& places) {
+  Record write;
+  write.kind = AccessKind::kWrite;
+  const auto overwrite = [&](Page& page, uint32_t begin, uint32_t end, uint64_t) {
+    accesses_.strong().Overwrite(page, begin, end, write, /*changes=*/true);
+  };
+  for (int lane : Lanes(places.lanes))
+    places.buffer->ForRange(places.start + places.offsets[lane], places.size, overwrite);
+}
+
+}  // namespace sim::race
