@@ -33,9 +33,11 @@ def kernel(steps):
         for index, step in enumerate(steps)
     )
     return f""".version 8.0\n.target sm_90\n.address_size 64
-    .visible .entry k(.param .u64 data, .param .u64 counters, .param .u64 table, .param .u64 sums) {{
+    .visible .entry k(.param .u64 data, .param .u64 counters, .param .u64 table,
+                      .param .u64 sums) {{
         .reg .b64 %at, %data, %counters, %table; .reg .b32 %t, %v, %sum, %unused; .reg .pred %p;
-        ld.param.u64 %data, [data]; ld.param.u64 %counters, [counters]; ld.param.u64 %table, [table];
+        ld.param.u64 %data, [data]; ld.param.u64 %counters, [counters];
+        ld.param.u64 %table, [table];
         mov.u32 %t, %ctaid.x; mov.u32 %v, %tid.x; mad.lo.u32 %t, %t, {THREADS}, %v;
         mad.wide.u32 %table, %t, 4, %table; add.s64 %table, %table, {4 * WORDS};
         mov.u32 %v, 0; mov.u32 %sum, 0;
