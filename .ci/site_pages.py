@@ -25,18 +25,31 @@ TOP_PAGES = {
 LINK = re.compile(r"(```.*?```|`[^`\n]*`)|\]\((?!https?:)([^)#]+)", re.DOTALL)
 ROLE = re.compile(r":(?:attr|class|data|exc|func|meth|mod):(<code>)~?")
 
-# Each module of the reference, with what its functions return or what it shows under longer names.
+# Each module of the reference, with what users import from below it.
 MODULES: dict[str, list[str]] = {
-    "tirx_sync": [
-        "tirx_sync._emit.Emitted",
-        "tirx_sync._emit.Resources",
-        "tirx_sync.toolchain.nvidia.compile_ptx",
-    ],
-    "tirx_sync.testing": ["tirx_sync.testing.device.Device"],
+    "tirx_sync": ["tirx_sync.toolchain.nvidia.compile_ptx"],
+    "tirx_sync.testing": [],
     "tirx_sync.sim": ["tirx_sync.sim.triton_driver"],
     "tirx_sync.kernels": [],
     "tirx_sync.distributed": [],
 }
+# The classes that users get from a module's calls, and never import.
+RESULTS = {
+    "tirx_sync": [
+        "_emit.Emitted",
+        "_emit.Resources",
+        "diagnostics.Location",
+        "protocols.channel.Sender",
+        "protocols.channel.Receiver",
+        "protocols.channel.Exchange",
+        "protocols._peer_signals.PeerFlag",
+        "protocols.layout.Region",
+        "protocols.tmem_allocator.TmemBlock",
+    ],
+    "tirx_sync.testing": ["device.Device"],
+    "tirx_sync.kernels": ["gemm.roles.GemmTile"],
+}
+RESULT = "::: {}.{}\n    options:\n      show_root_full_path: false"
 INTRINSICS = """# tirx_sync.ptx
 
 ::: tirx_sync.ptx
@@ -60,7 +73,8 @@ def reference(name: str) -> str:
             log.warning("%s.%s has no docstring", name, public)
     names = [*(f"{name}.{public}" for public in module.__all__), *MODULES[name]]
     summary = str(module.__doc__).partition("\n\n")[0]
-    return "\n\n".join([f"# {name}", summary, *(f"::: {each}" for each in names)])
+    results = [RESULT.format(name, each) for each in RESULTS.get(name, ())]
+    return "\n\n".join([f"# {name}", summary, *(f"::: {each}" for each in names), *results])
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
