@@ -1,5 +1,6 @@
 """One machine, used from a thread for each rank."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -10,7 +11,6 @@ import pytest
 
 from support.small_kernels import ints, launch, rules
 from tirx_sync import sim
-from tirx_sync.sim.core import threads
 
 
 def on_each_rank(body, ranks):
@@ -80,23 +80,45 @@ def test_a_deadlock_waits_for_a_peer_that_is_busy_and_for_no_bystander(daemon):
         stop.set()
 
 
-def test_a_deadlock_outlasts_an_idle_bystander_but_no_idle_peer(monkeypatch):
-    monkeypatch.setattr(threads, "IDLE_SECONDS", 0.5)
-    machine, count, lock = sim.Machine(2), ints(1), threading.Lock()
+class Holder:
+    machine = count = None
 
-    def late_peer():
-        time.sleep(1.2)
-        launch(machine, "meet", count, 2, gpu=1)
+    def meet(self):
+        time.sleep(0.1)
+        launch(Holder.machine, "meet", Holder.count, 2, gpu=1)
 
+
+def test_a_peer_may_find_the_machine_through_its_class(monkeypatch):
+    monkeypatch.setattr(Holder, "machine", machine := sim.Machine(2))
+    monkeypatch.setattr(Holder, "count", count := ints(1))
     launch(machine, "meet", count, 2)
-    with lock:
-        threading.Thread(target=lambda: lock.acquire()).start()
-        threading.Thread(target=late_peer).start()
+    threading.Thread(target=lambda: Holder().meet()).start()
+    assert rules(machine) == []
+
+
+@pytest.mark.parametrize("kind", [threading.Lock, threading.Semaphore])
+def test_a_deadlock_waits_for_a_timer_that_wakes_a_peer_and_for_no_other(kind):
+    if kind is threading.Lock and not os.path.exists("/proc/self/syscall"):
+        pytest.skip("needs Linux's own /proc")
+    machine, count, gate = sim.Machine(2), ints(1), kind()
+
+    def peer():
+        gate.acquire()
+        launch(machine, "meet", count, 2, gpu=1)
+        gate.acquire()
+
+    gate.acquire()
+    threading.Thread(target=peer).start()
+    (bystander := threading.Timer(3600, print)).start()
+    try:
+        threading.Timer(0.2, gate.release).start()
+        launch(machine, "meet", count, 2)
         assert rules(machine) == []
         launch(machine, "meet", count, 4)
-        with pytest.raises(ValueError, match="deadlock") as raised:
-            machine.synchronize()
-    assert any("were idle" in note for note in raised.value.report.notes)
+        assert rules(machine) == ["deadlock"]
+    finally:
+        bystander.cancel()
+        gate.release()
 
 
 def test_a_rank_that_waits_on_the_host_for_a_stuck_one_is_a_deadlock():

@@ -45,6 +45,10 @@ def unwrap(attempt: Sequence[Any]) -> Any:
     return result
 
 
+def decode(text: Any) -> str:
+    return bytes(text).decode(errors="backslashreplace")
+
+
 @tvm_ffi.register_error("tirx_sync.sim.Carried")
 class _Carried(Exception):
     """Crosses C++ in place of an exception, of which tvm-ffi would keep only the text."""

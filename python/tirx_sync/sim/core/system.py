@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import numbers
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -15,20 +14,17 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from ... import diagnostics, rules
-from ...diagnostics import Finding, SyncError
-from ..findings import causes
-from ..findings.languages import Language
-from ..findings.wording import Fact
-from ..report import Note, Report
-from ..trace import Site, Timeline
+from ... import rules
+from ...diagnostics import Finding
+from ..report import Report
 from . import daemons, seeds
 from .arrays import HostArray, Region
 from .callers import Callers
 from .host_work import Access, Kind, Origin
 from .mappings import Mappings
-from .native import callback, core, unwrap
+from .native import callback, core, decode, unwrap
 from .program import Program
+from .results import Reporter, Result, publish
 
 Extent = int | Sequence[int]
 Launches = tuple[int, ...]
@@ -37,8 +33,6 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 MAX_STEPS = 500_000_000
 MAX_MEMORY = 8 << 30
-_STALE_READS = 2  # How many a failure names.
-_TRAP_OUTPUT = 2000  # Characters of printed text that a trap's finding quotes.
 
 
 def check_integer(name: str, value: object, low: int, high: int) -> int:
@@ -102,8 +96,7 @@ class System:
         self.gpus = check_integer("gpus", gpus, 1, 64)
         recording = seeds.decode(seed)
         drawn = check_integer("seed", seed, 0, 2**63 - 1) if recording is None else 1
-        self.seed = drawn if recording is None else seeds.RecordedSeed(seed)
-        self._ignore = rules.validate(ignore)
+        ignored = rules.validate(ignore)
         self.handle = core().new_machine(
             drawn,
             self.gpus,
@@ -115,6 +108,8 @@ class System:
         # At exit, a daemon thread may still be running the machine.
         weakref.finalize(self, core().free_machine, self.handle).atexit = False
         self._detect = detect
+        shown_seed = drawn if recording is None else seeds.RecordedSeed(seed)
+        self.reporter = Reporter(self.handle, shown_seed, detect, ignored)
         if detect:
             core().detect_races(self.handle)
         if recording is not None:
@@ -132,16 +127,16 @@ class System:
         self._empty: dict[str, int] = {}
         self._stream_gpus = list(range(self.gpus))
         self._freed: list[int] = []
-        self._notes: list[str] = []
-        self._languages: dict[str, Language] = {}  # By the name of a kernel.
-        self._stale_reads: list[str] = []
         self._has_run = False  # Whether some of that work has run.
         self._nodes = 0
-        self._steps = 0
+
+    @property
+    def seed(self) -> int:
+        return self.reporter.seed
 
     @_locked
     def reseed(self, seed: int) -> None:
-        self.seed = seed
+        self.reporter.seed = seed
         core().reseed(self.handle, seed)
 
     @_locked
@@ -158,7 +153,7 @@ class System:
             return self._empty[name]
         address = self._mappings.place(array, name, gpu, keep=keep)
         if self._mappings.merged and self._has_run:
-            self._notes.append(
+            self.reporter.notes.append(
                 f"{name} overlaps memory that earlier launches reached through another object, "
                 "and their races with later launches are not seen"
             )
@@ -232,7 +227,7 @@ class System:
     def find_unwritten(self, access: Access) -> str | None:
         """The first of these items that still holds poison, as findings name it."""
         place = core().find_unwritten(self.handle, access.pack())
-        return None if place is None else _decode(place)
+        return None if place is None else decode(place)
 
     @_locked
     def host_address(self, address: int, nbytes: int, *, write: bool) -> int:
@@ -287,9 +282,9 @@ class System:
         launch = unwrap(core().enqueue(self.handle, program.handle, kernel, *config, list(args)))
         if names:
             core().name_arrays(self.handle, names, launch)
-        if self._detect and (note := program.notes.get(kernel)) and note not in self._notes:
-            self._notes.append(note)
-        self._languages[kernel] = program.language
+        if self._detect and (note := program.notes.get(kernel)) and note not in self.reporter.notes:
+            self.reporter.notes.append(note)
+        self.reporter.languages[kernel] = program.language
         self.launches += 1
         self._queued(stream, launch)
 
@@ -345,26 +340,15 @@ class System:
         publish(report, fault, strict=strict)
         return report
 
-    def blame_stale_reads(self, failure: Finding) -> Finding:
-        """``failure``, with the latest loads of old values that may have caused it."""
-        if not self._stale_reads:
-            return failure
-        lines = [
-            failure.message,
-            *self._stale_reads,
-            "The PTX memory model allows such a read, though hardware may show it rarely.",
-        ]
-        return dataclasses.replace(failure, message="\n  ".join(lines))
-
     def _queued(self, stream: int, node: int) -> None:
         self._nodes += 1
         self.has_history = True
         self.callers.launched(stream, node)
 
-    def _advance(self, until: Launches, order: bool, block: bool) -> _Result | None:
+    def _advance(self, until: Launches, order: bool, block: bool) -> Result | None:
         while True:
             if fault := self.callers.take_fault():
-                return _Result(fault)
+                return Result(fault)
             self._has_run = True
             if (stopped_by := self._run_core(until, block)) is None:
                 if order and core().wait_on_host(self.handle, until):
@@ -384,21 +368,21 @@ class System:
             self._abort()
             return stopped_by
 
-    def _run_core(self, until: Launches, block: bool) -> _Result | None:
+    def _run_core(self, until: Launches, block: bool) -> Result | None:
         if moved := self._mappings.take_moved():
             message = f"the storage of {', '.join(moved)} moved while the machine held its address"
             fix = "resize or share a tensor before its launch, or after synchronize()"
-            return _Result(rules.finding("invalid-launch", message, fix=fix))
+            return Result(rules.finding("invalid-launch", message, fix=fix))
         thread, progress = threading.current_thread(), self._progress
 
         def show(text: bytes) -> None:
             daemons.leave_if_exiting()
             if progress:
-                progress(_decode(text))
+                progress(decode(text))
 
         poll = callback(show) if progress or thread.daemon else None
         fields = core().run(self.handle, until, poll, thread is threading.main_thread(), block)
-        return fields and self._result(fields)
+        return fields and self.reporter.unpack(fields)
 
     def _await_peers(self, until: Launches) -> Launches | None:
         """Kernels are stuck. If another thread may yet launch their peers, what to run next."""
@@ -411,9 +395,7 @@ class System:
             return bool(own) and self.done(own) and self.callers.another_waits(me)
 
         if not self.callers.wait(
-            lambda: self._nodes != nodes or self.done(until) or blocks_another(),
-            self._progress,
-            self._notes.append,
+            lambda: self._nodes != nodes or self.done(until) or blocks_another(), self._progress
         ):
             return None
         return own if blocks_another() else until
@@ -422,103 +404,11 @@ class System:
         core().abort(self.handle)
         self.has_history = self._has_run = False
 
-    def _result(self, packed: Sequence[Any]) -> _Result:
-        fact = Fact.unpack(packed, self._languages)
-        site = Site(*packed[6]) if packed[6] else None
-        return _Result(
-            fact.finding(self.seed), site, packed[7] or fact.rule in self._ignore, fact.kernel
-        )
-
-    def _sort(
-        self, flagged: Iterable[Sequence[Any]], report: Report
-    ) -> tuple[list[_Result], list[Fact]]:
-        """Add notes and generated idioms to ``report``. Returns the findings, and their causes."""
-        shown: list[_Result] = []
-        found_causes = []
-        for packed in flagged:
-            fact = Fact.unpack(packed, self._languages)
-            if fact.rule == "cause":
-                found_causes.append(fact)
-            elif fact.is_generated:
-                report.generated.append(fact.finding(self.seed))
-            elif fact.is_note:
-                report.notes.append(fact.note())
-            elif (result := self._result(packed)).ignored:
-                report._ignored.append(result.finding)
-            else:
-                shown.append(result)
-        report.notes = [*sorted(set(report.notes)), *self._notes]
-        self._notes = []
-        if names := ", ".join(sorted({finding.rule for finding in report._ignored})):
-            text = f"findings of {names} were ignored"
-            report.notes.append(Note(text, "note/ignored", {"rules": names}, survives_proof=True))
-        return shown, found_causes
-
-    def _take_results(self, stopped_by: _Result | None) -> tuple[Report, Finding | None]:
-        flagged, printed, steps = core().take_results(self.handle)
-        report = Report(output=_decode(printed), steps=steps - self._steps)
-        self._steps = steps
-        results, found_causes = self._sort(flagged, report)
-        if self._detect:
-            reads = core().take_stale_reads(self.handle)
-            stale = [Fact.unpack(read, self._languages).stale_read() for read in reads]
-            self._stale_reads = list(dict.fromkeys([*stale, *self._stale_reads]))[:_STALE_READS]
-        else:
-            report.notes.append(
-                "detect=False: races, reads of poison and buffer extents were not checked, "
-                "and every load saw the newest value"
-            )
-        fault = None
-        if stopped_by:
-            fault = self.blame_stale_reads(stopped_by.explain(report.output))
-            self._stale_reads = []
-            results.append(dataclasses.replace(stopped_by, finding=fault))
-        folded = causes.fold([(r.finding, r.kernel) for r in results], found_causes, fault)
-        fault = folded[-1] if stopped_by else None
-        shown = [(finding, r.site) for finding, r in zip(folded, results, strict=True) if finding]
-        # A finding that names a cause comes first, unless it has stopped the run.
-        shown.sort(key=lambda item: item[0] is fault or "cause" not in item[0].fields)
-        report.findings = [finding for finding, _ in shown]
-        if self._detect:
-            spans, names, dropped = core().take_timeline(self.handle)
-            report._timeline = Timeline(bytes(spans), names, dropped, self._steps, shown)
+    def _take_results(self, stopped_by: Result | None) -> tuple[Report, Finding | None]:
+        report, fault = self.reporter.take(stopped_by)
         if self.done():
             self._mappings.let_go(idle=not self._has_run)
             self.callers.forget_finished()
             while self._freed:
                 self.free(self._freed.pop())
         return report, fault
-
-
-def publish(report: Report, fault: Finding | None, *, strict: bool) -> None:
-    """Print what the kernels printed, and raise or warn of what was found."""
-    sys.stdout.write(report.output)
-    errors = []
-    for finding in report.findings:
-        if finding is fault or (strict and finding.severity == "error"):
-            errors.append(finding)
-        else:
-            diagnostics.report([finding], strict=False)
-    if errors:
-        raise SyncError(*errors, report=report)
-
-
-@dataclass(frozen=True)
-class _Result:
-    finding: Finding
-    site: Site | None = None
-    ignored: bool = False
-    kernel: str = ""
-
-    def explain(self, output: str) -> Finding:
-        """The finding of a fault that has stopped the run."""
-        message = self.finding.message
-        if self.finding.rule == "trap" and output:
-            message += f", having printed:\n{output[-_TRAP_OUTPUT:].rstrip()}"
-        if self.ignored:
-            message += " (this stops the run, so it cannot be ignored)"
-        return dataclasses.replace(self.finding, message=message)
-
-
-def _decode(text: Any) -> str:
-    return bytes(text).decode(errors="backslashreplace")

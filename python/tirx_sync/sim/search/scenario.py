@@ -95,11 +95,13 @@ class Scenario:
             run.reports.append(Report(refusal.findings))
             return run
         except AssertionError as failure:
-            run.reports.append(Report([system.blame_stale_reads(_describe(failure, run.seed))]))
+            run.reports.append(
+                Report([system.reporter.blame_stale_reads(_describe(failure, run.seed))])
+            )
             return run
         if not system.launches:
             raise ValueError("nothing was launched on the Machine that the function was given")
-        run.stale_reads = system.blame_stale_reads(Finding("", "error", "")).message
+        run.stale_reads = system.reporter.blame_stale_reads(Finding("", "error", "")).message
         run.results = list(placed.values())
         for result in run.results:
             result.finish()

@@ -13,7 +13,8 @@ from .... import diagnostics, rules
 from ....arch import Arch
 from ....diagnostics import Finding, SyncError
 from ....sink import Sink
-from ...core.system import MAX_MEMORY, Launches, LaunchShape, System, publish
+from ...core.results import publish
+from ...core.system import MAX_MEMORY, Launches, LaunchShape, System
 from ...report import Report
 from .host import Device, Host
 from .memory import Memory, user_location
@@ -63,6 +64,7 @@ class Runtime:
         self.arch = Arch.parse(arch)
         self.name = f"simulated {self.arch}"
         self.system = System(gpus, progress=log.tell if log else None, **options)
+        self.system.callers.serves_packages = True
         self.model = Model.of(
             self.arch, options.get("sm_count"), options.get("max_memory", MAX_MEMORY)
         )

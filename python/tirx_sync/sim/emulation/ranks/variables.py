@@ -9,17 +9,14 @@ import logging
 import os
 import random
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
-# These cannot be loaded twice, even if they are installed from a checkout.
-_LOADED_ONCE = frozenset(("cutlass", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi"))
+from ...core.reach import is_programs_own
+
 # The dictionary behind os.environ, which would decode every variable at every turn.
 _environment: dict[bytes, bytes] = vars(os.environ)["_data"]
 
@@ -89,20 +86,3 @@ class _Modules:
         own = [name for name, m in modules if type(m) is ModuleType and is_programs_own(vars(m))]
         self._shared.update(unknown.difference(own))
         return {name: sys.modules.pop(name) for name in own}
-
-
-def is_programs_own(names: dict[str, Any]) -> bool:
-    """Whether the module with these globals is one that each rank has for itself."""
-    if (name := names.get("__name__") or "") in ("__main__", "__mp_main__"):
-        return True
-    if name.partition(".")[0] in _LOADED_ONCE:
-        return False
-    if (file := names.get("__file__")) is None:  # A namespace package has only folders.
-        file = next(iter(names.get("__path__", ())), None)
-    elif not str(file).endswith(".py"):
-        return False
-    return (
-        isinstance(file, str)
-        and not file.startswith(_STANDARD_LIBRARY)
-        and _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
-    )

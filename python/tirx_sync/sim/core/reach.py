@@ -1,0 +1,136 @@
+"""The objects that a thread's code can get hold of, and which code is the program's own."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
+# These count as installed packages even when they run from a checkout.
+_GPU_LIBRARIES = frozenset(("cutlass", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi"))
+_IMPORT_STATE = ("__builtins__", "__loader__", "__spec__")
+# Their tables of threads would lead from every thread to every other.
+THREAD_MODULES = ("threading", "concurrent.futures")
+
+
+def is_programs_own(names: Mapping[str, Any]) -> bool:
+    """Whether the module with these globals is Python code that is not an installed package."""
+    if (name := names.get("__name__") or "") in ("__main__", "__mp_main__"):
+        return True
+    if name.partition(".")[0] in _GPU_LIBRARIES:
+        return False
+    if (file := names.get("__file__")) is None:  # A namespace package has only folders.
+        file = next(iter(names.get("__path__", ())), None)
+    elif not str(file).endswith(".py"):
+        return False
+    return (
+        isinstance(file, str)
+        and not file.startswith(_STANDARD_LIBRARY)
+        and _PACKAGE_FOLDERS.isdisjoint(file.split(os.sep))
+    )
+
+
+def module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
+def is_standard(frame: FrameType) -> bool:
+    """Whether it runs code of the standard library."""
+    in_list = module_of(frame).partition(".")[0] in sys.stdlib_module_names
+    return in_list and frame.f_code.co_filename.startswith((_STANDARD_LIBRARY, "<frozen"))
+
+
+def stack_of(frame: FrameType) -> list[FrameType]:
+    return [each for each, _ in traceback.walk_stack(frame)]
+
+
+class Reach:
+    """All that references lead to from some frames' locals, and from the globals that code names.
+
+    It enters the program's own modules and classes, and no others.
+
+    Attributes
+    ----------
+    objects
+        By their ids.
+    has_own_code
+        Whether any of the program's own functions is among them.
+    names_package
+        Whether such a function names an installed package, or one of its functions or classes.
+    """
+
+    def __init__(self, frames: list[FrameType]) -> None:
+        self.objects: dict[int, object] = {}
+        self.has_own_code = self.names_package = False
+        pending: list[Any] = []
+        for frame in frames:
+            pending += [*frame.f_locals.values(), *self._globals(frame.f_code, frame.f_globals)]
+        while pending:
+            if id(value := pending.pop()) not in self.objects:
+                self.objects[id(value)] = value
+                pending += self._referents(value)
+
+    @property
+    def has_gpu_object(self) -> bool:
+        """Whether it holds an instance of a GPU library's class, such as a tensor."""
+        return any(_package(kind) in _GPU_LIBRARIES for kind in {*map(type, self.objects.values())})
+
+    def _referents(self, value: Any) -> list[Any]:
+        kind = type(value)
+        if kind is FunctionType:
+            held = [value.__closure__, value.__defaults__, value.__kwdefaults__]
+            return held + self._globals(value.__code__, value.__globals__)
+        if issubclass(kind, ModuleType | type):
+            if not _is_own(value):
+                return []
+            names = [each for name, each in vars(value).copy().items() if name not in _IMPORT_STATE]
+            return [*names, *(value.__bases__ if issubclass(kind, type) else ())]
+        return [] if kind is FrameType else gc.get_referents(value)
+
+    def _globals(self, code: CodeType, names: dict[str, Any]) -> list[Any]:
+        if (names.get("__name__") or "").startswith(THREAD_MODULES):
+            return []
+        used = set(_names_in(code))
+        found = [names[name] for name in used if name in names]
+        if is_programs_own(names):
+            # A function may import a module for itself.
+            found += [sys.modules[name] for name in used - names.keys() if name in sys.modules]
+            self.has_own_code = True
+            self.names_package |= any(map(_is_installed, found))
+        return found
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _home(value: Any) -> str:
+    """The name of a module, or of the module that defines a class or a function."""
+    is_module = issubclass(type(value), ModuleType)
+    return str(vars(value).get("__name__") if is_module else getattr(value, "__module__", ""))
+
+
+def _package(value: Any) -> str:
+    return _home(value).partition(".")[0]
+
+
+def _is_own(value: Any) -> bool:
+    module = value if issubclass(type(value), ModuleType) else sys.modules.get(_home(value))
+    return type(module) is ModuleType and is_programs_own(vars(module))
+
+
+def _is_installed(value: Any) -> bool:
+    if not (callable(value) or issubclass(type(value), ModuleType)):
+        return False
+    package = _package(value)
+    return package in sys.modules and package not in sys.stdlib_module_names and not _is_own(value)
