@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.distributed._symmetric_memory as symm_mem
 
 from support import rank_programs
 from tirx_sync import diagnostics
@@ -76,6 +77,60 @@ def test_a_deadlock_names_the_ranks(name, texts):
     (finding,) = errors(3, name)
     assert finding.rule == "deadlock" and finding.location.file == rank_programs.__file__
     assert all(text in finding.message for text in texts), finding
+
+
+@pytest.fixture
+def shared(tmp_path):
+    context = torch.multiprocessing.get_context("spawn")
+    return {
+        "folder": str(tmp_path),
+        "event": context.Event(),
+        "semaphore": context.Semaphore(0),
+        "barrier": context.Barrier(2),
+        "queue": context.Queue(),
+        "pipe": context.Pipe(),
+        "value": context.Value("i"),
+    }
+
+
+WAYS = (
+    "event, event polled, event in a thread, semaphore, barrier, queue, queue timed, pipe, value, "
+    "socket, flock, lockf, file, file slept for"
+)
+
+
+@pytest.mark.parametrize("way", WAYS.split(", "))
+def test_a_rank_may_wait_for_another_on_the_host(way, shared):
+    spawn(2, "hand_over", way, shared)
+
+
+@pytest.mark.parametrize(
+    ("way", "synchronizes"), [("queue", False), ("file", False), ("sleep", True)]
+)
+def test_a_wait_on_the_host_orders_only_what_the_peer_had_waited_for(way, synchronizes, shared):
+    assert {f.rule for f in errors(2, "hand_over", way, shared, synchronizes)} == {"data-race"}
+
+
+def test_a_wait_on_the_host_that_no_rank_ends_is_a_deadlock(shared):
+    (finding,) = errors(2, "hand_over", "forgotten", shared)
+    assert finding.rule == "deadlock"
+    assert "rank 0 waits for its Event at rank_programs.py" in finding.message
+
+
+def test_a_polling_rank_lets_another_go_past_a_collective(tmp_path):
+    spawn(2, "poll_before_joining", str(tmp_path))
+
+
+def test_symmetric_memory_is_zero_unless_torchs_pool_reuses_it():
+    spawn(2, "fresh_symmetric_memory")
+    if hasattr(symm_mem, "get_mem_pool"):
+        with pytest.warns(diagnostics.SyncWarning, match="poison-read"):
+            spawn(2, "reused_symmetric_memory")
+
+
+def test_a_storage_may_be_resized_behind_a_collective():
+    if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        spawn(2, "resize_behind_a_collective")
 
 
 def test_a_group_of_one_needs_no_launcher():

@@ -1,8 +1,11 @@
 """One rank's part of each test in tests/python/ranks. All would run on a host with the GPUs."""
 
+import fcntl
 import os
 import runpy
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -134,6 +137,92 @@ def peer_read(rank, world, between):
         case "broadcast":
             dist.broadcast(part(0), 0)
     handle.get_buffer((rank + 1) % world, x.shape, x.dtype).clone()
+
+
+def poll(ready, pause=0):
+    while not ready():
+        if pause:
+            time.sleep(pause)
+
+
+def locked(lock, path, operation):
+    lock(own.setdefault("file", open(path, "w")), operation)
+
+
+def hand_over(rank, world, way, shared, synchronizes=True):
+    """Rank 1 tells rank 0, on the host, that its buffer is filled."""
+    flag, thing = Path(shared["folder"], way), shared.get(way.split()[0])
+    if way in ("flock", "lockf"):
+        lock = getattr(fcntl, way)
+        if rank == 1:
+            locked(lock, flag, fcntl.LOCK_EX)
+        signal = lambda: own["file"].close() if way == "flock" else lock(own["file"], fcntl.LOCK_UN)  # noqa: E731
+        wait = lambda: locked(lock, flag, fcntl.LOCK_EX)  # noqa: E731
+    elif way == "socket":
+        server = socket.create_server(("127.0.0.1", 0))
+        dist.broadcast_object_list(address := [server.getsockname()])
+        signal = lambda: socket.create_connection(address[0]).sendall(bytes(1 << 23))  # noqa: E731
+        wait = lambda: server.accept()[0].makefile("rb").read(1 << 23)  # noqa: E731
+    else:
+        signal, wait = {
+            "event": (lambda: thing.set(), lambda: thing.wait()),
+            "event polled": (lambda: thing.set(), lambda: poll(thing.is_set)),
+            "event in a thread": (
+                lambda: thing.set(),
+                lambda: ThreadPoolExecutor().submit(thing.wait).result(),
+            ),
+            "semaphore": (lambda: thing.release(), lambda: thing.acquire()),
+            "barrier": (lambda: thing.wait(),) * 2,
+            "queue": (lambda: thing.put(bytes(1 << 18)), lambda: thing.get()),
+            "queue timed": (lambda: thing.put(1), lambda: thing.get(timeout=30)),
+            "pipe": (lambda: thing[1].send(bytes(1 << 19)), lambda: thing[0].recv()),
+            "value": (lambda: setattr(thing, "value", 1), lambda: poll(lambda: thing.value)),
+            "file": (flag.touch, lambda: poll(flag.exists)),
+            "file slept for": (flag.touch, lambda: poll(flag.exists, 0.001)),
+            "sleep": (bool, lambda: time.sleep(0.01)),
+            "forgotten": (bool, lambda: shared["event"].wait()),
+        }[way]
+    x, handle = symmetric(rank)
+    if rank == 1:
+        x.add_(1)
+        if synchronizes:
+            torch.cuda.synchronize()
+        signal()
+    else:
+        wait()
+        peers = handle.get_buffer(1, x.shape, x.dtype).clone()
+        assert way == "sleep" or not synchronizes or torch.equal(peers, part(1, 128) + 1)
+    dist.barrier()
+
+
+def poll_before_joining(rank, world, folder):
+    """A collective does not hold up the host, so rank 1 goes on to make the file."""
+    if rank == 0:
+        poll(Path(folder, "flag").exists, 0.001)
+    dist.all_reduce(x := part(rank))
+    Path(folder, "flag").touch()
+    assert x[0] == 100
+
+
+def fresh_symmetric_memory(rank, world):
+    assert not symm_mem.empty(64, device="cuda").any()
+
+
+def reused_symmetric_memory(rank, world):
+    symm_mem.empty(64, device="cuda").fill_(1)
+    symm_mem.empty(64, device="cuda").sum()
+
+
+def resize_behind_a_collective(rank, world):
+    """As FSDP frees a gathered parameter. Rank 1 joins only after rank 0's host has gone on."""
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 1:
+        store.wait(["resized"])
+    dist.all_reduce(x := part(rank))
+    total = x.sum()
+    x.untyped_storage().resize_(0)
+    store.set("resized", "")
+    assert total == 2 * 28 + 800
 
 
 def torchs_own_op(rank, world):

@@ -11,8 +11,6 @@ import random
 import signal
 import sys
 import threading
-import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -20,11 +18,14 @@ from unittest import mock
 
 from .... import rules
 from ....diagnostics import Finding, Location, SyncError
+from ...core.reach import is_programs_own, stack_of
 from ..device import Host, Runtime, user_location
 from . import variables
+from .os_calls import OsCalls
 from .variables import Variable
+from .waiting import Waiting
 
-_LONG_TURN_SECONDS = 30.0
+_QUIET_SECONDS = 30.0
 _LAUNCHERS = ("tirx_sync.", "runpy")
 _GPU = "its GPU"
 
@@ -49,6 +50,7 @@ class Rank:
     job: Job
     index: int
     host: Host
+    thread: threading.Thread | None = None
     values: list[Any] = field(default_factory=list)  # Of the variables, while it is not running.
     wait: _Wait | None = None
     ended: bool = False
@@ -60,9 +62,11 @@ class Rank:
 def _state(rank: int, wait: _Wait | None) -> str:
     if wait is None:
         return f"rank {rank} has ended"
-    where = wait.location
-    at = f" at {os.path.basename(where.file)}:{where.line}" if where else ""
-    return f"rank {rank} waits for {wait.what}{at}"
+    return f"rank {rank} waits for {wait.what}{_at(wait.location)}"
+
+
+def _at(where: Location | None) -> str:
+    return f" at {os.path.basename(where.file)}:{where.line}" if where else ""
 
 
 class Job:
@@ -87,7 +91,10 @@ class Job:
         self.shared: dict[object, Any] = {}
         self.unjoined: dict[object, Callable[[], tuple[str, Location | None]]] = {}
         self._turn: Rank | None = self.ranks[0]
-        self._turns = 0
+        self._pauses = 0
+        self._process = os.getpid()
+        self._waiting = Waiting(self)
+        self._os_calls = OsCalls(self._waiting)
         self._failed: Rank | None = None
         self._thread = threading.local()
         self._variables: Sequence[Variable] = ()
@@ -97,6 +104,11 @@ class Job:
     def rank(self) -> Rank:
         """The calling thread's."""
         return getattr(self._thread, "rank", self.ranks[0])
+
+    @property
+    def is_in_rank(self) -> bool:
+        """Whether the calling thread is a rank's, or one that a rank has started."""
+        return hasattr(self._thread, "rank") and os.getpid() == self._process
 
     def run(
         self,
@@ -110,10 +122,9 @@ class Job:
         for rank in self.ranks:
             rank.values = [each.fresh(v) for each, v in zip(self._variables, own, strict=True)]
             rank.wait = _Wait(lambda: True, "")
-        threads = [
-            threading.Thread(target=self._live, args=(rank, program, environment(rank.index)))
-            for rank in self.ranks
-        ]
+            arguments = rank, program, environment(rank.index)
+            rank.thread = threading.Thread(target=self._live, args=arguments)
+        threads = [rank.thread for rank in self.ranks if rank.thread]
         self._turn = None
         with self._standing_in():
             for thread in threads:
@@ -128,21 +139,23 @@ class Job:
             self.runtime.hosts.remove(rank.host)
         return self._failed
 
-    def wait(self, ready: Callable[[], bool], what: str) -> None:
+    def wait(self, ready: Callable[[], bool], what: str, location: Location | None = None) -> None:
         """Let the other ranks run until ``ready()``. If none can make it so, raise a deadlock."""
-        if not self._wait(_Wait(ready, what, user_location())):
-            self.fail(self._deadlock(None, what))
+        if not self._wait(wait := _Wait(ready, what, location or user_location())):
+            self.fail(self._deadlock(None, wait))
 
     def give_way(self, ready: Callable[[], bool]) -> None:
-        """Let the other ranks run until ``ready()``, or until they cannot."""
-        self._wait(_Wait(ready, ""))
+        """Let the other ranks run until ``ready()``, or until they cannot, or one of them polls."""
+        pauses = self._pauses
+        self._wait(_Wait(lambda: self._pauses > pauses or ready(), ""))
 
     def pause(self) -> None:
         """Give each rank that can run a turn."""
         if self._failed:  # The caller may be polling for that rank.
             raise _Exit
-        turns = self._turns
-        self.give_way(lambda: self._turns > turns)
+        self._pauses += 1
+        rank = self.rank
+        self._wait(_Wait(lambda: rank.wait is not None, ""))
 
     def fail(self, finding: Finding) -> None:
         if self.runtime.log is not None:
@@ -156,7 +169,7 @@ class Job:
             return runtime.position != position or runtime.system.done()
 
         wait = _Wait(progressed, _GPU, user_location())
-        return None if self._wait(wait) else self._deadlock(deadlock, _GPU)
+        return None if self._wait(wait) else self._deadlock(deadlock, wait)
 
     def _wait(self, wait: _Wait) -> bool:
         rank, lock = self.rank, self.runtime.lock
@@ -198,13 +211,12 @@ class Job:
             if to is not None:
                 for variable, value in zip(self._variables, to.values, strict=True):
                     variable.set(value)
-        self._turn, self._turns = to, self._turns + 1
+        self._turn = to
         self.runtime.lock.notify_all()
 
-    def _deadlock(self, stuck: Finding | None, what: str) -> Finding:
+    def _deadlock(self, stuck: Finding | None, caller: _Wait) -> Finding:
         """``stuck`` is the simulator's finding, if the calling rank waits for its GPU."""
         causes = [describe() for describe in self.unjoined.values()]
-        caller = _Wait(bool, what, user_location())
         states = [
             _state(rank.index, caller if rank is self.rank and not rank.ended else rank.wait)
             for rank in self.ranks
@@ -214,6 +226,9 @@ class Job:
         texts = [text for text, _ in causes] or ["no rank can go on"]
         location = causes[0][1] if causes else caller.location
         fix = "Make the same collective calls, in the same order, on every rank of a group."
+        fix = (
+            fix if causes else "Signal each waiting rank before the signalling rank waits or ends."
+        )
         return rules.finding("deadlock", "\n  ".join([*texts, *states]), location, fix=fix)
 
     def _live(self, rank: Rank, program: Callable[[int], object], env: Mapping[str, str]) -> None:
@@ -238,6 +253,7 @@ class Job:
                 self._show(error)
         finally:
             with self.runtime.lock:
+                self._os_calls.end_rank()
                 rank.ended, rank.wait = True, None
                 self._pass_turn(self._choose(rank))
 
@@ -254,21 +270,25 @@ class Job:
         self._thread.rank, self.runtime.thread.host = rank, rank.host
 
     def _watch(self, threads: Sequence[threading.Thread]) -> None:
-        """Wait for the ranks, and explain a turn that may never end."""
+        """Wait for the ranks, and say where they are if they may never go on."""
         for thread in threads:
             while thread.is_alive():
-                before = self._turns, self.runtime.position
-                thread.join(_LONG_TURN_SECONDS)
+                position = self.runtime.position
+                thread.join(_QUIET_SECONDS)
                 with self.runtime.lock:  # A running kernel shows its own progress.
-                    if thread.is_alive() and before == (self._turns, self.runtime.position):
-                        self._note_long_turn()
+                    if thread.is_alive() and position == self.runtime.position:
+                        self._show_places()
 
-    def _note_long_turn(self) -> None:
-        if self.runtime.log is not None and self._turn is not None:
-            self.runtime.log.note(
-                f"the other ranks cannot run while rank {self._turn.index} does. If it waits for "
-                "them, it must do so through torch.distributed, the GPU or time.sleep"
-            )
+    def _show_places(self) -> None:
+        frames, places = sys._current_frames(), []
+        for rank in self.ranks:
+            if frame := frames.get((rank.thread and rank.thread.ident) or 0):
+                own = (each for each in stack_of(frame) if is_programs_own(each.f_globals))
+                lines = (Location(each.f_code.co_filename, each.f_lineno) for each in own)
+                verb = "has the turn" if rank is self._turn else "waits"
+                places.append(f"rank {rank.index} {verb}{_at(next(lines, None))}")
+        if self.runtime.log is not None:
+            self.runtime.log.tell(f"no rank has used its GPU for a while: {', '.join(places)}")
 
     def _finish(self, failed: Rank | None) -> None:
         """After a failure, kernels that wait for the failed rank are no further finding."""
@@ -277,7 +297,7 @@ class Job:
             if failed is None or log is None:
                 self.runtime.finish()
                 if self.unjoined:
-                    self.fail(self._deadlock(None, ""))
+                    self.fail(self._deadlock(None, _Wait(bool, "")))
             else:
                 self.runtime.advance()
                 with log.collect():
@@ -286,21 +306,15 @@ class Job:
     @contextlib.contextmanager
     def _standing_in(self) -> Iterator[None]:
         """Give the calls that concern a whole process their meaning for one rank."""
-        process = os.getpid()
 
         def in_rank(replacement: Callable[..., Any], original: Any) -> Callable[..., Any]:
             @functools.wraps(original)
             def call(*args: Any, **kwargs: Any) -> Any:
-                if hasattr(self._thread, "rank") and os.getpid() == process:
+                if self.is_in_rank:
                     return replacement(original, *args, **kwargs)
                 return original(*args, **kwargs)
 
             return call
-
-        def sleep(original: Any, seconds: float) -> None:
-            original(seconds)
-            if self._turn is self.rank and threading.current_thread() not in helpers:
-                self.pause()
 
         def start(original: Any, thread: threading.Thread) -> None:
             rank, run = self.rank, thread.run
@@ -309,12 +323,12 @@ class Job:
                 self._enter(rank)
                 run()
 
-            helpers.add(thread)
+            self._waiting.helpers[thread] = rank
             thread.run = run_for_rank  # type: ignore[method-assign]
             original(thread)
 
         def register(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-            if not variables.is_programs_own(sys._getframe(2).f_globals):
+            if not is_programs_own(sys._getframe(2).f_globals):
                 return original(function, *args, **kwargs)
             self.rank.at_exit.append(functools.partial(function, *args, **kwargs))
             return function
@@ -322,9 +336,7 @@ class Job:
         def exit(_original: Any, status: int) -> None:
             raise _Exit(status)
 
-        helpers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         replacements: list[tuple[Any, str, Callable[..., Any]]] = [
-            (time, "sleep", sleep),
             (threading.Thread, "start", start),
             (atexit, "register", register),
             (os, "_exit", exit),
@@ -335,6 +347,7 @@ class Job:
             for owner, name, replacement in replacements:
                 stand_in = in_rank(replacement, getattr(owner, name))
                 stack.enter_context(mock.patch.object(owner, name, stand_in))
+            stack.enter_context(self._os_calls.standing_in())
             stack.enter_context(mock.patch.object(Job, "running", self))
             stack.enter_context(mock.patch.object(self.runtime.system, "on_stuck", self._on_stuck))
             # The main thread could not interrupt the ranks, so Ctrl-C ends the process.

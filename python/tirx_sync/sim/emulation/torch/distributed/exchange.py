@@ -24,6 +24,7 @@ from ....core.system import Launches
 from ...device import Origin, Stream, user_location
 from ...ranks import Job
 from .. import state, storage
+from ..frozen import Frozen
 from . import signals
 
 _COUNTERS_AT_ONCE = 1 << 12
@@ -114,11 +115,12 @@ class Meeting:
         writes = [storage.access_of(t, write=True) for t, _ in call.receives if t.numel()]
         order = list(self.members)
         sources = sum(1 << order.index(source) for source in self.parts[rank].expects)
-        stream.submit(origin, reads, functools.partial(self._send, rank, call))
+        frozen = _mapped(call, Frozen)
+        stream.submit(origin, reads, lambda: self._send(rank, _mapped(frozen, Frozen.thaw)))
         signals.launch(
             stream, label, signals.MEET, len(order), self._counters, order.index(rank), sources
         )
-        stream.submit(origin, writes, functools.partial(self._receive, rank, call))
+        stream.submit(origin, writes, lambda: self._receive(rank, _mapped(frozen, Frozen.thaw)))
 
     def on_host(self, rank: int, call: Call) -> Callable[[], None]:
         """Returns the function that waits for the others, and then completes the call."""
@@ -201,8 +203,12 @@ def _distinct(tensors: Mapping[int, Tensor]) -> list[Tensor]:
 
 def _detached(call: Call) -> Call:
     """The same on the tensors' memory, as it is laid out now, and unseen by autograd."""
+    return _mapped(call, lambda tensor: tensor.data)
+
+
+def _mapped(call: Call, convert: Callable[[Any], Any]) -> Call:
     with state.underneath():
-        data = {id(tensor): tensor.data for tensor in call.sends.values()}
-        sends = {target: data[id(tensor)] for target, tensor in call.sends.items()}
-        receives = [(out.data, sources) for out, sources in call.receives]
+        converted = {id(tensor): convert(tensor) for tensor in _distinct(call.sends)}
+        sends = {target: converted[id(tensor)] for target, tensor in call.sends.items()}
+        receives = [(convert(out), sources) for out, sources in call.receives]
     return Call(call.name, sends, receives, call.combine)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
+import ctypes
 import importlib
+import io
 import multiprocessing.spawn
 import pickle
 import sys
@@ -20,12 +21,13 @@ from torch.distributed import distributed_c10d as c10d
 from torch.utils import _device as default_device
 
 from ...ranks import Job, Rank, Variable, attribute
-from .. import state
+from .. import state, storage
 from . import group, store
 
 _GROUP_TABLES = (
     "_pg_map _pg_names _pg_group_ranks _pg_backend_config _tags_to_pg _pg_to_tag _group_count"
 )
+_SHARING_MODULES = ("multiprocessing.", "torch.multiprocessing.")
 _SYMMETRIC_TABLES = ("_group_name_to_store", "_group_name_to_workspace_tensor", "_backend_streams")
 
 
@@ -64,15 +66,16 @@ def _start_processes(original: Any, _instance: None, args: Any, kwargs: Any) -> 
     function, arguments, size, join = bind(*args, **kwargs)
     if state.runtime.system.gpus == 1 or size == 1 or not join or Job.running is not None:
         return original(*args, **kwargs)
-    pickled, main = pickle.dumps(function), sys.modules["__main__"]
-    copies = [list(map(_for_child, arguments)) for _ in range(size)]
+    pickler, main = _Pickler(), sys.modules["__main__"]
+    pickler.dump((function, arguments))
 
     def child(rank: int) -> object:
         sys.modules["__main__"] = main
         if getattr(function, "func", function).__module__ == "__main__":
             sys.modules["__main__"] = type(main)("__main__")
             multiprocessing.spawn.import_main_path(main.__file__ or "")
-        return pickle.loads(pickled)(rank, *copies[rank])
+        own_function, own_arguments = pickler.load()
+        return own_function(rank, *own_arguments)
 
     if (failed := _run(size, child, lambda _rank: {})) is None:
         return None
@@ -81,15 +84,33 @@ def _start_processes(original: Any, _instance: None, args: Any, kwargs: Any) -> 
     raise torch.multiprocessing.ProcessRaisedException(message, failed.index, 0)
 
 
-def _for_child(argument: object) -> object:
-    """A copy, except of what processes share, such as a queue or a tensor in shared memory."""
-    if isinstance(argument, torch.Tensor) and argument.is_shared():
-        return argument
-    if type(argument).__module__.startswith(("multiprocessing.", "torch.multiprocessing.")):
-        return argument
-    if type(argument) in (list, tuple):
-        return type(argument)(map(_for_child, argument))  # type: ignore[call-overload,call-arg]
-    return copy.deepcopy(argument)
+class _Pickler(pickle.Pickler):
+    """Copies all but what processes share, such as a queue or a tensor in shared or GPU memory."""
+
+    def __init__(self) -> None:
+        self._file = io.BytesIO()
+        self._shared: list[object] = []
+        super().__init__(self._file)
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, torch.Tensor):
+            shared = storage.allocation_of(value) is not None or value.is_shared()
+        else:
+            is_raw_memory = isinstance(value, ctypes.Array | ctypes._SimpleCData | ctypes.Structure)
+            shared = is_raw_memory or type(value).__module__.startswith(_SHARING_MODULES)
+        if not shared:
+            return None
+        self._shared.append(value)
+        return len(self._shared) - 1
+
+    def load(self) -> Any:
+        shared = self._shared
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, index: int) -> object:
+                return shared[index]
+
+        return Unpickler(io.BytesIO(self._file.getvalue())).load()
 
 
 def _run(

@@ -6,6 +6,7 @@ import array
 import ctypes
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from ...ranks import Job
 from .. import state, storage
 from . import signals
 from .group import Group
@@ -22,6 +24,7 @@ from .group import Group
 _MARK = "_tirx_sync_symmetric"
 _OWNER = "_tirx_sync_owner"
 _SIGNAL_PAD_BYTES = 9216
+_freed_outside_ranks: dict[int, list[int]] = {}
 
 
 @dataclass(eq=False)
@@ -39,6 +42,7 @@ class SymmetricMemory:
 
     signal_pad_size = _SIGNAL_PAD_BYTES
     offset = 0
+    _is_pooled = False
 
     def __init__(self, copies: Sequence[tuple[Tensor, Tensor]], rank: int, multicast: int) -> None:
         self._data, self._pads = zip(*copies, strict=True)
@@ -66,10 +70,18 @@ class SymmetricMemory:
             raise RuntimeError(f"SymmetricMemory does not support device type {device}")
         span = 1 + sum((count - 1) * step for count, step in zip(size, stride, strict=True))
         gpu = state.require_gpu(device)
-        data = _allocate(gpu, max(span, 1) * dtype.itemsize, "{}")
+        nbytes, freed = max(span, 1) * dtype.itemsize, _freed_sizes(gpu)
+        # torch zeroes each new block. Its pool hands out a freed one as it is.
+        if fitting := [each for each in freed if each >= nbytes]:
+            freed.remove(capacity := min(fitting))
+            data = _allocate(gpu, nbytes, "{}")
+        else:
+            capacity, data = nbytes, _filled(gpu, bytes(nbytes), "{}")
         pad = _filled(gpu, bytes(SymmetricMemory.signal_pad_size), "signal pad of {}")
         tensor = _view(data, [len(data) // dtype.itemsize], dtype, 0, gpu).as_strided(size, stride)
-        setattr(storage.storage_of(tensor), _MARK, _Block(data, pad, group_name))
+        setattr(storage.storage_of(tensor), _MARK, block := _Block(data, pad, group_name))
+        if SymmetricMemory._is_pooled:
+            weakref.finalize(block, freed.append, capacity)
         return tensor
 
     @staticmethod
@@ -182,6 +194,13 @@ def _meet(block: _Block, group: Group) -> SymmetricMemory:
     return SymmetricMemory(copies, group.rank(), offers[0][2] or 0)
 
 
+def _freed_sizes(gpu: int) -> list[int]:
+    """Of the blocks that the calling rank has dropped."""
+    if (job := Job.running) is None:
+        return _freed_outside_ranks.setdefault(gpu, [])
+    return job.shared.setdefault(("freed symmetric memory", job.rank, gpu), [])
+
+
 def _allocate(gpu: int, nbytes: int, name: str) -> Tensor:
     """In ``name``, braces stand for what the program's line calls the tensor."""
     with mock.patch.object(state.call, "cached", False):
@@ -253,6 +272,7 @@ _library = torch.library.Library("symm_mem", "IMPL")
 
 def install(module: ModuleType) -> None:
     torch._C._distributed_c10d._SymmetricMemory = SymmetricMemory
+    SymmetricMemory._is_pooled = getattr(module, "_should_use_implicit_mempool", bool)()
     vars(module).update(_SymmetricMemory=SymmetricMemory, _use_implicit_mempool=False)
     for name, function in _OPS.items():
         if hasattr(torch.ops.symm_mem, name):

@@ -1,0 +1,329 @@
+"""The calls by which processes wait for each other: semaphores, pipes, sockets, locks and files.
+
+Each stand-in gets the original first. It gives up the rank's turn where that would block, and
+orders the rank after whatever the signalling rank had waited for.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import fcntl
+import functools
+import io
+import os
+import select
+import selectors
+import socket
+import stat
+import struct
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from multiprocessing import connection, queues, sharedctypes, synchronize
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+from .waiting import Caller, Waiting
+
+if TYPE_CHECKING:
+    from .job import Rank
+
+_LOCKING = (synchronize.SemLock, synchronize.Condition, sharedctypes.SynchronizedBase)
+_RECEIVING = ("accept", "recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg")
+_CHANGING = ("mkdir", "remove", "rename", "replace", "rmdir", "unlink", "utime")
+_LISTING = ("listdir", "scandir")
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+
+
+class OsCalls:
+    def __init__(self, waiting: Waiting) -> None:
+        self._waiting, self._job = waiting, waiting.job
+        self._paths: set[tuple[Rank, str]] = set()  # That each rank has looked at.
+        # For each file, the ranks that have locked it, each with its descriptor and its unlock.
+        self._locks: dict[Hashable, dict[Rank, tuple[int, Callable[[], object]]]] = defaultdict(
+            dict
+        )
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for owner, name, replacement in self._replacements():
+                stand_in = self._in_rank(replacement, getattr(owner, name))
+                stack.enter_context(mock.patch.object(owner, name, stand_in))
+            for name, replacement in ("acquire", self._acquire), ("release", self._release):
+                method = self._in_rank(replacement, functools.partial(_call_semaphore, name))
+                for kind in _LOCKING:
+                    stack.enter_context(mock.patch.object(kind, name, _Bound(method), create=True))
+            for special, function in ("__enter__", _enter), ("__exit__", _exit):
+                stack.enter_context(mock.patch.object(synchronize.SemLock, special, function))
+            yield
+
+    def end_rank(self) -> None:
+        """A process's file locks end with it."""
+        for file, holders in self._locks.items():
+            if held := holders.pop(self._job.rank, None):
+                self._waiting.publish(file)
+                if _file_of(held[0]) == file:
+                    held[1]()
+
+    def _replacements(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+        yield time, "sleep", lambda _original, seconds: self._waiting.sleep(seconds)
+        yield threading.Condition, "wait", self._wait_on_condition
+        yield threading.Thread, "join", self._join
+        yield queues.Queue, "put", self._put
+        yield queues.JoinableQueue, "put", self._put
+        yield connection.Connection, "_send", self._send
+        yield connection.Connection, "_recv", self._recv
+        yield from ((socket.socket, name, self._receive) for name in _RECEIVING)
+        yield from ((socket.socket, name, self._transmit) for name in ("send", "sendto", "sendmsg"))
+        yield socket.socket, "sendall", self._send_all
+        for kind in selectors.SelectSelector, selectors.PollSelector, selectors.EpollSelector:
+            yield kind, "select", self._select
+        yield fcntl, "flock", self._flock
+        yield fcntl, "lockf", self._lockf
+        yield from ((owner, "open", self._open) for owner in (builtins, io))
+        yield os, "open", self._open_descriptor
+        yield from ((os, name, self._change) for name in _CHANGING)
+        yield from ((os, name, self._inspect) for name in ("access", "lstat", "stat", *_LISTING))
+
+    def _in_rank(self, replacement: Callable[..., Any], original: Any) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._job.is_in_rank and not Caller.find().is_self_contained:
+                return replacement(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        return call
+
+    # A rank's own threads, which may in turn wait for another rank.
+
+    def _wait_on_condition(self, original: Any, condition: Any, timeout: Any = None) -> bool:
+        if threading.current_thread() in self._waiting.helpers or not condition._is_owned():
+            return original(condition, timeout)
+        (waiter := threading.Lock()).acquire()
+        condition._waiters.append(waiter)
+        depth = condition._release_save()
+        try:
+            return self._waiting.until(
+                lambda: not waiter.locked(), "a thread", timeout, on_helpers=True
+            )
+        finally:
+            condition._acquire_restore(depth)
+            with contextlib.suppress(ValueError):  # `notify` has removed it.
+                condition._waiters.remove(waiter)
+
+    def _join(self, original: Any, thread: threading.Thread, timeout: Any = None) -> None:
+        if thread is threading.current_thread() or thread.ident is None:
+            original(thread, timeout)  # It raises.
+        self._waiting.until(lambda: not thread.is_alive(), "a thread", timeout, on_helpers=True)
+
+    # multiprocessing builds its locks, events, barriers, queues and values on these.
+
+    def _acquire(self, _original: Any, lock: Any, block: bool = True, timeout: Any = None) -> bool:
+        native = _semaphore_of(lock)
+        while not native.acquire(False):
+            patience = timeout if block else 0
+            what = f"its {type(lock).__name__}"
+            if not self._waiting.until(lambda: not native._is_zero(), what, patience):
+                return False
+        self._waiting.learn(native)
+        return True
+
+    def _release(self, _original: Any, lock: Any) -> None:
+        self._waiting.publish(native := _semaphore_of(lock))
+        native.release()
+        self._waiting.poll()
+
+    def _put(self, original: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
+        """The queue's own thread writes the item to its pipe."""
+        self._waiting.publish(_channel_of(pipe := queue._writer.fileno()))
+        original(queue, *args, **kwargs)
+        self._waiting.let_finish(queue._thread, lambda: _is_ready(pipe, select.POLLOUT))
+
+    def _send(self, original: Any, end: Any, data: Any) -> None:
+        def write(descriptor: int, rest: Any) -> int:
+            self._await_descriptor(descriptor, select.POLLOUT)
+            return os.write(descriptor, memoryview(rest)[: select.PIPE_BUF])
+
+        original(end, data, write)
+
+    def _recv(self, original: Any, end: Any, size: int) -> Any:
+        def read(descriptor: int, count: int) -> bytes:
+            self._await_descriptor(descriptor, select.POLLIN)
+            return os.read(descriptor, count)
+
+        return original(end, size, read)
+
+    # Sockets.
+
+    def _receive(self, original: Any, end: socket.socket, *args: Any, **kwargs: Any) -> Any:
+        self._await_descriptor(end.fileno(), select.POLLIN, end.gettimeout())
+        return original(end, *args, **kwargs)
+
+    def _transmit(self, original: Any, end: socket.socket, *args: Any) -> Any:
+        self._await_descriptor(end.fileno(), select.POLLOUT, end.gettimeout())
+        return original(end, *args)
+
+    def _send_all(self, _original: Any, end: socket.socket, data: Any, flags: int = 0) -> None:
+        rest = memoryview(data).cast("B")
+        while rest:
+            rest = rest[end.send(rest, flags | socket.MSG_DONTWAIT) :]
+
+    def _select(self, original: Any, selector: Any, timeout: float | None = None) -> Any:
+        def is_open() -> bool:
+            return any(_is_open(key.fd) for key in selector.get_map().values())
+
+        self._waiting.until(lambda: original(selector, 0), "a message", timeout, is_open=is_open)
+        for key, _events in (found := original(selector, 0)):
+            self._waiting.learn(_channel_of(key.fd))
+        return found
+
+    def _await_descriptor(self, descriptor: int, event: int, timeout: float | None = None) -> None:
+        if descriptor < 0:  # It is closed, and the original raises.
+            return
+        ready = functools.partial(_is_ready, descriptor, event)
+        is_open = functools.partial(_is_open, descriptor)
+        if not self._waiting.until(ready, "a socket", timeout, is_open=is_open) and timeout:
+            raise TimeoutError("timed out")
+        order = self._waiting.learn if event == select.POLLIN else self._waiting.publish
+        order(_channel_of(descriptor))
+
+    # Locks on files.
+
+    def _flock(self, original: Any, file: Any, operation: int) -> None:
+        self._lock(file, operation, original)
+
+    def _lockf(
+        self, _original: Any, file: Any, cmd: int, size: int = 0, start: int = 0, whence: int = 0
+    ) -> None:
+        """Record locks belong to the process, which the ranks share. These belong to the file."""
+
+        def apply(descriptor: int, operation: int) -> None:
+            kinds = {fcntl.LOCK_SH: fcntl.F_RDLCK, fcntl.LOCK_EX: fcntl.F_WRLCK}
+            kind = kinds.get(operation & ~fcntl.LOCK_NB, fcntl.F_UNLCK)
+            record = struct.pack("hhqqi4x", kind, whence, start, size, 0)
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, record)
+
+        self._lock(file, cmd, apply)
+
+    def _lock(self, given: Any, operation: int, apply: Callable[[int, int], object]) -> None:
+        descriptor = given if isinstance(given, int) else given.fileno()
+        file, rank = _file_of(descriptor), self._job.rank
+        holders, unlock = self._locks[file], functools.partial(apply, descriptor, fcntl.LOCK_UN)
+        if operation & fcntl.LOCK_UN:
+            self._waiting.publish(file)
+            holders.pop(rank, None)
+            unlock()
+            self._waiting.poll()
+            return
+
+        def take() -> bool:
+            try:
+                apply(descriptor, operation | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            for other in [each for each, held in holders.items() if _file_of(held[0]) != file]:
+                self._waiting.publish(file, other)  # It has unlocked by closing the file.
+                del holders[other]
+            holders[rank] = descriptor, unlock
+            return True
+
+        patience = 0 if operation & fcntl.LOCK_NB else None
+        if not self._waiting.until(take, "a lock on a file", patience, is_open=lambda: not holders):
+            apply(descriptor, operation)  # It raises.
+        self._waiting.learn(file)
+
+    # Files as flags.
+
+    def _open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        self._touch(file, changes=mode.strip("bt") != "r", observes=not {*"wa"} & {*mode})
+        return original(file, mode, *args, **kwargs)
+
+    def _open_descriptor(self, original: Any, path: Any, flags: int, *args: Any, **kw: Any) -> Any:
+        changes = bool(flags & _WRITE_FLAGS)
+        self._touch(path, changes=changes, observes=not changes or bool(flags & os.O_EXCL))
+        return original(path, flags, *args, **kw)
+
+    def _change(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        for path in args:
+            self._touch(path, changes=True, observes=False)
+        return original(*args, **kwargs)
+
+    def _inspect(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        for path in args[:1]:
+            self._touch(path, changes=False, observes=True, lists=original.__name__ in _LISTING)
+        return original(*args, **kwargs)
+
+    def _touch(self, given: Any, *, changes: bool, observes: bool, lists: bool = False) -> None:
+        """Only the program's own looks count, or a package's cache on disk would hide races."""
+        if not isinstance(given, str | bytes | os.PathLike):
+            return
+        path = os.path.abspath(os.fsdecode(given)) + os.sep * lists
+        if observes and Caller.find().is_program:
+            if (self._job.rank, path) in self._paths:
+                self._waiting.poll()
+            self._paths.add((self._job.rank, path))
+            self._waiting.learn(path)
+        if changes:
+            self._waiting.publish(path)
+            self._waiting.publish(os.path.dirname(path) + os.sep)
+
+
+class _Bound:
+    """A method that hides the one of the same name in each instance's own attributes."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, _owner: object = None) -> Any:
+        return functools.partial(self._function, instance)
+
+    def __set__(self, instance: Any, _value: object) -> None:
+        """Keep the originals, for when the ranks have ended."""
+        native = _semaphore_of(instance)
+        vars(instance).update(acquire=native.acquire, release=native.release)
+
+
+def _semaphore_of(lock: Any) -> Any:
+    return _semaphore_of(lock._lock) if hasattr(lock, "_lock") else lock._semlock
+
+
+def _call_semaphore(name: str, lock: Any, *args: Any, **kwargs: Any) -> Any:
+    return getattr(_semaphore_of(lock), name)(*args, **kwargs)
+
+
+def _enter(lock: Any) -> bool:
+    return lock.acquire()
+
+
+def _exit(lock: Any, *_error: object) -> None:
+    lock.release()
+
+
+def _is_ready(descriptor: int, event: int) -> bool:
+    (poll := select.poll()).register(descriptor, event)
+    return bool(poll.poll(0))
+
+
+def _file_of(descriptor: int) -> Hashable:
+    try:
+        status = os.fstat(descriptor)
+    except OSError:  # It has been closed.
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _channel_of(descriptor: int) -> Hashable:
+    """A pipe's ends are one file. Sockets share a channel, since a server may relay messages."""
+    return "sockets" if stat.S_ISSOCK(os.fstat(descriptor).st_mode) else _file_of(descriptor)
+
+
+def _is_open(descriptor: int) -> bool:
+    """Whether its other end may be in another program: it is no pipe, and none of a pair."""
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        return not os.readlink(f"/proc/self/fd/{descriptor}").startswith("pipe:")
+    with socket.socket(fileno=os.dup(descriptor)) as end, contextlib.suppress(OSError):
+        return bool(end.getsockname() or end.getpeername())
+    return True
