@@ -42,6 +42,7 @@ class Leader:
         self._settings = settings
         self._journal = Journal(settings.journal)
         self._shown: set[str] = set()
+        self._concluded = 0  # How many errors the last conclusion counted.
 
     def supervise(self, command: Sequence[str]) -> int:
         """Run a program. Returns its exit status if that is not 0, or else 1 after any error."""
@@ -80,7 +81,24 @@ class Leader:
             _show("\n".join(entry.text for entry in generated))
         elif generated:
             _show(f"tirx-sync: {count_generated(entry.rule for entry in generated)}")
-        return bool(self._journal.busy or self._journal.distinct("error"))
+        self._concluded = self._count_errors()
+        return self._concluded > 0
+
+    def has_new_errors(self) -> bool:
+        """Whether any have come since :meth:`conclude`, in the leader's own process."""
+        if os.getpid() != self._settings.leader:
+            return False
+        self._show_news()
+        return self._count_errors() > self._concluded
+
+    def fail_on_new_errors(self) -> None:
+        """For Python's exit, whose handlers cannot change the status. One of libc's can."""
+        if self.has_new_errors():
+            libc = ctypes.CDLL(None)
+            libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+
+    def _count_errors(self) -> int:
+        return len(self._journal.distinct("error")) + bool(self._journal.busy)
 
     def _show_news(self) -> None:
         entries = self._journal.read()
@@ -103,8 +121,8 @@ class Leader:
 
     def _summary(self) -> str:
         journal, settings = self._journal, self._settings
-        counts = {kind: len(journal.distinct(kind)) for kind in ("error", "warning", "ignored")}
-        counts["error"] += bool(journal.busy)
+        counts = {kind: len(journal.distinct(kind)) for kind in ("warning", "ignored")}
+        counts["error"] = self._count_errors()
         verdicts = [
             _count(counts[kind], kind, "s") for kind in ("error", "warning") if counts[kind]
         ]

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +22,9 @@ import wrapt
 
 from .. import diagnostics
 from .._plugin import is_supported
-from ..diagnostics import SyncError
+from ..diagnostics import Finding, SyncError
 from ..sink import Journal, Sink
+from . import expecting
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -66,11 +67,14 @@ class Member:
     ----------
     device
         None until the program imports a library that can use it.
+    has_failed
+        Whether ``os._exit`` must not give the status 0, where no other process sets the run's.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.device: Runtime | None = None
+        self.has_failed: Callable[[], bool] = lambda: False
         self.sink = diagnostics.sink = Sink(
             Journal(settings.journal),
             ignore=settings.ignore,
@@ -99,6 +103,8 @@ class Member:
         self._imported = names & sys.modules.keys()
         for name in sorted(names):
             wrapt.register_post_import_hook(self._on_import, name)
+        wrap_unittest = functools.partial(expecting.wrap_unittest, self)
+        wrapt.register_post_import_hook(wrap_unittest, "unittest.case")
         if not self.settings.tvm_only:
             wrapt.register_post_import_hook(self._keep_triton_compiling, "triton.knobs")
 
@@ -121,6 +127,18 @@ class Member:
 
             with contextlib.suppress(SyncError):
                 process.finish(self.device)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[list[Finding]]:
+        """The findings of a block, and of the launches that it leaves queued."""
+        with self.sink.collect() as found:
+            try:
+                yield found
+            except BaseException as error:
+                if not isinstance(error, KeyboardInterrupt):
+                    self.finish()
+                raise
+            self.finish()
 
     def describe(
         self,
@@ -192,6 +210,7 @@ class Member:
         def finish_and_exit(status: int) -> None:
             try:
                 self._leave()
+                status = status or int(self.has_failed())
             finally:
                 exit(status)
 

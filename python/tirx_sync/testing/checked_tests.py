@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 
+from .._run.expecting import able_to_expect, findings_of
 from .._run.member import Member
-from ..diagnostics import Finding, SyncError, SyncWarning, warn
+from ..diagnostics import Finding, SyncError, SyncWarning
 from ..sink import Journal
 
 
@@ -24,8 +23,8 @@ class CheckedTests:
         self._found: list[Finding] = []  # In the phase of a test that has just ended.
         member.become_tester()
         patch = pytest.MonkeyPatch()
-        patch.setattr(pytest, "raises", self._able_to_expect(pytest.raises, SyncError))
-        patch.setattr(pytest, "warns", self._able_to_expect(pytest.warns, SyncWarning))
+        patch.setattr(pytest, "raises", able_to_expect(member, pytest.raises, SyncError))
+        patch.setattr(pytest, "warns", able_to_expect(member, pytest.warns, SyncWarning))
         config.add_cleanup(patch.undo)
 
     def pytest_report_header(self) -> str:
@@ -38,12 +37,12 @@ class CheckedTests:
         if (device := self._member.device) is not None:
             # A test then follows the same schedule whichever others ran before it.
             device.system.reseed(self._member.settings.seed)
-        with self._collecting() as self._found:
+        with self._member.collecting() as self._found:
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, Any, Any]:
-        with self._collecting() as self._found:
+        with self._member.collecting() as self._found:
             return (yield)
 
     pytest_runtest_teardown = pytest_runtest_call
@@ -56,7 +55,7 @@ class CheckedTests:
         report = yield
         found = self._found.copy()
         self._found.clear()  # After a subtest's report, its test goes on collecting into this.
-        raised = _findings_of(call.excinfo and call.excinfo.value)
+        raised = findings_of(call.excinfo and call.excinfo.value)
         if any(mark.kwargs.get("raises") is SyncError for mark in item.iter_markers("xfail")):
             found = [finding for finding in found if finding not in raised]
         for finding in found:
@@ -78,57 +77,3 @@ class CheckedTests:
         """A test that calls ``pytest.exit`` gets no report."""
         for finding in self._found:
             self._sink.add(finding, fatal=finding.severity == "error")
-
-    @contextlib.contextmanager
-    def _collecting(self) -> Iterator[list[Finding]]:
-        """The findings of a block, and of the launches that it leaves queued."""
-        with self._sink.collect() as found:
-            try:
-                yield found
-            except (Exception, pytest.fail.Exception, pytest.skip.Exception):
-                self._member.finish()
-                raise
-            self._member.finish()
-
-    def _able_to_expect(self, check: Any, ours: type) -> Callable[..., Any]:
-        """``pytest.raises`` or ``pytest.warns``. Naming our class, it answers for an error."""
-
-        @functools.wraps(check)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            if not args or ours not in (args[0] if isinstance(args[0], tuple) else args[:1]):
-                return check(*args, **kwargs)
-            if len(args) == 1:
-                return self._expecting(check(*args, **kwargs), ours)
-            with self._expecting(check(args[0]), ours) as caught:
-                result = args[1](*args[2:], **kwargs)
-            return caught if ours is SyncError else result
-
-        return call
-
-    @contextlib.contextmanager
-    def _expecting(self, checker: Any, ours: type) -> Iterator[Any]:
-        found: list[Finding] = []
-        expected: list[Finding] = []
-        try:
-            with checker as caught:
-                with self._collecting() as found:
-                    yield caught
-                errors = [finding for finding in found if finding.severity == "error"]
-                if ours is SyncError and errors:
-                    raise SyncError(*errors)
-                for error in errors:
-                    warn(error)
-            if ours is SyncError:
-                expected = _findings_of(caught.value)
-            else:
-                matching = filter(checker.matches, caught)
-                expected = [getattr(each.message, "finding", None) for each in matching]  # type: ignore[misc]
-        finally:
-            for finding in found:
-                if finding.severity == "error" and finding not in expected:
-                    self._sink.add(finding, fatal=True)
-
-
-def _findings_of(error: object) -> list[Finding]:
-    return error.findings if isinstance(error, SyncError) else []

@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 # Errors that TVM's own Blackwell tests have, and that hardware forgives.
 _TOLERATED = ("mbarrier-init-race", "mbarrier-uninitialized", "tmem-free-under-access")
 _LEADER: pytest.StashKey[Leader] = pytest.StashKey()
+# Registered before any conftest.py is loaded, so it runs after their handlers.
+_at_exit = contextlib.ExitStack()
+atexit.register(_at_exit.close)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -102,16 +105,17 @@ def _lead_run(config: pytest.Config) -> Member:
         Arch.parse(config.getoption("tirx_sim"))
     except ValueError as error:
         raise pytest.UsageError(f"--tirx-sim: {error}") from None
-    stack = contextlib.ExitStack()
-    atexit.register(stack.close)  # pytest.main() may be called again.
     settings = Settings(
-        journal=stack.enter_context(leader.new_journal()),
+        journal=_at_exit.enter_context(leader.new_journal()),  # pytest.main() may be called again.
         leader=os.getpid(),
         tvm_only=True,
         **_chosen(config),
     )
-    config.stash[_LEADER] = leader.Leader(settings)
-    return member.join(settings)
+    leading = config.stash[_LEADER] = leader.Leader(settings)
+    _at_exit.callback(leading.fail_on_new_errors)
+    joined = member.join(settings)
+    joined.has_failed = leading.has_new_errors
+    return joined
 
 
 @pytest.hookimpl(trylast=True)

@@ -235,6 +235,26 @@ def test_only_a_test_that_names_our_class_answers_for_an_error(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.parametrize("runner", ["pytest", "unittest"])
+def test_unittests_assertions_answer_for_an_error_too(tmp_path, runner):
+    (tmp_path / "leaking.py").write_text(LEAKING)
+    (tmp_path / "test_it.py").write_text(
+        "import unittest\nfrom leaking import *\n"
+        "class TestIt(unittest.TestCase):\n"
+        " def test_it(self):\n"
+        "  with self.assertRaises(SyncError) as raised: leak()\n"
+        "  assert raised.exception.findings[0].rule == 'tmem-leak'\n"
+        "  self.assertRaisesRegex(SyncError, 'leak', leak, strict=True)\n"
+        "  self.assertWarns(SyncWarning, leak)\n"
+        "  with self.assertWarnsRegex(SyncWarning, 'leak'): leak(); leak('trap')\n"
+        "  with self.assertRaises(ValueError): leak('deadlock', strict=True)\n"
+    )
+    result = tirx_sync_run("-m", runner, cwd=tmp_path)
+    output = result.stdout + result.stderr
+    assert set(re.findall(r"a fault \[(.*)\]", output)) == {"trap", "deadlock"}, output
+    assert result.returncode == 1 and result.stderr.endswith("2 errors\n")
+
+
 def test_an_error_outlives_a_subtests_report_and_the_end_of_the_session(tmp_path):
     (tmp_path / "leaking.py").write_text(LEAKING)
     (tmp_path / "test_it.py").write_text(

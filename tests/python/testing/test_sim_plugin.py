@@ -93,6 +93,25 @@ def test_an_error_outside_any_test_fails_the_session(pytester):
     assert result.ret == 1 and "at import [tmem-leak]" in result.stderr.str()
 
 
+@pytest.mark.parametrize(
+    ("conftest", "body"),
+    [
+        ("atexit.register(leak)", "pass"),
+        ("", "atexit.register(lambda: (leak(), os._exit(0)))"),
+        ("", "leak(); os._exit(0)"),
+    ],
+)
+def test_an_error_fails_the_session_however_late_it_comes(pytester, conftest, body):
+    pytester.makeconftest(
+        "import atexit, os\nfrom tirx_sync import diagnostics, rules\n"
+        "def leak(): diagnostics.report([rules.finding('tmem-leak', 'late')], strict=False)\n"
+        + conftest
+    )
+    pytester.makepyfile(f"from conftest import *\ndef test_it(): {body}")
+    result = pytester.runpytest_subprocess("--tirx-sim=sm_100a")
+    assert result.ret == 1 and "late [tmem-leak]" in result.stderr.str()
+
+
 def test_strict_mode_fails_on_a_hazard(pytester):
     pytester.makepyfile(WRITTEN_FOR_A_GPU)
     options = "--tirx-sim=sm_100a", "--tirx-sim-strict", "--tirx-sim-seed=7", "-ktest_hazard"
