@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import cuda
 
+from tirx_sync import diagnostics
+
 pytestmark = pytest.mark.requires_gpu
 
 
@@ -197,3 +199,46 @@ def test_a_graph_that_reuses_its_temporaries_replays_with_no_wait_between(report
         for _ in range(3):
             graph.replay()
         assert x[0] == 3
+
+
+def two_graphs(shared):
+    """The first has a temporary of the size of the second's result."""
+    x, first, second = torch.ones(256, device="cuda"), cuda.CUDAGraph(), cuda.CUDAGraph()
+    with cuda.graph(first):
+        total = (x * 7).sum()
+    with cuda.graph(second, pool=first.pool() if shared else None):
+        doubled = x * 2
+    return SimpleNamespace(x=x, first=first, second=second, total=total, doubled=doubled)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_replay_overwrites_the_results_of_later_graphs_of_its_pool(shared, reports):
+    t = two_graphs(shared)
+    with reports():
+        for _ in range(2):
+            t.first.replay(), t.second.replay()
+            assert t.total == 7 * 256 and t.doubled[0] == 2
+        t.first.replay()
+    with reports(*["data-race"] * shared) if diagnostics.sink else contextlib.nullcontext():
+        assert (t.doubled[0] != 2) == shared
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_graphs_that_share_a_pool_must_not_run_at_once(shared, reports):
+    t = two_graphs(shared)
+    with reports(*["data-race"] * shared):
+        with cuda.Stream():
+            t.first.replay()
+        t.second.replay()
+        cuda.synchronize()
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*poison-read")  # torch warms up on empty gradients.
+def test_graphed_callables_share_a_pool_in_the_order_of_a_training_step():
+    layers = [torch.nn.Linear(4, 4).cuda() for _ in range(2)]
+    x = torch.rand(2, 4, device="cuda", requires_grad=True)
+    (expected,) = torch.autograd.grad(layers[1](layers[0](x)).sum(), x)
+    samples = tuple((x.detach().clone().requires_grad_(),) for _ in layers)
+    first, second = cuda.make_graphed_callables(tuple(layers), samples)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(second(first(x)).sum(), x)[0], expected)

@@ -176,6 +176,24 @@ def test_a_kernel_that_takes_freed_memory_races_with_its_last_user(double, repor
     assert "record_stream" in found[0].fix
 
 
+@pytest.mark.parametrize("records", [True, False])
+def test_a_kernel_may_take_freed_memory_through_a_table_of_pointers(records, reports):
+    @triton.jit
+    def clear_first(table):
+        tl.store(tl.load(table).to(tl.pointer_type(tl.float32)), 0)
+
+    table = torch.zeros(1, dtype=torch.int64, device="cuda")
+    with reports(*[] if records else ["data-race"]):
+        torch.cuda.empty_cache()
+        temporary = ones()
+        side = on_side_stream(temporary.sum)
+        if records:
+            temporary.record_stream(side)
+        del temporary
+        fresh = torch.empty(N, device="cuda")
+        clear_first[(1,)](table.fill_(fresh.data_ptr()))
+
+
 def test_tvm_and_torch_share_tensors_both_ways():
     theirs = tvm.runtime.empty((N,), "float32", tvm.cuda(0))
     compiled()(tvm.runtime.from_dlpack(ones()), theirs)
@@ -310,20 +328,30 @@ def meet(flag, least):
     tl.atomic_add(flag, 1)
 
 
-def test_ops_queue_behind_a_kernel_that_waits_for_a_later_one(simulated, reports):
-    """A real GPU need not run the two kernels at once, and this has hung on one."""
+@triton.jit(do_not_specialize=["least"])
+def meet_in_time(flag, least):
+    deadline = tl.extra.cuda.globaltimer() + 5_000_000_000
+    while (tl.atomic_add(flag, 0) < least) & (tl.extra.cuda.globaltimer() < deadline):
+        pass
+    tl.atomic_add(flag, 1)
+
+
+def test_ops_queue_behind_a_kernel_that_waits_for_a_later_one(reports):
+    """The first round does not wait. Loading a kernel, or allocating, may wait for the spin."""
     flag, rows = torch.zeros(1, dtype=torch.int32, device="cuda"), torch.tensor([1], device="cuda")
     x, side = ones(2, 4), torch.cuda.Stream()
-    with reports():
-        torch.cuda.synchronize()
-        with side:
-            meet[(1,)](flag, 2)
-            total = (x[rows] + flag).sum().to("cpu", non_blocking=True)
-        assert not side.query()
-        x.add_(1)  # The flag alone orders this before the other stream's read.
-        meet[(1,)](flag, 0), meet[(1,)](flag, 0)
-        side.synchronize()
-        assert total == 4 * (2 + 3)
+    for least in 0, 2:
+        with reports():
+            flag.zero_(), x.fill_(1), torch.cuda.synchronize()
+            with side:
+                meet_in_time[(1,)](flag, least)
+                total = (x[rows] + flag).sum().to("cpu", non_blocking=True)
+            assert not side.query() if least else side.synchronize() is None
+            x.add_(1)  # The flag alone orders this before the other stream's read.
+            meet_in_time[(1,)](flag, 0), meet_in_time[(1,)](flag, 0)
+            side.synchronize()
+            assert total == 4 * (2 + 3 if least else 1 + 1)
+            del total
 
 
 LATER = {

@@ -127,3 +127,11 @@ def test_too_large_a_tensor_is_out_of_memory(make):
     with pytest.raises(torch.cuda.OutOfMemoryError, match="CUDA out of memory"):
         make(x)
     assert torch.ones(2, device="cuda").sum() == 2
+
+
+def test_what_a_resize_adds_is_unwritten(reports):
+    x = torch.ones(4, device="cuda").resize_(100)
+    with reports():
+        assert x[:4].sum() == 4
+    with reports("poison-read"):
+        x.sum()

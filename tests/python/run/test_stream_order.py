@@ -237,3 +237,11 @@ def test_numpy_must_not_refill_the_source_of_a_copy_under_way(waits, reports):
             x.copy_(host, non_blocking=True)
             if waits:
                 torch.cuda.current_stream().record_event().synchronize()
+
+
+@pytest.mark.parametrize("value", [True, False, -1, 0])
+def test_no_value_of_a_non_blocking_copy_arrives_early(value, simulated):
+    host = torch.full((4,), value, device="cuda").to("cpu", non_blocking=True).numpy()
+    assert (host != value).all()
+    torch.cuda.synchronize()
+    assert (host == value).all()

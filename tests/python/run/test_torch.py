@@ -369,3 +369,38 @@ def test_a_kernel_fills_an_empty_out_from_a_parameter_without_reading_it(reports
     with reports():
         out = splitk_gemv(nn.Parameter(W), x, x.new_empty(7))
     assert out.requires_grad and out.tolist() == [56] * 7
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_and_function_transforms_cross_devices():
+    def function(x):
+        return (x.cuda() * torch.arange(3, device="cuda")).sin()
+
+    x, scale = torch.rand(3), torch.arange(3)
+    slopes = scale * (x * scale).cos()
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, torch.ones(3))
+        assert_close(torch.autograd.forward_ad.unpack_dual(function(dual)).tangent, slopes.cuda())
+    assert_close(torch.func.jacfwd(function)(x.cuda()), slopes.diag().cuda())
+    assert_close(torch.func.grad(lambda x: function(x).sum())(x), slopes)
+
+
+def test_a_foreach_op_may_span_devices():
+    targets = [torch.zeros(2), torch.zeros(2, device="cuda")]
+    torch._foreach_copy_(targets, [torch.ones(2, device="cuda"), torch.ones(2)])
+    torch._foreach_mul_(targets, 3)
+    assert [(t.is_cuda, t.tolist()) for t in targets] == [(False, [3, 3]), (True, [3, 3])]
+
+
+def test_autocast_lowers_a_recurrent_layer():
+    with torch.autocast("cuda"):
+        out, _ = torch.nn.LSTM(4, 4).cuda()(torch.ones(2, 4, device="cuda"))
+    assert out.dtype is torch.float16
+
+
+def test_the_profiler_and_the_memory_statistics_answer():
+    with torch.profiler.profile() as profile:
+        x = torch.ones(1024, device="cuda")
+    assert "aten::ones" in {event.key for event in profile.key_averages()}
+    allocated = torch.cuda.memory_stats()["allocated_bytes.all.current"]
+    assert allocated == torch.cuda.memory_allocated() >= x.nbytes

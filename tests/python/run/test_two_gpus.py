@@ -58,3 +58,11 @@ def test_each_gpu_has_its_own_generator_and_memory():
     x = torch.rand(256, device=SECOND)
     assert (cuda.memory_allocated(0), cuda.memory_allocated(1)) == (before[0], before[1] + 1024)
     assert_close(torch.rand(256, device=FIRST).cpu(), x.cpu())
+
+
+def test_data_parallel_scatters_gathers_and_sums_gradients():
+    layer, x = torch.nn.Linear(3, 2).cuda(), torch.rand(4, 3, device="cuda")
+    out = torch.nn.DataParallel(layer, [0, 1])(x)
+    out.sum().backward()
+    torch.testing.assert_close(out, layer(x))
+    torch.testing.assert_close(layer.weight.grad[0], x.sum(0))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from ...core.host_work import Access, Origin
 from .allocator import Pool
+from .memory import user_location
 
 if TYPE_CHECKING:
     from .memory import Block
@@ -54,10 +56,22 @@ class Graph:
     """Captures the work of ``origin``, and of each stream that waits for it, until :meth:`end`.
 
     ``mode`` is ``"global"``, ``"thread_local"`` or ``"relaxed"``. Memory that is allocated during
-    the capture lasts as long as the graph, and is reused only through ``pools``.
+    the capture lasts as long as the graph, and is reused only through ``pools``, which several
+    graphs may share.
+
+    Attributes
+    ----------
+    streams
+        The captured streams, each with its vector clock.
+    reuse_nodes
+        The nodes of the replay under way that overwrite freed memory. Only its end follows them.
+    overlaid
+        The blocks of later graphs that lie in memory which this one uses, and then frees.
     """
 
-    def __init__(self, origin: Stream, mode: str = "global") -> None:
+    def __init__(
+        self, origin: Stream, mode: str = "global", pools: dict[Stream, Pool] | None = None
+    ) -> None:
         if origin is origin.device.default_stream:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream")
         if origin.capture is not None:
@@ -65,9 +79,10 @@ class Graph:
         self.id = next(_ids)
         self.device = origin.device
         self.invalidated = False
-        self.pools: dict[Stream, Pool] = defaultdict(Pool)
-        self.streams: dict[Stream, Counter[Stream]] = {}  # With the vector clock of each.
-        self.loose: list[int] = []  # Nodes of the replay under way that only its end follows.
+        self.pools: dict[Stream, Pool] = {} if pools is None else pools
+        self.streams: dict[Stream, Counter[Stream]] = {}
+        self.reuse_nodes: list[int] = []
+        self.overlaid: weakref.WeakKeyDictionary[Block, None] = weakref.WeakKeyDictionary()
         self._origin, self._mode, self._thread = origin, mode, threading.current_thread()
         self._nodes: list[tuple[Stream, Callable[[Stream], object]]] = []
         self._events: dict[int, Event] = {}  # Of the replay under way, by the node that records.
@@ -124,7 +139,6 @@ class Graph:
         for stream in self.streams:
             stream.capture = None
         self.device.host.captures.discard(self)
-        self.pools.clear()
         if self.invalidated:
             raise CaptureError(_INVALIDATED)
         joined = self.streams[self._origin]
@@ -144,9 +158,23 @@ class Graph:
                 name = f"a graph's branch from {captured.name}"
                 self._branches[captured] = captured.device.new_stream(name=name)
             work(self._branches[captured])
-        stream.runtime.system.wait(stream.id, tuple(self.loose))
-        self.loose.clear()
+        stream.runtime.system.wait(stream.id, tuple(self.reuse_nodes))
+        self.reuse_nodes.clear()
+        self._spoil_overlaid(stream)
         self._last_replay = stream.record()
+
+    def _spoil_overlaid(self, stream: Stream) -> None:
+        """A replay leaves its temporaries in the later graphs' tensors that share their memory."""
+        if not (blocks := [block for block in self.overlaid if not block.freed_at]):
+            return
+        origin = Origin("the replay of an earlier graph of the same pool", user_location())
+
+        def spoil() -> None:
+            for block in blocks:
+                block.spoil(origin)
+
+        stream.submit(origin, [Access(block, 0, block.nbytes, write=True) for block in blocks])
+        stream.submit(origin, (), spoil)
 
     def _append(self, stream: Stream, work: Callable[[Stream], object]) -> None:
         if self.invalidated:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import ctypes
 import functools
 import os
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from .... import rules
 from ....diagnostics import Finding, Location, SyncError
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     from .stream import Stream
 
 _RECLAIM_AFTER_BYTES = 64 << 20
+_LARGEST_TABLE = 1 << 20  # Bytes of a kernel's argument that are searched for pointers.
+_POISON = 0xFF
 _LIBRARIES = ("torch.", "tvm.", "tvm_ffi.", "tirx_sync.sim.", "contextlib.")
 
 
@@ -41,6 +46,10 @@ def user_location() -> Location | None:
     return None
 
 
+def _line(where: Location | None) -> str:
+    return f"{os.path.basename(where.file)}:{where.line}" if where else "exit"
+
+
 class Block:
     """A client's bytes on a GPU. It gets a device address when something first needs one.
 
@@ -55,6 +64,9 @@ class Block:
         The other streams that ``record_stream`` has named.
     previous
         The freed memory that it reuses, until its first use.
+    earlier_graphs, spoiled_by
+        The graphs that have used its memory before, in a pool that they share, and the replay of
+        one that has overwritten its values since.
     freed_at
         The user's line, once the program has dropped it.
     owner
@@ -71,6 +83,8 @@ class Block:
         self.graph: Callable[[], Graph | None] = lambda: None
         self.users: set[Stream] = set()
         self.previous: list[Freed] = []
+        self.earlier_graphs: Collection[Callable[[], Graph | None]] = ()
+        self.spoiled_by: Origin | None = None
         self.freed_at = ""
         self.owner: Any = None
         self.attached = 0  # Its device address, if it has one.
@@ -93,6 +107,15 @@ class Block:
         core().fill_with_poison(self.host, self.nbytes)
         self.poisoned = self._maps_poison = True
 
+    def spoil(self, origin: Origin) -> None:
+        if self.host:
+            ctypes.memset(self.host, _POISON, self.nbytes)
+            self.spoiled_by = origin
+
+    def view(self, dtype: type[np.integer]) -> np.ndarray:
+        data = memoryview((ctypes.c_char * self.nbytes).from_address(self.host))
+        return np.frombuffer(data, dtype, self.nbytes // np.dtype(dtype).itemsize)
+
     def release(self) -> None:
         """Let go of the bytes, which are still there if there is an ``owner``."""
         if self._maps_poison and self.owner is not None:
@@ -112,7 +135,7 @@ class Memory:
         self._draining_bytes = 0
         self._addresses: list[int] = []  # Sorted.
         self._blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
-        self._unused = 0  # How many blocks have a `previous`.
+        self._unused: weakref.WeakSet[Block] = weakref.WeakSet()  # With an address and `previous`.
 
     def allocate(
         self, stream: Stream, host: int, nbytes: int, name: Callable[[], str], *, cached: bool
@@ -125,15 +148,16 @@ class Memory:
             if stream.capture is not None:
                 block.graph = weakref.ref(stream.capture)
             if cached and nbytes:
-                block.pool = stream.pool if stream.capture is None else stream.capture.pools[stream]
+                graph = stream.capture
+                block.pool = graph.pools.setdefault(stream, Pool()) if graph else stream.pool
                 block.previous = block.pool.take(nbytes)
-                self._unused += bool(block.previous)
+                if graph is not None:
+                    _overlay(block)
         return block
 
     def drop(self, block: Block, owner: object) -> None:
         """The program has let go of ``block``. ``owner`` holds its bytes, unless they are gone."""
-        where = user_location()
-        block.freed_at = f"{os.path.basename(where.file)}:{where.line}" if where else "exit"
+        block.freed_at = _line(user_location())
         block.owner = owner
         self.dropped.append(block)
 
@@ -145,6 +169,8 @@ class Memory:
                 )
                 bisect.insort(self._addresses, block.attached)
                 self._blocks[block.attached] = block
+                if block.previous:
+                    self._unused.add(block)
             return block.attached
 
     def find(self, address: int) -> Block | None:
@@ -172,14 +198,26 @@ class Memory:
                 continue
             if not isinstance(block, Block):
                 self._system.mark_written(access)
-            elif block.poisoned:
+                continue
+            block.spoiled_by = None
+            if block.poisoned:
                 unseen = not block.attached and access.covers(block.nbytes)
                 block.poisoned = not unseen and self._system.mark_written(access)
 
     def check_written(self, origin: Origin, access: Access) -> Finding | None:
-        """The ``poison-read``, if any, of a read that the host is about to make."""
-        if isinstance(access.buffer, Block) and not access.buffer.poisoned:
-            return None
+        """The finding, if the host is about to read unwritten or overwritten bytes."""
+        if isinstance(block := access.buffer, Block):
+            # A kernel may have written it since.
+            if block.spoiled_by and (block.view(np.uint8) == _POISON).all():
+                message = (
+                    f"{origin.name} reads {block.name()}, which {block.spoiled_by.name} has "
+                    f"overwritten at {_line(block.spoiled_by.location)}"
+                )
+                fix = "Replay graphs that share a pool in the order of their capture."
+                return rules.finding("data-race", message, origin.location, fix=fix)
+            block.spoiled_by = None
+            if not block.poisoned:
+                return None
         if (place := self._system.find_unwritten(access)) is None:
             return None
         fields: dict[str, int | str] = {"access": origin.name, "place": place}
@@ -204,13 +242,20 @@ class Memory:
         return [block for block in buffers if isinstance(block, Block) and block.previous]
 
     def unused_among(self, args: Sequence[bytes]) -> list[Block]:
-        """The same, for the blocks that a kernel's arguments point into."""
-        named = dict.fromkeys(self._named_by(args)) if self._unused else ()
-        return [block for block in named if block.previous]
+        """The same, for the blocks that a kernel's arguments point into, or tables in those do."""
+        named = list(dict.fromkeys(self._named_by(args))) if self._unused else []
+        found = [block for block in named if block.previous]
+        tables = [b for b in named if b.host and not b.previous and b.nbytes <= _LARGEST_TABLE]
+        if tables and (others := sorted(set(self._unused).difference(found), key=Block.address)):
+            low, high = others[0].attached, others[-1].attached + others[-1].nbytes
+            for words in (table.view(np.uint64) for table in tables):
+                pointers = np.unique(words[(words >= low) & (words < high)]).tolist()
+                found += [block for block in map(self.find, pointers) if block and block.previous]
+        return list(dict.fromkeys(found))
 
     def take_previous(self, block: Block) -> list[Freed]:
         freed, block.previous = block.previous, []
-        self._unused -= 1
+        self._unused.discard(block)
         return freed
 
     @property
@@ -263,3 +308,12 @@ class Memory:
     def _named_by(self, args: Sequence[bytes]) -> Iterator[Block]:
         words = (word for arg in args for word in memoryview(arg)[: len(arg) & -8].cast("Q"))
         return filter(None, map(self.find, words))
+
+
+def _overlay(block: Block) -> None:
+    """Tell the graphs that have used a new block's memory, apart from the block's own."""
+    before = [freed.block for freed in block.previous]
+    graphs = {*(g for each in before for g in (each.graph, *each.earlier_graphs) if g())}
+    block.earlier_graphs = [graph for graph in graphs if graph() is not block.graph()]
+    for graph in filter(None, (reference() for reference in block.earlier_graphs)):
+        graph.overlaid[block] = None

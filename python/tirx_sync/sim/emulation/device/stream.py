@@ -288,16 +288,16 @@ class Stream:
 
     def _capture_overwrite(self, origin: Origin, freed: Freed) -> None:
         assert self.capture is not None
-        loose = self.capture.loose
-        self.capture.add(self, lambda on: loose.append(on._replay_overwrite(origin, freed)))
+        nodes = self.capture.reuse_nodes
+        self.capture.add(self, lambda on: nodes.append(on._replay_overwrite(origin, freed)))
 
     def _replay_overwrite(self, origin: Origin, freed: Freed) -> int:
         """The next replay must follow it, but a dependent launch of this one need not."""
-        self.runtime.system.wait(self._beside, self.mark())
-        return self._overwrite(origin, freed, self._beside, None)
+        self.runtime.system.wait(self._reuse_stream, self.mark())
+        return self._overwrite(origin, freed, self._reuse_stream, None)
 
     @functools.cached_property
-    def _beside(self) -> int:
+    def _reuse_stream(self) -> int:
         return self.runtime.system.new_stream(self.device.index)
 
     def _overwrite(self, origin: Origin, freed: Freed, stream: int, after: Launches | None) -> int:

@@ -10,14 +10,19 @@ and modules need nothing special. Inside torch everything is on the CPU. Two mod
 
 from __future__ import annotations
 
+import sys
 import threading
 from typing import Any
 
 import torch
+import wrapt
 from torch._subclasses.fake_tensor import FakeTensorConverter
 
+from ...core.reach import module_of, stack_of
 from ..device import Runtime
-from . import api, backward, calls, dlpack, ops, state, storage
+from . import api, backward, calls, dlpack, ops, peers, state, storage
+
+_FORMULAS = "torch._decomp.decompositions_for_jvp"
 
 
 def install(runtime: Runtime) -> None:
@@ -26,6 +31,7 @@ def install(runtime: Runtime) -> None:
     api.install()
     backward.install()
     dlpack.install()
+    peers.install()
     storage.install()
     calls.install()
     calls.Mode().__enter__()
@@ -57,3 +63,15 @@ def _keep_compilers_out() -> None:
     FakeTensorConverter.from_real_tensor = refuse_cuda
     torch.compile = run_eagerly
     torch.jit._state.disable()
+    wrapt.wrap_function_wrapper(torch.jit, "script", _script_torchs_own)
+
+
+def _script_torchs_own(script: Any, _module: object, args: Any, kwargs: Any) -> Any:
+    """Forward-mode autograd needs its formulas as TorchScript, whose ops still reach the modes."""
+    if torch.jit._state._enabled or _FORMULAS not in map(module_of, stack_of(sys._getframe())):
+        return script(*args, **kwargs)
+    torch.jit._state.enable()
+    try:
+        return script(*args, **kwargs)
+    finally:
+        torch.jit._state.disable()

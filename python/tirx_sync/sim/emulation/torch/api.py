@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+import uuid
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import wrapt
 
 from ..device import Device, Origin
 from . import compute, state, streams
@@ -18,17 +20,18 @@ from .storage import gpu_of
 
 # torch's own, which need only the functions below.
 _KEPT = frozenset(
-    "check_error is_bf16_supported is_tf32_supported get_rng_state_all set_rng_state_all".split()
+    "check_error is_bf16_supported is_tf32_supported get_rng_state_all set_rng_state_all "
+    "make_graphed_callables".split()
 )
 _REFUSED_CLASSES = ("MemPool", "GreenContext", "CUDAPluggableAllocator")
 
 
 def _properties(device: Any = None) -> SimpleNamespace:
-    require_gpu(device)
-    gpu = state.runtime
+    index, gpu = require_gpu(device), state.runtime
     major, minor = divmod(gpu.arch.sm, 10)
     return SimpleNamespace(
         name=gpu.name,
+        uuid=uuid.UUID(int=index),
         major=major,
         minor=minor,
         total_memory=gpu.model.memory,
@@ -95,6 +98,22 @@ def _device_of(tensor: Any) -> _Select:
 
 def _reset_peak(device: Device) -> None:
     device.peak = device.allocated
+
+
+def _memory_stats(device: Device) -> dict[str, int]:
+    """The counts of bytes. No memory is reserved beyond what is allocated."""
+    return {
+        f"{kind}_bytes.all.{when}": count
+        for kind in ("active", "allocated", "reserved")
+        for when, count in (("current", device.allocated), ("peak", device.peak))
+    }
+
+
+def _profile_cpu_only(start: Any, _profile: object, args: Any, kwargs: Any) -> None:
+    if kwargs.pop("use_cuda", False) or kwargs.get("use_device") == "cuda":
+        state.note("the simulator has no clock, so torch's profiler records only the CPU")
+        kwargs.update(use_device=None, use_cpu=True)
+    start(*args, **kwargs)
 
 
 def _empty_cache() -> None:
@@ -171,6 +190,8 @@ def _emulated() -> dict[str, Any]:
         **dict.fromkeys(("memory_allocated", "memory_reserved"), allocated),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), peak),
         **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), reset),
+        "memory_stats": _on_device(_memory_stats),
+        "get_allocator_backend": lambda: "native",
         "empty_cache": _empty_cache,
         "manual_seed": lambda seed: _nothing(_generator().manual_seed(int(seed))),
         "manual_seed_all": _seed_all,
@@ -179,7 +200,7 @@ def _emulated() -> dict[str, Any]:
         "initial_seed": lambda: _generator().initial_seed(),
         "get_rng_state": lambda device="cuda": _generator(device).get_state(),
         "set_rng_state": _set_rng_state,
-        **dict.fromkeys(("init", "ipc_collect"), _nothing),
+        **dict.fromkeys(("init", "ipc_collect", "reset_accumulated_memory_stats"), _nothing),
         "_sleep": _sleep,
         # torch calls this before it really uses CUDA, by whatever way the emulation has missed.
         "_lazy_init": _refusing("this use of CUDA", torch.cuda._lazy_init),
@@ -202,6 +223,7 @@ def install() -> None:
     for name in "range_push", "range_pop", "range_start", "range_end", "mark":
         setattr(cuda.nvtx, name, _nothing)
     cuda.profiler.start = cuda.profiler.stop = _nothing
+    wrapt.wrap_function_wrapper(torch.autograd.profiler.profile, "__init__", _profile_cpu_only)
     cuda._initialized = True
     torch.backends.cudnn.enabled = False
 

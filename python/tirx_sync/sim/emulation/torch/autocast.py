@@ -28,6 +28,8 @@ _PROMOTED = frozenset(
     "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add "
     "tensordot vdot".split()
 )
+# On a GPU these reach cuDNN's op, which autocast lowers.
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _UNSAFE = "binary_cross_entropy"  # torch's own kernel raises the error.
 
 
@@ -47,7 +49,8 @@ def _register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for qualified in torch._C._dispatch_get_registrations_for_dispatch_key(_KEY.name):
+        stock = torch._C._dispatch_get_registrations_for_dispatch_key(_KEY.name)
+        for qualified in *stock, *(f"aten::{name}.input" for name in _RECURRENT):
             namespace, _, full_name = qualified.partition("::")
             name, _, overload = full_name.partition(".")
             if namespace == "aten" and name != _UNSAFE:
@@ -65,7 +68,8 @@ def _cast_and_call(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
         eligible = filter(_is_eligible, tensors_in((*args, *kwargs.values())))
         narrowest = name in _PROMOTED and all(t.dtype is not torch.float32 for t in eligible)
-        dtype = torch.get_autocast_dtype("cuda") if name in _LOWERED or narrowest else torch.float32
+        lowered = name in _LOWERED or name in _RECURRENT or narrowest
+        dtype = torch.get_autocast_dtype("cuda") if lowered else torch.float32
         args, kwargs = tree_map_only(
             Tensor, lambda t: t.to(dtype) if _is_eligible(t) else t, (args, kwargs)
         )

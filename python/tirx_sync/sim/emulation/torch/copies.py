@@ -75,7 +75,7 @@ class Copy:
     def _run_into_pinned(self, call: Call, source: Tensor, target: Tensor | None) -> Tensor:
         if target is None:
             target = pinned.pin(call.op(*call.args, **call.kwargs))
-            target.untyped_storage().fill_(_POISON)
+            _make_stale(target)
         pinned.overwriting(target)
         if self.non_blocking:
             pinned.receive(target, torch.empty_like(target).copy_(source))
@@ -105,6 +105,15 @@ def copy_of(call: Call, gpu: int) -> Copy | None:
     else:
         is_pinned = False
     return Copy(source, target, non_blocking, is_pinned)
+
+
+def _make_stale(result: Tensor) -> None:
+    """Until the host waits, no item has its value. Poison could pass for True, or for -1."""
+    if result.is_floating_point() or result.is_complex():
+        result.untyped_storage().fill_(_POISON)
+    else:
+        data = torch.empty(0, dtype=torch.uint8).set_(result.untyped_storage())
+        (result if result.dtype is torch.bool else data).bitwise_not_()
 
 
 def _source(call: Call) -> Tensor:

@@ -15,6 +15,8 @@ from .storage import Allocation, allocation_of
 from .traits import INDEXING, READ_NO_DATA, RESIZING, Call, traits_of
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ONE_BY_ONE = torch._C.DispatchKey.CompositeExplicitAutograd  # Of a foreach op.
+_ZEROS_WITHOUT_MEMORY = torch.ops.aten._efficientzerotensor.default  # A constant's tangent.
 _NO_DISPATCH = torch._C._disabled_torch_dispatch_impl
 
 
@@ -32,6 +34,8 @@ class Mode(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not _NO_DISPATCH for kind in types):
             return NotImplemented  # A tensor subclass goes first, and its own ops come back here.
         backward.follow()
+        if op is _ZEROS_WITHOUT_MEMORY and state.call.place in (Place.GPU, Place.LIKELY_GPU):
+            op = torch.ops.aten.zeros.default
         kwargs, traits = kwargs or {}, traits_of(op)
         if traits.custom:
             return self._call_custom(Call(op, args, kwargs))
@@ -47,6 +51,9 @@ class Mode(TorchDispatchMode):
                 return issue.resize(Call(op, args, kwargs))
             elif not traits.metadata and not _copies_to_itself(op, args):
                 call = Call(op, args, kwargs)
+                if traits.name.startswith("_foreach_") and _spans_devices(call):
+                    with self:
+                        return op._op_dk(_ONE_BY_ONE, *args, **kwargs)
                 if (gpu := _choose_gpu(call)) is not None:
                     with state.runtime.lock:
                         return issue.issue(call, gpu)
@@ -70,6 +77,10 @@ class Mode(TorchDispatchMode):
             scope = _as_torch(storage.gpu_of(call.operands[0]))
         with self, scope:
             return call.op.redispatch(torch._C.DispatchKeySet(key), *call.args, **call.kwargs)
+
+
+def _spans_devices(call: Call) -> bool:
+    return len(set(map(storage.gpu_of, call.operands))) > 1
 
 
 def _copies_to_itself(op: Any, args: tuple[Any, ...]) -> bool:

@@ -109,22 +109,21 @@ class Allocation:
         copy(old, write=False)
         self.free(self._set_aside(storage))
         torch._C.StorageBase.resize_(storage, nbytes)
-        self._allocate(storage)
-        copy(self._block, write=True)  # type: ignore[arg-type]
+        (new := self._allocate(storage)).poison()
+        copy(new, write=True)
 
     def _set_aside(self, storage: Any) -> torch.UntypedStorage | None:
         """Run the queued work, which may use the bytes. If it is stuck, return their new owner."""
         runtime = state.runtime
         if not (self._block and self._block.attached) or runtime.advance():
             return None
-        # A rank lets the others run. Older releases of torch cannot take bytes from a storage.
-        if len(runtime.hosts) > 1 or not hasattr(storage, "_swap_data_ptr_"):
+        if not hasattr(storage, "_swap_data_ptr_"):  # An older torch cannot give up the bytes.
             runtime.run(state.stream(self.gpu).mark(), order=False)
             return None
         storage._swap_data_ptr_(owner := torch.UntypedStorage(0, device=state.CPU))
         return owner
 
-    def _allocate(self, storage: Any) -> None:
+    def _allocate(self, storage: Any) -> Block:
         stream, nbytes = state.stream(self.gpu), storage.nbytes()
         require_room(self.gpu, nbytes)
         self._block = state.runtime.memory.allocate(
@@ -133,6 +132,7 @@ class Allocation:
         device = stream.device
         device.allocated += rounded(nbytes)
         device.peak = max(device.peak, device.allocated)
+        return self._block
 
 
 def require_room(gpu: int, nbytes: int) -> None:

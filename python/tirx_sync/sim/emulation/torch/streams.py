@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -173,14 +175,25 @@ def for_any_device(stock: type, ours: Callable[..., Any]) -> type:
     return stand_in
 
 
+class _Pools(dict[simulated.Stream, Any]):
+    """The free lists of the graphs that share a handle. They last as long as one of those."""
+
+
+_pools: weakref.WeakValueDictionary[object, _Pools] = weakref.WeakValueDictionary()
+_pool_numbers = itertools.count(1)
+
+
 class CUDAGraph:
     def __init__(self, keep_graph: bool = False) -> None:
         self._graph: simulated.Graph | None = None
+        self._pool: Any = None
 
     def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
         if self._graph is not None:
             raise RuntimeError("This CUDAGraph instance already owns a captured graph.")
-        self._graph = simulated.Graph(state.runtime.current, capture_error_mode)
+        self._pool = pool or graph_pool_handle()
+        pools = _pools.setdefault(self._pool, _Pools())
+        self._graph = simulated.Graph(state.runtime.current, capture_error_mode, pools)
 
     def capture_end(self) -> None:
         if self._graph is None or not self._graph.capturing:
@@ -198,7 +211,9 @@ class CUDAGraph:
         self._graph = None
 
     def pool(self) -> tuple[int, int]:
-        return graph_pool_handle()
+        if self._graph is None:
+            raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
+        return self._pool
 
     def instantiate(self) -> None:
         """A captured graph is ready as it is."""
@@ -226,7 +241,7 @@ class graph:
         device = state.runtime.device
         if stream is None and device not in _capture_streams:
             _capture_streams[device] = Stream._wrap(device.new_stream(name="the capture stream"))
-        self.cuda_graph = cuda_graph
+        self.cuda_graph, self.pool = cuda_graph, pool
         self.capture_stream = stream or _capture_streams[device]
         self.capture_error_mode = capture_error_mode
 
@@ -234,7 +249,7 @@ class graph:
         state.runtime.synchronize()
         with contextlib.ExitStack() as stack:
             stack.enter_context(StreamContext(self.capture_stream))
-            self.cuda_graph.capture_begin(capture_error_mode=self.capture_error_mode)
+            self.cuda_graph.capture_begin(self.pool, self.capture_error_mode)
             stack.callback(self.cuda_graph.capture_end)
             self._exit = stack.pop_all()
 
@@ -243,8 +258,7 @@ class graph:
 
 
 def graph_pool_handle() -> tuple[int, int]:
-    """Graphs never share memory here, so one pool is like another."""
-    return 0, 1
+    return 0, next(_pool_numbers)
 
 
 def simulated_stream(stream: Any) -> simulated.Stream:

@@ -19,11 +19,21 @@ _parse_to = torch._C._nn._parse_to
 class ToCopy(torch.autograd.Function):
     """Named so that its ``grad_fn`` reads like torch's own."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(context: Any, tensor: Tensor, gpu: int | None, options: dict[str, Any]) -> Tensor:
-        context.source = state.device(gpu_of(tensor)), tensor.dtype
+    def forward(tensor: Tensor, gpu: int | None, options: dict[str, Any]) -> Tensor:
         with state.calling(Place.CPU if gpu is None else Place.GPU, gpu):
             return tensor.to(copy=True, **options)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
+        tensor, context.gpu, context.options = inputs
+        context.source = state.device(gpu_of(tensor)), tensor.dtype
+
+    @staticmethod
+    def jvp(context: Any, tangent: Tensor, *_others: None) -> Tensor:
+        return move(tangent, context.gpu, **context.options)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
