@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 from .. import rules
 from .._run import cuda_program
@@ -109,6 +110,8 @@ def _command(args: argparse.Namespace) -> list[str]:
     if args.module is None:
         if not os.path.exists(argv[0]):
             args.error(f"no such file: {argv[0]}")
+        if os.path.isfile(argv[0]) and Path(argv[0]).read_bytes().startswith(b"\x7fELF"):
+            args.error(f"{argv[0]} is a binary, whose CUDA cannot be replaced; give its .cu file")
         return [*python, "--", *launcher, *argv]
     top = argv[0].partition(".")[0] or "?"
     if not (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)):

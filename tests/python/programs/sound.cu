@@ -116,6 +116,12 @@ void Symbols() {
   OK(cudaMemcpyFromSymbol(&value, total, sizeof value));
   OK(cudaDeviceSynchronize());
   EXPECT(value == 5 + 2 * 6 && tally == 5);
+  size_t size;
+  OK(cudaGetSymbolSize(&size, total));
+  OK(cudaGetSymbolAddress((void**)&x, total));
+  OK(cudaMemcpyToSymbolAsync(total, &(value = 3), size));
+  OK(cudaMemcpyFromSymbolAsync(&value, factor, size));
+  EXPECT(At(x) == 3 && value == 2);
 }
 
 void Streams() {
@@ -170,6 +176,9 @@ void Launches() {
   OK(cudaFuncSetAttribute(through_dynamic_shared, attribute, 100 << 10));
   OK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, through_dynamic_shared, 32, 100 << 10));
   EXPECT(blocks == int(gpu.sharedMemPerMultiprocessor / (101 << 10)));
+  cudaFuncAttributes attributes;
+  OK(cudaFuncGetAttributes(&attributes, through_dynamic_shared));
+  EXPECT(attributes.maxDynamicSharedSizeBytes == 100 << 10);
   through_dynamic_shared<<<1, 1, 100 << 10>>>(x, 25000);
   EXPECT(At(x) == 7);
 

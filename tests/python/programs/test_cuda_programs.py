@@ -1,18 +1,22 @@
 """``tirx-sync run PROGRAM.cu``."""
 
+import itertools
 import re
+import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from support.command import tirx_sync_run
 from tirx_sync.arch import Arch
-from tirx_sync.sim.emulation.cuda import program
+from tirx_sync.sim.emulation.cuda import api, nvcc, signatures  # noqa: F401
 from tirx_sync.toolchain import nvidia
 
 HERE = Path(__file__).parent
 SOUND_OUTPUT = "7 -x\nfrom the GPU\nfrom a destructor\n"
+PER_THREAD = "--default-stream=per-thread"
 EMPTY = "__global__ void k() {}\nint main() { k<<<1, 1>>>(); return STATUS; }\n"
 
 try:
@@ -32,29 +36,47 @@ def test_a_sound_program_gets_its_flags_and_arguments_and_no_finding():
 
 
 @needs_nvcc
-@pytest.mark.requires_gpu("sm_90")
-@pytest.mark.timeout(120)
-def test_the_sound_program_does_the_same_on_a_gpu(tmp_path):
-    command = [NVCC, "-arch=native", "-DFLAG=7", "-l:libcuda.so.1", HERE / "sound.cu"]
-    subprocess.run([*command, "-o", tmp_path / "sound"], check=True)
-    result = subprocess.run([tmp_path / "sound", "-x"], capture_output=True, text=True, timeout=30)
-    assert (result.returncode, result.stdout) == (0, SOUND_OUTPUT)
+def test_threads_host_functions_and_flags_that_synchronize_get_no_finding():
+    result = tirx_sync_run(f"--nvcc-flags={PER_THREAD}", "sound_host.cu", cwd=HERE)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    assert result.stderr.endswith("19 launches on a simulated sm_100a, no findings\n")
 
 
 @needs_nvcc
-def test_each_fault_is_an_error_at_its_line_though_the_program_ignores_it():
-    result = tirx_sync_run("faulty.cu", cwd=HERE)
-    lines = (HERE / "faulty.cu").read_text().splitlines()
+@pytest.mark.requires_gpu("sm_90")
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize(
+    ("source", "flag", "output"),
+    [("sound.cu", "-DFLAG=7", SOUND_OUTPUT), ("sound_host.cu", PER_THREAD, "")],
+)
+def test_a_sound_program_does_the_same_on_a_gpu(source, flag, output, tmp_path):
+    command = [NVCC, "-arch=native", flag, "-l:libcuda.so.1", HERE / source]
+    subprocess.run([*command, "-o", tmp_path / "sound"], check=True)
+    result = subprocess.run([tmp_path / "sound", "-x"], capture_output=True, text=True, timeout=30)
+    assert (result.returncode, result.stdout) == (0, output)
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("source", "flags", "status", "text"),
+    [
+        ("faulty.cu", "", 1, "cudaIpcGetMemHandle is not emulated"),
+        ("faulty_host.cu", "-O2", 128 + signal.SIGABRT, "Assertion `*pinned == 1' failed"),
+    ],
+)
+def test_each_fault_is_an_error_at_its_line_though_it_is_ignored(source, flags, status, text):
+    result = tirx_sync_run(f"--nvcc-flags={flags}", source, cwd=HERE)
+    lines = (HERE / source).read_text().splitlines()
     marks = (re.search(r";\s+// (\w+-[\w-]+|unsupported|deadlock)", line) for line in lines)
     expected = {(number, mark[1]) for number, mark in enumerate(marks, 1) if mark}
     found = set()
     for finding in re.split(r"\n(?=\S)", result.stderr):
         if rule := re.search(r"error: .*?\[([\w-]+)\]", finding, re.S):
-            named = {(int(line), rule[1]) for line in re.findall(r"faulty\.cu:(\d+)", finding)}
+            named = {(int(line), rule[1]) for line in re.findall(rf"{source}:(\d+)", finding)}
             assert named & expected, finding
             found |= named & expected
-    assert (result.returncode, found) == (1, expected), result.stderr
-    assert "cudaIpcGetMemHandle is not emulated" in result.stderr
+    assert (result.returncode, found) == (status, expected), result.stderr
+    assert text in result.stderr
 
 
 @needs_nvcc
@@ -77,11 +99,64 @@ def test_the_status_after_a_build_for_other_targets(flags, status, message, tmp_
     ("flag", "message"), [("-lcublasLt", "cuBLAS is not emulated"), ("-rdc=true", "has no PTX")]
 )
 def test_what_has_no_ptx_is_refused_by_name(flag, message):
-    with pytest.raises(program.Refusal, match=message):
-        program.build("program.cu", [flag], Arch.parse("sm_90a"))
+    with pytest.raises(nvcc.Refusal, match=message):
+        nvcc.build("program.cu", [flag], Arch.parse("sm_90a"))
+
+
+@needs_nvcc
+def test_a_build_is_cached_until_a_header_changes(tmp_path, monkeypatch):
+    (source := tmp_path / "a b.cu").write_text('#include "c d.h"\n')
+    (header := tmp_path / "c d.h").write_text("int one;\n")
+    monkeypatch.setenv("TIRX_SYNC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(nvcc.elf, "imports", lambda _image: [])
+    monkeypatch.setattr(nvcc, "_compile", lambda _command: b"\0%d" % next(builds))
+    builds, images = itertools.count(), []
+    for text in (None, None, "int other;\n"):
+        if text:
+            header.write_text(text)
+        images.append(nvcc.build(str(source), [], Arch.parse("sm_90a")))
+    assert images == [b"0", b"0", b"1"]
+
+
+@needs_nvcc
+def test_a_file_in_utf_16_is_refused_for_that(tmp_path):
+    (source := tmp_path / "wide.cu").write_text("int main() {}\n", "utf-16")
+    with pytest.raises(nvcc.Refusal, match="is in UTF-16"):
+        nvcc.build(str(source), ["-L."], Arch.parse("sm_90a"))
+
+
+def test_a_binary_is_refused_by_name(tmp_path):
+    result = tirx_sync_run(sys.executable, cwd=tmp_path)
+    assert result.returncode == 2 and "is a binary" in result.stderr
+
+
+def test_each_signature_has_the_parameters_of_cudas_header():
+    folder = nvidia.find_headers()[0]
+    text = "".join((folder / name).read_text() for name in ("cuda_runtime_api.h", "cuda.h"))
+    text = re.sub(r"/\*.*?\*/|__dv\(.*?\)", "", text, flags=re.S)
+    declared = dict(re.findall(r"CUDA(?:RT)?API (\w+)\(([^()]*)\);", text)[::-1])
+
+    def sizes_in_c(parameters):
+        kinds = (each.split() for each in parameters.split(",") if each.strip() != "void")
+        return [_size_in_c(" ".join(kind)) for kind in kinds]
+
+    def sizes(function):
+        narrow = {"int": [4], "int[3]": [4, 4, 4], "dim3": [12]}
+        return [n for p in function.parameters for n in ([8] if p.out else narrow.get(p.type, [8]))]
+
+    checked = declared.keys() & signatures.FUNCTIONS.keys()
+    assert len(checked) > 200
+    assert [n for n in checked if sizes(signatures.FUNCTIONS[n]) != sizes_in_c(declared[n])] == []
+
+
+def _size_in_c(parameter):
+    handles = "CU(stream|event|context|module|library|kernel|function|graph|graphExec|deviceptr)"
+    if re.search(rf"\*|(long|(?<!Error)(?<!32)_t|MemLocation|Fn|Callback|{handles}) ", parameter):
+        return 8
+    return 12 if "dim3" in parameter else 4
 
 
 def test_without_nvcc_the_message_says_how_to_get_one(monkeypatch):
     monkeypatch.setattr(nvidia.shutil, "which", lambda *_args, **_keywords: None)
     with pytest.raises(RuntimeError, match=r"pip install 'cuda-toolkit\[nvcc"):
-        program.build("program.cu", [], Arch.parse("sm_90a"))
+        nvcc.build("program.cu", [], Arch.parse("sm_90a"))

@@ -1,4 +1,7 @@
-"""A stand-in for TVM's CUDA module, whose kernels launch on a simulated GPU."""
+"""What takes the place of TVM's CUDA module in a :class:`Machine`.
+
+A process has one CUDA runtime of TVM's, and a machine leaves that to the real GPU.
+"""
 
 from __future__ import annotations
 
@@ -121,25 +124,18 @@ def simulate(
     arch: str,
     launch: Launch,
     runtime: Mapping[str, Callable[..., Any]],
-    wrap: Callable[[Any], Any] = lambda call: call,
 ) -> tvm_ffi.Module:
     """A module like the saved one, whose kernels are compiled for ``arch`` and go to ``launch``.
 
     Host code takes a function from ``runtime`` before it looks among TVM's own.
-    ``wrap`` decorates the function that decodes and launches each kernel.
     """
-    form, signatures, source = _deserialize(serialized)
-    if form not in ("cuda", "ptx"):
-        raise ValueError(f"the simulator runs CUDA source or PTX, but this module holds a {form}")
-    if form == "cuda":
-        programs = _compile(source, arch)
-    else:
-        programs = dict.fromkeys(signatures, program.load(source))
+    _, signatures, source = _deserialize(serialized)
+    programs = _compile(source, arch)
 
     def find(name: str) -> Callable[..., Any] | None:
         if name in signatures:
             code, signature = programs[name], signatures[name]
-            return callback(wrap(functools.partial(_launch, code, str(name), signature, launch)))
+            return callback(functools.partial(_launch, code, str(name), signature, launch))
         return callback(runtime[name]) if name in runtime else None
 
     return shim().make_module(serialized, source, find)

@@ -1,7 +1,7 @@
 """CUDA's runtime and driver interfaces on the simulated GPUs.
 
 ``api/`` defines each function once. ``bindings`` gives them to ``cuda.bindings``, ``libraries`` to
-native code, and ``program`` builds and runs a CUDA C++ program on them.
+native code, and ``program`` runs a CUDA C++ program on them, which ``nvcc`` has built.
 """
 
 # Importing it installs `bindings`, which must not find this package's modules half imported.

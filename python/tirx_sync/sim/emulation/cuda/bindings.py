@@ -140,11 +140,26 @@ def _count_nodes(call: Any, module: ModuleType, graph: Any, wanted: int) -> tupl
     return status, [], count
 
 
+def _set_pool_attribute(
+    call: Any, module: ModuleType, pool: Any, attribute: Any, value: Any
+) -> tuple[Any, ...]:
+    return call(pool, attribute, np.array([int(value)], np.uint64))
+
+
+def _get_pool_attribute(
+    call: Any, module: ModuleType, pool: Any, attribute: Any
+) -> tuple[Any, ...]:
+    held = np.zeros(1, np.uint64)
+    return *call(pool, attribute, held), driver.cuuint64_t(int(held[0]))
+
+
 # Those whose results are not one value for each pointer.
 _IRREGULAR: dict[str, Callable[..., tuple[Any, ...]]] = {
     "cuDeviceGetName": _get_name,
     "cuLibraryEnumerateKernels": _list_kernels,
     "cuThreadExchangeStreamCaptureMode": _exchange_mode,
     "cudaThreadExchangeStreamCaptureMode": _exchange_mode,
+    "cudaMemPoolSetAttribute": _set_pool_attribute,
+    "cudaMemPoolGetAttribute": _get_pool_attribute,
     "cudaGraphGetNodes": _count_nodes,
 }

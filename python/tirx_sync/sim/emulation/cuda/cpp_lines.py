@@ -80,13 +80,17 @@ class HostLines:
     def of_instruction(self, address: int) -> Location | None:
         return self._sources.best(self._chain(address))
 
+    def offset_of(self, address: int) -> int:
+        """Where an address lies in the program's library, or zero."""
+        symbol = _Symbol()
+        self._libc.dladdr(ctypes.c_void_p(address), ctypes.byref(symbol))
+        return address - symbol.base if symbol.path == os.fsencode(self.path) else 0
+
     def _chain(self, address: int) -> list[Location]:
         """The line of one of the program's instructions, and those of the calls that inlined it."""
         if address not in self._chains and self.path:
-            symbol = _Symbol()
-            self._libc.dladdr(ctypes.c_void_p(address), ctypes.byref(symbol))
-            ours = symbol.path == os.fsencode(self.path)
-            self._chains[address] = self._ask(address - symbol.base) if ours else []
+            offset = self.offset_of(address)
+            self._chains[address] = self._ask(offset) if offset else []
         return self._chains.get(address, [])
 
     def _ask(self, offset: int) -> list[Location]:

@@ -21,6 +21,8 @@ from ....diagnostics import SyncError
 from ...core.native import entry_point
 from . import api, elf, signatures  # noqa: F401  (importing api registers the functions)
 from .errors import CudaError, NotEmulated
+from .images import Code
+from .modules import Module
 from .session import Session
 from .signatures import Function, function
 
@@ -63,6 +65,9 @@ class Client:
             stream.write(image)
         path = f"/proc/{os.getpid()}/fd/{file}"
         return ctypes.CDLL(path), path
+
+    def new_module(self, codes: list[Code]) -> Module:
+        return Module(codes, self.session.runtime.arch)
 
     def refused(self, served: Function, error: CudaError) -> int:
         """The status of a call that a GPU refuses too."""

@@ -39,6 +39,9 @@ class Module:
             return self.program.kernels
         return list(dict.fromkeys(name for code in self._codes for name in code.kernels))
 
+    def program_for(self, kernel: str) -> Program:
+        return self.program
+
     @functools.cached_property
     def program(self) -> Program:
         """The PTX of the code that the GPU would choose."""

@@ -1,36 +1,76 @@
-"""Whether another thread of a native program may yet launch what stuck kernels wait for."""
+"""Whether another thread of a native program may yet do what stuck kernels wait for."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 
 from ....diagnostics import Finding
 from ...core import tasks
 from ..device import Runtime
 
-_POLL_SECONDS = 0.05
-_IDLE_POLLS = 20  # A thread that is blocked this many times in a row is taken to stay so.
+_POLL_SECONDS = 0.01
+_POLLS_BEFORE_TELLING = 300
 
 
 class NativeThreads:
-    """Python cannot see their stacks, so this asks Linux. Make it before the program starts."""
+    """Stuck kernels are a deadlock once each other thread waits for one too, with no time-out.
 
-    def __init__(self, runtime: Runtime) -> None:
+    Make it before the program starts.
+
+    Parameters
+    ----------
+    may_store_flags
+        Says whether kernels may be waiting for the CPU's stores.
+    are_bystanders
+        Says whether the other threads cannot help, whatever they do.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        may_store_flags: Callable[[], object],
+        are_bystanders: Callable[[], bool],
+    ) -> None:
         self._runtime = runtime
+        self._may_store_flags, self._are_bystanders = may_store_flags, are_bystanders
         self._pythons = tasks.all_ids() - {threading.get_native_id()}
         self._waiting: set[int] = set()
+        self._state: object = None
+        self._confirmed: set[int] = set()  # The threads that have been stuck again in that state.
+        self._polls = 0
 
     def await_launch(self, deadlock: Finding) -> Finding | None:
-        """``System.on_stuck``."""
-        runtime, me, idle = self._runtime, threading.get_native_id(), 0
+        """``System.on_stuck``. Threads run while they are inspected, so two looks must agree."""
+        runtime, me = self._runtime, threading.get_native_id()
         position = runtime.position
         self._waiting.add(me)
         try:
-            while idle < _IDLE_POLLS and (others := tasks.all_ids() - self._pythons - {me}):
+            while True:
+                others = tasks.all_ids() - self._pythons - self._waiting
+                threads = {task: tasks.blocked(task) for task in others}
+                is_quiet = None not in threads.values()
+                if is_quiet and (position, threads) == self._state:
+                    self._confirmed.add(me)
+                    if self._confirmed >= self._waiting:
+                        return deadlock
+                elif not is_quiet and self._are_bystanders():
+                    return deadlock
+                else:
+                    self._state, self._confirmed = (position, threads), set()
+                self._tell(deadlock)
                 runtime.lock.wait(_POLL_SECONDS)
-                if runtime.position != position or runtime.system.done():
+                has_news = runtime.position != position or runtime.system.done()
+                if is_quiet or has_news or self._may_store_flags():
+                    self._polls *= not has_news
                     return None
-                idle = 0 if None in map(tasks.blocked, others - self._waiting) else idle + 1
-            return deadlock
         finally:
             self._waiting.remove(me)
+
+    def _tell(self, deadlock: Finding) -> None:
+        self._polls += 1
+        if self._polls == _POLLS_BEFORE_TELLING and self._runtime.log is not None:
+            self._runtime.log.tell(
+                "the kernels are stuck until another thread launches, blocks or ends: "
+                + deadlock.message
+            )

@@ -1,4 +1,4 @@
-"""A CUDA C++ program: built with nvcc as a shared library, whose ``main`` then runs here."""
+"""The process of a CUDA C++ program, whose ``main`` runs from a shared library."""
 
 from __future__ import annotations
 
@@ -9,128 +9,120 @@ import os
 import re
 import shlex
 import signal
-import subprocess
 import sys
-import tempfile
+import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
-from ....arch import Arch
+from .... import rules
 from ....diagnostics import SyncError
-from ....toolchain import nvidia
-from ...core.native import entry_point
+from ...core.native import core, entry_point
 from ...core.program import Program
 from ..device import Runtime
-from . import elf
+from . import call_graph, elf
 from .cpp_lines import HostLines, Sources
+from .cpu import NativeCpu
 from .errors import CudaError
+from .images import Code
 from .libraries import Client
+from .modules import Module
 from .native_threads import NativeThreads
+from .nvcc import Refusal, build
 from .session import Session
 from .signatures import Function
 
-_CHOOSES_TARGET = re.compile(r"--?(arch|gpu-architecture|gencode|generate-code)\b")
-_LINKS_CUDA = re.compile(r"-l(cuda|cudart|cudart_static)")  # Their functions are the stand-in's.
-_LIBRARIES = {
-    "cublas": "cuBLAS",
-    "cudnn": "cuDNN",
-    "cufft": "cuFFT",
-    "curand": "cuRAND",
-    "cusolver": "cuSOLVER",
-    "cusparse": "cuSPARSE",
-    "cutensor": "cuTENSOR",
-    "nccl": "NCCL",
-    "npp": "NPP",
-    "nvjpeg": "nvJPEG",
-    "nvshmem": "NVSHMEM",
-}
-_LIBRARY = f"({'|'.join(_LIBRARIES)})"
+# These libraries start threads, and synchronize them where no hook sees it.
+_THREAD_LIBRARY = re.compile(r"GOMP_|__kmpc_|_ZN3tbb")
+_STARTS_THREAD = re.compile(r"pthread_create|_ZNSt6thread15_M_start")
+# The rule for a call that a GPU refuses, where the program's work is lost with it.
+_RULE_OF_CALL = (
+    (re.compile(r"Launch(?!Attr)|StreamWaitEvent|EventRecord"), "invalid-launch"),
+    (re.compile(r"Mem(cpy|set)|Free"), "out-of-bounds"),
+)
 _libc = ctypes.CDLL(None)
-
-
-class Refusal(Exception):
-    """The program cannot be run."""
-
-
-def build(source: str, flags: Sequence[str], arch: Arch) -> bytearray:
-    """The program as a shared library, with PTX and line tables, that links to no CUDA library."""
-    _refuse_libraries(flags, f"-l{_LIBRARY}")
-    if re.search(r"(^| )--?(rdc|relocatable-device-code)[= ]true|(^| )-dc\b", " ".join(flags)):
-        raise Refusal("-rdc=true is not emulated: the binary that it links has no PTX")
-    given = " ".join(
-        [*flags, *(os.environ.get(f"NVCC_{at}PEND_FLAGS", "") for at in ("PRE", "AP"))]
-    )
-    # -arch would compile it all twice, for the chip and for its successors.
-    virtual = str(arch).replace("sm", "compute")
-    own = f"-gencode=arch={virtual},code=[{arch},{virtual}]"
-    target = [] if any(map(_CHOOSES_TARGET.match, given.split())) else [own]
-    kept = [
-        re.sub(r"^(-arch=|--gpu-architecture=|)native$", rf"\g<1>{arch}", flag)
-        for flag in flags
-        if not _LINKS_CUDA.fullmatch(flag)
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "program.so")
-        command = [str(nvidia.find_nvcc()), os.path.abspath(source), *target, *kept]
-        command += ["-lineinfo", "--no-compress", "-cudart=none", "-shared", "-o", str(library)]
-        # With -Bsymbolic the program calls its own functions, and none of Python's process.
-        command += ["-Xcompiler=-fPIC,-g1", "-Xlinker=-Bsymbolic"]
-        result = subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-        )
-        sys.stderr.write(result.stdout)
-        if result.returncode:
-            # The device functions of cuRAND are all in their header, and run like any other code.
-            missing = re.findall(r"error: (?!curand_kernel)(\S+): No such file", result.stdout)
-            _refuse_libraries(missing, _LIBRARY)
-            raise Refusal(f"nvcc cannot build {source}")
-        image = bytearray(library.read_bytes())
-    _refuse_libraries(elf.imports(image), _LIBRARY + "[A-Za-z_]*[A-Z_]")
-    return image
-
-
-def _refuse_libraries(names: Sequence[str], pattern: str) -> None:
-    for name in names:
-        if match := re.match(pattern, name):
-            raise Refusal(
-                f"{_LIBRARIES[match[1]]} is not emulated, and the program needs it for {name}: "
-                "its kernels come as machine code, and only PTX is simulated"
-            )
 
 
 class _Process(Client):
     """The program's CUDA and its ``exit``. C's own would destroy the simulator's objects too."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, source: str, image: bytearray) -> None:
         super().__init__(session)
+        self._sources = Sources(source)
+        self.lines = HostLines(self._sources)
+        session.locate = self.lines.of_caller
+        session.cpu = self._cpu = NativeCpu(session.runtime, self.lines.of_instruction)
+        self._imports = set(elf.imports(image))
+        self._knows_threads = not any(map(_THREAD_LIBRARY.match, self._imports))
+        self._pid = os.getpid()
         self._destructors: list[tuple[int, int]] = []
+        self._harmless: dict[int, bool] = {}  # By the code of a thread.
+        threads = NativeThreads(session.runtime, lambda: self._cpu.signalling, self._are_bystanders)
+        session.runtime.system.on_stuck = threads.await_launch
 
     def address_of(self, symbol: str) -> int | None:
-        if symbol == "exit":
-            return entry_point(lambda words: self.exit(words[0] & 0xFF))
-        if symbol == "__cxa_atexit":
-            return entry_point(self._at_exit)
+        if symbol in self._imports:
+            if symbol == "exit":
+                return entry_point(lambda words: self.exit(words[0] & 0xFF))
+            if symbol == "__cxa_atexit":
+                return entry_point(self._at_exit)
+            if symbol in ("_exit", "_Exit", "quick_exit", "abort", "__assert_fail"):
+                return entry_point(lambda words: self._end_with(symbol, words))
+            if self._knows_threads or not _STARTS_THREAD.match(symbol):
+                if hook := core().cpu_find_hook(symbol):
+                    return hook
         return super().address_of(symbol)
+
+    def new_module(self, codes: list[Code]) -> Module:
+        arch = self.session.runtime.arch
+        return Module(codes, arch, lambda ptx: Program(self._sources.relocate(ptx), "cuda"))
 
     def refused(self, served: Function, error: CudaError) -> int:
         """C code may drop a status, so a launch or a copy that a GPU refuses is an error."""
-        if error.finding is None:
+        finding = error.finding
+        for pattern, rule in _RULE_OF_CALL:
+            if not finding and pattern.search(served.name):
+                stub = served.name.startswith("__")
+                where = self.session.thread.launch_site if stub else self.session.locate()
+                message = f"{served.name.lstrip('_')} fails with {error.status.name}: {error}"
+                finding = rules.finding(rule, message, where, fix="Check the call's arguments.")
+        if finding is None:
             return super().refused(served, error)
-        self.session.runtime.report(error.finding)
+        self.session.runtime.report(finding)
         return error.status
+
+    def _are_bystanders(self) -> bool:
+        """Whether the calling thread is the only one whose code can reach the GPUs."""
+        is_main = threading.get_native_id() == self._pid
+        if not (is_main and self._knows_threads) or self._cpu.signalling:
+            return False
+        for entry in set(self._cpu.entries.values()) - self._harmless.keys():
+            offset = self.lines.offset_of(entry)
+            self._harmless[entry] = not call_graph.may_call_cuda(self.lines.path, offset)
+        harmless = all(map(self._harmless.get, self._cpu.entries.values()))
+        return harmless and not self.session.host_functions.pending
 
     def exit(self, status: int) -> NoReturn:
         while self._destructors:
             function, argument = self._destructors.pop()
             ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
-        with contextlib.suppress(SyncError):  # The sink has it.
-            self.session.host_memory.report_touches()
-            self.session.runtime.finish()
+        self._finish()
         cxx = ctypes.CDLL("libstdc++.so.6")
         cxx._ZNSo5flushEv(ctypes.byref(ctypes.c_char.in_dll(cxx, "_ZSt4cout")))  # std::cout.flush()
         _libc.fflush(None)
+        if os.getpid() != self._pid:
+            _libc._exit(status)
         os._exit(status)
+
+    def _end_with(self, symbol: str, words: Any) -> int:
+        """What is queued is still checked: it may show why an assertion has failed."""
+        self._finish()
+        return getattr(_libc, symbol)(*map(ctypes.c_uint64, words[:4]))
+
+    def _finish(self) -> None:
+        if os.getpid() == self._pid:  # A forked child leaves that to its parent.
+            with contextlib.suppress(SyncError):  # The sink has it.
+                self._cpu.catch_up()
+                self.session.runtime.finish()
 
     def _at_exit(self, words: Any) -> int:
         self._destructors.append((words[0], words[1]))
@@ -151,17 +143,12 @@ class _CStdout(io.TextIOBase):
 
 def run(runtime: Runtime, image: bytearray, argv: Sequence[str]) -> NoReturn:
     """Call ``main``, and end the process as C does."""
-    session, sources = Session.of(runtime), Sources(argv[0])
-    session.parse = lambda ptx: Program(sources.relocate(ptx), "cuda")
-    lines = HostLines(sources)
-    session.locate, session.host_memory.locate = lines.of_caller, lines.of_instruction
-    runtime.system.on_stuck = NativeThreads(runtime).await_launch
+    process = _Process(Session.of(runtime), argv[0], image)
     sys.stdout = _CStdout()
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGSEGV):  # Python and TVM handle these.
         signal.signal(number, signal.SIG_DFL)
-    process = _Process(session)
     try:
-        library, lines.path = process.load(image)
+        library, process.lines.path = process.load(image)
         main = library.main
     except (OSError, AttributeError) as error:
         raise Refusal(f"{argv[0]} cannot be linked: {str(error).partition(': ')[2]}") from None

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from cuda.bindings.runtime import cudaError_t
 
 from ....diagnostics import Location
-from ...core.program import Program
 from ..device import CaptureError, Origin, Runtime, user_location
+from .cpu import Cpu
 from .errors import CudaError
+from .host_functions import HostFunctions
 from .host_memory import HostMemory
 from .signatures import Function
 
@@ -45,8 +46,8 @@ class Session:
     ----------
     locate
         Gives the user's line for the call under way.
-    parse
-        Makes a program of a module's PTX.
+    cpu
+        What is seen of the program's own threads and accesses.
     kernels, variables
         What a C++ program has registered, by the address that stands for each in its host code.
     allocations
@@ -57,14 +58,17 @@ class Session:
         self.runtime = runtime
         self.thread = _Thread()
         self.locate: Callable[[], Location | None] = user_location
-        self.parse: Callable[[str], Program] = Program
+        self.cpu = Cpu(runtime)
         self.host_memory = HostMemory(runtime)
+        self.host_functions = HostFunctions(runtime)
         self.kernels: dict[int, Kernel] = {}
         self.variables: dict[int, tuple[Module, str]] = {}
         self.allocations: dict[int, int] = {}
         self.stream_flags: dict[int, tuple[int, int] | None] = {}  # With priority; None: destroyed.
         self.peers: set[tuple[int, int]] = set()
         self.limits: dict[int, int] = {}
+        self.device_flags = 0
+        self.default_pools: dict[int, int] = {}  # The handle for each GPU.
         self._objects: dict[int, object] = {}
         self._handles = itertools.count(_FIRST_HANDLE, 16)
 
@@ -77,9 +81,10 @@ class Session:
         """The body's result. A ``CudaError`` becomes the thread's last error, and is raised."""
         if per_thread and not arguments.get("stream"):
             arguments["stream"] = _PER_THREAD_STREAM
-        self.thread.function = function.name
+        # A destructor may make a call during another.
+        outer, self.thread.function = self.thread.function, function.name
         try:
-            self.host_memory.report_touches()
+            self.cpu.catch_up()
             try:
                 return function.body(
                     self, **{k: arguments[k] for k in arguments.keys() & function.takes}
@@ -92,6 +97,9 @@ class Session:
             if not function.is_driver and error.status != cudaError_t.cudaErrorNotReady:
                 self.thread.last_error = error.status
             raise
+        finally:
+            self.thread.function = outer
+            self.cpu.resume()
 
     def explain(self, function: Function, error: CudaError) -> None:
         """Say once why a call failed, which its status does not."""

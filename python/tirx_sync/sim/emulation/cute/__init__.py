@@ -19,11 +19,13 @@ from ...core.program import Program, target_of
 from ..cuda import images
 from ..cuda.api import devices, launches, loading
 from ..cuda.libraries import Client
+from ..cuda.modules import Module
 from ..cuda.session import Session
 from ..cuda.signatures import FUNCTIONS, function
 from ..device import Runtime
 
 _LIBRARY = "libcute_dsl_runtime.so"
+_LOWERING = "cute-to-nvvm{"
 _KEPT_PTX = re.compile(r"dump-ptx-path='(.*?)'")
 _FATBIN = b"\x50\xed\x55\xba"
 # The symbols of the library that are not CUDA's own with an underscore in front.
@@ -42,7 +44,6 @@ def install(runtime: Runtime, dsl: ModuleType) -> None:
         os.environ[f"{prefix}_LINEINFO"] = "1"
         os.environ[f"{prefix}_DISABLE_FILE_CACHING"] = "1"  # A cached binary has no PTX.
     session = Session.of(runtime)
-    session.parse = functools.partial(Program, language="cute")
     client, find_libraries = _Client(session), dsl.BaseDSL.get_shared_libs
     stand_in = functools.cache(lambda path: client.load(bytearray(Path(path).read_bytes()))[1])
 
@@ -61,6 +62,9 @@ class _Client(Client):
             return self.entry_point(FUNCTIONS[name])
         return super().address_of(name)
 
+    def new_module(self, codes: list[images.Code]) -> Module:
+        return Module(codes, self.session.runtime.arch, functools.partial(Program, language="cute"))
+
 
 def _keeping_ptx(compile: Callable[..., Any]) -> Callable[..., Any]:
     """The compiler embeds machine code alone. This adds the PTX from which that was made."""
@@ -69,8 +73,9 @@ def _keeping_ptx(compile: Callable[..., Any]) -> Callable[..., Any]:
     def compile_with_ptx(self: Any, module: Any, pipeline: str, *args: Any, **keywords: Any) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             if not _KEPT_PTX.search(pipeline):
-                option = f"dump-ptx-path='{folder}/module' "
-                pipeline = pipeline.replace("cute-to-nvvm{", "cute-to-nvvm{" + option)
+                pipeline = pipeline.replace(
+                    _LOWERING, f"{_LOWERING}dump-ptx-path='{folder}/module' "
+                )
             compiled = compile(self, module, pipeline, *args, **keywords)
             kept, chip = _KEPT_PTX.search(pipeline), re.findall(r"cubin-chip=(\w+)", pipeline)
             if kept and chip and (path := Path(f"{kept[1]}.{chip[-1]}.ptx")).exists():

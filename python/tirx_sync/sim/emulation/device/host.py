@@ -62,7 +62,14 @@ class Device:
 
 
 class Host:
-    """One process's view of the GPUs. Its waits order only its own later work."""
+    """One process's view of the GPUs. Its waits order only its own later work.
+
+    Attributes
+    ----------
+    clocks
+        Streams of the core, each of which waits for all that some threads do, and holds their own
+        accesses. Threads share the first, unless it is known how they synchronize with each other.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -70,9 +77,29 @@ class Host:
         self.busy: set[Stream] = set()  # Its streams with work that it has not waited for.
         self.captures: set[Graph] = set()
         self.devices = [Device(self, index) for index in range(runtime.system.gpus)]
-        # A stream of the core that waits for all that this host does, and holds the CPU's accesses.
-        self._clock = runtime.system.new_stream()
+        self.clocks = [runtime.system.new_stream()]
         self._callbacks: list[tuple[Launches, Callable[[], object]]] = []
+
+    @property
+    def _clock(self) -> int:
+        return self.runtime.thread.clock or self.clocks[0]
+
+    def add_clock(self, clock: int) -> None:
+        """``clock`` is for a thread that starts with what the calling one has waited for."""
+        with self.runtime.lock:
+            for stream in self.busy:
+                stream.flush()
+            self.runtime.system.wait(clock, self.known())
+            self.clocks.append(clock)
+
+    def remove_clock(self, clock: int) -> None:
+        with self.runtime.lock:
+            self.clocks.remove(clock)
+            if self.runtime.has_one_clock:
+                self.wait(self.runtime.system.record(self.clocks[0]))
+
+    def all_know(self, launches: Launches) -> bool:
+        return all(self.runtime.system.follows(clock, launches) for clock in self.clocks)
 
     def known(self) -> Launches:
         """The work that the host has waited for."""
@@ -86,7 +113,7 @@ class Host:
         runtime, system = self.runtime, self.runtime.system
         with runtime.lock:
             system.wait(self._clock, launches)
-            if len(runtime.hosts) > 1 and all(host.knows(launches) for host in runtime.hosts):
+            if not runtime.has_one_clock and all(h.all_know(launches) for h in runtime.hosts):
                 runtime.run(launches, order=True)
             for stream in [stream for stream in self.busy if stream.is_awaited()]:
                 self.busy.remove(stream)
@@ -101,7 +128,7 @@ class Host:
     def wait(self, launches: Sequence[int]) -> None:
         """Block until ``launches`` have ended."""
         with self.runtime.lock:
-            self.runtime.run(tuple(launches), order=len(self.runtime.hosts) == 1)
+            self.runtime.run(tuple(launches), order=self.runtime.has_one_clock)
             self.learn(tuple(launches))
 
     def when_known(self, launches: Launches, function: Callable[[], object]) -> None:
@@ -110,7 +137,7 @@ class Host:
     def access(self, origin: Origin, accesses: Sequence[Access]) -> None:
         """The CPU reads or writes memory that the GPUs can reach too."""
         with self.runtime.lock:
-            if self.busy and accesses:
+            if (self.busy or len(self.clocks) > 1) and accesses:
                 for stream in self.busy:
                     stream.flush()
                 origin = Origin(f"{origin.name} on the CPU", origin.location)

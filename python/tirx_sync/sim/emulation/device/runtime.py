@@ -31,6 +31,7 @@ class _Thread(threading.local):
     """What CUDA keeps for each thread."""
 
     host: Host | None = None
+    clock: int | None = None  # One of its host's, if not the first. See `Host.clocks`.
     gpu = 0
     capture_mode = "global"
 
@@ -96,6 +97,11 @@ class Runtime:
         return self.thread.host or self.hosts[0]
 
     @property
+    def has_one_clock(self) -> bool:
+        """Whether a wait orders all later work, whichever process or thread gives that."""
+        return len(self.hosts) == 1 and len(self.hosts[0].clocks) == 1
+
+    @property
     def devices(self) -> list[Device]:
         return self.host.devices
 
@@ -151,7 +157,7 @@ class Runtime:
     def is_concurrent(self, stream: Stream) -> bool:
         """Whether work that ``stream`` is given now could race with anything."""
         busy = stream.device.host.busy
-        return len(self.hosts) > 1 or len(busy) > (stream in busy)
+        return not self.has_one_clock or len(busy) > (stream in busy)
 
     def free_before(self, shape: LaunchShape, args: Sequence[bytes]) -> None:
         """Memory that the program has dropped is there for earlier launches, but not for this one.

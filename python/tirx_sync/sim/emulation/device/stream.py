@@ -95,7 +95,10 @@ class Stream:
         shape: LaunchShape,
         args: Sequence[bytes],
         arrays: Sequence[Region] = (),
+        *,
+        counted: bool = True,
     ) -> None:
+        """A kernel that is not ``counted`` is the emulation's own, and is never captured."""
         runtime = self.runtime
         with runtime.lock:
             runtime.memory.sweep()
@@ -110,9 +113,9 @@ class Stream:
             self.flush()
             runtime.system.enqueue(code, name, self.device.index, shape, args, self.id, arrays)
             self._ends_in_host_work = False
-            runtime.launches += 1
+            runtime.launches += counted
             if runtime.log is not None:
-                runtime.log.queued(launches=1)
+                runtime.log.queued(launches=int(counted))
             self._check_reuse(name, runtime.memory.unused_among(args))
             if runtime.blocking:
                 self.device.synchronize()
@@ -238,7 +241,8 @@ class Stream:
         return self.mark()
 
     def is_awaited(self) -> bool:
-        return not self._buffered and self.device.host.knows(self.runtime.system.record(self.id))
+        work = self.runtime.system.record(self.id)
+        return not self._buffered and self.device.host.all_know(work)
 
     def flush(self) -> None:
         """Queue a node for each op whose accesses are buffered."""
@@ -254,7 +258,7 @@ class Stream:
     def _order(self) -> None:
         """Add CUDA's implicit waits: for the host's past, and of the legacy default stream."""
         device, system = self.device, self.runtime.system
-        if len(self.runtime.hosts) > 1:
+        if not self.runtime.has_one_clock:
             system.wait(self.id, device.host.known())
         if self is device.default_stream:
             for graph in device.host.captures:

@@ -1,10 +1,11 @@
 """``tvm.cuda(i)``: TVM's own CUDA runtime, on the simulated GPUs.
 
-Only the module that holds the kernels is ours, since it must compile them to PTX with their lines.
+Its callback that compiles kernels is replaced by one that gives PTX, with the user's lines.
 """
 
 from __future__ import annotations
 
+import json
 import re
 from collections import deque
 from pathlib import Path
@@ -12,21 +13,44 @@ from typing import Any
 
 import tvm
 import tvm_ffi
+from cuda.bindings.runtime import cudaError_t
 
 from ....arch import Arch
-from ....compiler import cuda_source
 from ....diagnostics import SyncError
+from ....toolchain import nvidia
 from ... import tensor_map
-from ...core.native import callback, entry_point, shim
-from ...host import cuda_module
+from ...core.native import callback, entry_point
+from ...core.program import Program
+from ...host import source_notes
 from ..cuda import elf
 from ..cuda.errors import CudaError
+from ..cuda.images import Code
 from ..cuda.libraries import Client
+from ..cuda.modules import Module
 from ..cuda.session import Session
 from ..cuda.signatures import Function
 from ..device import Runtime
 
 _LIBRARY = "libtvm_runtime_cuda.so"
+_COMPILER = "tvm_callback_cuda_compile"
+_SOURCE = "\n// The CUDA source: "  # It has the notes on buffers, and so is saved with the PTX.
+
+
+class _Module(Module):
+    def __init__(self, codes: list[Code], arch: Arch) -> None:
+        super().__init__(codes, arch, self._parse_with_notes)
+        self._programs: dict[str, Program] = {}
+
+    def program_for(self, kernel: str) -> Program:
+        shared = self.program
+        return self._programs.get(kernel, shared)
+
+    def _parse_with_notes(self, text: str) -> Program:
+        ptx, _, source = text.partition(_SOURCE)
+        self._programs = source_notes.load(ptx, json.loads(source)) if source else {}
+        for program in self._programs.values():
+            program.run_on(self.arch)
+        return next(iter(self._programs.values()), None) or Program(ptx)
 
 
 class _Client(Client):
@@ -52,13 +76,19 @@ class _Client(Client):
             self.session.runtime.system.free(address)
         return super().call(served, per_thread, words)
 
+    def new_module(self, codes: list[Code]) -> Module:
+        return _Module(codes, self.session.runtime.arch)
+
     def refused(self, served: Function, error: CudaError) -> int:
+        if error.status == cudaError_t.cudaErrorNoKernelImageForDevice:
+            raise RuntimeError(str(error)) from None  # As TVM does on a GPU.
         if error.finding:
             raise SyncError(error.finding) from None
         return super().refused(served, error)
 
     def failed(self, served: Function, error: Exception) -> int:
-        raise error
+        with self.session.runtime.logging_refusals():
+            raise error
 
 
 def load_runtime(runtime: Runtime) -> None:
@@ -87,25 +117,13 @@ def load_runtime(runtime: Runtime) -> None:
 def install(runtime: Runtime) -> None:
     """Give TVM the simulated GPUs for the rest of the process."""
     load_runtime(runtime)
-    arch = runtime.arch
-    stock_build = tvm_ffi.get_global_func("target.build.cuda")
     stock_encoder = tvm_ffi.get_global_func(tensor_map.TVM_ENCODER)
 
-    def build(module: tvm.IRModule, target: tvm.target.Target) -> tvm_ffi.Module:
-        if cuda_source.wants_source_only():
-            return stock_build(module, target)
-        with cuda_source.source_only():
-            stock = stock_build(module, target)
-        return load(shim().serialize(stock), Arch.parse(str(target.attrs["arch"])))
-
-    def load(serialized: bytes, wanted: Arch = arch) -> tvm_ffi.Module:
-        def launch(*launch: Any) -> None:
-            if not arch.includes(wanted):
-                raise RuntimeError(f"a kernel for {wanted} cannot run on the simulated {arch}")
-            runtime.stream(tvm_ffi.get_raw_stream(tvm.cuda(runtime.device.index))).launch(*launch)
-
-        logged = runtime.logging_refusals()
-        return cuda_module.simulate(bytes(serialized), str(wanted), launch, {}, logged)
+    def compile_to_ptx(cuda: str) -> bytes:
+        target = tvm.target.Target.current(allow_none=True)  # None while TVM loads saved source.
+        arch = target.attrs["arch"] if target and target.kind.name == "cuda" else runtime.arch
+        ptx = nvidia.compile_ptx(str(cuda), str(arch), line_info=True)
+        return f"{ptx}{_SOURCE}{json.dumps(str(cuda))}".encode(errors="backslashreplace")
 
     def encode(*args: Any) -> None:
         try:
@@ -115,6 +133,5 @@ def install(runtime: Runtime) -> None:
         except tvm.error.InternalError as error:
             raise tensor_map.tvm_error()(*tensor_map.invalid(str(error)).findings) from None
 
-    tvm_ffi.register_global_func("target.build.cuda", callback(build), override=True)
-    tvm_ffi.register_global_func("ffi.Module.load_from_bytes.cuda", callback(load), override=True)
-    tvm_ffi.register_global_func(tensor_map.TVM_ENCODER, callback(encode), override=True)
+    for name, function in ((_COMPILER, compile_to_ptx), (tensor_map.TVM_ENCODER, encode)):
+        tvm_ffi.register_global_func(name, callback(function), override=True)

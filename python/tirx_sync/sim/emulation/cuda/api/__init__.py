@@ -1,3 +1,13 @@
 """The emulated functions of CUDA's runtime and driver. Importing a module registers its own."""
 
-from . import devices, graphs, launches, loading, memory, streams, tensor_maps  # noqa: F401
+from . import (  # noqa: F401
+    copies,
+    devices,
+    graphs,
+    launches,
+    loading,
+    memory,
+    pools,
+    streams,
+    tensor_maps,
+)

@@ -149,12 +149,15 @@ def set_device(cuda: Session, device: int) -> None:
     cuda.runtime.select(check(cuda, device))
 
 
-@function("cuDeviceGet(out CUdevice, int device)")
+@function(
+    "cuDeviceGet(out CUdevice, int device)",
+    "cudaInitDevice(int device, int device_flags, int flags)",
+)
 def device_by_ordinal(cuda: Session, device: int) -> int:
     return check(cuda, device)
 
 
-@function("cudaDeviceSynchronize()", "cuCtxSynchronize()", "cudaDeviceReset()")
+@function("cudaDeviceSynchronize()", "cuCtxSynchronize()")
 def synchronize(cuda: Session) -> None:
     cuda.runtime.synchronize()
 
@@ -192,9 +195,18 @@ def get_limit(cuda: Session, limit: int) -> int:
     return cuda.limits.get(limit, _DEFAULT_LIMITS.get(limit, 0))
 
 
+@function("cudaSetDeviceFlags(int flags)")
+def set_flags(cuda: Session, flags: int) -> None:
+    cuda.device_flags = flags
+
+
+@function("cudaGetDeviceFlags(out int)")
+def get_flags(cuda: Session) -> int:
+    return cuda.device_flags | cudart.cudaDeviceMapHost
+
+
 @function(
     "cuInit(int flags)",
-    "cudaSetDeviceFlags(int flags)",
     "cudaDeviceSetCacheConfig(int config)",
     "cudaDeviceSetSharedMemConfig(int config)",
     "cudaCtxResetPersistingL2Cache()",

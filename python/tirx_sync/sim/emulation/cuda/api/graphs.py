@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from dataclasses import dataclass
 
 from ...device import Graph
@@ -12,6 +13,7 @@ from ..signatures import function
 from . import streams
 
 _MODES = ("global", "thread_local", "relaxed")
+_UPDATE_INFO = struct.Struct("<IxxxxQQ")  # The result, which is 2 for a topology, and two nodes.
 
 
 @dataclass
@@ -80,6 +82,18 @@ def count_nodes(cuda: Session, graph: int, nodes: int) -> int:
 )
 def instantiate(cuda: Session, graph: int) -> int:
     return cuda.add(_Executable(cuda.get(graph, Graph)))
+
+
+@function("cudaGraphExecUpdate(executable, graph, out cudaGraphExecUpdateResultInfo info)")
+def update(cuda: Session, executable: int, graph: int, info: int) -> None:
+    """Of the two graphs' topologies, only the counts of their nodes are compared."""
+    old, new = cuda.get(executable, _Executable), cuda.get(graph, Graph)
+    differs = old.graph.node_count != new.node_count
+    _UPDATE_INFO.pack_into(
+        (ctypes.c_char * _UPDATE_INFO.size).from_address(info), 0, 2 * differs, 0, 0
+    )
+    require(not differs, "the graphs have different topologies", "GraphExecUpdateFailure")
+    old.graph = new
 
 
 @function("cudaGraphClone(out cudaGraph_t, graph)")

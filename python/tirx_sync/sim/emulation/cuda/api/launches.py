@@ -15,7 +15,6 @@ from ..... import rules
 from .....diagnostics import Location, SyncError
 from ....core.program import Program, occupancy
 from ....core.system import LaunchShape
-from ...device import Stream
 from ..errors import CudaError, NotEmulated, require
 from ..modules import Kernel
 from ..session import Session
@@ -99,11 +98,16 @@ def _launch(
     cuda: Session, handle: int, shape: LaunchShape, stream: int, pointers: int, extra: int = 0
 ) -> None:
     kernel, queue = find_kernel(cuda, handle), streams.get(cuda, stream)
-    program = kernel.module.program
+    program = kernel.module.program_for(kernel.name)
     if shape.cluster is None and all(kernel.cluster):
         shape = dataclasses.replace(shape, cluster=tuple(kernel.cluster))
     arguments = _arguments(program, kernel.name, pointers, extra)
     _check(cuda, kernel, shape)
+    require(
+        queue.device is cuda.runtime.device,
+        f"the stream is on GPU {queue.device.index}, which is not the current one",
+        "InvalidResourceHandle",
+    )
     try:
         queue.launch(program, kernel.name, shape, arguments)
     except SyncError as error:
@@ -114,24 +118,8 @@ def _launch(
         message = finding.message.replace(kernel.name, program.short_name(kernel.name))
         located = dataclasses.replace(finding, message=message, location=_site(cuda))
         raise CudaError(status, message, located) from None
-    if cuda.host_memory.buffers:
-        _watch_host_memory(cuda, kernel, queue, arguments)
-
-
-def _watch_host_memory(
-    cuda: Session, kernel: Kernel, queue: Stream, arguments: list[bytes]
-) -> None:
-    words = {word for each in arguments for word in memoryview(each[: len(each) & -8]).cast("Q")}
-    named = [(word, None) for word in words if cuda.host_memory.find(word)]
-    if not kernel.module.may_signal_cpu:
-        cuda.host_memory.watch(queue, named)
-    elif named:
-        cuda.note(
-            f"the CPU's accesses to the memory of {kernel.module.program.short_name(kernel.name)} "
-            "are not checked: its file has volatile or system-scope accesses, which may be flags"
-        )
-        if queue.capture is None:
-            queue.advance()  # The CPU may poll for its signal, and never wait.
+    if kernel.module.may_signal_cpu:
+        cuda.cpu.expect_flags(queue)
 
 
 @function(
@@ -265,6 +253,15 @@ def get_attribute(cuda: Session, attribute: int, kernel: int) -> int:
         "requiredClusterDepth": cluster[2],
         "nonPortableClusterSizeAllowed": int(found.large_clusters),
     }.get(_FIELDS[attribute], found.hints.get(attribute, 0))
+
+
+@function(
+    "cudaFuncGetName(out str, kernel)",
+    "cuFuncGetName(out str, kernel)",
+    "cuKernelGetName(out str, kernel)",
+)
+def get_name(cuda: Session, kernel: int) -> bytes:
+    return find_kernel(cuda, kernel).name.encode()
 
 
 @function("cudaFuncGetAttributes(out cudaFuncAttributes address, kernel)")

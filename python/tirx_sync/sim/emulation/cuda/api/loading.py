@@ -5,12 +5,16 @@ from __future__ import annotations
 import ctypes
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import images
 from ..errors import CudaError, require
 from ..modules import Kernel, Module
 from ..session import Session
 from ..signatures import function
+
+if TYPE_CHECKING:
+    from ..libraries import Client
 
 _OPTIONS = "jit_options, jit_values, int jit_count, options, values, int count"
 
@@ -23,21 +27,22 @@ _OPTIONS = "jit_options, jit_values, int jit_count, options, values, int count"
     f"cudaLibraryLoadData(out cudaLibrary_t, image, {_OPTIONS})",
     "__cudaRegisterFatBinary(image) -> pointer",
 )
-def load(cuda: Session, image: int) -> int:
+def load(cuda: Session, image: int, client: Client | None = None) -> int:
     require(image, "the image is a null pointer")
-    return cuda.add(Module(images.read(image), cuda.runtime.arch, cuda.parse))
+    codes = images.read(image)
+    return cuda.add(client.new_module(codes) if client else Module(codes, cuda.runtime.arch))
 
 
 @function(
     "cuModuleLoad(out CUmodule, str path)",
     f"cuLibraryLoadFromFile(out CUlibrary, str path, {_OPTIONS})",
 )
-def load_file(cuda: Session, path: str) -> int:
+def load_file(cuda: Session, path: str, client: Client | None = None) -> int:
     try:
         image = ctypes.create_string_buffer(Path(os.fsdecode(path)).read_bytes())
     except OSError as error:
         raise CudaError("FileNotFound", str(error)) from None
-    return load(cuda, ctypes.addressof(image))
+    return load(cuda, ctypes.addressof(image), client)
 
 
 @function("cuModuleUnload(module)", "cuLibraryUnload(module)", "cudaLibraryUnload(module)")
@@ -139,7 +144,8 @@ def register_variable(cuda: Session, module: int, host: int, name: str) -> None:
 @function("__cudaRegisterManagedVar(module, pointer, device, str name)")
 def register_managed_variable(cuda: Session, module: int, pointer: int, name: str) -> None:
     """Host code reaches the variable through ``pointer``."""
-    address, _ = get_global(cuda, module, name)
+    address, size = get_global(cuda, module, name)
+    cuda.cpu.watch(address, size)
     ctypes.c_uint64.from_address(pointer).value = address
     register_variable(cuda, module, address, name)
 

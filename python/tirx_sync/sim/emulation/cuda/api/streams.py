@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from ... import device
@@ -81,6 +80,11 @@ def get_context(cuda: Session, stream: int) -> int:
     return devices.context_of(get(cuda, stream).device.index)
 
 
+@function("cudaStreamGetId(stream, out uint64_t)", "cuStreamGetId(stream, out uint64_t)")
+def get_id(cuda: Session, stream: int) -> int:
+    return get(cuda, stream).id
+
+
 @function("cudaStreamGetDevice(stream, out int)")
 def get_device(cuda: Session, stream: int) -> int:
     return get(cuda, stream).device.index
@@ -115,30 +119,23 @@ def wait_event(cuda: Session, stream: int, event: int) -> None:
         waiter.wait(recorded)
 
 
-def _call_in_order(cuda: Session, stream: int, call: Callable[[], object]) -> None:
-    """The function may tell any thread that the stream has come so far, so it counts as a wait."""
-
-    def compute() -> None:
-        with cuda.host_memory.unwatched():
-            call()
-
-    queue = get(cuda, stream)
-    if queue.capture is None and queue.advance():
-        cuda.note("a host function runs at once, and counts as the host's wait for its stream")
-        cuda.runtime.host.wait(queue.mark())
-    queue.submit(cuda.origin(), [], compute)
-
-
 @function("cudaLaunchHostFunc(stream, callback, data)", "cuLaunchHostFunc(stream, callback, data)")
 def launch_host_function(cuda: Session, stream: int, callback: int, data: int) -> None:
     host_function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(callback)
-    _call_in_order(cuda, stream, lambda: host_function(data))
+    cuda.host_functions.add(
+        get(cuda, stream), cuda.cpu, cuda.origin(), lambda _: host_function(data)
+    )
 
 
-@function("cudaStreamAddCallback(stream, callback, data, int flags)")
+@function(
+    "cudaStreamAddCallback(stream, callback, data, int flags)",
+    "cuStreamAddCallback(stream, callback, data, int flags)",
+)
 def add_callback(cuda: Session, stream: int, callback: int, data: int) -> None:
-    kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
-    _call_in_order(cuda, stream, lambda: kind(callback)(stream, 0, data))
+    call = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(callback)
+    cuda.host_functions.add(
+        get(cuda, stream), cuda.cpu, cuda.origin(), lambda status: call(stream, status, data)
+    )
 
 
 @function(
