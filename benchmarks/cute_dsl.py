@@ -1,27 +1,30 @@
 """CUTLASS's CuTe DSL examples, unedited, each with its own check against its reference.
 
     pip install 'nvidia-cutlass-dsl[cu13]==4.9.1'
-    tirx-sync run --arch sm_90a benchmarks/cute_dsl.py cutlass/examples/python/CuTeDSL [PATTERN]
-    tirx-sync run --arch sm_100a benchmarks/cute_dsl.py cutlass/examples/python/CuTeDSL [PATTERN]
+    python benchmarks/cute_dsl.py cutlass/examples/python/CuTeDSL [PATTERN]
 
-It prints a line for each example, with the rules of its findings, and writes the examples' own
-output and the findings to standard error. cute_dsl.txt has the lines of the last run. Each example
-runs as ``__main__`` in a fork of this process, which spares it importing torch and CuTe DSL.
+It writes cute_dsl.txt: a line for each example, with the rules of its findings. The examples' own
+output and the findings go to standard error. An interrupted run resumes. Each example runs as
+``__main__`` in a fork of one process under ``tirx-sync run``, which spares it importing torch and
+CuTe DSL.
 """
 
 import os
 import re
+import resource
 import runpy
+import subprocess
 import sys
+import time
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 
-import cutlass.cute  # noqa: F401
-import torch
+from results_table import Table
 
 from tirx_sync import diagnostics
-from tirx_sync.sim.emulation import process
 
+SECONDS = 300  # Of CPU, for each example.
 SMALL = "--mnkl 256,256,256,1"
 PAIRS = "--mma_tiler_mn 256,128 --cluster_shape_mn 2,1"
 HEADS = "--q_shape 1,256,1,128 --k_shape 1,256,1,128"
@@ -111,6 +114,8 @@ VARIANTS = [
 
 def check(path: Path, arguments: str) -> str:
     """Run one example, and say how it ended and what was found."""
+    from tirx_sync.sim.emulation import process
+
     sys.argv, outcome = [str(path), *arguments.split()], "passes"
     sys.path.insert(0, str(path.parent))
     with diagnostics.sink.collect() as findings:
@@ -120,7 +125,7 @@ def check(path: Path, arguments: str) -> str:
             except SystemExit as exit:
                 if exit.code:
                     raise
-            torch.cuda.synchronize()
+            process.installed.finish()
         except BaseException:
             traceback.print_exc()
             outcome = "fails"
@@ -131,23 +136,40 @@ def check(path: Path, arguments: str) -> str:
     return " ".join([outcome, *found])
 
 
-def main(root: str, pattern: str = "") -> None:
-    on_hopper = torch.cuda.get_device_capability() == (9, 0)
-    for name, arguments in HOPPER.items() if on_hopper else [*BLACKWELL.items(), *VARIANTS]:
-        label = f"{name} {arguments}".strip()
-        if not re.search(pattern, label):
-            continue
+def labels(runs: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"{name} {arguments}".strip() for name, arguments in runs]
+
+
+def check_each(root: str, *chosen: str) -> None:
+    import cutlass.cute  # noqa: F401
+    import torch  # noqa: F401
+
+    table = Table(__file__)
+    for label in chosen:
         if (child := os.fork()) == 0:
-            table = os.dup(1)
+            resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+            name, _, arguments = label.partition(" ")
+            stdout = os.dup(1)
             os.dup2(2, 1)
             print(f"=== {label}", flush=True)
-            line = f"{label}: {check(Path(root, name), arguments)}\n"
-            sys.stdout.flush()
-            os.write(table, line.encode())
+            outcome = check(Path(root, name), arguments)
+            print(f"{time.process_time():.1f} s of CPU", flush=True)
+            os.dup2(stdout, 1)
+            table.add(label, outcome)
             os._exit(0)
         if status := os.waitpid(child, 0)[1]:
-            print(f"{label}: fails with wait status {status}", flush=True)
+            table.add(label, f"fails with wait status {status}")
+
+
+def main(root: str, pattern: str = "") -> None:
+    table, variants = Table(__file__), labels(VARIANTS)
+    hopper, blackwell = labels(HOPPER.items()), labels(BLACKWELL.items())
+    for arch, names in (("sm_90a", hopper), ("sm_100a", blackwell + variants)):
+        if chosen := [n for n in names if re.search(pattern, n) and n not in table.lines()]:
+            command = [Path(sys.executable).with_name("tirx-sync"), "run", f"--arch={arch}"]
+            subprocess.run([*command, __file__, "--each", os.path.abspath(root), *chosen])
+    table.finish({"Examples": hopper + blackwell, "Other options": variants})
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    check_each(*sys.argv[2:]) if sys.argv[1] == "--each" else main(*sys.argv[1:])
