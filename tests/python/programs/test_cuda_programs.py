@@ -110,12 +110,14 @@ def test_a_build_is_cached_until_a_header_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("TIRX_SYNC_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(nvcc.elf, "imports", lambda _image: [])
     monkeypatch.setattr(nvcc, "_compile", lambda _command: b"\0%d" % next(builds))
+    (second := tmp_path / "e.cpp").touch()
+    flags = ["-o", str(tmp_path / "out"), str(second)]
     builds, images = itertools.count(), []
     for text in (None, None, "int other;\n"):
         if text:
             header.write_text(text)
-        images.append(nvcc.build(str(source), [], Arch.parse("sm_90a")))
-    assert images == [b"0", b"0", b"1"]
+        images.append(nvcc.build(str(source), flags, Arch.parse("sm_90a")))
+    assert images == [b"0", b"0", b"1"] and not (tmp_path / "out").exists()
 
 
 @needs_nvcc

@@ -17,7 +17,9 @@ from ....toolchain import cache, nvidia
 from . import elf
 
 _CHOOSES_TARGET = re.compile(r"--?(arch|gpu-architecture|gencode|generate-code)\b")
-_LINKS_CUDA = re.compile(r"-l(cuda|cudart|cudart_static)")  # Their functions are the stand-in's.
+# The build has its own output, and CUDA's functions are the stand-in's.
+_OVERRIDDEN = re.compile(r"-l(cuda|cudart|cudart_static)|(-o|--output-file|--?cudart)=.*")
+_OVERRIDDEN_WITH_VALUE = {"-o", "--output-file", "-cudart", "--cudart"}
 _LIBRARIES = {
     "cublas": "cuBLAS",
     "cudnn": "cuDNN",
@@ -38,7 +40,7 @@ _LINKS_FILES = re.compile(
     r"|--library|-optf|--options-file|-Xlinker|--linker-options|-ccbin|--compiler-bindir"
 )
 _LIBRARY_FLAGS = (
-    *("-lineinfo", "--no-compress", "-cudart=none", "-shared"),
+    *("--no-compress", "-cudart=none", "-shared"),
     "-Xcompiler=-fPIC,-fvisibility=default",
     "-Xcompiler=-gdwarf-4,-g1",  # With version 5, addr2line 2.40 may name the wrong file.
     "-Xlinker=-Bsymbolic",  # The program calls its own functions, and none of Python's process.
@@ -74,15 +76,16 @@ def build(source: str, flags: Sequence[str], arch: Arch) -> bytearray:
     nvcc = nvidia.find_nvcc()
     kept = [
         re.sub(r"^(-arch=|--gpu-architecture=|)native$", rf"\g<1>{arch}", flag)
-        for flag in flags
-        if not _LINKS_CUDA.fullmatch(flag)
+        for before, flag in zip(["", *flags], flags, strict=False)
+        if not _OVERRIDDEN.fullmatch(flag) and _OVERRIDDEN_WITH_VALUE.isdisjoint((before, flag))
     ]
     given = " ".join([*kept, *(os.environ.get(f"NVCC_{at}PEND_FLAGS", "") for at in ("PRE", "AP"))])
     # -arch would compile it all twice, for the chip and for its successors.
     virtual = str(arch).replace("sm", "compute")
     own = f"-gencode=arch={virtual},code=[{arch},{virtual}]"
     target = [] if any(map(_CHOOSES_TARGET.match, given.split())) else [own]
-    command = [str(nvcc), os.path.abspath(source), *target, *kept]
+    lines = [] if {"-G", "--device-debug"} & {*given.split()} else ["-lineinfo"]
+    command = [str(nvcc), os.path.abspath(source), *target, *kept, *lines]
     if not _LINKS_FILES.search(given) and (inputs := _inputs(command)):
         tools = [nvcc.resolve(), Path(shutil.which("g++") or "")]
         settings = [*command, given, os.getcwd(), os.environ.get("NVCC_CCBIN", "")]
