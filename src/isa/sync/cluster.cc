@@ -62,28 +62,28 @@ class TryCancel : public AsyncOp {
       Flag(issuer, "cancel-after-refusal",
            Str("the block has already seen a request fail, at ", Where(*query)));
     }
+    if (inst.mode) parts = LowBits(warp.cta.cluster.ctas.size());
   }
 
   void Complete() override {
     Launch& launch = warp.cta.launch;
-    Response response = kRefusal;
-    if (!launch.unstarted.empty()) {
+    if (!answer_ && !launch.unstarted.empty()) {
       const Dim3 first = launch.CtaId(launch.clusters().At(launch.TakeUnstarted()), 0);
-      response = {{first.x, first.y, first.z}, true};
+      answer_ = {{first.x, first.y, first.z}, true};
     }
+    answer_ = answer_.value_or(kRefusal);
     const Agent self = agent();
-    for (auto& cta : warp.cta.cluster.ctas) {
-      if (!inst.mode && cta.get() != &warp.cta) continue;
-      Write(self, Space::kSharedCluster, MapShared(response_.address, cta->rank), response,
-            {.proxy = Proxy::kAsync});
-      const Ref barrier =
-          ResolveMBarrier(self, Space::kSharedCluster, MapShared(barrier_.address, cta->rank));
-      MBarrierCompleteTx(self, barrier, sizeof response, {Sem::kRelease, Scope::kCluster});
-    }
+    const uint32_t rank = inst.mode ? part : warp.cta.rank;
+    Write(self, Space::kSharedCluster, MapShared(response_.address, rank), *answer_,
+          {.proxy = Proxy::kAsync});
+    const Ref barrier =
+        ResolveMBarrier(self, Space::kSharedCluster, MapShared(barrier_.address, rank));
+    MBarrierCompleteTx(self, barrier, sizeof(Response), {Sem::kRelease, Scope::kCluster});
   }
 
  private:
   const Ref response_, barrier_;
+  std::optional<Response> answer_;  // Decided as the first receiver gets it.
 };
 
 void DecodeTryCancel(Decoder& d) {
