@@ -27,6 +27,18 @@ AttemptWalker::AttemptWalker(const Kernel& kernel, Terms& terms)
       if (op.written) ++writes[op.reg];
     }
   }
+  auto is_invariant = [&](const Operand& op) {
+    return op.written
+               ? writes[op.reg] == 1
+               : op.bank == Operand::kConstants || !writes[op.reg] || invariants_.contains(op.reg);
+  };
+  for (const Inst& inst : kernel.code) {
+    const bool loads_parameter = inst.traits.role == Role::kLoad && inst.space == Space::kParam;
+    if (!inst.guarded && (loads_parameter || OnlyComputes(kernel, inst)) &&
+        std::ranges::all_of(inst.ops, is_invariant)) {
+      Compute(invariants_, inst);
+    }
+  }
   for (const Inst& inst : kernel.code) {
     if (inst.traits.role != Role::kMove || inst.guarded || inst.ops.size() != 2) continue;
     const Operand &to = inst.ops[0], &from = inst.ops[1];
@@ -113,6 +125,21 @@ std::optional<bool> AttemptWalker::Decide(uint32_t predicate, const Attempt::Pat
   return possible == 3 ? std::nullopt : std::optional(possible == 2);
 }
 
+// `term` with each invariant register replaced by its computation, which a compiler may repeat for
+// the address of a first attempt. Such a term is only compared: its sources need not be live.
+uint32_t AttemptWalker::Expand(uint32_t id) {
+  Term term = terms_[id];
+  if (term.kind == Term::kEntry) {
+    const auto invariant = invariants_.find(term.op.reg);
+    return invariant == invariants_.end() ? id : invariant->second;
+  }
+  if (term.kind != Term::kResult) return id;
+  const auto known = expanded_.find(id);
+  if (known != expanded_.end()) return known->second;
+  for (uint32_t& arg : term.args) arg = Expand(arg);
+  return expanded_[id] = terms_.Result(*term.inst, term.index, term.args);
+}
+
 // The polls of an attempt come before its first test. None reads at an address that another
 // has read, and an atomic or an mbarrier test is an attempt by itself.
 bool AttemptWalker::Poll(Attempt& attempt, Attempt::Path& path, const Inst& inst) {
@@ -129,7 +156,7 @@ bool AttemptWalker::Poll(Attempt& attempt, Attempt::Path& path, const Inst& inst
   if (!attempt.polls.empty() && std::ranges::any_of(inst.ops, is_polled)) return false;
   attempt.signature.push_back(inst.form);
   for (const Operand& op : inst.ops) {
-    attempt.signature.push_back(op.written ? op.bits : ValueOf(path.state, op));
+    attempt.signature.push_back(op.written ? op.bits : Expand(ValueOf(path.state, op)));
     attempt.signature.push_back(op.displacement);
   }
   for (uint32_t i = 0; i < inst.ops.size(); ++i) {

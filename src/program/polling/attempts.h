@@ -40,6 +40,7 @@ class AttemptWalker {
   };
 
   std::optional<bool> Decide(uint32_t predicate, const Attempt::Path& path, uint32_t& open) const;
+  uint32_t Expand(uint32_t term);
   bool Poll(Attempt& attempt, Attempt::Path& path, const Inst& inst);
   void Compute(SymbolicState& state, const Inst& inst);
   std::optional<uint32_t> Advance(Attempt& attempt, Walker& walker, bool past_effects);
@@ -48,7 +49,10 @@ class AttemptWalker {
   Terms& terms_;
   std::vector<bool> is_target_;
   std::map<uint32_t, uint32_t> constants_;  // The registers that only ever hold one.
-  std::vector<bool> leads_to_poll_;         // With no effect on the way.
+  // For each register that is computed once, from parameters, constants and special registers: how.
+  std::map<uint32_t, uint32_t> invariants_;
+  std::map<uint32_t, uint32_t> expanded_;  // By term.
+  std::vector<bool> leads_to_poll_;        // With no effect on the way.
 };
 
 }  // namespace sim
