@@ -36,7 +36,7 @@ inline void CheckIntegerReduction(Decoder& d, ReduceOp op, Type type) {
 
 inline UpdateOp UpdateOpOf(ReduceOp op, Type type) {
   using enum UpdateOp;
-  constexpr UpdateOp kByOp[] = {kIntegerAdd, kMin, kMax, kIncrement, kOther,
+  constexpr UpdateOp kByOp[] = {kIntegerAdd, kMin, kMax, kIncrement, kIncrement,
                                 kAnd,        kOr,  kXor, kExchange};
   return IsFloat(type) ? kOther : kByOp[static_cast<int>(op)];
 }

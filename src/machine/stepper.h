@@ -17,6 +17,12 @@ class Stepper : public StepObserver {
   virtual void OnWake(const Warp& warp, Mask lanes) = 0;
   // The running acquire would conflict with an earlier access but for what it has just acquired.
   virtual void OnAcquireOrdersItself() = 0;
+  // How many of the newest writes the running atomic is not also tried before.
+  virtual uint32_t CommutingWrites() const = 0;
+  // An access to `ref` would race, had two such atomics come in the other order.
+  virtual void OnOrderedByCommutingWrite(const Ref& ref) = 0;
+  // Whether the running atomic, which changes no value, is to enter the history as a load.
+  virtual bool AtomicRunsAsLoad() const = 0;
   // Whether `op` completes only when the search says so. A wait for its group blocks until then.
   virtual bool Schedules(const AsyncOp& op) const = 0;
 };

@@ -54,7 +54,7 @@ enum class UpdateOp : uint8_t {
   kExchange,
   kCompareAndSwap,
   kIntegerAdd,
-  kIncrement,  // These commute only if they wrap at the same bound.
+  kIncrement,  // Or, without `Traits::counts`, a decrement. Each has a kind for each bound.
   kMin,
   kMax,
   kAnd,

@@ -21,6 +21,22 @@ bool ReturnsWhatItReads(const Inst& inst) {
   return role == Role::kLoad || role == Role::kMBarrier || inst.traits.update != UpdateOp::kOther;
 }
 
+bool ChangesNothing(const Warp& warp, int lane, const Inst& inst) {
+  const uint64_t all = LowBits(Bits(inst.type)), operand = warp.Get(inst.ops[2], lane) & all;
+  switch (inst.traits.update) {
+    case UpdateOp::kCompareAndSwap:
+      return operand == (warp.Get(inst.ops[3], lane) & all);
+    case UpdateOp::kAnd:
+      return operand == all;
+    case UpdateOp::kIntegerAdd:
+    case UpdateOp::kOr:
+    case UpdateOp::kXor:
+      return operand == 0;
+    default:
+      return false;
+  }
+}
+
 // Whether `a` stands to `b`, both of the integer `type`, in one of `outcomes`.
 bool Compares(Type type, uint8_t outcomes, uint64_t a, uint64_t b) {
   const unsigned bits = Bits(type);
@@ -80,7 +96,10 @@ std::shared_ptr<const PollTest> PollTest::Next(const PollTest* last, const Warp&
     const Operand& op = test->EntryRegister(i);
     test->entries_.push_back(op.bits == 1 ? warp.Pred(op) >> lane & 1 : warp.Get(op, lane));
   }
-  if (inst.traits.role == Role::kAtomic) test->operand_ = warp.Get(inst.ops[2], lane);
+  if (inst.traits.role == Role::kAtomic) {
+    test->operand_ = warp.Get(inst.ops[2], lane);
+    test->changes_nothing_ = ChangesNothing(warp, lane, inst);
+  }
   return test;
 }
 
@@ -133,7 +152,7 @@ bool PollTest::Passes(Warp& host, const uint8_t* bytes, uint32_t results) const 
 bool PollTest::Matters(Warp& host, const uint8_t* bytes) const {
   if (Passes(host, bytes)) return true;
   const Inst& poll = inst();
-  if (poll.traits.role != Role::kAtomic) return false;
+  if (poll.traits.role != Role::kAtomic || changes_nothing_) return false;
   const uint64_t value = Element(poll, bytes, 0);
   switch (poll.traits.update) {
     case UpdateOp::kCompareAndSwap:

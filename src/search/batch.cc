@@ -15,13 +15,16 @@ std::optional<Update> Update::Of(const Warp& warp, int lane, const Inst& inst) {
   if (inst.traits.update < UpdateOp::kIntegerAdd) return {};
   const auto address = std::ranges::find_if(inst.ops, &Operand::is_address);
   return Update{inst.traits.update, inst.type,
-                warp.Get(address[1], lane) & LowBits(Bits(inst.type))};
+                warp.Get(address[1], lane) & LowBits(Bits(inst.type)), inst.order.scope,
+                inst.traits.counts};
 }
 
 uint64_t Update::kind() const {
   const bool orders = op == UpdateOp::kMin || op == UpdateOp::kMax;
-  const uint64_t detail = op == UpdateOp::kIncrement ? operand : orders && IsSigned(type);
-  return detail << 16 | Bytes(type) << 8 | static_cast<uint8_t>(op);
+  const uint64_t detail =
+      op == UpdateOp::kIncrement ? operand << 1 | counts : orders && IsSigned(type);
+  return detail << 24 | static_cast<uint8_t>(scope) << 16 | Bytes(type) << 8 |
+         static_cast<uint8_t>(op);
 }
 
 std::optional<std::vector<uint64_t>> Batch::Values(const Member* absent) const {

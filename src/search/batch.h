@@ -15,6 +15,8 @@ struct Update {
   UpdateOp op;
   Type type;
   uint64_t operand;
+  Scope scope;  // An update of wider scope passes on those before it, so two scopes do not commute.
+  bool counts;
 
   static std::optional<Update> Of(const Warp& warp, int lane, const Inst& inst);
   // Equal for two updates of one location if they commute, and never zero.

@@ -1,7 +1,6 @@
 #include "search/kernel_facts.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "machine/machine.h"
@@ -10,6 +9,8 @@
 
 namespace sim::search {
 namespace {
+
+constexpr int kMaxInstructionsToAwait = 4096;
 
 // If the branch at `pc` closes a loop of arithmetic and clock reads alone, where that loop begins.
 std::optional<uint32_t> DelayLoop(const Kernel& kernel, uint32_t pc) {
@@ -40,12 +41,15 @@ KernelFacts::KernelFacts(const Kernel& kernel)
     const Role role = inst.traits.role;
     has_acquire_fence |=
         role == Role::kFence && inst.order.sem != Sem::kWeak && inst.order.sem != Sem::kRelease;
+    has_seq_cst_fence |= role == Role::kFence && inst.order.sem == Sem::kSeqCst;
     reads_clock |= role == Role::kReadClock;
     allocates_tmem |= role == Role::kTensorAlloc;
     cancels_clusters |= role == Role::kCancel;
     elects |= role == Role::kElect;
   }
   clock_only_delays = !reads_clock || FindDelays();
+  unwritten = LiveBefore(kernel.code[0]);
+  for (const Preset& preset : kernel.presets) std::erase(unwritten, preset.operand.reg);
   for (const char* name : {"%smid", "%warpid", "%gridid"}) {
     const auto value = FindSpecialRegister(name)->value;
     for (const Preset& preset : kernel.presets) {
@@ -112,25 +116,47 @@ bool KernelFacts::AwaitsResult(const Inst& atomic) {
   const auto [known, fresh] = awaits_result_.try_emplace(&atomic);
   if (!fresh) return known->second;
   std::set<uint32_t> results;
+  for (const Operand& op : atomic.ops) {
+    if (op.written) results.insert(op.reg);
+  }
+  int budget = kMaxInstructionsToAwait;
+  return known->second = AwaitsFrom(&atomic - kernel.code.data() + 1, results,
+                                    atomic.guarded ? &atomic : nullptr, budget);
+}
+
+// `results` are the registers that depend on the atomic. A guard like that of `same_guard` holds.
+bool KernelFacts::AwaitsFrom(uint32_t pc, std::set<uint32_t> results, const Inst* same_guard,
+                             int& budget) const {
   auto is_result = [&](const Operand& op) {
     return op.bank == Operand::kRegisters && results.contains(op.reg);
   };
-  for (const Inst& inst : std::span(kernel.code).subspan(&atomic - kernel.code.data())) {
-    const bool steers =
-        (inst.guarded && is_result(inst.guard)) ||
-        std::ranges::any_of(inst.ops, [&](auto& op) { return op.is_address && is_result(op); });
-    const bool depends = &inst == &atomic || std::ranges::any_of(inst.ops, [&](auto& op) {
-      return !op.written && is_result(op);
-    });
-    const bool leaves = inst.synchronizes || (inst.traits.role == Role::kBranch && !inst.guarded);
+  while (pc < kernel.code.size() && budget-- > 0) {
+    const Inst& inst = kernel.code[pc++];
+    const Role role = inst.traits.role;
+    if (inst.guarded && is_result(inst.guard)) return true;
+    const bool runs = !inst.guarded || (same_guard && inst.guard.bank == Operand::kRegisters &&
+                                        inst.guard.reg == same_guard->guard.reg &&
+                                        inst.guard.negated == same_guard->guard.negated);
+    const bool depends = runs && std::ranges::any_of(inst.ops, [&](const Operand& op) {
+                           return !op.written && is_result(op);
+                         });
+    const bool addresses = std::ranges::any_of(
+        inst.ops, [&](const Operand& op) { return op.is_address && is_result(op); });
     // A value that is stored for others to read, or shuffled to them, has arrived too.
-    const bool shares = inst.traits.collective ||
-                        (inst.traits.role == Role::kStore && inst.space == Space::kShared);
-    if (&inst != &atomic && (steers || (depends && (shares || leaves))))
-      return known->second = true;
-    if (&inst != &atomic && leaves) break;
+    const bool shares =
+        inst.traits.collective || (role == Role::kStore && inst.space == Space::kShared);
+    if (depends && (addresses || shares || inst.synchronizes)) return true;
+    if (inst.synchronizes || role == Role::kExit) return false;
+    if (role == Role::kBranch) {
+      if (!runs && !AwaitsFrom(pc, results, same_guard, budget)) return false;
+      pc = kernel.targets[inst.mode][0];
+    } else if (std::ranges::count(kernel.branches, pc - 1)) {
+      return depends;
+    }
     for (const Operand& op : inst.ops) {
-      if (op.written) depends ? void(results.insert(op.reg)) : void(results.erase(op.reg));
+      if (!op.written) continue;
+      depends ? void(results.insert(op.reg)) : void(results.erase(op.reg));
+      if (same_guard && op.reg == same_guard->guard.reg) same_guard = nullptr;
     }
   }
   return false;

@@ -1,6 +1,8 @@
 // What the search needs to know of a kernel's code.
 #pragma once
 
+#include <set>
+
 #include "machine/warp.h"
 #include "program/polling/loops.h"
 
@@ -24,15 +26,16 @@ class KernelFacts {
   const std::vector<uint32_t>& LiveBefore(const Inst& inst);
   // Whether nothing depends on what `poll` reads.
   bool ResultUnused(const Inst& poll);
-  // Whether its thread needs the result for a branch or an address before it next synchronizes.
+  // Whether its thread needs the result, on every path, before it next synchronizes.
   bool AwaitsResult(const Inst& atomic);
   bool InLoop(const Inst& inst) const;
   Reach ReachOf(const Inst& inst) const;
   // Whether all that `inst` decides is how long an empty loop or a sleep lasts.
   bool OnlyDelays(const Inst& inst) const;
 
-  bool has_acquire_fence = false;
-  bool clock_only_delays = true;  // Its clocks decide only how long some empty loops run.
+  bool has_acquire_fence = false, has_seq_cst_fence = false;
+  std::vector<uint32_t> unwritten;  // The registers that some path reads before it writes them.
+  bool clock_only_delays = true;    // Its clocks decide only how long some empty loops run.
   bool allocates_tmem = false;
   bool cancels_clusters = false;
   bool elects = false;
@@ -40,6 +43,8 @@ class KernelFacts {
 
  private:
   bool FindDelays();
+  bool AwaitsFrom(uint32_t pc, std::set<uint32_t> results, const Inst* same_guard,
+                  int& budget) const;
 
   std::vector<Position> positions_;
   std::vector<bool> delays_;          // By instruction.

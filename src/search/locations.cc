@@ -124,27 +124,10 @@ void Locations::Unblock(Warp& host, const Place& place, const Process& process,
   if (write) trace_.Reverse(write, process.view, process.name);
 }
 
-// The last of a batch has observed the others, so its thread's weak access would race with none of
-// them in this order, though it does in another.
-void Locations::OnWeakAccess(const Place& place, const View& view) {
-  auto block = blocks_.lower_bound({place.owner, place.address / kBlock});
-  for (; block != blocks_.end() &&
-         block->first <= std::pair(place.owner, (place.address + place.size - 1) / kBlock);
-       ++block) {
-    for (Location& location : block->second) {
-      const Write& newest = location.writes.back();
-      if (!newest.unordered() || (view.clock && view.clock == location.follows_batch) ||
-          location.address >= place.address + place.size ||
-          place.address >= location.address + location.size) {
-        continue;
-      }
-      auto known = [&](Step step) { return trace_.Knows(view, step); };
-      if (std::ranges::all_of(newest.batch->members, known, &Batch::Member::step)) {
-        location.follows_batch = view.clock;
-      } else {
-        tree_.Withdraw(kUpdatesCommute, location.name);
-      }
-    }
+void Locations::WithdrawBatches(const Place& byte) {
+  for (const Location& location : blocks_[{byte.owner, byte.address / kBlock}]) {
+    if (byte.address - location.address < location.size)
+      tree_.Withdraw(kUpdatesCommute, location.name);
   }
 }
 
@@ -156,6 +139,8 @@ void Locations::Begin(Warp& host, Use use) {
   readings_.clear();
   awaited_.clear();
   drawn_ = nullptr;
+  commuting_writes_ = 0;
+  tree_.lacks_edges |= use_.as_load;
   stored_late_ = offered_late_ = false;
   follows_newest_ = true;
 }
@@ -172,7 +157,8 @@ void Locations::OnAccess(const Place& place, const AccessEvent& event) {
     }
     std::optional<Value> stored;
     if (event.value) stored = Reading(part, event.value + done).value;
-    accesses_.push_back({&location, part, &event.agent.warp.cta.launch, event.kind, event.order,
+    accesses_.push_back({&location, part, &event.agent.warp.cta.launch,
+                         use_.as_load ? AccessKind::kRead : event.kind, event.order,
                          Reading(part).value, stored});
   }
 }
@@ -274,7 +260,6 @@ void Locations::AddToBatch(Location& location, Write& write, std::vector<Reader>
   if (MayJoin(location) && (readers.empty() || EndsBatchAfterReaders(location, readers))) {
     batch->sealed = !readers.empty();
     batch->unordered |= !follows_newest_ || !trace_.Precedes(last.step);
-    has_unordered_batch_ |= batch->unordered;
   } else {
     const bool races = !trace_.Precedes(last.step);
     if (alike && races && tree_.MaySwap(location.name, number))
@@ -311,7 +296,6 @@ void Locations::Store(const Access& access, const Value& value, Touch& touch) {
   Write write{trace_.now(), value, nullptr, writer, access.launch->id, access.order.scope};
   write.stored = access.kind == AccessKind::kWrite;
   write.result_awaited = use_.result_awaited;
-  location.follows_batch = nullptr;
   location.irregular |= stored_late_;
   if (location.irregular) {
     ConflictWithAll(location, true);
@@ -333,9 +317,6 @@ void Locations::Store(const Access& access, const Value& value, Touch& touch) {
     readers.push_back(reader);
     return true;
   });
-  // A later update of wider scope passes on an earlier one, so a read races in only one order.
-  if (use_.update && location.open && last.scope != write.scope)
-    tree_.Withdraw(kUpdatesCommute, location.name);
   if (use_.update && tree_.Assumes(kUpdatesCommute, location.name)) {
     AddToBatch(location, write, std::move(readers));
     touch.update_kind = use_.update->kind();
@@ -357,6 +338,8 @@ void Locations::Store(const Access& access, const Value& value, Touch& touch) {
 
 bool Locations::End() {
   bool changed = false;
+  commuting_writes_ = 0;
+  use_.as_load = false;
   for (const Access& access : accesses_) {
     const Place& place = access.place;
     Touch touch{place.owner, place.address, place.address + place.size,

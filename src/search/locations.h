@@ -23,9 +23,15 @@ struct Use {
   std::optional<Update> update = {};
   bool result_awaited = false;  // See `KernelFacts::AwaitsResult`.
   bool replicated = false;  // It is a multimem instruction, which reaches each GPU at its own time.
+  // Some kernel has a fence.sc. Even a red orders those after it behind those before what it read.
+  bool may_order_fences = false;
+  // It is an atomic that only waits. As a load it releases nothing, and conflicts with no other.
+  bool as_load = false;
 
   // Whether anything may depend on which writes an atomic comes after.
-  bool acquires() const { return write->traits.polls && (may_acquire || !value_unused); }
+  bool acquires() const {
+    return may_order_fences || (write->traits.polls && (may_acquire || !value_unused));
+  }
 };
 
 class Locations {
@@ -42,9 +48,8 @@ class Locations {
                std::shared_ptr<const PollTest> test);
   // The step that wrote the newest value.
   Step NewestWrite(const Place& place) { return At(place).writes.back().step; }
-  // A weak access by a thread that has `view`.
-  void OnWeakAccess(const Place& place, const View& view);
-  bool has_unordered_batch() const { return has_unordered_batch_; }
+  // Has the updates of each location that holds this byte tried in every order.
+  void WithdrawBatches(const Place& byte);
   const std::deque<Batch>& batches() const { return batches_; }
 
   // These four are called in this order, for one step. The middle two may be called the other way.
@@ -61,6 +66,9 @@ class Locations {
   const std::vector<Reading>& readings() const { return readings_; }
   const std::vector<Step>& awaited() const { return awaited_; }
   Batch* drawn() const { return drawn_; }
+  // Of the step's latest access. See `Stepper`.
+  uint32_t commuting_writes() const { return commuting_writes_; }
+  bool as_load() const { return use_.as_load; }
 
  private:
   struct Write {
@@ -96,8 +104,6 @@ class Locations {
     bool irregular = false;  // Every two accesses conflict, unless both read.
     bool overtaken = false;  // A gap has been reported here.
     Step accessed_at = 0;
-    std::shared_ptr<const Clock> follows_batch =
-        {};  // The last found to know all of the newest batch.
 
     size_t newest() const { return writes.size() - 1; }
     // The first of the writes that the one at `index` commutes with, or itself.
@@ -151,7 +157,7 @@ class Locations {
   std::map<std::pair<Name, uint64_t>, std::deque<Location>> blocks_;
   std::deque<Batch> batches_;
   Step last_fence_ = 0;
-  bool has_fences_ = false, has_unordered_batch_ = false;
+  bool has_fences_ = false;
   struct {
     const Batch* batch = nullptr;
     size_t size = 0;
@@ -166,6 +172,7 @@ class Locations {
   std::vector<Reading> readings_;
   std::vector<Step> awaited_;
   Batch* drawn_ = nullptr;
+  uint32_t commuting_writes_ = 0;
   bool stored_late_ = false, offered_late_ = false;
   bool follows_newest_ = true;  // In the memory model, at each location of the step.
 };

@@ -17,6 +17,7 @@ void Grids::Add(const Launch& launch, const WorkDistributor& distributor) {
     known = code_.emplace(launch.kernel.get(), Code{KernelFacts(*launch.kernel)}).first;
   auto& [facts, elected] = known->second;
   if (facts.elects && !elected) elected.emplace(facts);
+  has_seq_cst_fence_ |= facts.has_seq_cst_fence;
   if (facts.placement_register) {
     tree_.gaps.insert(Str(launch.kernel->name(), " reads ", facts.placement_register,
                           ", and the values that a GPU may give it are not searched"));

@@ -63,6 +63,7 @@ class Grids {
   Grid& Named(Name name) { return grids_[(name >> Grid::kNameShift) - 1]; }
   // What every launch queued from now on follows.
   const View& before_all() const { return before_all_; }
+  bool has_seq_cst_fence() const { return has_seq_cst_fence_; }  // In any kernel so far.
 
  private:
   struct Code {
@@ -82,6 +83,7 @@ class Grids {
   size_t first_ = 0;                              // The first since the host last waited for all.
   std::vector<size_t> chain_ends_;
   View before_all_;
+  bool has_seq_cst_fence_ = false;
 };
 
 }  // namespace sim::search

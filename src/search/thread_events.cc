@@ -31,6 +31,18 @@ void Threads::Visit(const Cta& cta, const Warp& visitor) {
   if (&cta != &visitor.cta) ctas_.at(&cta).visitors.push_back(trace_.now());
 }
 
+// The detector orders a block's exit after whole warps. The marks tell their lanes apart.
+void Threads::VisitWeakly(const AccessEvent& event) {
+  WarpState& state = StateOf(event.agent.warp);
+  std::vector<Step>& marks = ctas_.at(event.ref.cta).weak_visitors;
+  for (int lane : Lanes(event.lanes())) {
+    Actor& actor = state.threads[lane].actor;
+    marks.push_back(state.marked & Bit(lane) ? actor.view.step
+                                             : trace_.Mark(actor, event.agent.inst));
+  }
+  state.marked |= event.lanes();
+}
+
 void Threads::UseTmem(const Warp& warp, const Inst& inst) {
   const Role role = inst.traits.role;
   CtaState& own = ctas_.at(&warp.cta);
@@ -76,8 +88,12 @@ void Threads::OnStep(const Warp& warp, Mask lanes, uint32_t pc) {
   if (state.grid.elected_code)
     Elections::OnStep(state.profile, *state.grid.elected_code, warp, lanes, pc);
   if (tickets_.any()) tickets_.OnStep(state.tickets, facts, warp, lanes, inst);
+  if (state.unwritten.Step(facts, warp, lanes, inst))
+    AddGap(inst, "uses a register that nothing has written, whose values are not searched");
   if (inst.guarded) lanes &= warp.Pred(inst.guard);
   if (!lanes) return;
+  if (state.marked & lanes && (inst.synchronizes || facts.ReachOf(inst) != Reach::kThread))
+    state.marked &= ~lanes;
   if (state.polling & lanes || state.repetition.active() || state.cta.repetition.active()) {
     NoteEffect(state, lanes, facts.ReachOf(inst));
   }
@@ -92,7 +108,10 @@ void Threads::OnRendezvous(const Warp& warp, Mask members, const Parties& partie
   WarpState& state = StateOf(warp);
   for (int lane : Lanes(members)) state.threads[lane].loaded_as_one = nullptr;
   if (state.grid.elected_code) elections_.OnRendezvous(state.profile, parties);
-  if (parties.begin()->inst->traits.shuffles) tickets_.OnShuffle(state.tickets, warp, parties);
+  if (parties.begin()->inst->traits.shuffles) {
+    tickets_.OnShuffle(state.tickets, warp, parties);
+    state.unwritten.Shuffle(warp, parties);
+  }
   VisitWarp(state, parties);
   stepping_ ? Follow(warp, members & warp.live, {}) : Meet(state, members);
 }
@@ -112,6 +131,10 @@ void Threads::OnWake(const Warp& warp, Mask lanes) {
 void Threads::OnAcquireOrdersItself() {
   if (stepping_ && stepping_->warp && stepping_->warp->threads[stepping_->lane].test)
     tree_.Withdraw(kPollsBlock);
+}
+
+void Threads::OnOrderedByCommutingWrite(const Ref& ref) {
+  locations_.WithdrawBatches(PlaceOf(ref, 1));
 }
 
 // The race detector reports a read of any other memory that nothing has written.
@@ -134,10 +157,8 @@ void Threads::OnWeakAccess(const AccessEvent& event) {
   WarpState& state = StateOf(agent.warp);
   if (event.Changes()) NoteEffect(state, Bit(agent.lane), Reach::kMachine);
   if (ref.space == Space::kLocal) return OnLocalAccess(event);
-  if (ref.space != Space::kGlobal && ref.space != Space::kShared) return;
-  if (ref.cta) tickets_.OnSharedAccess(agent.inst, *ref.cta, ref.address, event.size);
-  if (!agent.op)
-    locations_.OnWeakAccess(PlaceOf(ref, event.size), state.threads[agent.lane].actor.view);
+  if (ref.space == Space::kShared)
+    tickets_.OnSharedAccess(agent.inst, *ref.cta, ref.address, event.size);
 }
 
 void Threads::OnAccess(const AccessEvent& event) {
@@ -147,9 +168,11 @@ void Threads::OnAccess(const AccessEvent& event) {
       (ref.space != Space::kGlobal && ref.space != Space::kShared)) {
     const WarpState& state = StateOf(agent.warp);
     const bool polls = state.polling || state.repetition.active() || state.cta.repetition.active();
-    if (polls || tickets_.any() || locations_.has_unordered_batch() || ref.space == Space::kLocal) {
+    if (polls || tickets_.any() || ref.space == Space::kLocal) {
       event.ForEachLane([&](const AccessEvent& lane) { OnWeakAccess(lane); });
     }
+    if (ref.space == Space::kShared && ref.cta != &agent.warp.cta && !agent.op && !stepping_)
+      VisitWeakly(event);
     return;
   }
   if (ref.cta) tickets_.OnSharedAccess(agent.inst, *ref.cta, ref.address, event.size);
@@ -307,6 +330,12 @@ void Threads::OnCtaExit(Cta& cta) {
   const View exited = state.exited.Get();
   for (Step visitor : state.visitors) {
     if (!trace_.Knows(exited, visitor)) trace_.Reverse(visitor, exited, {});
+  }
+  for (Step mark : state.weak_visitors) {
+    if (trace_.Knows(exited, mark)) continue;
+    AddGap(*trace_.InstOf(mark),
+           "may reach another block after that has exited. That is not searched: let the block "
+           "wait for every lane that accesses it");
   }
   tree_.Wake({state.name, 0, UINT64_MAX, true});
   if (!state.signalled) grids_.Of(cta.launch).released.Add(trace_, exited);

@@ -33,6 +33,7 @@ void Threads::AddCluster(Cluster& cluster, const View& view) {
     CtaState& block = ctas_.emplace(cta.get(), CtaState{name}).first->second;
     for (auto& warp : cta->warps) {
       WarpState* state = new WarpState{*warp, grid, block, warp->live};
+      state->unwritten = UnwrittenRegisters(grid.facts);
       warps_[warp.get()].reset(order_.emplace_back(state));
       for (int lane : Lanes(warp->live)) {
         state->threads[lane].actor = {{name | (warp->index * kWarpSize + lane), view, first},
@@ -146,6 +147,11 @@ Use Threads::UseOf(WarpState& state, const Thread& thread) {
   use.replicated = inst.order.proxy == Proxy::kAlias;
   if (traits.polls && traits.role != Role::kAtomic) return use;
   use.write = &inst;
+  use.may_order_fences = grids_.has_seq_cst_fence();
+  // An atomic of narrower scope may also cut a release sequence short.
+  use.as_load = thread.test && thread.test->changes_nothing() &&
+                inst.order.scope >= (machine_.config.devices > 1 ? Scope::kSys : Scope::kGpu) &&
+                tree_.Assumes(kAcquiringUpdatesCommute) && tree_.Assumes(kLeastAcquired);
   use.result_awaited = traits.polls && (thread.test || facts.AwaitsResult(inst));
   if (!thread.test && (!use.acquires() || tree_.Assumes(kAcquiringUpdatesCommute))) {
     use.update = Update::Of(state.warp, thread.actor.lane, inst);

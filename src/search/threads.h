@@ -10,6 +10,7 @@
 #include "search/locations.h"
 #include "search/register_pool.h"
 #include "search/residency.h"
+#include "search/unwritten_registers.h"
 
 namespace sim::search {
 
@@ -59,12 +60,13 @@ struct CtaState {
 
   Name name;
   Trace::Union exited = {};
-  bool signalled = false;           // Whether it released its dependents before it exited.
-  std::vector<Step> visitors = {};  // Steps of other CTAs that need it alive.
-  std::vector<TmemUse> tmem = {};   // Its allocs and deallocs.
-  Step permit = 0;                  // The last to use its right to allocate.
-  Step pair_permit = 0;             // The last to give up the pair's.
-  View round = {};                  // Of the named barrier that has just completed.
+  bool signalled = false;                // Whether it released its dependents before it exited.
+  std::vector<Step> visitors = {};       // Steps of other CTAs that need it alive.
+  std::vector<Step> weak_visitors = {};  // Likewise the marks of their weak accesses.
+  std::vector<TmemUse> tmem = {};        // Its allocs and deallocs.
+  Step permit = 0;                       // The last to use its right to allocate.
+  Step pair_permit = 0;                  // The last to give up the pair's.
+  View round = {};                       // Of the named barrier that has just completed.
   Repetition repetition = {};
 };
 
@@ -76,6 +78,7 @@ struct WarpState {
   Mask leaders = 0;          // Stopped lanes that take a step.
   Mask polling = 0;          // Those whose `Thread::repetition` has seen no effect.
   Mask cluster_arrived = 0;  // In this round of the cluster barrier.
+  Mask marked = 0;           // Those whose view ends in a mark that no other thread can know yet.
   int next_lane = 0;         // The first to be offered a step.
   Repetition repetition = {};
   Mask repeating = 0;              // The lanes of the rendezvous that `repetition` last visited.
@@ -84,6 +87,7 @@ struct WarpState {
   Tickets::Registers tickets = {};
   Elections::Profile profile = {};
   std::vector<bool> written = {};  // By byte of local memory, lane after lane.
+  UnwrittenRegisters unwritten = {};
   Thread threads[kWarpSize] = {};
 };
 
@@ -118,6 +122,9 @@ class Threads : public Stepper {
   void OnRegistersTaken(const Warp& warp, int32_t count) override;
   void OnWake(const Warp& warp, Mask lanes) override;
   void OnAcquireOrdersItself() override;
+  uint32_t CommutingWrites() const override { return locations_.commuting_writes(); }
+  void OnOrderedByCommutingWrite(const Ref& ref) override;
+  bool AtomicRunsAsLoad() const override { return locations_.as_load(); }
   void OnStep(const Warp& warp, Mask lanes, uint32_t pc) override;
   void OnLoop(const Warp&, Mask, uint32_t) override {}
   uint64_t first_step() const override { return machine_.steps; }
@@ -170,6 +177,7 @@ class Threads : public Stepper {
   // thread_events.cc
   void Follow(const Warp& warp, Mask lanes, const View& view);
   void Visit(const Cta& cta, const Warp& visitor);
+  void VisitWeakly(const AccessEvent& event);
   void UseTmem(const Warp& warp, const Inst& inst);
   void UsePermit(const Warp& warp, const Inst& inst);
   void OnWeakAccess(const AccessEvent& event);

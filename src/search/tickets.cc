@@ -97,8 +97,11 @@ void Tickets::UseWords(const Cta& cta, uint64_t address, uint64_t size) {
   const auto words = shared_.find(&cta);
   if (words == shared_.end()) return;
   auto word = words->second.lower_bound(address & -sizeof(uint64_t));
-  for (; word != words->second.end() && word->first < address + size; ++word) {
-    if (word->first + word->second.size > address) Use(word->second.expression);
+  // A word that is used is the same for all tickets that are alike, so it need not be followed.
+  while (word != words->second.end() && word->first < address + size) {
+    const bool overlaps = word->first + word->second.size > address;
+    if (overlaps) Use(word->second.expression);
+    word = overlaps ? words->second.erase(word) : std::next(word);
   }
 }
 

@@ -138,13 +138,20 @@ Step Trace::End() {
   for (const View& needed : needed_views_) Join(view, needed);
   if (needed_.size() > 1) Join(view, UnionOf(needed_));
   if (needed_.size() == 1) Join(view, needed_[0]);
+  return Append(process, process.name, inst_);
+}
+
+Step Trace::Mark(Process& process, const Inst& inst) { return Append(process, 0, &inst); }
+
+Step Trace::Append(Process& process, Name name, const Inst* inst) {
+  View& view = process.view;
   if (process.column == UINT32_MAX) process.column = NewColumn(process.cluster);
   if (view.step && steps_[view.step].column != process.column) {
     Join(view, View{nullptr, std::exchange(view.step, 0)});
   }
   const Step latest = std::max(view.step, view.clock ? view.clock->latest() : 0);
   view.step = now();
-  steps_.push_back({process.name, process.cluster, inst_, process.column, node_, latest, view});
+  steps_.push_back({name, process.cluster, inst, process.column, node_, latest, view});
   return view.step;
 }
 
@@ -154,6 +161,7 @@ void Trace::Reverse(Step earlier, const View& past, std::optional<Name> name) {
   std::vector<Name> plan;
   for (Step step = earlier + 1; step < now(); ++step) {
     const Record& record = steps_[step];
+    if (!record.name) continue;
     // Such a step could be the first of the reversed execution.
     if (record.latest_before < earlier && tree_.Covers(node, record.name)) return;
     if (Knows(past, step)) plan.push_back(record.name);

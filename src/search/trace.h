@@ -84,13 +84,17 @@ class Trace {
   // Tries `name` in place of the current step.
   void TryInstead(Name name);
 
+  // Numbers the point that `process` has reached, as if it were a step, so that `Knows` can tell
+  // what follows it. No execution is planned around such a mark.
+  Step Mark(Process& process, const Inst& inst);
+
   // Plans an execution in which `earlier` comes after all of `past`, and then after `name` if
   // given.
   void Reverse(Step earlier, const View& past, std::optional<Name> name);
 
  private:
   struct Record {
-    Name name, cluster;
+    Name name, cluster;  // A mark has no name.
     const Inst* inst;
     uint32_t column, node;
     Step latest_before;
@@ -105,6 +109,7 @@ class Trace {
 
   void Fold(Clock& clock, Step step) const;
   uint32_t NewColumn(Name cluster);
+  Step Append(Process& process, Name name, const Inst* inst);
   void ReverseRaces(const Process& process);
 
   Tree& tree_;

@@ -110,12 +110,23 @@ void Locations::CheckOvertaking(Location& location, const History& history, size
 
 uint32_t Locations::ChooseWrite(const Place& place, const History& history) {
   Location& location = At(place);
+  if (use_.as_load) {
+    CheckOvertaking(location, history, 0);
+    const size_t newest = location.newest();
+    if (location.irregular || history.Readable() > newest + 1) return 0;
+    const size_t age =
+        std::min<size_t>(newest - OldestAlike(location, newest), history.Readable() - 1);
+    seen_.push_back({&location, age, Floor(location, history), false});
+    readings_.emplace_back(place, history.Value(age));
+    return age;
+  }
   if (use_.write) {
     const size_t batched = MayJoin(location) && tree_.Assumes(kUpdatesCommute, location.name)
                                ? location.open->members.size()
                                : 0;
     const bool follows = !batched || (!location.open->unordered && history.Precedes(0));
     follows_newest_ &= follows;
+    commuting_writes_ = follows ? 0 : batched;
     CheckOvertaking(location, history, batched);
     if (follows || !use_.acquires() || !tree_.Assumes(kLeastAcquired)) return 0;
     tree_.lacks_edges = true;

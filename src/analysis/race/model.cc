@@ -242,7 +242,7 @@ Hazard Classify(const Record& earlier, Mask& lanes, const Current& now, int lane
 }
 
 Hazard ClassifyObservers(Records& records, const Location& location, const StrongAccess& write,
-                         Mask lanes, const Current& now, int lane) {
+                         Mask lanes, const Current& now, int lane, bool any_order) {
   Hazard hazard = Hazard::kUnordered;
   if (now.record.order.non_coherent) return hazard;
   auto consider = [&](const StrongAccess& observer) {
@@ -257,6 +257,7 @@ Hazard ClassifyObservers(Records& records, const Location& location, const Stron
   };
   for (const StrongAccess& update : std::views::reverse(location.writes)) {
     if (hazard == Hazard::kNone || update.version < write.version) break;
+    if (any_order && update.version - write.version <= update.commuting) break;
     if (records[update.record].updates()) consider(update);
   }
   for (const StrongAccess& read : std::views::reverse(location.reads)) {

@@ -84,7 +84,8 @@ LaneOrder Visible(const Record& earlier, const Current& now, bool in_this_run = 
 Hazard Classify(const Record& earlier, Mask& lanes, const Current& now, int lane);
 // A strong write also precedes whatever follows a read that observed it (8.9.5). The least hazard
 // between any such read and `now`.
+// With `any_order`, an update does not observe the writes that it commutes with.
 Hazard ClassifyObservers(Records& records, const Location& location, const StrongAccess& write,
-                         Mask lanes, const Current& now, int lane);
+                         Mask lanes, const Current& now, int lane, bool any_order = false);
 
 }  // namespace sim::race

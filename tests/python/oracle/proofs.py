@@ -19,6 +19,7 @@ from .compare import Mismatch
 from .generate import generate
 from .outcomes import executions, has_load_buffering, outcomes_of
 from .program import Program
+from .register_pools import WARPS, generate_trade
 from .residency import can_hang
 from .simulate import Launcher
 from .small import generate_launches, generate_multimem, generate_small
@@ -44,7 +45,8 @@ class Case(NamedTuple):
     small: Program | None = None
     searched: int = 300  # The most executions for verify, and for plain enumeration.
     enumerated: int = 40
-    may_race: bool = False  # In an idiom, which withholds a proof.
+    may_be_undecided: bool = False  # For a reason that the manual gives, such as an idiom.
+    can_hang: Callable[[], bool] | None = None  # A judge in place of enumeration.
 
 
 class Result(NamedTuple):
@@ -86,6 +88,12 @@ def _of_snippet(make: Callable, seed: int) -> Case:
     return Case(ptx, scenario, options, enumerated=100)
 
 
+def _trade(seed: int) -> Case:
+    trade = generate_trade(seed)
+    case = _of_snippet(lambda _: (trade.ptx, (1, 32 * sum(WARPS)), {"arch": "sm_90a"}), seed)
+    return case._replace(searched=30, may_be_undecided=True, can_hang=trade.can_hang)
+
+
 def _litmus(seed: int) -> Case:
     """Most such programs race. With every access at system scope, none does."""
     program = generate_small(seed)
@@ -102,6 +110,11 @@ FAMILIES: dict[str, Callable[[int], Case]] = {
     "counters": functools.partial(_of_snippet, snippets.random_counters),
     "votes": functools.partial(_of_snippet, snippets.random_meetings),
     "multimem loops": functools.partial(_of_snippet, snippets.random_multimem),
+    "updates": functools.partial(_of_snippet, snippets.random_updates),
+    "elections": lambda seed: _of_snippet(snippets.random_elections, seed)._replace(
+        may_be_undecided=True
+    ),
+    "registers": _trade,
 }
 
 
@@ -148,13 +161,17 @@ def reference(program: Program) -> Result:
 def compare_search(case: Case, seed: int) -> tuple[str, Mismatch | None]:
     """The verdict of ``verify``, and the first way in which another judge contradicts it."""
     ours = search(case, reduces=True)
-    judges = {"enumeration": lambda: search(case, reduces=False)}
+    judges: dict[str, Callable[[], Result]] = {}
+    if hangs := case.can_hang:
+        judges["reference"] = lambda: Result("faulty" if hangs() else "at most", ours.outcomes)
+    elif ours.verdict != "faulty" or not case.small:  # The reference confirms a fault faster.
+        judges["enumeration"] = lambda: search(case, reduces=False)
     if ours.verdict != "faulty":
         judges["explore"] = lambda: sample(case, seed)
     if case.small:
         judges["reference"] = lambda: reference(case.small)
     if ours.verdict == "inconclusive" and (
-        case.may_race or ours.report.executions == case.searched
+        case.may_be_undecided or ours.report.executions == case.searched
     ):
         return ours.verdict, None
     if ours.verdict == "inconclusive" or (ours.verdict == "overtaken" and _is_plain(case.small)):

@@ -67,6 +67,90 @@ def counter_statement(rng):
     )
 
 
+def update_statement(rng, scope):
+    """An atomic that may commute, between accesses that only its place in the order may protect."""
+    sem = rng.choice(["relaxed"] * 3 + ["release", "acq_rel"])
+    op = rng.choice(["add.u32 {}, 1;"] * 6 + ["dec.u32 {}, 2;", "or.b32 {}, 1;"]).format(
+        "[%memory]"
+    )
+    update = rng.choice([f"atom.{sem}.{scope}.{op.replace(' ', ' %r0, ', 1)}", f"red.{scope}.{op}"])
+    tested = only(f"{rng.choice(['eq', 'lt'])} %r0, {rng.randint(1, 2)}", "mov.u32 %result, 1;")
+    return update + tested * (update.startswith("atom") and rng.random() < 0.3)
+
+
+def protected_statement(rng, count):
+    sem, scope = rng.choice(["relaxed", "acquire"]), rng.choice(["gpu", "gpu", "gpu", "cta"])
+    awaited = rng.choice([count, count, rng.randint(1, count)])
+    test = f"{rng.choice(['ge', 'ge', 'eq'])}.u32 %p0, %r1, {awaited};"
+    idle = rng.choice(["add.u32 {}, 0;", "or.b32 {}, 0;", f"cas.b32 {{}}, {awaited}, {awaited};"])
+    idle = f"atom.{rng.choice([sem, 'acq_rel'])}.gpu." + idle.format("%r1, [%memory]")
+    return rng.choice(
+        [
+            *[until(f"ld.{sem}.{scope}.u32 %r1, [%memory];", test)] * 2,
+            *[until(idle, test) + rng.choice(["", "", "mov.u32 %r0, %r1;" + KEEP])] * 3,
+            f"ld{rng.choice(['', '.relaxed.cta', '.relaxed.gpu'])}.u32 %r0, [%memory]; {KEEP}",
+            rng.choice(["st.u32 [%memory], 0;", "red.add.u32 [%memory], 1;"]),
+            rng.choice(["fence.sc.gpu;", "fence.acq_rel.gpu;"]),
+        ]
+    )
+
+
+def random_updates(seed):
+    """Two or three blocks update one counter. One writes a word before, and one reads it after."""
+    rng = random.Random(seed)
+    count, scope = rng.choice([2, 2, 3]), rng.choice(["gpu"] * 3 + ["sys"])
+    writer, reader = rng.sample(range(count), 2)
+    lines = [update_statement(rng, rng.choice([scope] * 5 + ["gpu"])) for _ in range(count)]
+    if rng.random() < 0.3:  # This flag orders the steps, and no memory.
+        lines[writer] += "st.relaxed.gpu.u32 [%memory+8], 1;"
+        lines[reader] += until("ld.relaxed.gpu.u32 %r1, [%memory+8];", "ne.u32 %p0, %r1, 0;")
+    for who in [reader, *rng.choices(range(count), k=rng.randint(0, 4 - count))]:
+        lines[who] += protected_statement(rng, count)
+    if rng.random() < 0.6:
+        order = rng.choice(["", ".relaxed.gpu"])
+        fences = rng.choices(["fence.sc.gpu;"] * 3 + ["fence.acq_rel.gpu;", ""], k=2)
+        lines[writer] = f"st{order}.u32 [%memory+4], 1;" + fences[0] + lines[writer]
+        lines[reader] += fences[1] + f"ld{order}.u32 %r0, [%memory+4];" + KEEP
+    body = "".join(only(f"eq %block, {who}", text) for who, text in enumerate(lines))
+    return source(body), (count, 1), {}
+
+
+def election_statement(rng, lanes):
+    """%p1 holds in the elected lane, and %d0 points to a word of the lane's own."""
+    lane, word = rng.randrange(lanes), rng.choice(["[%memory]", "[%memory]", "[%d0]"])
+    action = rng.choice(
+        [
+            f"st.u32 {word}, {rng.choice(['1', '%lane', '%r2'])};",
+            f"ld.u32 %r0, {word}; st.u32 [%memory+28], %r0;",
+            f"st.{rng.choice(['relaxed', 'release'])}.gpu.u32 [%memory+24], %r2;",
+            "fence.acq_rel.gpu;",
+            f"mov.u32 %r2, {rng.choice(['2', '%lane'])};",
+            only(f"eq %r2, {lane}", "st.u32 [%memory+20], 1;"),
+        ]
+    )
+    others = 0xFFFFFFFF & ~(1 << lane)
+    return rng.choice(
+        [
+            *[f"{{ @!%p1 bra rest; {action} rest: }}"] * 3,
+            *[f"@%p1 {action}" if action.count(";") == 1 else ""] * 2,
+            *[only(f"eq %lane, {lane}", action)] * 3,
+            "bar.warp.sync -1;",
+            "bar.warp.sync -1;",
+            only(f"ne %lane, {lane}", f"bar.warp.sync {others};"),
+            f"shfl.sync.idx.b32 %r2, %r2, {lane}, 31, -1;",
+        ]
+    )
+
+
+def random_elections(seed):
+    """Four or five lanes, whose results do not show which was elected unless memory does."""
+    rng = random.Random(seed)
+    lanes = rng.randint(4, 5)
+    body = "mov.u32 %r2, 7; mad.wide.u32 %d0, %lane, 4, %memory; elect.sync _|%p1, -1;"
+    body += "".join(election_statement(rng, lanes) for _ in range(rng.randint(2, 5)))
+    return source(body), (1, lanes), {}
+
+
 def meeting_statement(rng):
     """For blocks of two threads: loops that vote or meet at a barrier."""
     word, value = f"[%memory+{rng.choice([0, 0, 4])}]", rng.randint(1, 2)

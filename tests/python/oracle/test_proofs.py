@@ -20,6 +20,7 @@ from oracle.proofs import FAMILIES, compare_search, of_program, search
 SCALE = 30 if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else 1
 PROGRAMS = {"litmus": 60, "launches": 100, "multimem": 40, "chains": 250, "loops": 100}
 PROGRAMS |= {"counters": 25, "votes": 25, "multimem loops": 40}
+PROGRAMS |= {"updates": 60, "elections": 60, "registers": 40}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

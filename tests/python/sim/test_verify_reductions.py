@@ -72,6 +72,66 @@ def test_what_one_order_of_commuting_atomics_acquires_hides_no_race(result):
     assert rules(report) == ("faulty", ["data-race"])
 
 
+COUNT = "atom.add.u32 %r1, [%memory], 1;"
+FENCED = "fence.sc.gpu; red.add.u32 [%memory], 1; fence.sc.gpu;"
+
+
+def until(poll, count):
+    return f"{{ again: {poll} setp.lt.u32 %p0, %r0, {count}; @%p0 bra again; }}"
+
+
+@pytest.mark.parametrize("reader", [0, 1])
+@pytest.mark.parametrize(
+    ("reads", "other"),
+    [
+        (COUNT + until("ld.relaxed.cta.u32 %r0, [%memory];", 2), COUNT),
+        (
+            COUNT + until("ld.relaxed.gpu.u32 %r0, [%memory+4];", 1) + "ld.u32 %result, [%memory];",
+            COUNT + "st.relaxed.gpu.u32 [%memory+4], 1;",
+        ),
+        (FENCED + "ld.u32 %result, [%memory+4];", "st.u32 [%memory+4], 1;" + FENCED),
+    ],
+    ids=["a narrow poll", "a weak load after a relaxed flag", "a red between fences"],
+)
+def test_what_the_last_of_commuting_atomics_observes_hides_no_race(reads, other, reader):
+    body = only(f"eq %block, {reader}", reads) + only(f"ne %block, {reader}", other)
+    assert verify(body, grid=2).verdict == "faulty"
+
+
+def test_tickets_that_count_down_commute():
+    body = "atom.dec.u32 %r0, [%memory], 11;" + only("eq %r0, 1", "mov.u32 %result, 1;")
+    report = verify(body, lambda results, _: sum(results) == 1, grid=12)
+    assert (report.verdict, report.executions) == ("proved", 13)
+
+
+@pytest.mark.parametrize("poll", ["add.u32 {}, 0;", "or.b32 {}, 0;", "cas.b32 {}, 0, 0;"])
+@pytest.mark.parametrize(("fence", "verdict"), [("fence.sc.gpu;", "proved"), ("", "faulty")])
+def test_a_barrier_may_poll_with_an_atomic_that_changes_nothing(poll, fence, verdict):
+    def barrier(count):
+        return COUNT + until("atom." + poll.format("%r0, [%memory]"), count) + "fence.sc.gpu;"
+
+    body = "mad.wide.u32 %d0, %block, 4, %memory; st.u32 [%d0+16], 1;" + fence + barrier(20)
+    body += "ld.u32 %result, [%memory+16];" + fence + barrier(40) + "st.u32 [%d0+16], 2;"
+    report = verify(body, grid=20, schedules=3)
+    assert report.verdict == verdict, report
+
+
+@pytest.mark.parametrize("poller", [0, 1])
+def test_an_atomic_that_changes_nothing_still_races_as_a_write(poller):
+    poll = until("atom.add.u32 %r0, [%memory], 0;", 1)
+    body = only(f"eq %block, {poller}", poll) + only(
+        f"ne %block, {poller}",
+        COUNT + "st.relaxed.gpu.u32 [%memory+4], 1;" * 2 + "ld.u32 %result, [%memory];",
+    )
+    assert rules(verify(body, grid=2)) == ("faulty", ["data-race"])
+
+
+def test_an_atomic_whose_result_is_awaited_on_one_path_may_be_overtaken_on_the_other():
+    body = "atom.add.u32 %r1, [%memory+4], 1;" + only("eq %block, 9", only("eq %r1, 7", "trap;"))
+    body += TICKET + only("eq %result, 1", "atom.add.u32 %result, [%memory+4], 0;")
+    assert "may take effect before" in str(verify(body, grid=2))
+
+
 def test_unequal_adds_commute_until_a_load_can_see_some_of_them():
     adds = only("lt %block, 3", "shl.b32 %r0, 1, %block; red.add.u32 [%memory], %r0;")
     assert verify(adds, grid=4).executions == 1
@@ -163,6 +223,14 @@ def test_a_loop_of_nothing_but_waits_is_one_wait_after_another(branch):
     add.u32 %r1, %r1, 8; add.u32 %r2, %r2, 1; setp.lt.u32 %p1, %r2, 2; @%p1 bra again;"""
     body = setup + "bar.sync 0;" + only("gt %thread, 0", arrivals) + only("eq %thread, 0", waits)
     report = verify(body, block=5)
+    assert (report.verdict, report.executions) == ("proved", 1)
+
+
+def test_a_first_attempt_may_compute_the_address_anew():
+    body = f"""{SIGNAL} ld.param.u64 %d0, [memory]; ld.relaxed.gpu.u32 %r0, [%d0+8];
+    setp.ge.u32 %p0, %r0, 8; @%p0 bra done; {until("ld.relaxed.gpu.u32 %r0, [%memory+8];", 8)}
+    done:"""
+    report = verify(body, grid=8, schedules=3)
     assert (report.verdict, report.executions) == ("proved", 1)
 
 
@@ -275,6 +343,50 @@ def test_a_multicast_can_have_reached_one_receiver_alone():
     body, seen = multicast(wait("bars", 0), test + wait("bars", 0)), set()
     verify(body, lambda results, _: not seen.add(results[1]), grid=2, cluster=2)
     assert seen == {0, 1}
+
+
+def test_a_multicast_try_cancel_can_have_reached_one_receiver_alone():
+    expect = "mbarrier.init.shared.b64 [bars], 1; fence.proxy.async;"
+    expect += "mbarrier.arrive.expect_tx.shared.b64 _, [bars], 16;" + CLUSTER_SYNC
+    cancel = """clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes\
+.multicast::cluster::all.b128 [words], [bars];"""
+
+    def verdict(second):
+        body = expect + only("eq %block, 0", cancel + wait("bars", 0)) + CLUSTER_SYNC
+        body += only("eq %block, 1", second) + CLUSTER_SYNC
+        ptx = source(body, arch="sm_100a", directives=".reqnctapercluster 2")
+        arrays = np.zeros(2, "uint32"), np.zeros(8, "uint32")
+        return search(lambda machine: machine.launch_ptx(ptx, *arrays, grid=2, block=1)).verdict
+
+    test = "mbarrier.test_wait.parity.shared.b64 %p0, [bars], 0; @!%p0 trap;"
+    assert [verdict(wait("bars", 0)), verdict(test), verdict("")] == ["proved", "faulty", "faulty"]
+
+
+@pytest.mark.parametrize("meet", ["", "bar.warp.sync -1;"])
+def test_one_lanes_arrival_keeps_no_block_alive_for_another_lanes_store(meet):
+    send = f"""mov.u32 %r0, words; mapa.shared::cluster.u32 %r0, %r0, 1;
+    @!%first st.shared::cluster.u32 [%r0], 1; {meet}
+    mov.u32 %r0, bars; mapa.shared::cluster.u32 %r0, %r0, 1;
+    @%first mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%r0];"""
+    body = INIT + CLUSTER_SYNC + only("eq %block, 0", send) + only("eq %block, 1", wait("bars", 0))
+    report = verify(body, grid=2, block=2, cluster=2)
+    assert (report.verdict == "proved") == bool(meet), report
+
+
+@pytest.mark.parametrize(
+    ("use", "proved"),
+    [
+        ("add.u32 %result, %r5, 1;", False),
+        ("setp.eq.u32 %p0, %r5, 3; @%p0 trap;", False),
+        ("shfl.sync.idx.b32 %result, %r5, 1, 31, -1;", False),
+        ("shfl.sync.idx.b32 %result, %r5, 0, 31, -1;", True),
+        ("add.u32 %r5, %r5, 1; selp.u32 %result, %r5, 0, %first;", True),
+        ("setp.eq.u32 %p0, %r5, 3; and.pred %p0, %p0, %first; @%p0 trap;", True),
+    ],
+)
+def test_a_register_that_only_thread_0_has_written_withholds_the_proof_if_used(use, proved):
+    report = verify("@%first mov.u32 %r5, 1;" + use, block=2)
+    assert (report.verdict == "proved") == proved != ("a register that nothing" in str(report))
 
 
 def test_a_loop_that_meets_at_a_barrier_goes_on_while_any_warp_makes_progress():

@@ -73,6 +73,19 @@ bool Conflicts::StoresSameReduction(const Record& earlier, uint32_t begin, uint3
       {ref_.storage() + (begin - begin_), end - begin});
 }
 
+// `hazard`, or the lesser one that the observers of `write` leave.
+Hazard Conflicts::ApplyObservers(Hazard hazard, const Location& location, const StrongAccess& write,
+                                 Mask lanes, const Current& now, uint32_t at) {
+  auto classify = [&](bool any_order) {
+    return std::min(
+        hazard, ClassifyObservers(world_.records, location, write, lanes, now, lane_, any_order));
+  };
+  const Hazard left = classify(false);
+  if (Stepper* search = world_.machine.stepper; search && left < hazard && left < classify(true))
+    search->OnOrderedByCommutingWrite(ref_ + (at - begin_));
+  return left;
+}
+
 // A plain store is morally strong with its own thread's atomic (ISA 8.7), and so whoever observes
 // that atomic observes the store.
 Hazard Conflicts::ClassifyThroughAtomic(const Record& store, Mask lanes, const Current& now,
@@ -87,7 +100,7 @@ Hazard Conflicts::ClassifyThroughAtomic(const Record& store, Mask lanes, const C
     if (!atomic.updates() || atomic.issuer != store.issuer ||
         Bit(FirstLane(first->lanes)) != lanes || atomic.epoch.time < store.epoch.time)
       return;
-    hazard = ClassifyObservers(world_.records, location, *first, lanes, now, lane_);
+    hazard = ApplyObservers(Hazard::kUnordered, location, *first, lanes, now, at);
   });
   return hazard;
 }
@@ -118,8 +131,7 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
     }
     if (hazard != Hazard::kNone && location) {
       const auto& write = static_cast<const StrongAccess&>(entry);
-      hazard =
-          std::min(hazard, ClassifyObservers(world_.records, *location, write, lanes, *now, lane_));
+      hazard = ApplyObservers(hazard, *location, write, lanes, *now, begin);
     }
     unsafe &= ~lanes;
     if (hazard == Hazard::kUnordered && !location)
@@ -199,12 +211,15 @@ void Conflicts::CheckLocation(Location& location) {
   const uint32_t at = std::max<uint32_t>(location.offset, begin_);
   auto races = [&](const Vector<StrongAccess>& accesses, uint32_t ended, const Location* of_write) {
     return std::any_of(accesses.rbegin(), accesses.rend() - ended, [&](const StrongAccess& access) {
-      const Mask unsafe = Unsafe(access);
+      const Mask unsafe =
+          later.writes() || world_.records[access.record].writes() ? Unsafe(access) : 0;
       return unsafe && Resolve(access, unsafe, at, at, of_write) == Hazard::kUnordered;
     });
   };
-  if (races(location.writes, location.ended_writes, &location) || !later.writes()) return;
-  races(location.reads, location.ended_reads, nullptr);
+  if (races(location.writes, location.ended_writes, &location)) return;
+  // A search lists among the reads those atomics that it runs as loads.
+  if (later.writes() || world_.machine.stepper)
+    races(location.reads, location.ended_reads, nullptr);
 }
 
 bool Conflicts::CheckLocations(uint32_t end) {

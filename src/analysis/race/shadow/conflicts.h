@@ -73,6 +73,8 @@ class Conflicts {
   bool StoresSameReduction(const Record& earlier, uint32_t begin, uint32_t end) const;
   void CheckList(const List& list, uint32_t at);
   void CheckLocation(Location& location);
+  Hazard ApplyObservers(Hazard hazard, const Location& location, const StrongAccess& write,
+                        Mask lanes, const Current& now, uint32_t at);
   Hazard ClassifyThroughAtomic(const Record& store, Mask lanes, const Current& now, uint32_t at);
   // Returns the worst hazard. From `begin` to `end`, memory holds what `entry` stored. `location`
   // is that of a strong write.

@@ -13,7 +13,8 @@ struct StrongAccess : Entry {
   // The access has observed the writes from `head` to `version` (8.9.2). For a write, `version` is
   // its own. A store starts a release sequence, so its `head` is its own version too.
   Version head, version;
-  Version newest;  // The location's version when the access ran.
+  Version newest;          // The location's version when the access ran.
+  uint32_t commuting = 0;  // Of an update: see `Stepper::CommutingWrites`.
 };
 
 // Sums up the scopes of many strong accesses, so that one test shows whether a new access is

@@ -2,6 +2,7 @@
 
 #include "analysis/race/sync/flags.h"
 #include "analysis/race/sync/sequences.h"
+#include "machine/stepper.h"
 
 namespace sim::race {
 namespace {
@@ -40,6 +41,10 @@ void EndOtherSizes(Page& page, uint32_t begin, uint32_t end, uint32_t size) {
   });
 }
 
+bool RunsAsLoad(const Machine& machine) {
+  return machine.stepper && machine.stepper->AtomicRunsAsLoad();
+}
+
 }  // namespace
 
 bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflicts& conflicts,
@@ -65,7 +70,8 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
     last = {open.record, 0, elements[0]->id, world_.sweeps};
   }
   const uint32_t observed = world_.weak_memory ? ChooseDepth(open, event, elements, repeated) : 0;
-  const uint32_t depth = record.updates() ? 0 : observed;
+  const bool writes = record.writes() && !RunsAsLoad(world_.machine);
+  const uint32_t depth = writes && record.updates() ? 0 : observed;
   if (std::exchange(place_, event.ref.storage()) != event.ref.storage()) ++places_;
   if (!record.writes())
     (*warp_->last_polls)[event.agent.lane].version = elements[0]->version - depth;
@@ -84,7 +90,7 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
   }
   for (uint32_t i = 0; i < elements.size(); ++i) {
     Location& location = *elements[i];
-    if (record.writes()) {
+    if (writes) {
       AddWrite(open, event, location, depth, i * size);
     } else {
       if (depth)
@@ -97,7 +103,7 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
       !FindsAwaitedValue(event.agent, event.ref.storage())) {
     CheckStaleWait(world_, *WriteAt(*elements[0], depth - 1), open.now, event.agent, event.ref);
   }
-  if (record.writes()) EndOtherSizes(page, begin, end, size);
+  if (writes) EndOtherSizes(page, begin, end, size);
   return written;
 }
 
@@ -133,7 +139,11 @@ uint32_t StrongAccesses::ChooseDepth(const OpenAccess& open, const AccessEvent& 
                             event.ref.storage());
   const uint32_t chosen =
       exhaustive && !together ? machine.strategy->ChooseWrite(event.ref, event.size, history) : 0;
-  if (is_atomic) return record.updates() ? std::min<size_t>(chosen, first.old_values.size()) : 0;
+  if (is_atomic) {
+    return record.updates() || RunsAsLoad(machine)
+               ? std::min<size_t>(chosen, first.old_values.size())
+               : 0;
+  }
   alike_ = open.now.groups[0].lanes;
   const uint32_t most = history.Unknown(alike_, exhaustive ? SIZE_MAX : kRecentReads);
   if (!most) return depth_ = 0;
@@ -252,6 +262,8 @@ bool StrongAccesses::AppendWrite(const OpenAccess& open, int lane, Location& loc
                              record.release->orders_memory() ||
                              location.widest_release != Scope::kNone;
     location.writes.push_back({entry, location.head, location.version, location.version});
+  if (const Stepper* search = world_.machine.stepper)
+    location.writes.back().commuting = search->CommutingWrites();
   }
   Log(open, lane, EdgeEnd::kSignal, location, 0, location.version);
   return !joins;
