@@ -21,22 +21,6 @@ bool ReturnsWhatItReads(const Inst& inst) {
   return role == Role::kLoad || role == Role::kMBarrier || inst.traits.update != UpdateOp::kOther;
 }
 
-bool ChangesNothing(const Warp& warp, int lane, const Inst& inst) {
-  const uint64_t all = LowBits(Bits(inst.type)), operand = warp.Get(inst.ops[2], lane) & all;
-  switch (inst.traits.update) {
-    case UpdateOp::kCompareAndSwap:
-      return operand == (warp.Get(inst.ops[3], lane) & all);
-    case UpdateOp::kAnd:
-      return operand == all;
-    case UpdateOp::kIntegerAdd:
-    case UpdateOp::kOr:
-    case UpdateOp::kXor:
-      return operand == 0;
-    default:
-      return false;
-  }
-}
-
 // Whether `a` stands to `b`, both of the integer `type`, in one of `outcomes`.
 bool Compares(Type type, uint8_t outcomes, uint64_t a, uint64_t b) {
   const unsigned bits = Bits(type);
@@ -191,6 +175,23 @@ std::string PollTest::DescribeAwaited(Warp& host, const uint8_t* bytes, uint32_t
     std::memcpy(tried + result * size, &value, size);
     return Passes(host, tried, 1 << result);
   });
+}
+
+bool ChangesNothing(const Warp& warp, int lane, const Inst& inst) {
+  if (inst.traits.update == UpdateOp::kOther || Bits(inst.type) > 64) return false;
+  const uint64_t all = LowBits(Bits(inst.type)), operand = warp.Get(inst.ops[2], lane) & all;
+  switch (inst.traits.update) {
+    case UpdateOp::kCompareAndSwap:
+      return operand == (warp.Get(inst.ops[3], lane) & all);
+    case UpdateOp::kAnd:
+      return operand == all;
+    case UpdateOp::kIntegerAdd:
+    case UpdateOp::kOr:
+    case UpdateOp::kXor:
+      return operand == 0;
+    default:
+      return false;
+  }
 }
 
 std::string DescribeValue(uint64_t value) { return value >> 20 ? Str(Hex{value}) : Str(value); }

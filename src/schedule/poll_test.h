@@ -16,8 +16,6 @@ class PollTest {
   bool blocks() const { return await_->blocks; }
   // Whether an attempt succeeds once each of its polls passes.
   bool exact() const { return await_->exact; }
-  // Whether it is an atomic that leaves any value as it is, as `atomicAdd(p, 0)` does.
-  bool changes_nothing() const { return changes_nothing_; }
   // Whether one poll of an attempt can be ordered by another, as it is not when the attempt fails.
   bool AcquiresMidway() const;
   // Whether the attempt may succeed if the poll reads `bytes`. An mbarrier test reads a bool.
@@ -48,6 +46,9 @@ class PollTest {
   uint64_t operand_ = 0;  // Of an atomic.
   bool changes_nothing_ = false;
 };
+
+// Whether the `atom` leaves any value as it is, as `atomicAdd(p, 0)` does.
+bool ChangesNothing(const Warp& warp, int lane, const Inst& inst);
 
 // Small numbers in decimal, and others in hexadecimal.
 std::string DescribeValue(uint64_t value);

@@ -25,7 +25,7 @@ struct Use {
   bool replicated = false;  // It is a multimem instruction, which reaches each GPU at its own time.
   // Some kernel has a fence.sc. Even a red orders those after it behind those before what it read.
   bool may_order_fences = false;
-  // It is an atomic that only waits. As a load it releases nothing, and conflicts with no other.
+  // It is an atomic that only reads. As a load it releases nothing, and conflicts with no other.
   bool as_load = false;
 
   // Whether anything may depend on which writes an atomic comes after.

@@ -149,11 +149,13 @@ Use Threads::UseOf(WarpState& state, const Thread& thread) {
   use.write = &inst;
   use.may_order_fences = grids_.has_seq_cst_fence();
   // An atomic of narrower scope may also cut a release sequence short.
-  use.as_load = thread.test && thread.test->changes_nothing() &&
+  use.as_load = traits.polls && (thread.test || !use.value_unused) &&
+                ChangesNothing(state.warp, thread.actor.lane, inst) &&
                 inst.order.scope >= (machine_.config.devices > 1 ? Scope::kSys : Scope::kGpu) &&
                 tree_.Assumes(kAcquiringUpdatesCommute) && tree_.Assumes(kLeastAcquired);
   use.result_awaited = traits.polls && (thread.test || facts.AwaitsResult(inst));
-  if (!thread.test && (!use.acquires() || tree_.Assumes(kAcquiringUpdatesCommute))) {
+  if (!thread.test && !use.as_load &&
+      (!use.acquires() || tree_.Assumes(kAcquiringUpdatesCommute))) {
     use.update = Update::Of(state.warp, thread.actor.lane, inst);
   }
   return use;

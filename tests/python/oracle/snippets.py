@@ -88,6 +88,7 @@ def protected_statement(rng, count):
         [
             *[until(f"ld.{sem}.{scope}.u32 %r1, [%memory];", test)] * 2,
             *[until(idle, test) + rng.choice(["", "", "mov.u32 %r0, %r1;" + KEEP])] * 3,
+            idle + "mov.u32 %r0, %r1;" + KEEP,
             f"ld{rng.choice(['', '.relaxed.cta', '.relaxed.gpu'])}.u32 %r0, [%memory]; {KEEP}",
             rng.choice(["st.u32 [%memory], 0;", "red.add.u32 [%memory], 1;"]),
             rng.choice(["fence.sc.gpu;", "fence.acq_rel.gpu;"]),

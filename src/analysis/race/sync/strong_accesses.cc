@@ -262,8 +262,8 @@ bool StrongAccesses::AppendWrite(const OpenAccess& open, int lane, Location& loc
                              record.release->orders_memory() ||
                              location.widest_release != Scope::kNone;
     location.writes.push_back({entry, location.head, location.version, location.version});
-  if (const Stepper* search = world_.machine.stepper)
-    location.writes.back().commuting = search->CommutingWrites();
+    if (const Stepper* search = world_.machine.stepper)
+      location.writes.back().commuting = search->CommutingWrites();
   }
   Log(open, lane, EdgeEnd::kSignal, location, 0, location.version);
   return !joins;
