@@ -10,7 +10,6 @@ import functools
 import inspect
 import os
 import signal
-import subprocess
 import sys
 import threading
 import traceback
@@ -25,6 +24,7 @@ from .._plugin import is_supported
 from ..diagnostics import Finding, SyncError
 from ..sink import Journal, Sink
 from . import expecting
+from .children import Children
 from .settings import Settings
 
 if TYPE_CHECKING:
@@ -42,7 +42,6 @@ _CLIENTS = (
 # The emulation imports these, so it cannot be loaded while one of them is half imported.
 _FOUNDATIONS = ("cuda.bindings.runtime", "torch", "tvm_ffi", "tirx_sync.sim")
 _LIBRARIES = ("cutlass", "runpy", "threading", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi")
-_putenv = os.putenv
 
 current: Member | None = None
 
@@ -83,7 +82,6 @@ class Member:
         )
         self.sink.tester = settings.tester
         self.sink.on_busy = self._outlast_termination
-        self._inherited_names = frozenset(settings.variables({}))
         self._inherits_queue = self._leaving = False
         self._imported: set[str] = set()
         self._waiting: list[str] = []
@@ -93,9 +91,11 @@ class Member:
         atexit.register(self._leave)  # The first to be registered runs last.
         os.register_at_fork(after_in_child=self._forked)
         os._exit = self._after_finishing(os._exit)
-        wrapt.wrap_function_wrapper(subprocess.Popen, "__init__", self._start_child)
-        for name in "putenv", "unsetenv":
-            wrapt.wrap_function_wrapper(os, name, self._change_environment)
+        Children(lambda: self.settings, self._presence).install()
+        for name in "execv", "execve":
+            wrapt.wrap_function_wrapper(os, name, self._finish_before_exec)
+        threading.excepthook = functools.partial(self._count_uncaught, threading.excepthook)
+        sys.unraisablehook = functools.partial(self._count_uncaught, sys.unraisablehook)
         sys.excepthook = functools.partial(self.describe, sys.excepthook)
 
     def watch_imports(self) -> None:
@@ -160,6 +160,16 @@ class Member:
             and os.path.isfile(frame.f_code.co_filename)
         )
         sys.stderr.write("".join(["The program stopped at:\n", *frames.format()]))
+
+    def _count_uncaught(self, otherwise: Callable[[Any], object], failure: Any) -> None:
+        """An exception in a thread or in an ``atexit`` handler leaves Python's status as it is."""
+        for finding in expecting.findings_of(failure.exc_value):
+            self.sink.add(finding, fatal=True)
+        otherwise(failure)
+
+    def _finish_before_exec(self, execute: Any, _module: object, args: Any, kwargs: Any) -> Any:
+        self._leave()
+        return execute(*args, **kwargs)
 
     def _on_import(self, module: ModuleType) -> None:
         name = module.__name__
@@ -233,29 +243,3 @@ class Member:
                 self._leave()
         finally:
             signal.raise_signal(number)
-
-    def _change_environment(self, change: Any, _module: object, args: Any, _kwargs: Any) -> None:
-        """Whatever the program does to ``os.environ``, its children inherit the run."""
-        name, *value = map(os.fsdecode, args)
-        if name in self._inherited_names:
-            _putenv(name, self.settings.variables({name: "".join(value)})[name])
-        else:
-            change(*args)
-
-    def _start_child(self, start: Any, _process: object, args: Any, kwargs: Any) -> None:
-        """A child joins the run even with an environment of its own, and the leader awaits it."""
-        call = inspect.signature(start).bind(*args, **kwargs)
-        given = call.arguments
-        environment = os.environ if given.get("env") is None else given["env"]
-        environment = {os.fsdecode(key): os.fsdecode(value) for key, value in environment.items()}
-        settings = Settings.inherited(environment) or self.settings  # It may start another run.
-        given["env"] = environment | settings.variables(environment)
-        if _is_python(given["args"]) and given.get("close_fds", True):
-            given["pass_fds"] = (*given.get("pass_fds", ()), self._presence)
-        start(*call.args, **call.kwargs)
-
-
-def _is_python(command: Any) -> bool:
-    """Whether the arguments of ``Popen`` start a Python."""
-    words = command[:1] if isinstance(command, list | tuple) else os.fsdecode(command).split()[:1]
-    return any(os.path.basename(os.fsdecode(word)).startswith("python") for word in words)

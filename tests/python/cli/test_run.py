@@ -35,9 +35,15 @@ LEAKING = [sys.executable, __file__]
 def leak(rule="tmem-leak", strict=False):
     report([rules.finding(rule, "a fault")], strict=strict)
 
+def raise_leak():  # As a Machine of the program's own does.
+    raise SyncError(rules.finding("tmem-leak", "a fault"))
+
 if __name__ == "__main__":
     leak()
 """
+NEEDS_NO_PATH = pytest.mark.skipif(
+    "PYTHONPATH" in os.environ, reason="the child may need PYTHONPATH to import us"
+)
 
 
 def test_the_tests_written_for_a_gpu_pass():
@@ -189,14 +195,19 @@ if __name__ == "__main__":
         ("warnings.simplefilter('ignore'); leak()", 1, "no kernel was checked, 1 error"),
         ("leak(); os.execv('/bin/true', ['true'])", 1, "1 error"),
         ("subprocess.run(LEAKING, env={}, capture_output=True); leak()", 1, "1 error"),
-        pytest.param(
-            *("os.environ.clear(); os.system(' '.join(LEAKING))", 1, "1 error"),
-            marks=pytest.mark.skipif(
-                "PYTHONPATH" in os.environ, reason="the child may need PYTHONPATH to import us"
-            ),
+        *(
+            pytest.param(body, 1, "1 error", marks=NEEDS_NO_PATH)
+            for body in (
+                "os.environ.clear(); os.system(' '.join(LEAKING))",
+                "subprocess.run([sys.executable, '-u', '-I', LEAKING[1]])",
+            )
         ),
         ("subprocess.Popen(LEAKING)", 1, "1 error"),
         ("subprocess.Popen(' '.join(LEAKING), shell=True)", 1, "1 error"),
+        ("os.system(f'cd / && {sys.executable} {LEAKING[1]} &')", 1, "1 error"),
+        ("os.posix_spawn(sys.executable, LEAKING, {})", 1, "1 error"),
+        ("import threading; threading.Thread(target=raise_leak).start()", 1, "1 error"),
+        ("import atexit; atexit.register(raise_leak)", 1, "1 error"),
         ("with sink.collect(): leak(); os._exit(0)", 1, "1 error"),
         ("sink.queued(launches=1); os._exit(0)", 1, "1 error"),
         ("os.kill(os.getpid(), 9)", 137, "no kernel was checked"),
