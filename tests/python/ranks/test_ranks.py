@@ -117,6 +117,10 @@ def test_a_wait_on_the_host_that_no_rank_ends_is_a_deadlock(shared):
     assert "rank 0 waits for its Event at rank_programs.py" in finding.message
 
 
+def test_a_cuda_tensor_in_a_queue_shares_its_memory(shared):
+    spawn(2, "send_a_tensor", shared)
+
+
 def test_a_polling_rank_lets_another_go_past_a_collective(tmp_path):
     spawn(2, "poll_before_joining", str(tmp_path))
 

@@ -28,7 +28,8 @@ def main(rank, world, port, name, *args):
         runpy.run_path(str(EXAMPLES / "all_reduce.py"), run_name="__main__")
         return
     torch.cuda.set_device(rank)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if name == "own_state" else "nccl")
+    backend = "cpu:gloo,cuda:nccl" if name == "own_state" else "nccl"
+    dist.init_process_group(backend, device_id=torch.device("cuda", rank))
     globals()[name](rank, world, *args)
     torch.cuda.synchronize()
     dist.destroy_process_group()
@@ -66,6 +67,15 @@ def nccl(rank, world):
     if rank in (0, world - 1):
         both = functional.all_gather_tensor(part(rank), 0, pair)
         assert torch.equal(both, parts[[0, -1]].flatten())
+    dist.all_reduce(x := part(rank), dist._make_nccl_premul_sum(0.5))
+    assert torch.equal(x, parts.sum(0) / 2)
+    halves = [list(range(start, world, 2)) for start in (0, 1)]
+    half, both = dist.split_group(split_ranks=halves), [part(rank), -part(rank)]
+    with dist._coalescing_manager(half, x.device, async_ops=True) as manager:
+        for each in both:
+            dist.all_reduce(each, group=half)
+    manager.wait()
+    assert torch.equal(both[0], parts[rank % 2 :: 2].sum(0)) and torch.equal(both[0], -both[1])
     x = part(rank)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         dist.all_reduce(x)
@@ -195,6 +205,17 @@ def hand_over(rank, world, way, shared, synchronizes=True):
     dist.barrier()
 
 
+def send_a_tensor(rank, world, shared):
+    if rank == 1:
+        shared["queue"].put(x := part(rank))
+        shared["event"].wait()
+        assert torch.equal(x, -part(rank))
+    else:
+        shared["queue"].get().neg_()
+        torch.cuda.synchronize(1)
+        shared["event"].set()
+
+
 def poll_before_joining(rank, world, folder):
     """A collective does not hold up the host, so rank 1 goes on to make the file."""
     if rank == 0:
@@ -226,8 +247,14 @@ def resize_behind_a_collective(rank, world):
 
 
 def torchs_own_op(rank, world):
-    total = torch.ops.symm_mem.one_shot_all_reduce(symmetric(rank)[0], "sum", "0")
-    assert torch.equal(total, world * part((world - 1) / 2, 128))
+    ops, (x, _) = torch.ops.symm_mem, symmetric(rank)
+    total = world * part((world - 1) / 2, 128)
+    assert torch.equal(ops.one_shot_all_reduce(x, "sum", "0"), total)
+    ops.multimem_one_shot_reduce_out(x, "sum", 1, "0", out := torch.zeros_like(x))
+    assert torch.equal(out, total * (rank == 1))
+    ops.reduce_scatter_out(x, "0", False, share := x.new_empty(128 // world))
+    assert torch.equal(share, total.chunk(world)[rank])
+    assert torch.equal(ops.multimem_all_gather_out(share, "0", x), total)
 
 
 @triton.jit

@@ -34,6 +34,11 @@ _LOCKING = (synchronize.SemLock, synchronize.Condition, sharedctypes.Synchronize
 _RECEIVING = ("accept", "recv", "recv_into", "recvfrom", "recvfrom_into", "recvmsg")
 _CHANGING = ("mkdir", "remove", "rename", "replace", "rmdir", "unlink", "utime")
 _LISTING = ("listdir", "scandir")
+_POLL_EVENTS = {
+    selectors.EVENT_READ: select.POLLIN,
+    selectors.EVENT_WRITE: select.POLLOUT,
+    selectors.EVENT_READ | selectors.EVENT_WRITE: select.POLLIN | select.POLLOUT,
+}
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
@@ -74,13 +79,15 @@ class OsCalls:
         yield threading.Thread, "join", self._join
         yield queues.Queue, "put", self._put
         yield queues.JoinableQueue, "put", self._put
-        yield connection.Connection, "_send", self._send
-        yield connection.Connection, "_recv", self._recv
+        yield connection.Connection, "_send", lambda send, end, data: send(end, data, os.write)
+        yield connection.Connection, "_recv", lambda recv, end, size: recv(end, size, os.read)
         yield from ((socket.socket, name, self._receive) for name in _RECEIVING)
         yield from ((socket.socket, name, self._transmit) for name in ("send", "sendto", "sendmsg"))
         yield socket.socket, "sendall", self._send_all
         for kind in selectors.SelectSelector, selectors.PollSelector, selectors.EpollSelector:
             yield kind, "select", self._select
+        yield os, "read", self._read
+        yield os, "write", self._write
         yield fcntl, "flock", self._flock
         yield fcntl, "lockf", self._lockf
         yield from ((owner, "open", self._open) for owner in (builtins, io))
@@ -142,19 +149,19 @@ class OsCalls:
         original(queue, *args, **kwargs)
         self._waiting.let_finish(queue._thread, lambda: _is_ready(pipe, select.POLLOUT))
 
-    def _send(self, original: Any, end: Any, data: Any) -> None:
-        def write(descriptor: int, rest: Any) -> int:
-            self._await_descriptor(descriptor, select.POLLOUT)
-            return os.write(descriptor, memoryview(rest)[: select.PIPE_BUF])
-
-        original(end, data, write)
-
-    def _recv(self, original: Any, end: Any, size: int) -> Any:
-        def read(descriptor: int, count: int) -> bytes:
+    def _read(self, original: Any, descriptor: int, count: int) -> bytes:
+        if _can_block(descriptor):
             self._await_descriptor(descriptor, select.POLLIN)
-            return os.read(descriptor, count)
+        return original(descriptor, count)
 
-        return original(end, size, read)
+    def _write(self, original: Any, descriptor: int, data: Any) -> int:
+        if not _can_block(descriptor):
+            return original(descriptor, data)
+        rest = whole = memoryview(data).cast("B")
+        while rest:
+            self._await_descriptor(descriptor, select.POLLOUT)
+            rest = rest[original(descriptor, rest[: select.PIPE_BUF]) :]
+        return len(whole)
 
     # Sockets.
 
@@ -172,10 +179,13 @@ class OsCalls:
             rest = rest[end.send(rest, flags | socket.MSG_DONTWAIT) :]
 
     def _select(self, original: Any, selector: Any, timeout: float | None = None) -> Any:
-        def is_open() -> bool:
-            return any(_is_open(key.fd) for key in selector.get_map().values())
+        keys = list((selector.get_map() or {}).values())
+        is_open = any(_is_open(key.fd) for key in keys)
 
-        self._waiting.until(lambda: original(selector, 0), "a message", timeout, is_open=is_open)
+        def ready() -> bool:  # Other threads ask too, and a selector serves one at a time.
+            return any(_is_ready(key.fd, _POLL_EVENTS[key.events]) for key in keys)
+
+        self._waiting.until(ready, "a message", timeout, is_open=lambda: is_open)
         for key, _events in (found := original(selector, 0)):
             self._waiting.learn(_channel_of(key.fd))
         return found
@@ -184,8 +194,11 @@ class OsCalls:
         if descriptor < 0:  # It is closed, and the original raises.
             return
         ready = functools.partial(_is_ready, descriptor, event)
-        is_open = functools.partial(_is_open, descriptor)
-        if not self._waiting.until(ready, "a socket", timeout, is_open=is_open) and timeout:
+        is_open = _is_open(descriptor)
+        if (
+            not self._waiting.until(ready, "a message", timeout, is_open=lambda: is_open)
+            and timeout
+        ):
             raise TimeoutError("timed out")
         order = self._waiting.learn if event == select.POLLIN else self._waiting.publish
         order(_channel_of(descriptor))
@@ -305,6 +318,11 @@ def _exit(lock: Any, *_error: object) -> None:
 def _is_ready(descriptor: int, event: int) -> bool:
     (poll := select.poll()).register(descriptor, event)
     return bool(poll.poll(0))
+
+
+def _can_block(descriptor: int) -> bool:
+    mode = os.fstat(descriptor).st_mode
+    return (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)) and os.get_blocking(descriptor)
 
 
 def _file_of(descriptor: int) -> Hashable:

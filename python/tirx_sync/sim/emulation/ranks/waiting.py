@@ -74,8 +74,7 @@ class _State(enum.Enum):
     BLOCKED = enum.auto()
 
 
-def _never() -> bool:
-    return False
+_parked: dict[Thread, Callable[[], _State]] = {}  # In a stand-in. A thread may outlive its job.
 
 
 class Waiting:
@@ -91,7 +90,6 @@ class Waiting:
         self.job = job
         self.helpers: weakref.WeakKeyDictionary[Thread, Rank] = weakref.WeakKeyDictionary()
         self._launcher = threading.current_thread()
-        self._parked: dict[Thread, Callable[[], _State]] = {}
         self._channels: dict[Hashable, dict[Rank, Launches]] = defaultdict(dict)
 
     def publish(self, channel: Hashable, rank: Rank | None = None) -> None:
@@ -122,7 +120,7 @@ class Waiting:
         what: str,
         timeout: float | None = None,
         *,
-        is_open: Callable[[], bool] = _never,
+        is_open: Callable[[], bool] = bool,
         on_helpers: bool = False,
     ) -> bool:
         """Wait for ``ready()``. Returns False after ``timeout``, which others' turns do not use up.
@@ -174,11 +172,11 @@ class Waiting:
 
     @contextlib.contextmanager
     def _parking(self, state: Callable[[], _State]) -> Iterator[None]:
-        self._parked[thread := threading.current_thread()] = state
+        _parked[thread := threading.current_thread()] = state
         try:
             yield
         finally:
-            self._parked.pop(thread, None)
+            _parked.pop(thread, None)
 
     def _has_other_agents(self) -> bool:
         """Whether a child process or a thread may yet act, though every rank waits."""
@@ -187,18 +185,19 @@ class Waiting:
         return bool(states & {_State.BUSY, _State.TIMED} or multiprocessing.active_children())
 
     def _state(self, thread: Thread) -> _State:
-        if state := self._parked.get(thread):
-            return state()
         if isinstance(thread, threading._DummyThread) or thread not in threading.enumerate():
             return _State.BLOCKED
         if (frame := sys._current_frames().get(thread.ident or 0)) is None:  # It is just starting.
             return _State.BUSY
+        parked = _parked.get(thread)
+        if (state := parked() if parked else self._state_in(frame)) is not _State.TIMED:
+            return state
+        # A library's own timer or server, such as tqdm's, wakes no rank.
+        is_own = any(reach.is_programs_own(each.f_globals) for each in reach.stack_of(frame))
+        return state if is_own or not thread.daemon else _State.BLOCKED
+
+    def _state_in(self, frame: FrameType) -> _State:
         if (awaited := threads.awaited_in_threading(frame)) is not None:
             return _State.TAKING_TURNS if self.job.runtime.lock in awaited else _State.BLOCKED
-        if reach.module_of(frame) != "threading" or frame.f_code.co_name != "wait":
-            return _State.BUSY
-        if frame.f_locals.get("timeout") is None:  # It has been notified.
-            return _State.BUSY
-        # A library's own timer, such as tqdm's, wakes no rank.
-        is_own = any(reach.is_programs_own(each.f_globals) for each in reach.stack_of(frame))
-        return _State.TIMED if is_own or not thread.daemon else _State.BLOCKED
+        waits = reach.module_of(frame) == "threading" and frame.f_code.co_name == "wait"
+        return _State.TIMED if waits and frame.f_locals.get("timeout") else _State.BUSY

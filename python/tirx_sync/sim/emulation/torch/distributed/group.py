@@ -22,6 +22,7 @@ from .exchange import Call, Meeting
 _OPERATIONS = {
     "SUM": torch.add,
     "AVG": torch.add,
+    "PREMUL_SUM": torch.add,
     "PRODUCT": torch.mul,
     "MIN": torch.minimum,
     "MAX": torch.maximum,
@@ -77,16 +78,18 @@ class Group(dist.ProcessGroup):
         self._owner = self.job.rank
         self.options = SimpleNamespace()
         self._store, self._name, self._description = store, "", ""
+        self.identity: Hashable = None  # Equal in all of its ranks.
         self._last_gpu: int | None = None
         self._streams: dict[Hashable, Stream] = {}
         self._in_flight: dict[Meeting, tuple[Event, Call]] = {}  # Keeps the tensors alive.
+        self._coalesced: list[Work] | None = None
 
     # What torch asks of a group.
 
     def _set_group_name(self, name: str) -> None:
         # Names start again after destroy_process_group.
         generations = self.job.shared.setdefault(("groups", self.job.rank), [])
-        self._name, self._generation = name, generations.count(name)
+        self._name, self.identity = name, (name, generations.count(name))
         generations.append(name)
 
     def _set_group_desc(self, description: str) -> None:
@@ -116,6 +119,13 @@ class Group(dist.ProcessGroup):
 
     def _set_sequence_number_for_group(self) -> None:
         """Meetings are counted where they take place."""
+
+    def _start_coalescing(self, _device: torch.device) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, _device: torch.device) -> Work:
+        works, self._coalesced = self._coalesced or [], None
+        return _together(works)
 
     @functools.cached_property
     def _backends(self) -> dict[str, str]:
@@ -273,15 +283,20 @@ class Group(dist.ProcessGroup):
             raise ValueError(f"Cannot use ReduceOp.{name} with {backend.upper()}")
         if name not in _OPERATIONS:
             raise state.refusal(f"ReduceOp.{name}")
+        factor = op.__getstate__()[1] if name == "PREMUL_SUM" else None
+        if isinstance(factor, Tensor):
+            raise state.refusal("PREMUL_SUM with a tensor for its factor")
 
         def combine(tensors: list[Tensor]) -> Tensor:
             narrow = tensors[0].is_floating_point() and tensors[0].itemsize < 4
             total = functools.reduce(
                 _OPERATIONS[name], [t.float() if narrow else t for t in tensors]
             )
+            if factor is not None:
+                return total * factor
             return total / len(tensors) if name == "AVG" else total
 
-        return name, combine
+        return name if factor is None else f"{name} by {factor:g}", combine
 
     def _to_each(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         if len(tensors) != self.size():
@@ -316,7 +331,7 @@ class Group(dist.ProcessGroup):
                 "Ranks share installed packages, so one that keeps a group in a global"
             )
         members: Mapping[int, int] = self.members
-        key = self._name, self._generation, *members.values(), series
+        key = self.identity, *members.values(), series
         group = "the default group" if self._description == "default_pg" else f"group {self._name}"
         title = f"{'message' if pair else series} {{}} of {group}"
         if pair:
@@ -375,7 +390,10 @@ class Group(dist.ProcessGroup):
                 event.synchronize()
             self._in_flight.pop(meeting, None)
 
-        return Work(complete, lambda: self._poll(event), result)
+        work = Work(complete, lambda: self._poll(event), result)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
 
     def _on_host(self, meeting: Meeting, call: Call, result: list[Tensor]) -> Work:
         meeting.join(self.rank(), call)
@@ -412,8 +430,30 @@ def _is_dense(tensor: Tensor) -> bool:
     )
 
 
+def _split_group(
+    parent_pg: Any = None, split_ranks: Any = None, *_options: Any, **options: Any
+) -> dist.ProcessGroup | None:
+    """Every rank of the parent joins the split, and then makes the part that it is in."""
+    parent = parent_pg or dist.group.WORLD
+    if not split_ranks:
+        raise ValueError("split_ranks cannot be None or empty")
+    identity, *_ = parent.share(f"split_group({split_ranks})", object())
+    for ranks in split_ranks:
+        if parent.rank() in ranks:
+            part = dist.new_group(
+                [parent.members[rank] for rank in ranks],
+                backend=options.get("backend") or dist.get_backend(parent),
+                use_local_synchronization=True,
+                group_desc=options.get("group_desc"),
+            )
+            part.identity = identity  # Its name depends on how many groups each rank is in.
+            return part
+    return None
+
+
 def install() -> None:
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = Nccl
     c10d._NCCL_AVAILABLE = True
+    c10d.split_group = dist.split_group = _split_group
     torch.cuda.nccl.version = lambda: _NCCL_VERSION
     c10d.default_pg_nccl_timeout = _NCCL_TIMEOUT

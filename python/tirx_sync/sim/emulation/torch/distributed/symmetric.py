@@ -233,11 +233,16 @@ def _view(data: Tensor, sizes: Sequence[int], dtype: torch.dtype, offset: int, g
 # The ops of torch.ops.symm_mem. Barriers and torch's ops stand for their kernels.
 
 
+def _handle_of(tensor: Tensor, group_name: str) -> SymmetricMemory:
+    if (handle := SymmetricMemory.rendezvous(tensor, group_name)) is None:
+        raise RuntimeError("the tensor must be allocated with empty_strided_p2p()")
+    return handle
+
+
 def _sum(tensor: Tensor, reduce_op: str, group_name: str) -> Tensor:
     if reduce_op != "sum":
         raise RuntimeError(f"only sum is supported, got {reduce_op}")
-    if (handle := SymmetricMemory.rendezvous(tensor, group_name)) is None:
-        raise RuntimeError("input must be allocated with empty_strided_p2p()")
+    handle = _handle_of(tensor, group_name)
     layout = tensor.shape, tensor.dtype, tensor.storage_offset()
     handle.barrier()
     parts = [handle.get_buffer(rank, *layout).float() for rank in range(handle.world_size)]
@@ -248,12 +253,33 @@ def _sum(tensor: Tensor, reduce_op: str, group_name: str) -> Tensor:
 
 def _sum_in_place(tensor: Tensor, reduce_op: str, group_name: str) -> Tensor:
     tensor.copy_(_sum(tensor, reduce_op, group_name))
-    SymmetricMemory.rendezvous(tensor, group_name).barrier()  # type: ignore[union-attr]
+    _handle_of(tensor, group_name).barrier()
     return tensor
 
 
 def _sum_into(tensor: Tensor, reduce_op: str, group_name: str, out: Tensor) -> Tensor:
     return out.copy_(_sum(tensor, reduce_op, group_name))
+
+
+def _reduce(tensor: Tensor, reduce_op: str, root: int, group_name: str, out: Tensor) -> Tensor:
+    total = _sum(tensor, reduce_op, group_name)
+    return out.copy_(total) if _handle_of(tensor, group_name).rank == root else out
+
+
+def _reduce_scatter(tensor: Tensor, group_name: str, split_last_dim: bool, out: Tensor) -> Tensor:
+    handle, total = _handle_of(tensor, group_name), _sum(tensor, "sum", group_name)
+    parts = (total if split_last_dim else total.flatten()).chunk(handle.world_size, -1)
+    return out.copy_(parts[handle.rank].reshape(out.shape))
+
+
+def _all_gather(tensor: Tensor, group_name: str, out: Tensor) -> Tensor:
+    handle = _handle_of(out, group_name)
+    offset = out.storage_offset() + handle.rank * tensor.numel()
+    handle.barrier()
+    for rank in range(handle.world_size):
+        handle.get_buffer(rank, tensor.shape, tensor.dtype, offset).copy_(tensor)
+    handle.barrier()
+    return out
 
 
 _OPS = {
@@ -264,6 +290,12 @@ _OPS = {
         _sum_into,
     ),
     "one_shot_all_reduce_copy": lambda buffer, local, *rest: _sum(buffer.copy_(local), *rest),
+    "one_shot_all_reduce_copy_out": lambda buffer, local, *rest: _sum_into(
+        buffer.copy_(local), *rest
+    ),
+    "multimem_one_shot_reduce_out": _reduce,
+    "reduce_scatter_out": _reduce_scatter,
+    "multimem_all_gather_out": _all_gather,
     "stream_write_value32_": SymmetricMemory.stream_write_value32,
     "memset32_": SymmetricMemory.memset32,
 }
