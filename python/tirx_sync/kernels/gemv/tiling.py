@@ -60,8 +60,6 @@ def _wide(n: int, k: int) -> Tiling:
         return Tiling(8, 256 if n <= 32 else 32, 1, 4, split=True)
     if k <= 64:
         return Tiling(8, 8, 2, 1)
-    if 2048 <= n < 4096 and k in (1024, 2048):  # Half a wave, so the next launch starts beside it.
-        return Tiling(8, 32, 1, 4)
     loads = k // 8
     # Enough threads to keep the memory busy, as long as each has two loads.
     wanted = (1 << 18) // n if n < 2048 else (1 << 17) // n if n <= 8192 else 0
