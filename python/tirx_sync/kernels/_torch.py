@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,10 @@ def _compiled(func: tvm.tirx.PrimFunc, arch: str, _options: options.Options) -> 
     target = tvm.target.Target({"kind": "cuda", "arch": arch})
     with target:
         executable = tvm.compile(func, target=target, tir_pipeline="tirx")
+    # TVM's parser leaves cycles that hold every calling frame, with its tensors and CUDA graphs.
+    # Left to the collector, a graph could be destroyed during a later capture, which ruins that.
+    with _outside_capture():
+        gc.collect()
     return executable.jit()[str(func.attrs["global_symbol"])]
 
 

@@ -1,6 +1,8 @@
 """Both GEMMs at full size, each on the GPU that it is for."""
 
+import gc
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -57,6 +59,24 @@ def test_each_call_in_a_graph_sees_what_the_one_before_wrote(gemm, split_k):
         graph.replay()
         for before, after in itertools.pairwise(chain):
             assert_product(after, before, B)
+
+
+def test_a_call_that_compiles_in_a_capture_leaves_its_callers_graph_to_no_collector(gemm):
+    def capture(tile_n):
+        A, B = operands(128, 128, 64, torch.float16, on="cuda")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            gemm(A, B, out_dtype=torch.float32, tile_n=tile_n, cta_group=2)
+        return graph
+
+    gc.disable()
+    try:
+        assert weakref.ref(capture(64))() is None
+        cycle = [capture(64)]
+        cycle.append(cycle)
+        del cycle
+        capture(128).replay()
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("options", [{"split_k": 8}, {"cta_group": 2, "tile_n": 256}], ids=str)
