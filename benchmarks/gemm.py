@@ -30,6 +30,8 @@ OTHERS = [
     *((64, 4608, 3584), (210, 5120, 8192), (384, 8192, 3584), (600, 2048, 7168)),
     *((1024, 5120, 5120), (1800, 2304, 768), (3500, 5120, 2048), (6144, 6144, 6144)),
 ]
+# Long products of few tiles, where adding the shares of K takes much of the time.
+SLOWEST = [(330, 8192, 8192), (4096, 128, 4096), (256, 256, 32768)]
 ROTATED_BYTES = 256 << 20
 LEAST_CALLS, MOST_CALLS = 8, 512
 TURNS, TURN_MS = 7, 20
@@ -121,7 +123,7 @@ def main() -> None:
             print(*shape, sep=" x ")
             rank_plans(gemm, *shape, arguments.plans)
         return
-    for shapes in [given] if given else [TUNED, OTHERS]:
+    for shapes in [given] if given else [TUNED, OTHERS, SLOWEST]:
         print(f"| M x N x K | {gemm.__name__}, us | torch, us | Ratio | Apart |\n{'|---' * 5}|")
         ratios = [compare(gemm, *shape, getattr(torch, arguments.dtype)) for shape in shapes]
         together, apart = map(statistics.geometric_mean, zip(*ratios, strict=True))
