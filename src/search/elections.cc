@@ -202,6 +202,11 @@ uint32_t Elections::Choose(uint32_t count) {
   return tree_.ChooseOnDemand(count, elections_[last_members_].node);
 }
 
+void Elections::TryAllLanes() {
+  for (const auto& [members, election] : elections_)
+    tree_.Offer(election.node, LowBits(std::popcount(members)));
+}
+
 void Elections::Finish(const Profile& profile, const ElectedCode& code) {
   const bool tries_all = code.reveals_leader() || !tree_.Assumes(kPartialOrder);
   for (Mask members : profile.members) {

@@ -47,6 +47,8 @@ class Elections {
   uint32_t Choose(uint32_t count);
   // Has the lanes that a finished warp tells apart tried.
   void Finish(const Profile& profile, const ElectedCode& code);
+  // For when program order may hide a race from more lanes than one.
+  void TryAllLanes();
 
  private:
   struct Election {

@@ -89,7 +89,8 @@ void Threads::OnStep(const Warp& warp, Mask lanes, uint32_t pc) {
     Elections::OnStep(state.profile, *state.grid.elected_code, warp, lanes, pc);
   if (tickets_.any()) tickets_.OnStep(state.tickets, facts, warp, lanes, inst);
   if (state.unwritten.Step(facts, warp, lanes, inst))
-    AddGap(inst, "uses a register that nothing has written, whose values are not searched");
+    AddGap(inst,
+           "uses an undefined value, from an unwritten register or a shuffle with an absent lane");
   if (inst.guarded) lanes &= warp.Pred(inst.guard);
   if (!lanes) return;
   if (state.marked & lanes && (inst.synchronizes || facts.ReachOf(inst) != Reach::kThread))

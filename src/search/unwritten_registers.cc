@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "machine/machine.h"
 #include "program/shuffle.h"
 
 namespace sim::search {
@@ -60,8 +61,9 @@ bool UnwrittenRegisters::Follow(const KernelFacts& facts, const Warp& warp, Mask
 }
 
 void UnwrittenRegisters::Shuffle(const Warp& warp, const Parties& parties) {
-  if (lanes_.empty()) return;
-  Mask given = 0;
+  if (lanes_.empty() && parties.lanes == kAllLanes) return;
+  lanes_.resize(warp.cta.launch.kernel->registers.size());
+  Mask given = ~parties.lanes;
   for (const Party& party : parties) given |= Of(party.inst->ops[kShuffled]) & party.lanes;
   for (const Party& party : parties) {
     const std::vector<Operand>& ops = party.inst->ops;

@@ -1,4 +1,5 @@
-// Follows the values of registers that nothing has written, lane by lane, as Memcheck does.
+// Follows the values of registers that nothing has written, lane by lane, as Memcheck does. What a
+// shuffle takes from an absent lane is such a value too.
 //
 // Compilers copy, shuffle and compute with such values, and then discard them. It is a use only if
 // one steers a thread or leaves its registers.
@@ -27,7 +28,7 @@ class UnwrittenRegisters {
   Mask OfResult(const Warp& warp, const Inst& inst) const;
   void Set(const Operand& op, Mask lanes, Mask unwritten);
 
-  std::vector<Mask> lanes_;  // By register. Empty if the kernel can read no such value.
+  std::vector<Mask> lanes_;  // By register. Empty while there can be no such value.
 };
 
 }  // namespace sim::search

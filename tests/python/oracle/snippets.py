@@ -134,7 +134,7 @@ def election_statement(rng, lanes):
         [
             *[f"{{ @!%p1 bra rest; {action} rest: }}"] * 3,
             *[f"@%p1 {action}" if action.count(";") == 1 else ""] * 2,
-            *[only(f"eq %lane, {lane}", action)] * 3,
+            *[only(f"{rng.choice(['eq', 'eq', 'le'])} %lane, {lane}", action)] * 3,
             "bar.warp.sync -1;",
             "bar.warp.sync -1;",
             only(f"ne %lane, {lane}", f"bar.warp.sync {others};"),

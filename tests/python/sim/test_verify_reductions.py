@@ -204,6 +204,7 @@ def test_a_proof_says_so_if_it_needs_the_whole_grid_resident():
 # Pipelines
 
 ELECT = "elect.sync _|%p1, -1;"
+COPY = "@%p1 ld.u32 %r1, [%memory]; @%p1 st.u32 [%memory+4], %r1;"
 INIT = "@%first mbarrier.init.shared.b64 [bars], 1; bar.sync 0;"
 
 
@@ -257,11 +258,12 @@ def test_lanes_that_do_the_same_are_not_each_elected():
         ELECT + "@!%p1 bra rest;" + only("eq %lane, 19", "trap;") + "rest:",
         ELECT + "vote.sync.ballot.b32 %r0, %p1, -1;" + only("eq %r0, 0x80000", "trap;"),
         "elect.sync %r0|%p1, -1;" + only("eq %r0, 19", "trap;"),
-        "@%first st.u32 [%memory], 1;" + ELECT + "@%p1 ld.u32 %result, [%memory];",
+        "@%first st.u32 [%memory], 1;" + ELECT + COPY,
         "@%first st.u32 [%memory], 1;"
         + only("ne %lane, 19", "bar.warp.sync 0xFFF7FFFF;")
         + ELECT
-        + "@%p1 ld.u32 %result, [%memory];",
+        + COPY,
+        only("lt %lane, 2", "st.u32 [%memory], 1;") + ELECT + COPY,
     ],
     ids=[
         "by data",
@@ -270,6 +272,7 @@ def test_lanes_that_do_the_same_are_not_each_elected():
         "by its number",
         "not lane 0",
         "left out of a barrier",
+        "neither of two that store one value",
     ],
 )
 def test_a_leader_that_matters_is_tried(body):
@@ -379,6 +382,7 @@ def test_one_lanes_arrival_keeps_no_block_alive_for_another_lanes_store(meet):
         ("add.u32 %result, %r5, 1;", False),
         ("setp.eq.u32 %p0, %r5, 3; @%p0 trap;", False),
         ("shfl.sync.idx.b32 %result, %r5, 1, 31, -1;", False),
+        ("shfl.sync.idx.b32 %result, %lane, 2, 31, -1;", False),
         ("shfl.sync.idx.b32 %result, %r5, 0, 31, -1;", True),
         ("add.u32 %r5, %r5, 1; selp.u32 %result, %r5, 0, %first;", True),
         ("setp.eq.u32 %p0, %r5, 3; and.pred %p0, %p0, %first; @%p0 trap;", True),
@@ -386,7 +390,7 @@ def test_one_lanes_arrival_keeps_no_block_alive_for_another_lanes_store(meet):
 )
 def test_a_register_that_only_thread_0_has_written_withholds_the_proof_if_used(use, proved):
     report = verify("@%first mov.u32 %r5, 1;" + use, block=2)
-    assert (report.verdict == "proved") == proved != ("a register that nothing" in str(report))
+    assert (report.verdict == "proved") == proved != ("an undefined value" in str(report))
 
 
 def test_a_loop_that_meets_at_a_barrier_goes_on_while_any_warp_makes_progress():

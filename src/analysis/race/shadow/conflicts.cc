@@ -169,6 +169,9 @@ bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
         std::ranges::any_of(std::views::reverse(writes), [&](const Entry& other) {
           return IsPlainStore(world_.records[other.record]) && Unsafe(other) != other.lanes;
         })) {
+      Stepper* search = world_.machine.stepper;
+      if (search && std::ranges::any_of(writes, [&](const Entry& other) { return Unsafe(other); }))
+        search->OnFollowsOneOfEqualStores();
       break;
     }
     if (unsafe && StoresOneValue(Resolve(entry, unsafe, begin, end))) {
