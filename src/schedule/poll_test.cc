@@ -96,12 +96,12 @@ bool PollTest::AcquiresMidway() const {
                      [](const Await::Poll& poll) { return poll.inst->order.sem == Sem::kAcquire; });
 }
 
-uint64_t PollTest::Evaluate(Warp& host, uint32_t id, const uint8_t* bytes) const {
+uint64_t PollTest::Evaluate(Warp& any_warp, uint32_t id, const uint8_t* bytes) const {
   const Term& term = kernel_->polling->terms[id];
   uint64_t args[kMaxOperands];
   for (size_t i = 0; i < term.args.size(); ++i) {
     const bool repeats = i && term.args[i] == term.args[i - 1];
-    args[i] = repeats ? args[i - 1] : Evaluate(host, term.args[i], bytes);
+    args[i] = repeats ? args[i - 1] : Evaluate(any_warp, term.args[i], bytes);
   }
   switch (term.kind) {
     case Term::kEntry:
@@ -116,7 +116,7 @@ uint64_t PollTest::Evaluate(Warp& host, uint32_t id, const uint8_t* bytes) const
              LowBits(poll.ops[term.index].bits);
     }
     case Term::kResult:
-      host.Compute(*kernel_, *term.inst, args);
+      any_warp.Compute(*kernel_, *term.inst, args);
       return args[term.index];
     case Term::kCompare:
       return Compares(term.type, term.value, args[0], args[1]);
@@ -126,15 +126,15 @@ uint64_t PollTest::Evaluate(Warp& host, uint32_t id, const uint8_t* bytes) const
   return term.value >> (2 * args[0] + args[1]) & 1;
 }
 
-bool PollTest::Passes(Warp& host, const uint8_t* bytes, uint32_t results) const {
+bool PollTest::Passes(Warp& any_warp, const uint8_t* bytes, uint32_t results) const {
   return std::ranges::all_of(await_->polls[index_].conditions, [&](Await::Condition condition) {
     return kernel_->polling->terms[condition.term].results & ~results ||
-           bool(Evaluate(host, condition.term, bytes)) == condition.holds;
+           bool(Evaluate(any_warp, condition.term, bytes)) == condition.holds;
   });
 }
 
-bool PollTest::Matters(Warp& host, const uint8_t* bytes) const {
-  if (Passes(host, bytes)) return true;
+bool PollTest::PassesOrWrites(Warp& any_warp, const uint8_t* bytes) const {
+  if (Passes(any_warp, bytes)) return true;
   const Inst& poll = inst();
   if (poll.traits.role != Role::kAtomic || changes_nothing_) return false;
   const uint64_t value = Element(poll, bytes, 0);
@@ -158,22 +158,22 @@ bool PollTest::Matters(Warp& host, const uint8_t* bytes) const {
   }
 }
 
-void PollTest::CollectFixed(Warp& host, uint32_t id, std::vector<uint64_t>& values) const {
+void PollTest::CollectFixed(Warp& any_warp, uint32_t id, std::vector<uint64_t>& values) const {
   const Term& term = kernel_->polling->terms[id];
-  if (!term.polls) return values.push_back(Evaluate(host, id, nullptr));
-  for (uint32_t arg : term.args) CollectFixed(host, arg, values);
+  if (!term.polls) return values.push_back(Evaluate(any_warp, id, nullptr));
+  for (uint32_t arg : term.args) CollectFixed(any_warp, arg, values);
 }
 
-std::string PollTest::DescribeAwaited(Warp& host, const uint8_t* bytes, uint32_t result) const {
+std::string PollTest::DescribeAwaited(Warp& any_warp, const uint8_t* bytes, uint32_t result) const {
   std::vector<uint64_t> fixed;
   for (const Await::Condition& condition : await_->polls[index_].conditions) {
-    CollectFixed(host, condition.term, fixed);
+    CollectFixed(any_warp, condition.term, fixed);
   }
   const unsigned size = Bytes(inst().type);
   return DescribePassing(Element(inst(), bytes, result), 8 * size, fixed, [&](uint64_t value) {
     uint8_t tried[kLargestLoad] = {};
     std::memcpy(tried + result * size, &value, size);
-    return Passes(host, tried, 1 << result);
+    return Passes(any_warp, tried, 1 << result);
   });
 }
 

@@ -8,7 +8,7 @@
 
 namespace sim {
 
-// One thread's poll, within an `Await`. `host` is any warp, and only lends its arithmetic.
+// One thread's poll, within an `Await`. `any_warp` only evaluates instructions.
 class PollTest {
  public:
   const Inst& inst() const { return *await_->polls[index_].inst; }
@@ -19,11 +19,11 @@ class PollTest {
   // Whether one poll of an attempt can be ordered by another, as it is not when the attempt fails.
   bool AcquiresMidway() const;
   // Whether the attempt may succeed if the poll reads `bytes`. An mbarrier test reads a bool.
-  bool Passes(Warp& host, const uint8_t* bytes, uint32_t results = ~0u) const;
+  bool Passes(Warp& any_warp, const uint8_t* bytes, uint32_t results = ~0u) const;
   // Also true where the attempt would fail, but its atomic would change the value.
-  bool Matters(Warp& host, const uint8_t* bytes) const;
+  bool PassesOrWrites(Warp& any_warp, const uint8_t* bytes) const;
   // Such as "3 or more", for a poll that fails on `bytes`. Empty if no passing value is found.
-  std::string DescribeAwaited(Warp& host, const uint8_t* bytes, uint32_t result) const;
+  std::string DescribeAwaited(Warp& any_warp, const uint8_t* bytes, uint32_t result) const;
 
   // The values of the thread's registers that the test depends on, as the attempt began.
   const std::vector<uint64_t>& entries() const { return entries_; }
@@ -36,8 +36,8 @@ class PollTest {
   bool operator==(const PollTest&) const = default;
 
  private:
-  uint64_t Evaluate(Warp& host, uint32_t term, const uint8_t* bytes) const;
-  void CollectFixed(Warp& host, uint32_t term, std::vector<uint64_t>& values) const;
+  uint64_t Evaluate(Warp& any_warp, uint32_t term, const uint8_t* bytes) const;
+  void CollectFixed(Warp& any_warp, uint32_t term, std::vector<uint64_t>& values) const;
 
   const Kernel* kernel_ = nullptr;
   const Await* await_ = nullptr;

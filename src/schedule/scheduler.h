@@ -1,4 +1,4 @@
-// Runs the queued launches with some sharing of time, and tells a run that cannot end from a slow
+// Runs the queued launches under a way of sharing time, and tells a run that cannot end from a slow
 // one.
 #pragma once
 

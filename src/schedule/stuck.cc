@@ -11,7 +11,8 @@ namespace {
 constexpr size_t kMaxLines = 16;
 constexpr size_t kMaxLinesPerInstruction = 4;
 
-// The waiters that read alike. It lists the threads of the first of their CTAs.
+// The waiters that have one instruction and one description. It lists the threads of the first of
+// their CTAs.
 struct Group {
   const Waiter* first;
   std::vector<uint32_t> threads;

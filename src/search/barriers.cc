@@ -61,22 +61,23 @@ void Barriers::Complete(Barrier& barrier) {
 }
 
 // The latest signal without which the wait would have run in an earlier round.
-Step Barriers::BlockingSignal(Warp& host, const Barrier& barrier, uint32_t parity, const View& view,
-                              const PollTest* test) const {
+Step Barriers::BlockingSignal(Warp& any_warp, const Barrier& barrier, uint32_t parity,
+                              const View& view, const PollTest* test) const {
   for (size_t phase = barrier.rounds.size() - 1; phase-- > 0;) {
     const std::vector<Step>& signals = barrier.rounds[phase].signals;
     const auto unknown = std::find_if(signals.rbegin(), signals.rend(),
                                       [&](Step step) { return !trace_.Knows(view, step); });
     if (unknown == signals.rend()) break;
     const uint8_t passed = phase % 2 != parity;
-    if (!test || test->Passes(host, &passed)) return *unknown;
+    if (!test || test->Passes(any_warp, &passed)) return *unknown;
   }
   return 0;
 }
 
-void Barriers::Unblock(Warp& host, Name cta, uint64_t address, uint32_t parity,
+void Barriers::Unblock(Warp& any_warp, Name cta, uint64_t address, uint32_t parity,
                        const Process& process, const PollTest& test) {
-  const Step signal = BlockingSignal(host, barriers_[{cta, address}], parity, process.view, &test);
+  const Step signal =
+      BlockingSignal(any_warp, barriers_[{cta, address}], parity, process.view, &test);
   if (signal) trace_.Reverse(signal, process.view, process.name);
 }
 
@@ -85,7 +86,7 @@ void Barriers::OnMBarrier(Name cta, const MBarrierEvent& event, const PollTest* 
   const uint64_t address = event.ref.address;
   Barrier& barrier = barriers_[{cta, address}];
   const bool waits = event.kind == kWaitPassed || event.kind == kWaitFailed;
-  trace_.Touches({cta, address, address + 8, !waits});
+  trace_.AddToFootprint({cta, address, address + 8, !waits});
   if (event.kind == kInit || event.kind == kInvalidate) {
     return Reset(barrier, event.kind == kInit ? event.value : 0);
   }
@@ -124,7 +125,7 @@ void Barriers::OnMBarrier(Name cta, const MBarrierEvent& event, const PollTest* 
 
 void Barriers::OnNamedArrival(Name cta, uint32_t id) {
   const uint64_t address = AddressOfNamed(id);
-  trace_.Touches({cta, address, address + 8, true});
+  trace_.AddToFootprint({cta, address, address + 8, true});
   Barrier& barrier = barriers_[{cta, address}];
   if (barrier.rounds.size() > 1) {
     for (Step step : barrier.rounds[0].signals) trace_.Conflicts(step);

@@ -18,7 +18,7 @@ class Barriers {
   // `test` is that of the step's wait, if it blocks.
   void OnMBarrier(Name cta, const MBarrierEvent& event, const PollTest* test);
   // Reverses the race of a blocked wait with the arrival that blocked it.
-  void Unblock(Warp& host, Name cta, uint64_t address, uint32_t parity, const Process& process,
+  void Unblock(Warp& any_warp, Name cta, uint64_t address, uint32_t parity, const Process& process,
                const PollTest& test);
 
   void OnNamedArrival(Name cta, uint32_t id);
@@ -44,7 +44,7 @@ class Barriers {
   void Signal(Barrier& barrier);
   void Reset(Barrier& barrier, uint32_t count);
   void Complete(Barrier& barrier);
-  Step BlockingSignal(Warp& host, const Barrier& barrier, uint32_t parity, const View& view,
+  Step BlockingSignal(Warp& any_warp, const Barrier& barrier, uint32_t parity, const View& view,
                       const PollTest* test) const;
 
   Tree& tree_;

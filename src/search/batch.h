@@ -37,8 +37,8 @@ struct Batch {
   const Batch* previous;  // A batch of the same kind just before it, with no read between them.
   bool races_with_previous = false;
   std::vector<Member> members = {};
-  std::vector<Step> conflicts = {};  // Of each member, with the steps before the batch.
-  std::vector<Step> swaps = {};      // Likewise, with those that it may change places with.
+  std::vector<Step> conflicts = {};  // The earlier steps that every member conflicts with.
+  std::vector<Step> swaps = {};      // The earlier updates that any member may change places with.
   bool unordered = false;            // Its members could have come in another order.
   bool has_results = false;          // Some member's result is used.
   bool sealed = false;               // It takes no more members.

@@ -52,7 +52,7 @@ class Execution : public Driver, public Strategy, private Observer {
     const Stepping stepping(machine_, threads_);
     handed_over_ = true;  // Unless it ends as it should.
     ExpectLaunches();
-    grids_.Survey(machine_, distributor);
+    grids_.AddNewLaunches(machine_, distributor);
     grids_.CheckInteractions();
     auto done = [&] {
       return std::ranges::all_of(until, [&](auto id) { return distributor.Ended(id); });
@@ -137,7 +137,7 @@ class Execution : public Driver, public Strategy, private Observer {
     }
     grid.end.Add(trace_, grid.begin = begin.Get());
     grid.begun = true;
-    if (!grid.stepped) return void(std::ranges::reverse(launch.unstarted));
+    if (!grid.starts_are_steps) return void(std::ranges::reverse(launch.unstarted));
     for (uint32_t index : launch.unstarted) {
       const Name name = grid.NameOf(launch, index);
       Actor& actor = threads_.NewActor(name | kStartName, name, Actor::kStart, grid.begin);
@@ -156,7 +156,7 @@ class Execution : public Driver, public Strategy, private Observer {
       if (std::ranges::any_of(threads_.pending(), is_its)) continue;
       while (!cluster.async.empty()) cluster.async.CompleteNext();
       const View view = threads_.Finished(cluster);
-      if (const Grid& grid = grids_.Of(cluster.launch); grid.stepped) {
+      if (const Grid& grid = grids_.Of(cluster.launch); grid.starts_are_steps) {
         const Name name = grid.NameOf(cluster.launch, cluster.index);
         dispatching_.push_back(&threads_.NewActor(name | kRetireName, name, Actor::kRetire, view));
         dispatching_.back()->retired = &cluster;
@@ -177,7 +177,7 @@ class Execution : public Driver, public Strategy, private Observer {
     }
     for (Launch* launch : distributor_->running()) {
       const Grid& grid = grids_.Of(*launch);
-      for (; !grid.stepped && distributor_->MayStart(*launch); changed = true) {
+      for (; !grid.starts_are_steps && distributor_->MayStart(*launch); changed = true) {
         const uint32_t index = launch->unstarted.back();
         launch->unstarted.pop_back();
         threads_.AddCluster(distributor_->Start(*launch, index), grid.begin);
@@ -255,11 +255,11 @@ class Execution : public Driver, public Strategy, private Observer {
   // The other lanes at the instruction that has just run go next, so that they stay converged.
   Actor* NextOfSameInstruction() {
     if (!last_warp_ || !tree_->Assumes(kPartialOrder)) return nullptr;
-    const std::optional<Name> hint = tree_->Hint();
+    const std::optional<Name> planned = tree_->NextPlanned();
     for (int lane : Lanes(last_warp_->leaders)) {
       Thread& thread = last_warp_->threads[lane];
       Actor& actor = thread.actor;
-      if (thread.at != last_inst_ || hint.value_or(actor.name) != actor.name) continue;
+      if (thread.at != last_inst_ || planned.value_or(actor.name) != actor.name) continue;
       if (!tree_->Asleep(actor.name) && Enabled(actor)) return &actor;
     }
     return nullptr;
@@ -282,8 +282,8 @@ class Execution : public Driver, public Strategy, private Observer {
       return name ? threads_.Find(*name) : nullptr;
     }
     if (!tree_->Assumes(kPartialOrder)) tree_->Enumerate(AllEnabled());
-    if (const std::optional<Name> hint = tree_->Hint()) {
-      if (Actor* actor = enabled(threads_.Find(*hint)); actor && !tree_->Asleep(*hint))
+    if (const std::optional<Name> planned = tree_->NextPlanned()) {
+      if (Actor* actor = enabled(threads_.Find(*planned)); actor && !tree_->Asleep(*planned))
         return actor;
     }
     bool any = false;
@@ -300,7 +300,7 @@ class Execution : public Driver, public Strategy, private Observer {
   // `launch` is that of a start.
   void UseGpu(int device, const Launch* launch) {
     Gpu& gpu = gpus_[device];
-    trace_.Touches({kFirstGpuName + device, 0, 1, true});
+    trace_.AddToFootprint({kFirstGpuName + device, 0, 1, true});
     if (launch && !std::ranges::count(gpu.had_room, launch)) {
       trace_.Needs(gpu.last);
       trace_.Races(gpu.last_start);

@@ -60,7 +60,7 @@ size_t Locations::Version(const Location& location) {
 }
 
 bool Locations::Passes(const Use& use, const Value& value) const {
-  return !use.test || use.test->Matters(*host_, value.data());
+  return !use.test || use.test->PassesOrWrites(*any_warp_, value.data());
 }
 
 // Whether a read may go on with a value that only some of the batch's members have made.
@@ -98,14 +98,14 @@ Step Locations::BlockingWrite(const Location& location, size_t read, const Proce
   return 0;
 }
 
-bool Locations::MayPassOnStale(Warp& host, const Place& place, const Process& process,
+bool Locations::MayPassOnStale(Warp& any_warp, const Place& place, const Process& process,
                                const PollTest& test, uint64_t& failed) {
   Location& location = At(place);
-  // With no history to go by, the poll runs once for each write, and is offered what there is.
+  // Here the values are not known, so the poll runs once for each write.
   if (location.irregular) return location.oldest[process.name] < Version(location);
   failed = std::max(failed, location.base + location.oldest[process.name]);
   for (size_t i = failed - location.base; i < location.newest(); ++i) {
-    if (!test.Passes(host, location.writes[i].value.data())) {
+    if (!test.Passes(any_warp, location.writes[i].value.data())) {
       failed += failed == location.base + i;
       continue;
     }
@@ -116,9 +116,9 @@ bool Locations::MayPassOnStale(Warp& host, const Place& place, const Process& pr
   return false;
 }
 
-void Locations::Unblock(Warp& host, const Place& place, const Process& process,
+void Locations::Unblock(Warp& any_warp, const Place& place, const Process& process,
                         std::shared_ptr<const PollTest> test) {
-  host_ = &host;
+  any_warp_ = &any_warp;
   const Location& location = At(place);
   const Step write = BlockingWrite(location, location.newest(), process, {std::move(test)});
   if (write) trace_.Reverse(write, process.view, process.name);
@@ -131,8 +131,8 @@ void Locations::WithdrawBatches(const Place& byte) {
   }
 }
 
-void Locations::Begin(Warp& host, Use use) {
-  host_ = &host;
+void Locations::Begin(Warp& any_warp, Use use) {
+  any_warp_ = &any_warp;
   use_ = std::move(use);
   accesses_.clear();
   seen_.clear();
@@ -203,18 +203,18 @@ void Locations::Load(const Access& access) {
     return;
   }
   const size_t read = location.newest() - seen.age;
-  const bool indifferent =
+  const bool only_tests =
       use_.value_unused && !seen.out_of_order && Passes(use_, location.writes[read].value);
-  // An indifferent load would only acquire more from a later batch.
-  for (size_t i = indifferent ? read : location.newest(); i > seen.floor;
+  // A load that only tests its value would gain nothing but order from a later batch.
+  for (size_t i = only_tests ? read : location.newest(); i > seen.floor;
        i = location.First(i) - 1) {
     const Write& write = location.writes[i];
     if (write.unordered() && PassesBetween(use_, *write.batch))
       tree_.Withdraw(kUpdatesCommute, location.name);
   }
   AwaitWrite(location, read, !seen.out_of_order);
-  if (!indifferent || read >= location.First(location.newest())) location.open = nullptr;
-  location.readers.push_back({trace_.now(), indifferent ? use_ : Use{}});
+  if (!only_tests || read >= location.First(location.newest())) location.open = nullptr;
+  location.readers.push_back({trace_.now(), only_tests ? use_ : Use{}});
   oldest = std::max(oldest, read);
 }
 
@@ -228,8 +228,9 @@ bool Locations::MayJoin(const Location& location) const {
          tree_.MaySwap(location.name, open->last() + 1);
 }
 
-// As when the last arrival at a barrier flips its phase back: the step's value would fail the
-// waits of `readers`, but each precedes a member, and passes on whatever the others can leave.
+// Whether the step may join the open batch as its last member, although its value would fail the
+// waits of `readers`. Each of them must precede some member, and pass on every value in between.
+// The last arrival at a barrier, which flips the phase back, is such a step.
 bool Locations::EndsBatchAfterReaders(const Location& location, std::span<const Reader> readers) {
   Batch whole = *location.open;
   whole.members.push_back(
@@ -266,7 +267,8 @@ void Locations::AddToBatch(Location& location, Write& write, std::vector<Reader>
       tree_.Withdraw(kTicketsCommute, location.name);
     batch = &batches_.emplace_back(
         Batch{location.name, number, *use_.update, alike ? batch : nullptr, races});
-    // Ahead of any member of such a batch, this one would commute with the rest.
+    // If this update ran before any one member of the previous batch, it would commute with the
+    // rest.
     const bool swaps =
         alike && readers.empty() && last.unordered() && tree_.MaySwap(location.name, number - 1);
     for (size_t i = location.First(location.newest()); i <= location.newest(); ++i) {
@@ -289,7 +291,7 @@ void Locations::AddToBatch(Location& location, Write& write, std::vector<Reader>
   }
 }
 
-void Locations::Store(const Access& access, const Value& value, Touch& touch) {
+void Locations::Store(const Access& access, const Value& value, AccessedRange& range) {
   Location& location = *access.location;
   const Write last = location.writes.back();
   const Name writer = trace_.process().name;
@@ -319,8 +321,8 @@ void Locations::Store(const Access& access, const Value& value, Touch& touch) {
   });
   if (use_.update && tree_.Assumes(kUpdatesCommute, location.name)) {
     AddToBatch(location, write, std::move(readers));
-    touch.update_kind = use_.update->kind();
-    touch.commutes_with_next = tree_.MaySwap(location.name, write.batch->last() + 1);
+    range.update_kind = use_.update->kind();
+    range.commutes_with_next = tree_.MaySwap(location.name, write.batch->last() + 1);
   } else {
     location.open = nullptr;
     for (const Reader& reader : readers) trace_.Conflicts(reader.step);
@@ -331,7 +333,7 @@ void Locations::Store(const Access& access, const Value& value, Touch& touch) {
   }
   if (tickets_.Follows(location.name)) tickets_.NoteValue(location.name, WordOf(value));
   location.writes.push_back(write);
-  // Another order of the batch would make this one older.
+  // In another order of the batch, the writer could still read the other members.
   size_t& oldest = location.oldest[writer];
   oldest = std::max(oldest, location.First(location.newest()));
 }
@@ -342,20 +344,20 @@ bool Locations::End() {
   use_.as_load = false;
   for (const Access& access : accesses_) {
     const Place& place = access.place;
-    Touch touch{place.owner, place.address, place.address + place.size,
-                access.kind != AccessKind::kRead};
-    if (touch.writes) {
+    AccessedRange range{place.owner, place.address, place.address + place.size,
+                        access.kind != AccessKind::kRead};
+    if (range.writes) {
       const Value value = access.stored.value_or(Reading(place).value);
       if (access.kind == AccessKind::kAtomic && value == access.before) {
         readings_.emplace_back(place);
       } else {
         changed = true;
       }
-      Store(access, value, touch);
+      Store(access, value, range);
     } else {
       Load(access);
     }
-    trace_.Touches(touch);
+    trace_.AddToFootprint(range);
   }
   return changed;
 }

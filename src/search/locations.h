@@ -16,14 +16,14 @@ namespace sim::search {
 // What the instruction of a step does with memory, and makes of the values that it reads.
 struct Use {
   std::shared_ptr<const PollTest> test = {};  // Null unless it is part of a blocking wait.
-  bool value_unused = false;                  // Beyond passing `test`.
-  bool may_acquire = true;                    // By itself, or with a later fence.
-  bool newest_only = false;
+  bool value_unused = false;                  // Apart from whether it passes `test`.
+  bool may_acquire = true;                    // By its own semantics, or through a later fence.
+  bool newest_only = false;     // The thread has spun, and by fairness now sees the newest value.
   const Inst* write = nullptr;  // Set for a store, an atomic or a reduction.
   std::optional<Update> update = {};
   bool result_awaited = false;  // See `KernelFacts::AwaitsResult`.
   bool replicated = false;  // It is a multimem instruction, which reaches each GPU at its own time.
-  // Some kernel has a fence.sc. Even a red orders those after it behind those before what it read.
+  // Some kernel has a fence.sc. Even a red can order two of those, through the write that it reads.
   bool may_order_fences = false;
   // It is an atomic that only reads. As a load it releases nothing, and conflicts with no other.
   bool as_load = false;
@@ -41,10 +41,10 @@ class Locations {
 
   // Whether a poll that fails on the newest value could pass on an older one, where no other order
   // of steps would show it that value. The writes numbered below `failed` are known to fail.
-  bool MayPassOnStale(Warp& host, const Place& place, const Process& process, const PollTest& test,
-                      uint64_t& failed);
+  bool MayPassOnStale(Warp& any_warp, const Place& place, const Process& process,
+                      const PollTest& test, uint64_t& failed);
   // Reverses the race of a blocked poll with the write that blocked it.
-  void Unblock(Warp& host, const Place& place, const Process& process,
+  void Unblock(Warp& any_warp, const Place& place, const Process& process,
                std::shared_ptr<const PollTest> test);
   // The step that wrote the newest value.
   Step NewestWrite(const Place& place) { return At(place).writes.back().step; }
@@ -53,7 +53,7 @@ class Locations {
   const std::deque<Batch>& batches() const { return batches_; }
 
   // These four are called in this order, for one step. The middle two may be called the other way.
-  void Begin(Warp& host, Use use);
+  void Begin(Warp& any_warp, Use use);
   void OnAccess(const Place& place, const AccessEvent& event);
   uint32_t ChooseWrite(const Place& place, const History& history);
   // Returns whether any value changed.
@@ -78,8 +78,8 @@ class Locations {
     Name writer = 0;
     uint64_t launch = 0;
     Scope scope = Scope::kNone;
-    bool extends = true;  // To acquire from it is also to acquire from the write before.
-    bool stored = false;  // As opposed to updated.
+    bool extends = true;  // It continues the release sequence of the write before.
+    bool stored = false;  // By a store, and not by an atomic.
     bool result_awaited = false;
 
     bool unordered() const { return batch && batch->unordered; }
@@ -100,8 +100,8 @@ class Locations {
     std::vector<Reader> readers = {};
     std::unordered_map<Name, size_t> oldest = {};  // The oldest write that each process may read.
     std::vector<Location*> overlapping = {};
-    Batch* open = nullptr;   // That of the newest write, while nothing has read it.
-    bool irregular = false;  // Every two accesses conflict, unless both read.
+    Batch* open = nullptr;   // The batch of the newest write, until a load reads that.
+    bool irregular = false;  // It has mixed sizes or a reordered store, so no reduction applies.
     bool overtaken = false;  // A gap has been reported here.
     Step accessed_at = 0;
 
@@ -126,7 +126,7 @@ class Locations {
     const Location* location;
     size_t age;
     size_t floor;       // The oldest write that it could read in some order of the batches.
-    bool out_of_order;  // It is not the read that the order of steps gives.
+    bool out_of_order;  // It is a stale read, which no order of steps gives.
   };
 
   // locations.cc
@@ -138,7 +138,7 @@ class Locations {
   void AwaitWrite(const Location& location, size_t read, bool races);
   void ConflictWithAll(Location& location, bool writes);
   void Load(const Access& access);
-  void Store(const Access& access, const Value& value, Touch& touch);
+  void Store(const Access& access, const Value& value, AccessedRange& range);
   bool MayJoin(const Location& location) const;
   bool EndsBatchAfterReaders(const Location& location, std::span<const Reader> readers);
   void AddToBatch(Location& location, Write& write, std::vector<Reader> readers);
@@ -165,7 +165,7 @@ class Locations {
     bool passes = false;
   } last_between_;
 
-  Warp* host_ = nullptr;
+  Warp* any_warp_ = nullptr;
   Use use_;
   std::vector<Access> accesses_;
   std::vector<Seen> seen_;

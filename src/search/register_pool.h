@@ -1,8 +1,7 @@
 // Shows that the setmaxnreg instructions of a CTA get their registers in any order.
 //
-// A request is safe if the returns that cannot be held up behind it pay for it, and for every other
-// request that could come first. A return cannot be held up if it follows only requests that this
-// one follows too.
+// A request is safe if the returns that are sure to run cover both it and every other request that
+// could come first. A return is sure to run if every request before it also precedes this request.
 #pragma once
 
 #include "search/trace.h"

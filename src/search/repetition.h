@@ -42,9 +42,9 @@ class Repetition {
  public:
   // Whether it has polled since its last effect.
   bool active() const { return !readings_.empty(); }
-  // Whether it has been round for nothing since then, and so now reads the newest values.
+  // Whether an iteration since then has changed nothing, so that it now reads the newest values.
   bool repeating() const { return repeating_; }
-  // Whether its last round came to nothing, and whether the next would too.
+  // Whether its last iteration changed nothing, and whether the next would change nothing too.
   bool cycling() const { return cycle_.has_value(); }
   bool blocked() const;
 
@@ -52,7 +52,7 @@ class Repetition {
   // `state` is a hash of all that decides what it does next.
   void Visit(uint64_t state);
   void Read(const Reading& reading) { readings_.push_back(reading); }
-  // It polls again. Returns what it read on a round that came to nothing, if the last one did.
+  // It polls again. Returns what the last iteration read, if that changed nothing.
   std::span<const Reading> Resume();
 
  private:

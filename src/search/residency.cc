@@ -54,7 +54,7 @@ bool Grids::Overlap(size_t a, size_t b) const {
 
 // At most one grid of each chain is resident at a time. CTAs of any mix fit if they number no more
 // than would fit of the largest.
-void Grids::Measure(size_t number) {
+void Grids::CheckCapacity(size_t number) {
   Grid& grid = grids_[number];
   std::vector<uint64_t> largest(chain_ends_.size());
   uint64_t capacity = UINT64_MAX, allocating = 0;
@@ -68,32 +68,33 @@ void Grids::Measure(size_t number) {
     shares_tmem |= other.facts.allocates_tmem && other.shares_sms;
   }
   const uint64_t ctas = std::reduce(largest.begin(), largest.end());
-  grid.crowded |= ctas > capacity;
+  grid.oversubscribed |= ctas > capacity;
   if (shares_tmem && std::min(ctas, allocating) > 1 && ctas > grid.sm_count) {
     tree_.gaps.insert(
         "CTAs that use tensor memory may share an SM, and placements are not searched");
   }
 }
 
-void Grids::Survey(const Machine& machine, const WorkDistributor& distributor) {
+void Grids::AddNewLaunches(const Machine& machine, const WorkDistributor& distributor) {
   const size_t known = grids_.size();
   for (const auto& launch : machine.launches) {
     if (!Find(launch->id)) Add(*launch, distributor);
   }
   if (known == grids_.size()) return;
-  for (size_t i = first_; i < grids_.size(); ++i) Measure(i);
+  for (size_t i = first_; i < grids_.size(); ++i) CheckCapacity(i);
   // Grids that overlap, directly or through others, take room from one another.
   std::vector<bool> grouped(grids_.size());
   for (size_t i = first_; i < grids_.size(); ++i) {
     if (grouped[i]) continue;
     grouped[i] = true;
     std::vector<size_t> group{i};
-    bool crowded = false, stepped = false;
+    bool oversubscribed = false, starts_are_steps = false;
     for (size_t at = 0; at < group.size(); ++at) {
       const Grid& grid = grids_[group[at]];
-      crowded |= grid.crowded;
-      stepped |= grid.facts.cancels_clusters || tree_.Excepts(kStartsCommute, grid.name) ||
-                 (grid.crowded && !tree_.Assumes(kStartsCommute));
+      oversubscribed |= grid.oversubscribed;
+      starts_are_steps |= grid.facts.cancels_clusters ||
+                          tree_.IsWithdrawn(kStartsCommute, grid.name) ||
+                          (grid.oversubscribed && !tree_.Assumes(kStartsCommute));
       for (size_t other = i + 1; other < grids_.size(); ++other) {
         if (grouped[other] || !Overlap(other, group[at])) continue;
         grouped[other] = true;
@@ -102,10 +103,10 @@ void Grids::Survey(const Machine& machine, const WorkDistributor& distributor) {
     }
     for (size_t member : group) {
       Grid& grid = grids_[member];
-      grid.crowded = crowded;
-      if (!grid.begun) grid.stepped = stepped;
-      // The host has queued a rival since this one began.
-      if (stepped && !grid.stepped) tree_.Withdraw(kStartsCommute, grid.name);
+      grid.oversubscribed = oversubscribed;
+      if (!grid.begun) grid.starts_are_steps = starts_are_steps;
+      // Since this grid began, the host has queued another that competes with it.
+      if (starts_are_steps && !grid.starts_are_steps) tree_.Withdraw(kStartsCommute, grid.name);
     }
   }
   for (size_t i = first_; i < grids_.size(); ++i) {
@@ -117,7 +118,7 @@ void Grids::CheckInteractions() {
   for (Name cluster : std::exchange(trace_.interacting, {})) {
     Grid& grid = Named(cluster);
     grid.interacts = true;
-    if (grid.crowded && !grid.stepped) tree_.Withdraw(kStartsCommute, grid.name);
+    if (grid.oversubscribed && !grid.starts_are_steps) tree_.Withdraw(kStartsCommute, grid.name);
   }
 }
 

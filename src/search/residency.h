@@ -15,7 +15,7 @@
 
 namespace sim::search {
 
-// A launch, which this outlives.
+// What the search knows of a launch. It is kept after the launch has ended.
 struct Grid {
   static constexpr int kNameShift = 40;
 
@@ -31,10 +31,10 @@ struct Grid {
   size_t chain = 0;                // The grids of one chain follow one another.
 
   bool begun = false;
-  bool crowded = false;    // It, or one that it overlaps with, may have to wait for room.
+  bool oversubscribed = false;  // It, or one that it overlaps with, may have to wait for room.
   bool interacts = false;  // A step of it depends on one of a concurrent cluster, or the reverse.
-  bool stepped = false;    // Its starts and retirements are steps.
-  std::set<Name> awaited = {};  // The grids that it is known to need resident.
+  bool starts_are_steps = false;  // Its starts and retirements are steps.
+  std::set<Name> awaited = {};    // The grids whose blocks it has waited for.
   View begin = {};
   Trace::Union end = {};       // Of its clusters that have retired.
   Trace::Union released = {};  // Of its CTAs that exited without releasing its dependents.
@@ -51,15 +51,16 @@ class Grids {
   Grids(Tree& tree, Trace& trace) : tree_(tree), trace_(trace) {}
 
   // Takes in the launches that were queued since the last call.
-  void Survey(const Machine& machine, const WorkDistributor& distributor);
+  void AddNewLaunches(const Machine& machine, const WorkDistributor& distributor);
   // The host has waited for every launch so far.
   void OnIdle();
-  // Withdraws `kStartsCommute` from the crowded grids whose steps have shown that it is unsound.
+  // Withdraws `kStartsCommute` from the oversubscribed grids whose steps have shown that it is
+  // unsound.
   void CheckInteractions();
 
   Grid* Find(uint64_t id);
   Grid& Of(const Launch& launch) { return *Find(launch.id); }
-  // That of a cluster, a CTA or a thread.
+  // The grid of a cluster, a CTA or a thread.
   Grid& Named(Name name) { return grids_[(name >> Grid::kNameShift) - 1]; }
   // What every launch queued from now on follows.
   const View& before_all() const { return before_all_; }
@@ -73,7 +74,7 @@ class Grids {
 
   void Add(const Launch& launch, const WorkDistributor& distributor);
   bool Overlap(size_t a, size_t b) const;
-  void Measure(size_t number);
+  void CheckCapacity(size_t number);
 
   Tree& tree_;
   Trace& trace_;

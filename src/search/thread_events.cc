@@ -27,14 +27,14 @@ void Threads::Follow(const Warp& warp, Mask lanes, const View& view) {
   for (int lane : Lanes(lanes)) trace_.Join(state.threads[lane].actor.view, view);
 }
 
-void Threads::Visit(const Cta& cta, const Warp& visitor) {
-  if (&cta != &visitor.cta) ctas_.at(&cta).visitors.push_back(trace_.now());
+void Threads::NoteRemoteStep(const Cta& cta, const Warp& accessor) {
+  if (&cta != &accessor.cta) ctas_.at(&cta).remote_steps.push_back(trace_.now());
 }
 
 // The detector orders a block's exit after whole warps. The marks tell their lanes apart.
-void Threads::VisitWeakly(const AccessEvent& event) {
+void Threads::MarkRemoteAccess(const AccessEvent& event) {
   WarpState& state = StateOf(event.agent.warp);
-  std::vector<Step>& marks = ctas_.at(event.ref.cta).weak_visitors;
+  std::vector<Step>& marks = ctas_.at(event.ref.cta).remote_marks;
   for (int lane : Lanes(event.lanes())) {
     Actor& actor = state.threads[lane].actor;
     marks.push_back(state.marked & Bit(lane) ? actor.view.step
@@ -48,14 +48,14 @@ void Threads::UseTmem(const Warp& warp, const Inst& inst) {
   CtaState& own = ctas_.at(&warp.cta);
   const size_t number = std::ranges::count_if(
       own.tmem, [&](const CtaState::TmemUse& use) { return use.role == role && use.completed; });
-  trace_.Touches({own.name, kColumnsAddress, kColumnsAddress + 1, true});
+  trace_.AddToFootprint({own.name, kColumnsAddress, kColumnsAddress + 1, true});
   if (!own.tmem.empty()) trace_.Conflicts(own.tmem.back().step);
   own.tmem.push_back({trace_.now(), role, number});
   const Cta* peer = PeerOf(warp.cta, inst);
   if (!peer) return;
   const CtaState& other = ctas_.at(peer);
-  trace_.Touches({other.name, kColumnsAddress, kColumnsAddress + 1, true});
-  if (role == Role::kTensorAlloc && warp.cta.rank % 2 == 0) Visit(*peer, warp);
+  trace_.AddToFootprint({other.name, kColumnsAddress, kColumnsAddress + 1, true});
+  if (role == Role::kTensorAlloc && warp.cta.rank % 2 == 0) NoteRemoteStep(*peer, warp);
   for (const CtaState::TmemUse& use : other.tmem) {
     const bool matches = use.role == role && use.number == number;
     if (matches && role == Role::kTensorAlloc) {
@@ -69,7 +69,7 @@ void Threads::UseTmem(const Warp& warp, const Inst& inst) {
 // Of a pair's two relinquishes, the first may wait for the second.
 void Threads::UsePermit(const Warp& warp, const Inst& inst) {
   auto use = [&](const CtaState& cta, Step& last) {
-    trace_.Touches({cta.name, kPermitAddress, kPermitAddress + 1, true});
+    trace_.AddToFootprint({cta.name, kPermitAddress, kPermitAddress + 1, true});
     trace_.Conflicts(std::exchange(last, trace_.now()));
   };
   CtaState& own = ctas_.at(&warp.cta);
@@ -114,7 +114,7 @@ void Threads::OnRendezvous(const Warp& warp, Mask members, const Parties& partie
     state.unwritten.Shuffle(warp, parties);
   }
   VisitWarp(state, parties);
-  stepping_ ? Follow(warp, members & warp.live, {}) : Meet(state, members);
+  stepping_ ? Follow(warp, members & warp.live, {}) : MergeViews(state, members);
 }
 
 void Threads::OnRegistersTaken(const Warp& warp, int32_t count) {
@@ -173,7 +173,7 @@ void Threads::OnAccess(const AccessEvent& event) {
       event.ForEachLane([&](const AccessEvent& lane) { OnWeakAccess(lane); });
     }
     if (ref.space == Space::kShared && ref.cta != &agent.warp.cta && !agent.op && !stepping_)
-      VisitWeakly(event);
+      MarkRemoteAccess(event);
     return;
   }
   if (ref.cta) tickets_.OnSharedAccess(agent.inst, *ref.cta, ref.address, event.size);
@@ -184,7 +184,7 @@ void Threads::OnAccess(const AccessEvent& event) {
       StateOf(agent.warp).threads[agent.lane].loaded_as_one == ref.storage()) {
     tree_.Withdraw(kWarpsLoadAsOne);
   }
-  if (ref.cta) Visit(*ref.cta, agent.warp);
+  if (ref.cta) NoteRemoteStep(*ref.cta, agent.warp);
   locations_.OnAccess(PlaceOf(ref, event.size), event);
 }
 
@@ -240,7 +240,7 @@ void Threads::OnMBarrier(const MBarrierEvent& event) {
   if (!stepping_ || stepping_->op != agent.op) {
     return AddGap(agent.inst, "uses an mbarrier in an order that is not searched");
   }
-  Visit(*event.ref.cta, agent.warp);
+  NoteRemoteStep(*event.ref.cta, agent.warp);
   const PollTest* test = agent.op ? nullptr : StateOf(agent.warp).threads[agent.lane].test.get();
   barriers_.OnMBarrier(ctas_.at(event.ref.cta).name, event, test);
 }
@@ -291,7 +291,7 @@ void Threads::OnGroup(const GroupEvent& event) {
   WarpState& state = StateOf(event.warp);
   // A wait for a wgmma group ends only once each warp of the warpgroup has committed it.
   if (event.work == AsyncKind::kWgmma && event.kind == GroupEvent::kCommit) {
-    Meet(state, event.lanes);
+    MergeViews(state, event.lanes);
     state.wgmma_commits.push_back(state.threads[0].actor.view);
   } else if (event.work == AsyncKind::kWgmma) {
     const std::vector<View>& commits = StateOf(event.issuer).wgmma_commits;
@@ -329,10 +329,10 @@ void Threads::OnThreadExit(Warp& warp, Mask lanes, const Inst&) {
 void Threads::OnCtaExit(Cta& cta) {
   CtaState& state = ctas_.at(&cta);
   const View exited = state.exited.Get();
-  for (Step visitor : state.visitors) {
-    if (!trace_.Knows(exited, visitor)) trace_.Reverse(visitor, exited, {});
+  for (Step step : state.remote_steps) {
+    if (!trace_.Knows(exited, step)) trace_.Reverse(step, exited, {});
   }
-  for (Step mark : state.weak_visitors) {
+  for (Step mark : state.remote_marks) {
     if (trace_.Knows(exited, mark)) continue;
     AddGap(*trace_.InstOf(mark),
            "may reach another block after that has exited. That is not searched: let the block "

@@ -81,7 +81,7 @@ void Threads::MergeLoads(WarpState& state, const Inst& inst, Mask lanes) {
     if (std::popcount(alike) < kLanesToLoadAsOne) continue;
     state.threads[first].with = alike;
     state.leaders &= ~alike | Bit(first);
-    Meet(state, alike);
+    MergeViews(state, alike);
     static const std::string assumption =
         Str(kLanesToLoadAsOne,
             " or more converged lanes that load one address do so together, and see one value");
@@ -106,7 +106,7 @@ bool Threads::PollEnabled(Thread& thread) {
     if (!phase) return true;
     const uint8_t passed = (*phase ^ warp.Get(inst.ops[2], thread.actor.lane)) % 2;
     if (thread.test->Passes(warp, &passed)) return true;
-  } else if (thread.test->Matters(warp, place.storage) ||
+  } else if (thread.test->PassesOrWrites(warp, place.storage) ||
              (inst.traits.role == Role::kLoad &&
               locations_.MayPassOnStale(warp, place, thread.actor, *thread.test,
                                         thread.failed_writes))) {
@@ -147,15 +147,15 @@ void Threads::NoteWait(const Thread& thread, Step write) {
   if (!grid.awaited.insert(other.name).second) return;
   const std::string_view kernel = launch.kernel->name();
   tree_.assumptions.insert(
-      Str(grid.crowded ? Str(grid.capacity, " blocks of ", kernel, " can be")
-                       : Str("the whole grid of ", kernel, " is"),
+      Str(grid.oversubscribed ? Str(grid.capacity, " blocks of ", kernel, " can be")
+                              : Str("the whole grid of ", kernel, " is"),
           " resident at once",
           &other == &grid ? "" : Str(", beside that of ", other.facts.kernel.name()), ", as ",
           thread.at->origin->opcode, " at ", Where(*thread.at),
           " waits for another block. Pass resident_ctas to try a GPU with less room"));
 }
 
-// A loop that has been round for nothing goes round again only because of the writes since.
+// After an iteration that changed nothing, the next happens after the writes that enabled it.
 bool Threads::ResumePolling(WarpState& state, Thread& thread) {
   bool repeating = false;
   auto resume = [&](Repetition& repetition, Mask lanes) {

@@ -6,7 +6,7 @@
 
 namespace sim::search {
 
-void Threads::Enlist(Actor& actor) {
+void Threads::AssignIndex(Actor& actor) {
   if (actor.index != UINT32_MAX) return;
   actor.index = by_index_.size();
   by_index_.push_back(by_name_[actor.name] = &actor);
@@ -14,7 +14,7 @@ void Threads::Enlist(Actor& actor) {
 
 Actor& Threads::NewActor(Name name, Name cluster, Actor::Kind kind, const View& view) {
   Actor& actor = actors_.emplace_back(Actor{{name, view, cluster}, kind});
-  Enlist(actor);
+  AssignIndex(actor);
   return actor;
 }
 
@@ -54,7 +54,7 @@ View Threads::Finished(const Cluster& cluster) {
 
 void Threads::RemoveCluster(const Cluster& cluster) {
   if (cluster.launch.resident == 1 && cluster.launch.unstarted.empty()) {
-    tickets_.Review(*cluster.ctas[0]->warps[0], locations_.batches());
+    tickets_.LearnOrCheck(*cluster.ctas[0]->warps[0], locations_.batches());
   }
   for (auto& cta : cluster.ctas) {
     const auto first = std::ranges::find(order_, &StateOf(*cta->warps[0]));
@@ -87,7 +87,7 @@ Place Threads::PlaceOf(const Ref& ref, uint64_t size) {
   return {ref.cta ? ctas_.at(ref.cta).name : 0, ref.address, size, ref.storage()};
 }
 
-void Threads::Meet(WarpState& state, Mask lanes) {
+void Threads::MergeViews(WarpState& state, Mask lanes) {
   lanes &= state.lanes;
   const View& first = state.threads[FirstLane(lanes)].actor.view;
   bool alike = true;
@@ -119,9 +119,9 @@ Mask Threads::Stops(Warp& warp, const Inst& inst, Mask lanes) {
     traits.polls ? PreparePoll(state, lane, inst) : thread.test.reset();
   }
   state.leaders |= traits.collective ? Bit(FirstLane(lanes)) : lanes;
-  if (traits.collective) Meet(state, kAllLanes);
+  if (traits.collective) MergeViews(state, kAllLanes);
   if (traits.role == Role::kLoad && tree_.Assumes(kWarpsLoadAsOne)) MergeLoads(state, inst, lanes);
-  for (int lane : Lanes(lanes & state.leaders)) Enlist(state.threads[lane].actor);
+  for (int lane : Lanes(lanes & state.leaders)) AssignIndex(state.threads[lane].actor);
   return lanes;
 }
 

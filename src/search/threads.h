@@ -16,7 +16,7 @@ namespace sim::search {
 
 struct WarpState;
 
-// A process, and what it stands for.
+// A process of the search, and the part of the machine that it runs.
 struct Actor : Process {
   enum Kind : uint8_t { kThread, kAsync, kStart, kRetire } kind = kThread;
   bool done = false;
@@ -33,18 +33,18 @@ struct Thread {
   struct Issued {
     const Actor* actor;
     AsyncKind kind;
-    uint32_t commits = 0;  // Since its issue.
+    uint32_t commits = 0;  // How many groups the thread has committed since.
   };
 
   Actor actor;
   const Inst* at = nullptr;  // Where it has stopped.
-  Mask with = 0;             // The lanes that take that step as one, under the lowest.
+  Mask with = 0;             // The lanes that take that step together. The lowest leads.
   std::shared_ptr<const PollTest> test;
   std::optional<Reading> blocked_on;
   uint64_t failed_writes = 0;  // See `Locations::MayPassOnStale`.
   Repetition repetition;
   const uint8_t* loaded_as_one = nullptr;
-  std::vector<Issued> issued;  // Those that a wait for a group may yet cover.
+  std::vector<Issued> issued;  // Its operations that a wait for a group may yet cover.
   // For each kind whose operations complete in order, the parts of its latest.
   std::map<AsyncKind, std::vector<const Actor*>> in_order;
   uint64_t issues = 0;
@@ -60,13 +60,13 @@ struct CtaState {
 
   Name name;
   Trace::Union exited = {};
-  bool signalled = false;                // Whether it released its dependents before it exited.
-  std::vector<Step> visitors = {};       // Steps of other CTAs that need it alive.
-  std::vector<Step> weak_visitors = {};  // Likewise the marks of their weak accesses.
-  std::vector<TmemUse> tmem = {};        // Its allocs and deallocs.
-  Step permit = 0;                       // The last to use its right to allocate.
-  Step pair_permit = 0;                  // The last to give up the pair's.
-  View round = {};                       // Of the named barrier that has just completed.
+  bool signalled = false;               // Whether it released its dependents before it exited.
+  std::vector<Step> remote_steps = {};  // Steps of other CTAs that need it alive.
+  std::vector<Step> remote_marks = {};  // Likewise the marks of their weak accesses.
+  std::vector<TmemUse> tmem = {};       // Its allocs and deallocs.
+  Step permit = 0;                      // The last to use its right to allocate.
+  Step pair_permit = 0;                 // The last to give up the pair's.
+  View round = {};                      // Of the named barrier that has just completed.
   Repetition repetition = {};
 };
 
@@ -76,9 +76,9 @@ struct WarpState {
   CtaState& cta;
   const Mask lanes;          // Those that exist.
   Mask leaders = 0;          // Stopped lanes that take a step.
-  Mask polling = 0;          // Those whose `Thread::repetition` has seen no effect.
+  Mask polling = 0;          // Lanes that have had no effect since their last poll.
   Mask cluster_arrived = 0;  // In this round of the cluster barrier.
-  Mask marked = 0;           // Those whose view ends in a mark that no other thread can know yet.
+  Mask marked = 0;           // Lanes whose view ends in a mark that no other thread can know yet.
   int next_lane = 0;         // The first to be offered a step.
   Repetition repetition = {};
   Mask repeating = 0;              // The lanes of the rendezvous that `repetition` last visited.
@@ -155,10 +155,10 @@ class Threads : public Stepper {
   };
 
   // threads.cc
-  void Enlist(Actor& actor);
+  void AssignIndex(Actor& actor);
   WarpState& StateOf(const Warp& warp);
   Place PlaceOf(const Ref& ref, uint64_t size);
-  void Meet(WarpState& state, Mask lanes);
+  void MergeViews(WarpState& state, Mask lanes);
   Use UseOf(WarpState& state, const Thread& thread);
   void RunThread(Actor& actor, bool settled);
 
@@ -167,7 +167,7 @@ class Threads : public Stepper {
   void PreparePoll(WarpState& state, int lane, const Inst& inst);
   void MergeLoads(WarpState& state, const Inst& inst, Mask lanes);
   bool PollEnabled(Thread& thread);
-  // Returns whether the thread has been round its loop for nothing.
+  // Returns whether an iteration of the thread's loop has changed nothing.
   bool ResumePolling(WarpState& state, Thread& thread);
   void NoteReadings(WarpState& state, const Thread& thread, std::span<const Reading> readings);
   void NoteEffect(WarpState& state, Mask lanes, Reach reach);
@@ -177,8 +177,8 @@ class Threads : public Stepper {
 
   // thread_events.cc
   void Follow(const Warp& warp, Mask lanes, const View& view);
-  void Visit(const Cta& cta, const Warp& visitor);
-  void VisitWeakly(const AccessEvent& event);
+  void NoteRemoteStep(const Cta& cta, const Warp& accessor);
+  void MarkRemoteAccess(const AccessEvent& event);
   void UseTmem(const Warp& warp, const Inst& inst);
   void UsePermit(const Warp& warp, const Inst& inst);
   void OnWeakAccess(const AccessEvent& event);
@@ -207,7 +207,7 @@ class Threads : public Stepper {
   std::vector<Actor*> pending_;  // The parts of asynchronous operations.
 
   const Actor* stepping_ = nullptr;
-  bool wakes_in_order_ = true;  // Whether those whom the step wakes come after it.
+  bool wakes_in_order_ = true;  // Whether the step happens before the threads that it wakes.
   std::vector<Follower> followers_;
 };
 

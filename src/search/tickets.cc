@@ -66,7 +66,7 @@ void Tickets::Use(Expression expression) {
   tickets_[node.ticket].distinct |= node.arguments.empty();
 }
 
-// A value depends on one ticket. To combine it with an older one is a use of that.
+// An expression depends on one ticket. If an instruction combines two, the older counts as used.
 void Tickets::Compute(Registers& registers, const Warp& warp, int lane, const Inst& inst) {
   std::optional<uint32_t> ticket;
   for (const Operand& op : inst.ops) {
@@ -203,14 +203,14 @@ void Tickets::OnWait(const Registers& registers, int lane,
   }
 }
 
-std::vector<uint64_t> Tickets::Uses(Warp& host, const Ticket& ticket, uint64_t value) {
+std::vector<uint64_t> Tickets::Uses(Warp& any_warp, const Ticket& ticket, uint64_t value) {
   std::vector<uint64_t> uses, operands;
   for (Expression expression : ticket.nodes) {
     Node& node = nodes_[expression];
     operands.clear();
     for (auto [from, constant] : node.arguments)
       operands.push_back(from ? nodes_[from].value ^ constant : constant);
-    if (node.inst) host.Compute(*ticket.kernel, *node.inst, operands.data());
+    if (node.inst) any_warp.Compute(*ticket.kernel, *node.inst, operands.data());
     node.value = node.inst          ? operands[node.index]
                  : operands.empty() ? value
                                     : operands[0] & LowBits(node.index);
@@ -226,7 +226,7 @@ std::vector<uint64_t> Tickets::Uses(Warp& host, const Ticket& ticket, uint64_t v
     if (fresh) {
       std::vector<bool> accepts;
       for (uint64_t held : values_.at(ticket.location)) {
-        accepts.push_back(test.Passes(host, reinterpret_cast<const uint8_t*>(&held)));
+        accepts.push_back(test.Passes(any_warp, reinterpret_cast<const uint8_t*>(&held)));
       }
       known->second = value_sets_.try_emplace(std::move(accepts), value_sets_.size()).first->second;
     }
@@ -235,18 +235,18 @@ std::vector<uint64_t> Tickets::Uses(Warp& host, const Ticket& ticket, uint64_t v
   return uses;
 }
 
-bool Tickets::Alike(Warp& host, const Batch::Member& member,
+bool Tickets::Alike(Warp& any_warp, const Batch::Member& member,
                     const std::optional<std::vector<uint64_t>>& values) {
   if (member.ticket == Batch::kNoTicket) return true;
   const Ticket& ticket = tickets_[member.ticket];
   if (ticket.distinct || !values) return false;
-  const std::vector<uint64_t> actual = Uses(host, ticket, ticket.value);
-  return std::ranges::all_of(*values,
-                             [&](uint64_t value) { return Uses(host, ticket, value) == actual; });
+  const std::vector<uint64_t> actual = Uses(any_warp, ticket, ticket.value);
+  return std::ranges::all_of(
+      *values, [&](uint64_t value) { return Uses(any_warp, ticket, value) == actual; });
 }
 
 // Starting over pays only if it spares a race among three or more.
-void Tickets::Learn(Warp& host, const std::deque<Batch>& batches) {
+void Tickets::Learn(Warp& any_warp, const std::deque<Batch>& batches) {
   std::unordered_map<Name, size_t> updates, drawn;
   for (const Batch& batch : batches) updates[batch.location] += batch.members.size();
   for (const Ticket& ticket : tickets_) ++drawn[ticket.location];
@@ -260,7 +260,8 @@ void Tickets::Learn(Warp& host, const std::deque<Batch>& batches) {
     if (!batch.previous) continue;
     const Batch::Member &earlier = batch.previous->members.back(), &later = batch.members[0];
     const std::optional<uint64_t> swapped = batch.ReadIfSwapped(earlier, later);
-    if (!swapped || !Alike(host, earlier, {{*swapped}}) || !Alike(host, later, {{earlier.read}}))
+    if (!swapped || !Alike(any_warp, earlier, {{*swapped}}) ||
+        !Alike(any_warp, later, {{earlier.read}}))
       continue;
     swaps.emplace(batch.location, batch.first);
     if (batch.races_with_previous) worthwhile.insert(batch.location);
@@ -268,10 +269,10 @@ void Tickets::Learn(Warp& host, const std::deque<Batch>& batches) {
   std::erase_if(swaps, [&](const Tree::Swap& swap) { return !worthwhile.contains(swap.first); });
 }
 
-void Tickets::Review(Warp& host, const std::deque<Batch>& batches) {
+void Tickets::LearnOrCheck(Warp& any_warp, const std::deque<Batch>& batches) {
   if (!any()) return;
   accepted_.clear();
-  if (tree_.learning()) return Learn(host, batches);
+  if (tree_.learning()) return Learn(any_warp, batches);
   for (const Batch& batch : batches) {
     if (!batch.unordered || !Follows(batch.location)) continue;
     const std::optional<std::vector<uint64_t>> between = batch.ValuesBetween();
@@ -281,7 +282,7 @@ void Tickets::Review(Warp& host, const std::deque<Batch>& batches) {
   for (const Batch& batch : batches) {
     if (!batch.unordered || !batch.has_results) continue;
     auto alike = [&](const Batch::Member& member) {
-      return Alike(host, member, batch.ValuesReadBy(member));
+      return Alike(any_warp, member, batch.ValuesReadBy(member));
     };
     if (!std::ranges::all_of(batch.members, alike)) tree_.Withdraw(kTicketsCommute, batch.location);
   }

@@ -50,8 +50,8 @@ class Tickets {
   void OnSharedAccess(const Inst& inst, const Cta& cta, uint64_t address, uint64_t size);
   void Forget(const Cta& cta) { shared_.erase(&cta); }
 
-  // Learns from the batches, or checks them. `host` is any warp, and only lends its arithmetic.
-  void Review(Warp& host, const std::deque<Batch>& batches);
+  // Learns from the batches, or checks them. `any_warp` only evaluates instructions.
+  void LearnOrCheck(Warp& any_warp, const std::deque<Batch>& batches);
 
  private:
   struct Argument {
@@ -99,17 +99,17 @@ class Tickets {
   void UseWords(const Cta& cta, uint64_t address, uint64_t size);
 
   // The values of a ticket's uses, and which values its waits accept, had it been `value`.
-  std::vector<uint64_t> Uses(Warp& host, const Ticket& ticket, uint64_t value);
-  bool Alike(Warp& host, const Batch::Member& member,
+  std::vector<uint64_t> Uses(Warp& any_warp, const Ticket& ticket, uint64_t value);
+  bool Alike(Warp& any_warp, const Batch::Member& member,
              const std::optional<std::vector<uint64_t>>& values);
-  void Learn(Warp& host, const std::deque<Batch>& batches);
+  void Learn(Warp& any_warp, const std::deque<Batch>& batches);
 
   Tree& tree_;
   const bool enabled_;
   std::vector<Node> nodes_;
   std::vector<Ticket> tickets_;
   std::unordered_map<const Cta*, std::map<uint64_t, Word>> shared_;
-  std::unordered_map<Name, std::set<uint64_t>> values_;  // That each location can hold.
+  std::unordered_map<Name, std::set<uint64_t>> values_;  // The values that each location can hold.
   // For each wait, given its entries, a number for the set of values that it accepts.
   std::map<std::tuple<const Inst*, Name, std::vector<uint64_t>>, uint64_t> accepted_;
   std::map<std::vector<bool>, uint64_t> value_sets_;

@@ -12,8 +12,8 @@
 
 namespace sim::search {
 
-// The steps in `clock`, and `step`, whose own past `clock` holds. Threads of a warp mostly share
-// one.
+// What happens before some point: the steps in `clock`, and `step`. The two are kept apart so that
+// the threads of a warp can share one clock.
 struct View {
   std::shared_ptr<const Clock> clock;
   Step step = 0;
@@ -23,7 +23,7 @@ struct View {
 struct Process {
   Name name = 0;
   View view;
-  Name cluster = 0;              // That of its first CTA.
+  Name cluster = 0;              // The name of its cluster's first CTA.
   uint32_t index = UINT32_MAX;   // In the order in which processes first have a step to take.
   uint32_t column = UINT32_MAX;  // In clocks, from its first step on.
 };
@@ -54,11 +54,11 @@ class Trace {
     std::shared_ptr<const Clock> last_added_, shared_;
   };
   View UnionOf(std::span<const Step> steps) const;
-  // A thread that had `view` has let others go on. Another thread could have done so in its place,
-  // so this is no edge.
+  // A thread with `view` has unblocked others. Another thread could have done so in its place, so
+  // this is no happens-before edge, and only `MayPrecede` counts it.
   void AddHiddenEdge(const View& view) { hidden_.Add(*this, view); }
 
-  // Between these two calls, the following describe the step.
+  // The calls below, down to `TryInstead`, describe the step between these two.
   void Begin(Process& process, const Inst* inst, bool settled);
   Step End();
   bool stepping() const { return process_; }
@@ -71,15 +71,15 @@ class Trace {
   bool MayPrecede(Step step, const Process& process) {
     return Knows(process.view, step) || Knows(hidden_.Get(), step);
   }
-  void Touches(const Touch& touch) { footprint_.push_back(touch); }
-  // It could not have been taken before these.
+  void AddToFootprint(const AccessedRange& range) { footprint_.push_back(range); }
+  // The step could not have been taken before `step`, or before the steps of `view`.
   void Needs(Step step);
   void Needs(const View& view) { needed_views_.push_back(view); }
-  // It conflicts with `step`, and was enabled before it.
+  // The step conflicts with `step`, and was enabled before it.
   void Conflicts(Step step);
   // The same, and to be reversed even if other steps lie between the two.
   void Races(Step step);
-  // Some of the work that it completes was done by `step`, which need not precede it.
+  // The step completes a phase that `step` counted toward. That adds no edge.
   void Completes(Step step) { context_.push_back(step); }
   // Tries `name` in place of the current step.
   void TryInstead(Name name);
@@ -125,7 +125,7 @@ class Trace {
   Process* process_ = nullptr;
   const Inst* inst_ = nullptr;
   uint32_t node_ = 0;
-  std::vector<Touch> footprint_;
+  std::vector<AccessedRange> footprint_;
   std::vector<Step> needed_, conflicts_, races_, context_;
   std::vector<View> needed_views_;
 };

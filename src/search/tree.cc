@@ -47,7 +47,7 @@ Pairs TakePairs(std::span<const uint8_t>& bytes) {
   return pairs;
 }
 
-bool Conflict(const Touch& asleep, const Touch& taken) {
+bool Conflict(const AccessedRange& asleep, const AccessedRange& taken) {
   if (taken.commutes_with_next && asleep.update_kind == taken.update_kind &&
       asleep.first == taken.first)
     return false;
@@ -101,7 +101,7 @@ void Tree::Diverged() {
 }
 
 void Tree::Withdraw(Reduction reduction, Name name) {
-  if (!Excepts(reduction, name)) new_exceptions_.emplace(reduction, name);
+  if (!IsWithdrawn(reduction, name)) new_exceptions_.emplace(reduction, name);
 }
 
 bool Tree::Node::exhausted() const {
@@ -158,7 +158,7 @@ bool Tree::Backtrack() {
   lacks_edges = false;
   running = nullptr;
   asleep_.clear();
-  hints_.clear();
+  planned_.clear();
   return true;
 }
 
@@ -213,7 +213,7 @@ std::optional<Name> Tree::Branch(const std::function<bool(Name)>& is_enabled,
     const std::vector<Name> steps = std::move(node.untried.back());
     node.untried.pop_back();
     if (is_enabled(steps[0])) {
-      hints_.assign(steps.begin(), steps.end());
+      planned_.assign(steps.begin(), steps.end());
       return node.step.name = steps[0];
     }
     for (Name name : enabled()) {
@@ -224,8 +224,8 @@ std::optional<Name> Tree::Branch(const std::function<bool(Name)>& is_enabled,
   return {};
 }
 
-std::optional<Name> Tree::Hint() const {
-  return hints_.empty() ? std::nullopt : std::optional(hints_.front());
+std::optional<Name> Tree::NextPlanned() const {
+  return planned_.empty() ? std::nullopt : std::optional(planned_.front());
 }
 
 bool Tree::Asleep(Name name) const { return std::ranges::count(asleep_, name, &Sleeper::name); }
@@ -242,7 +242,7 @@ uint32_t Tree::BeginStep(Name name, uint32_t process, bool settled) {
       if (other != name) node.untried.push_back({other});
     }
   }
-  Hint() == name ? hints_.pop_front() : hints_.clear();
+  NextPlanned() == name ? planned_.pop_front() : planned_.clear();
   Node& node = nodes_[depth_];
   node.taken = process;
   node.settled = settled;
@@ -251,16 +251,16 @@ uint32_t Tree::BeginStep(Name name, uint32_t process, bool settled) {
 }
 
 // A step's footprint is the union over the choices within it.
-void Tree::EndStep(uint32_t node, const std::vector<Touch>& footprint) {
-  for (const Touch& touch : footprint) Wake(touch);
+void Tree::EndStep(uint32_t node, const std::vector<AccessedRange>& footprint) {
+  for (const AccessedRange& range : footprint) Wake(range);
   if (repeating()) return;
-  std::vector<Touch>& known = nodes_[node].step.footprint;
+  std::vector<AccessedRange>& known = nodes_[node].step.footprint;
   known.insert(known.end(), footprint.begin(), footprint.end());
 }
 
-void Tree::Wake(const Touch& touch) {
+void Tree::Wake(const AccessedRange& range) {
   std::erase_if(asleep_, [&](const Sleeper& sleeper) {
-    return std::ranges::any_of(sleeper.footprint, [&](auto& own) { return Conflict(own, touch); });
+    return std::ranges::any_of(sleeper.footprint, [&](auto& own) { return Conflict(own, range); });
   });
 }
 

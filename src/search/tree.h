@@ -19,32 +19,32 @@ namespace sim::search {
 // Names a process, a launch, a location or the owner of some memory, alike in every execution.
 using Name = uint64_t;
 
-// Part of a step's footprint. Two steps may conflict only if they overlap and one writes.
-struct Touch {
+// Some bytes that a step accesses. Two steps may conflict only if they overlap and one writes.
+struct AccessedRange {
   Name object;
   uint64_t first, end;
   bool writes;
   uint64_t update_kind = 0;         // See `Update::kind`.
-  bool commutes_with_next = false;  // If that is an update of the same kind.
+  bool commutes_with_next = false;  // With the next write here, if it is an update of this kind.
 };
 
 // Reductions that hold for most programs. An execution that shows one to be unsound withdraws it,
 // everywhere or for one location or launch, and the search starts over.
 enum Reduction : uint32_t {
-  kUpdatesCommute = 1 << 0,  // Those whose result is unused, at a location. See search/batch.h.
-  kFencesCommute = 1 << 1,   // A fence.sc is no step.
-  kArrivalsCommute = 1 << 2,
-  kWarpsLoadAsOne = 1 << 3,
-  // A pair's allocs and deallocs always wait for each other, but that counts as no order. So it
-  // shows any hang, and hides nothing unless there is a race to reverse.
+  kUpdatesCommute = 1 << 0,   // Atomics whose results are unused. See search/batch.h.
+  kFencesCommute = 1 << 1,    // A fence.sc is no step.
+  kArrivalsCommute = 1 << 2,  // On an mbarrier, within one phase.
+  kWarpsLoadAsOne = 1 << 3,   // Many lanes that load one address take one step.
+  // A CTA's alloc or dealloc always waits for its peer's, and the wait adds no happens-before edge.
+  // That shows any hang, and omits no execution unless some race must be reversed.
   kPairsBlock = 1 << 4,
   kPollsBlock = 1 << 5,      // A wait on memory makes no attempt that would fail.
   kPartialOrder = 1 << 6,    // Without it, every order of steps and every readable write is tried.
   kStartsCommute = 1 << 7,   // Those of a launch's clusters. See search/residency.h.
   kTicketsCommute = 1 << 8,  // At a location. See search/tickets.h.
-  kAcquiringUpdatesCommute = 1 << 9,
-  // Such updates do not acquire from one another, which stands for every order of them. A recording
-  // lacks this, so that it replays an execution of the model.
+  kAcquiringUpdatesCommute = 1 << 9,  // So do atomics that acquire, and those that only read.
+  // Commuting atomics do not acquire from one another, so one execution has the races of every
+  // order. A recording turns this off, so that it replays an execution that the model allows.
   kLeastAcquired = 1 << 10,
 };
 
@@ -59,11 +59,11 @@ class Tree {
   std::vector<uint8_t> Recording() const;
 
   bool Assumes(Reduction reduction) const { return !(withdrawn_ & reduction); }
-  bool Excepts(Reduction reduction, Name name) const {
+  bool IsWithdrawn(Reduction reduction, Name name) const {
     return exceptions_.contains({reduction, name});
   }
   bool Assumes(Reduction reduction, Name name) const {
-    return Assumes(reduction) && !Excepts(reduction, name);
+    return Assumes(reduction) && !IsWithdrawn(reduction, name);
   }
   void Withdraw(Reduction reduction) { to_withdraw_ |= reduction; }
   void Withdraw(Reduction reduction, Name name);
@@ -97,7 +97,7 @@ class Tree {
   uint32_t ChooseOnDemand(uint32_t count, uint32_t& node);
   void Offer(uint32_t node, Mask options);
 
-  // What is asked of the next step. `process` is set for a recording, and else `name`.
+  // Which step comes next. `process` is set for a recording, and else `name`.
   struct Plan {
     enum Kind { kFree, kRepeat, kBranch, kStop } kind;
     bool settles = true;  // Whether every thread first runs up to its next synchronization.
@@ -111,15 +111,15 @@ class Tree {
   std::optional<Name> Branch(const std::function<bool(Name)>& is_enabled,
                              const std::function<std::vector<Name>()>& enabled);
   // The process that leads toward the race being reversed, if any.
-  std::optional<Name> Hint() const;
+  std::optional<Name> NextPlanned() const;
   bool Asleep(Name name) const;
 
-  // Has the next step, which is new, tried with each of these processes.
+  // Plans to try each of these processes at the next node, which must be new.
   void Enumerate(std::vector<Name> names) { enumerated_ = std::move(names); }
   // Returns the step's node.
   uint32_t BeginStep(Name name, uint32_t process, bool settled);
-  void EndStep(uint32_t node, const std::vector<Touch>& footprint);
-  void Wake(const Touch& touch);
+  void EndStep(uint32_t node, const std::vector<AccessedRange>& footprint);
+  void Wake(const AccessedRange& range);
   // Whether the steps now taken were taken, and their races reversed, by an earlier execution.
   bool repeating() const { return depth_ < nodes_.size() || branch_ || scripted_; }
   // Whether every execution that runs `name` at `node` is, or will be, searched.
@@ -131,7 +131,7 @@ class Tree {
  private:
   struct Sleeper {
     Name name;
-    std::vector<Touch> footprint;
+    std::vector<AccessedRange> footprint;
   };
 
   struct Node {
@@ -140,9 +140,9 @@ class Tree {
     Mask offered = 0, answered = 0;  // Of a choice on demand.
     uint64_t* branches = nullptr;    // Its entry in `branches_`.
     Sleeper step = {};
-    std::vector<Name> asleep = {};    // On reaching it.
-    std::vector<Sleeper> tried = {};  // Before `step`.
-    std::vector<std::vector<Name>> untried = {};
+    std::vector<Name> asleep = {};                // The sleep set on reaching this node.
+    std::vector<Sleeper> tried = {};              // The processes explored here before `step`.
+    std::vector<std::vector<Name>> untried = {};  // The backtrack set, as sequences of steps.
 
     bool exhausted() const;
   };
@@ -153,9 +153,9 @@ class Tree {
 
   std::deque<Node> nodes_;
   size_t depth_ = 0;
-  std::optional<Node> branch_;  // Follows `nodes_`, and is to try another process.
+  std::optional<Node> branch_;  // The node after `nodes_`, at which another process is next.
   std::vector<Sleeper> asleep_;
-  std::deque<Name> hints_;
+  std::deque<Name> planned_;
   std::vector<Name> enumerated_;
   uint32_t withdrawn_ = 0, to_withdraw_ = 0;
   std::set<std::pair<uint64_t, Name>> exceptions_, new_exceptions_;

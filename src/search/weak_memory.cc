@@ -11,8 +11,8 @@ constexpr Name kFenceOrder = ~Name{0};
 
 }  // namespace
 
-// A load that does not use its value gains only order from a later write that passes and extends.
-// So reading the oldest of such a run stands for reading any.
+// Suppose that a load only tests its value, and that several writes of one release sequence pass.
+// The oldest of them orders the least, so the load need read only that one.
 size_t Locations::OldestAlike(const Location& location, size_t index) const {
   const std::vector<Write>& writes = location.writes;
   if (!use_.value_unused || !tree_.Assumes(kPartialOrder) || !Passes(use_, writes[index].value))
@@ -23,8 +23,8 @@ size_t Locations::OldestAlike(const Location& location, size_t index) const {
   return index;
 }
 
-// The oldest write that the access could read in any order of the batches. One member that precedes
-// it hides the others only by where it happens to stand.
+// The oldest write that the access could read in any order of the batches. A member that precedes
+// the access hides the earlier members in this order, but not in every order.
 size_t Locations::Floor(const Location& location, const History& history) const {
   const size_t newest = location.newest();
   auto oldest = [&](History::HiddenBy rule) {
@@ -49,7 +49,8 @@ bool Locations::NeedsStaleRead(const Location& location, size_t age) const {
          trace_.MayPrecede(location.writes[location.newest() - age + 1].step);
 }
 
-// An execution that lacks edges may offer what the model forbids, so it settles nothing.
+// An execution that lacks edges may offer reads that the model forbids. If it has a choice to make,
+// the search starts over with all edges.
 bool Locations::IsExact() {
   if (tree_.lacks_edges) tree_.Withdraw(kAcquiringUpdatesCommute);
   return !tree_.lacks_edges;
@@ -58,7 +59,7 @@ bool Locations::IsExact() {
 void Locations::OnSeqCstFence() {
   has_fences_ = true;
   if (tree_.Assumes(kFencesCommute)) return;
-  trace_.Touches({kFenceOrder, 0, 1, true});
+  trace_.AddToFootprint({kFenceOrder, 0, 1, true});
   trace_.Conflicts(last_fence_);
   last_fence_ = trace_.now();
 }
@@ -78,9 +79,9 @@ void Locations::CheckFenceOrder(const Location& location, const History& history
   }
 }
 
-// An atomic takes effect as it runs. The model also lets it do so after a later write that nothing
-// orders after it, and lets it go before an earlier one. If the two run in this order in every
-// execution, none shows that. The newest `skipped` writes commute with this one.
+// An atomic takes effect as it runs. The model also lets two writes that nothing orders take effect
+// in the other order than they ran. If they run in one order in every execution, the search cannot
+// show that, and reports a gap. The newest `skipped` writes commute with this one.
 void Locations::CheckOvertaking(Location& location, const History& history, size_t skipped) {
   const std::vector<Write>& writes = location.writes;
   const size_t newest = location.newest();

@@ -157,8 +157,10 @@ bool SharesRow(const Inst& a, const Inst& b) {
   return false;
 }
 
-// A relaxed load is not ordered against a shuffle or a vote that does not use it. Where one of
-// those hides that the load is the first attempt of a polling loop, the load moves below it.
+// Moves the first attempt of a polling loop below a shuffle or a vote that supplies what it waits
+// for, as in `GridBarrier`. Where the load stands, its test is not yet known, so it could not
+// block, and the search would try it with every count. The move is within the memory model, which
+// does not order a relaxed load against a shuffle.
 void SinkFirstAttempts(Kernel& kernel, const std::vector<Position>& positions) {
   std::vector<Inst>& code = kernel.code;
   for (uint32_t pc = 0, trials = 0; pc < code.size() && trials < kMaxTrials; ++pc) {
