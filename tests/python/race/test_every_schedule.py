@@ -185,7 +185,8 @@ def test_a_value_that_a_select_drops_races_with_nothing():
 
 
 def test_max_memory_covers_the_detectors_history():
-    ptx = compiled("for (int i = 0; i < 64; ++i) atomicAdd(data + (CTA * 64 + i) * 64 + TID, 1);")
+    add = "atomicAdd(data + (CTA * 64 + i) * 64 + TID, 1)"
+    ptx = compiled(f"for (int i = 0; i < 64; ++i) if ({add} < 0) __trap();")
     data = np.zeros(1 << 18, "int32")
     arguments = ptx, data, None, None, 0
     with pytest.raises(SyncError, match="memory-limit") as caught:
