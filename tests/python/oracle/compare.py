@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .events import Event
 from .idioms import Idioms
 from .model import Execution, Race, overlap
-from .program import Program
+from .program import Program, Thread
 from .replay import replay, with_forced_fence_order
 from .simulate import Run, simulate
-from .tensor_memory import tensor_races
+from .tensor_memory import ExecutionOrder, tensor_races
 
 RACE_RULES = {"data-race", "narrow-scope", "mixed-size", "proxy-fence", "alias-fence"}
 RACE_RULES |= {"tcgen05-wait", "tcgen05-fence", "tmem-free-under-access"}
 # Faults of a protocol that the memory model does not speak of, and that these programs may have.
 OTHER_RULES = {"exited-cta", "lost-signal", "overtaken-wait", "poison-read"}
 FINDINGS_PER_RULE = 8
-_GUESSES = 24
+_GUESSES = 64
 
 KINDS = {
     "missed": "a race, and nothing said, or only warnings and notes where no idiom applies",
@@ -58,7 +59,8 @@ def _claims(run: Run) -> Iterator[Claim]:
     for finding in run.findings:
         where = finding.location
         line = where.line if where and where.file.endswith("program") else 0
-        said.append((finding.rule, finding.severity, line, finding.message))
+        message = finding.message.rpartition(". As a result, ")[2]  # A cause is no claim of a race.
+        said.append((finding.rule, finding.severity, line, message))
     for note in run.notes:
         if found := re.fullmatch(r"program:(\d+): (.*) \[([\w-]+)\]", note, re.DOTALL):
             said.append((found[3], "note", found[1], found[2]))
@@ -88,7 +90,9 @@ def compare(program: Program, seed: int) -> Verdict:
         # Two stores to a flag that nothing orders may take effect in the order that hangs.
         if findings[0].rule == "deadlock" and "overwritten by the earlier" in findings[0].message:
             return Verdict([], findings, judged=False)
-        # So can an access to tensor memory that races with its dealloc.
+        if findings[0].rule == "deadlock" and can_miss_its_value(program, findings[0].lines):
+            return Verdict([], findings)
+        # An access to tensor memory that races with its dealloc can stop the run too.
         if findings[0].rule in ("tmem-use-after-free", "tmem-free-under-access"):
             return Verdict([], findings, judged=False)
         return Verdict([], findings, Mismatch("fault", findings[0].rule, str(findings[0])))
@@ -102,6 +106,41 @@ def compare(program: Program, seed: int) -> Verdict:
             if not other.mismatch:
                 return other
     return verdict
+
+
+def can_miss_its_value(program: Program, lines: Sequence[int]) -> bool:
+    """Whether a store can replace what a poll at one of ``lines`` waits for, before it has looked.
+
+    A hang leaves no whole execution, so this judges the one in which each poll passes at once.
+    """
+
+    def ideal_log(thread: Thread) -> Iterator[int]:
+        for _, each in (program.unrolled[at] for at in program.positions[thread]):
+            if each.address and each.op in ("ld", "poll", "atom.add", "atom.exch", "atom.cas"):
+                yield from [each.value * (each.op == "poll")] * each.vector
+
+    execution = replay(program, lambda thread: list(ideal_log(thread)))
+    polls = [event for event in execution.events if event.reads and not event.asynchronous]
+    polls = [event for event in polls if program.code[event.line].op == "poll"]
+    writes = [event for event in execution.events if event.writes]
+    unexplained = {poll.location for poll in polls if poll not in execution.reads_from}
+    if any(write.location in unexplained for write in writes):
+        return False  # The execution would lack that poll's edges.
+    order = ExecutionOrder(execution.graph, execution.reads_from)
+
+    def passes(read: Event, value: int) -> bool:
+        poll = program.unrolled[read.position][1]
+        return value & poll.other >= poll.value
+
+    return any(
+        not passes(read, store.stored) and not order.base(read, store)
+        for read in polls
+        if read.line in lines
+        for awaited, store in itertools.permutations(
+            (write for write in writes if write.location[:2] == read.location[:2]), 2
+        )
+        if awaited.stored == read.loaded and store.kind == "st" and order.base(awaited, store)
+    )
 
 
 def _judge(program: Program, execution: Execution, findings: list[Claim]) -> Verdict:

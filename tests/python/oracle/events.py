@@ -121,16 +121,17 @@ class Trace:
         skip = each.stride * self.thread.lane
         if each.address.alias == MULTICAST:
             # Reading: multimem is one operation on each replica, and they are in no order.
-            before, parts = self._add("issue"), []
-            for gpu in range(self._gpus):
-                self._last = before
-                parts.append(self._operate(each, each.address.on(gpu), skip))
-            self._add("issue").after = parts
-            results = [parts]
+            replicas = [(each.address.on(gpu), skip) for gpu in range(self._gpus)]
+            results = [self._operate_in_no_order(each, replicas)]
         else:
-            # 8.2.4: a vector is one operation for each element. Nothing reads their order.
+            # 8.2.4: a vector is one operation for each element, in no order. Reading: it is written
+            # whole, so that order shows only in what an element acquires for another.
             skips = range(skip, skip + each.vector * each.size, each.size)
-            results = [[self._operate(each, each.address, at)] for at in skips]
+            if each.sem == "acquire" and each.vector > 1:
+                elements = self._operate_in_no_order(each, [(each.address, at) for at in skips])
+            else:
+                elements = [self._operate(each, each.address, at) for at in skips]
+            results = [[element] for element in elements]
         for self._reads in results:
             loaded = sum(event.loaded or 0 for event in self._reads)
             if each.register:
@@ -139,6 +140,16 @@ class Trace:
             elif each.op not in ("st", "red.add", "mbarrier.init"):
                 self.log.append(loaded)
         return loaded
+
+    def _operate_in_no_order(
+        self, each: Instruction, places: Iterable[tuple[Address, int]]
+    ) -> list[Event]:
+        before, parts = self._add("issue"), []
+        for address, skip in places:
+            self._last = before
+            parts.append(self._operate(each, address, skip))
+        self._add("issue").after = parts
+        return parts
 
     def _load_or_store(self, each: Instruction) -> None:
         self._access(each)

@@ -123,10 +123,15 @@ class Idioms:
         return [e for e in earlier if e.writes and overlap(e, access) and overlap(e, other)]
 
     def _reads_that_value_anyway(self, read: Event, write: Event) -> bool:
-        """Whether ``write`` repeats a store, and the read finds that value before and after it."""
+        """Whether ``write`` repeats a store, and the read finds that value with or without it."""
         execution = self._execution
+        earlier = self._writes_before(read, write)
+        latest = [a for a in earlier if not any(execution.base(a, b) for b in earlier)]
+        holds_it = any(_may_hold_one_value(e, write) for e in latest) or not (
+            latest or write.stored
+        )
         return any(
-            execution.base(other, read) or _may_hold_one_value(read, write)
+            execution.base(other, read) or (holds_it and execution.base(read, other))
             for other in execution.events
             if other.writes
             and other is not write

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .events import ACQUIRES, RELEASES, Event, Graph
@@ -187,8 +187,8 @@ class Execution:
             yield self.events[index := events.bit_length() - 1]
             events ^= 1 << index
 
-    def ordered_by_copy(self, x: Event, y: Event) -> bool:
-        """Whether an asynchronous write to their common bytes lies between the two.
+    def ordered_by_copy(self, x: Event, y: Event, precedes: Callable[..., bool]) -> bool:
+        """Whether an asynchronous write to their common bytes lies between them, by ``precedes``.
 
         Reading: completion does not hand on the copy's past, but coherence order is transitive
         (8.9.6), so what the copy overwrites is over before whatever follows the copy.
@@ -199,7 +199,8 @@ class Execution:
             z.location[0] == x.location[0]
             and z.location[1] <= start < end <= z.location[1] + z.location[2]
             and self.base(z, y)
-            and (self._precedes(x, z) or self.ordered_by_copy(x, z))
+            and precedes(z, y)
+            and (precedes(x, z) or self.ordered_by_copy(x, z, precedes))
             for z in self._copies
             if z is not x and z is not y
         )
@@ -218,11 +219,11 @@ class Execution:
         for x, y in conflicts(event for event in self.events if event.proxy != "tensor"):
             if morally_strong(x, y) or self.causes(x, y) or self.causes(y, x):
                 continue
-            if self._precedes(x, y):
-                found.append(Race(x, y, True))
-            elif self._precedes(y, x):
-                found.append(Race(y, x, True))
-            elif not (self.ordered_by_copy(x, y) or self.ordered_by_copy(y, x)):
+            orders = (x, y), (y, x)
+            if unfenced := next((pair for pair in orders if self._precedes(*pair)), None):
+                if not self.ordered_by_copy(*unfenced, self.causes):
+                    found.append(Race(*unfenced, True))
+            elif not any(self.ordered_by_copy(*pair, self._precedes) for pair in orders):
                 found.append(Race(x, y, False))
         return found
 

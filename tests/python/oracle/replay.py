@@ -7,7 +7,6 @@ that takes additions, each write has a bit of its own. A load may have read any 
 from __future__ import annotations
 
 import functools
-import itertools
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -60,11 +59,11 @@ def _place_reductions(events: list[Event], rng: random.Random | None) -> None:
     if not reductions:
         return
     if rng:
-        threads = list(dict.fromkeys(event.thread for event in reductions))
-        rng.shuffle(threads)
-        rounds = defaultdict(itertools.count)
-        number = {event: next(rounds[event.thread, event.line]) for event in reductions}
-        reductions.sort(key=lambda event: (number[event], threads.index(event.thread)))
+        # Each thread keeps its own order, and may run a round ahead of another, or several.
+        spread, times, clocks = rng.choice([0.1, 1, 10]), {}, defaultdict(rng.random)
+        for event in reductions:
+            times[event] = clocks[event.thread] = clocks[event.thread] + rng.random() / spread
+        reductions.sort(key=times.get)
     known = {0} | {event.stored for event in events if event.writes and event.kind != "red"}
     seen = {event.loaded for event in events if event.reads and event.kind != "red"}
     for target in sorted(seen - known, key=int.bit_count):
