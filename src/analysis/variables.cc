@@ -26,7 +26,14 @@ struct Variable {
 class Provenance {
  public:
   explicit Provenance(const Warp& warp)
-      : kernel_(*warp.cta.launch.kernel), origins_(kernel_.registers.size(), kNone) {
+      : kernel_(*warp.cta.launch.kernel),
+        origins_(kernel_.registers.size(), kNone),
+        is_read_(kernel_.registers.size()) {
+    for (const Inst& inst : kernel_.code) {
+      for (const Operand& op : inst.ops) {
+        if (!op.written && IsRegister(op)) is_read_[op.reg] = true;
+      }
+    }
     AddShared();
     AddLocal(warp);
     for (const bool strict : {false, true}) {
@@ -38,6 +45,16 @@ class Provenance {
 
   const Variable* Of(const Operand& op) const {
     return OriginOf(op) >= 0 ? &variables_[OriginOf(op)] : nullptr;
+  }
+
+  // How many bytes of a load must lie in its variable. A compiler may widen a load past the end, so
+  // they reach only into the last element that the code uses.
+  uint64_t BytesNeeded(const Inst& load) const {
+    uint64_t last = 0;
+    for (size_t i = 1; load.traits.role == Role::kLoad && load.ops[i].written; ++i) {
+      if (IsRegister(load.ops[i]) && is_read_[load.ops[i].reg]) last = i;
+    }
+    return last * Bytes(load.type) + 1;
   }
 
  private:
@@ -121,20 +138,19 @@ class Provenance {
   const Kernel& kernel_;
   std::vector<Variable> variables_;
   std::unordered_map<const Inst*, int> seeds_;
-  std::vector<int> origins_;
+  std::vector<int> origins_;  // By register, as is the next.
+  std::vector<bool> is_read_;
 };
 
 class VariableCheck : public Observer {
  public:
   void OnAccess(const AccessEvent& event) override {
     const auto& [warp, first, inst, op] = event.agent;
-    // A bulk copy has several addresses, and one that starts in a variable must end there.
-    const bool bulk = op && op->kind != AsyncKind::kCopy;
-    const Variable* variable = Find(event.agent, event.ref, bulk);
-    if (!variable) return;
     const bool reads = event.kind == AccessKind::kRead;
-    // A compiler may widen a load past the end of its variable.
-    const uint64_t size = reads && !op ? 1 : event.size;
+    // A copy has the address of its destination first, and then that of its source.
+    const Variable* variable = Find(event.agent, event.ref, /*position=*/op && reads);
+    if (!variable) return;
+    const uint64_t size = reads && !op ? last_->provenance.BytesNeeded(inst) : event.size;
     if (event.spread && event.ref.space == Space::kShared) {
       const auto [low, high] = event.spread->Hull(size);
       if (variable->Holds(event.ref.address + low, high - low)) return;
@@ -150,7 +166,7 @@ class VariableCheck : public Observer {
 
   void OnMBarrier(const MBarrierEvent& event) override {
     if (event.agent.op || event.agent.inst.traits.role != Role::kMBarrier) return;
-    const Variable* variable = Find(event.agent, event.ref, /*bulk=*/false);
+    const Variable* variable = Find(event.agent, event.ref, /*position=*/0);
     if (variable && !variable->Holds(event.ref.address, sizeof(uint64_t)))
       Report(event.agent, event.ref, sizeof(uint64_t), *variable);
   }
@@ -161,7 +177,8 @@ class VariableCheck : public Observer {
     DeadLoads dead_loads = {};
   };
 
-  const Variable* Find(const Agent& agent, const Ref& ref, bool bulk) {
+  // The variable of the address at `position` among the instruction's addresses.
+  const Variable* Find(const Agent& agent, const Ref& ref, int position) {
     const Launch& launch = agent.warp.cta.launch;
     const Kernel* kernel = launch.kernel.get();
     // analysis/extents.h checks the shared buffers of a kernel whose source declares them.
@@ -173,9 +190,9 @@ class VariableCheck : public Observer {
       last_ = &kernels_.at(kernel);
     }
     for (const Operand& op : agent.inst.ops) {
-      const Variable* variable = op.is_address ? last_->provenance.Of(op) : nullptr;
-      if (variable && variable->space == ref.space && (!bulk || variable->Holds(ref.address, 1)))
-        return variable;
+      if (!op.is_address || position--) continue;
+      const Variable* variable = last_->provenance.Of(op);
+      return variable && variable->space == ref.space ? variable : nullptr;
     }
     return nullptr;
   }

@@ -37,6 +37,10 @@ inline constexpr Idiom kOneValue{"data-race", kWarning, kUnsearched,
                                  "kernels that clear a buffer twice"};
 // Threads store the result of one reduction, which each lane has rounded in its own way.
 inline constexpr Idiom kOneReduction{"data-race", kNote, kUnsearched, "Triton's sums of products"};
+// A load races, and no store depends on its value. It is volatile, or it decides only loads and
+// shuffles whose results are dropped. Another value could still make such a load fault.
+inline constexpr Idiom kUnusedValue{"data-race", kNote, kUnsearched,
+                                    "Triton's threads that hold replicas of an element"};
 // A thread writes and exits, and the others read after a barrier that waited for that exit.
 inline constexpr Idiom kExitBeforeBarrier{"data-race", kNote, kProofStands,
                                           "kernels whose spare threads return early"};

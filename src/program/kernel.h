@@ -71,6 +71,11 @@ constexpr uint32_t RowBytes(unsigned bits) {
   return bits == 1 ? sizeof(Mask) : kWarpSize * (bits <= 32 ? 4 : bits / 8);
 }
 
+// Whether it has targets: a bra or a brx, or the call or the ret of an inlined function.
+inline bool Jumps(const Kernel& kernel, const Inst& inst) {
+  return inst.mode < kernel.branches.size() && &kernel.code[kernel.branches[inst.mode]] == &inst;
+}
+
 // Where an instruction lies in the control flow.
 struct Position {
   uint32_t block = 0;                  // Numbers the runs of code that are entered only at the top.

@@ -13,11 +13,9 @@ bool OnlyComputes(const Kernel& kernel, const Inst& inst) {
   if (traits.role == Role::kMove || traits.role == Role::kSelect || traits.role == Role::kCompare) {
     return true;
   }
-  const uint32_t pc = &inst - kernel.code.data();
   return traits.role == Role::kOther &&
          std::ranges::count(inst.ops, true, &Operand::written) == 1 &&
-         std::ranges::none_of(inst.ops, &Operand::is_address) &&
-         !(inst.mode < kernel.branches.size() && kernel.branches[inst.mode] == pc);
+         std::ranges::none_of(inst.ops, &Operand::is_address) && !Jumps(kernel, inst);
 }
 
 Liveness::Liveness(const Kernel& kernel) : kernel_(kernel) {

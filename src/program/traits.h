@@ -18,6 +18,8 @@ enum class Role : uint8_t {
   kElect,
   kSetRegisters,  // setmaxnreg.
   kCancel,        // clusterlaunchcontrol.try_cancel.
+  kGridWait,      // griddepcontrol.wait.
+  kGridTrigger,   // griddepcontrol.launch_dependents.
   kCarry,         // Arithmetic that reads or writes the carry flag.
   kLoad,          // ld: the elements, then the address.
   kStore,         // st: the address, then the elements.

@@ -1,6 +1,11 @@
 #include "analysis/lanes/control_dependence.h"
 
+#include <algorithm>
+#include <set>
+#include <span>
 #include <utility>
+
+#include "analysis/lanes/thread_constants.h"
 
 namespace sim {
 namespace {
@@ -64,9 +69,44 @@ std::vector<uint32_t> PostDominators(const Graph& successors) {
   return parent;
 }
 
+// Marks the backward slice of the backward branches in `loop`, as far as it lies in that loop. All
+// memory but global counts as one register, since a thread may pass on what it has polled.
+void SliceLoop(const Kernel& kernel, const Position& loop, const Graph& dependents,
+               std::vector<bool>& slice) {
+  std::set<uint32_t> registers;
+  bool memory = false;
+  const auto is_needed = [&](uint32_t pc) {
+    const Inst& inst = kernel.code[pc];
+    const auto is_backward = [&](uint32_t target) { return target <= pc; };
+    const auto defines = [&](const Operand& op) {
+      return op.written && IsRegister(op) && registers.contains(op.reg);
+    };
+    const auto in_slice = [&](uint32_t other) {
+      return loop.loop_first <= other && other <= loop.loop_last && slice[other];
+    };
+    return (Jumps(kernel, inst) && std::ranges::any_of(kernel.targets[inst.mode], is_backward)) ||
+           (memory && inst.traits.role == Role::kStore && inst.space != Space::kGlobal) ||
+           std::ranges::any_of(inst.ops, defines) || std::ranges::any_of(dependents[pc], in_slice);
+  };
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (uint32_t pc = loop.loop_last + 1; pc-- > loop.loop_first;) {
+      if (slice[pc] || !is_needed(pc)) continue;
+      slice[pc] = changed = true;
+      const Inst& inst = kernel.code[pc];
+      if (inst.guarded && IsRegister(inst.guard)) registers.insert(inst.guard.reg);
+      for (const Operand& op : inst.ops) {
+        if (!op.written && IsRegister(op)) registers.insert(op.reg);
+      }
+      memory |= inst.traits.role == Role::kLoad && inst.space != Space::kGlobal &&
+                inst.space != Space::kParam;
+    }
+  }
+}
+
 }  // namespace
 
-ControlDependence::ControlDependence(const Kernel& kernel) : dependents(kernel.code.size()) {
+ControlDependence::ControlDependence(const Kernel& kernel)
+    : dependents(kernel.code.size()), decides_loop(kernel.code.size()) {
   const Graph successors = Successors(kernel);
   const std::vector<uint32_t> parent = PostDominators(successors);
   for (uint32_t pc = 0; pc < successors.size(); ++pc) {
@@ -75,6 +115,10 @@ ControlDependence::ControlDependence(const Kernel& kernel) : dependents(kernel.c
       for (; next != parent[pc] && next != kNone; next = parent[next])
         dependents[pc].push_back(next);
     }
+  }
+  const std::vector<Position> positions = Positions(kernel);
+  for (uint32_t pc = 0; pc < kernel.code.size(); pc = positions[pc].loop_last + 1) {
+    if (positions[pc].loop_last != pc) SliceLoop(kernel, positions[pc], dependents, decides_loop);
   }
 }
 

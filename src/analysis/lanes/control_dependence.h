@@ -14,6 +14,8 @@ struct ControlDependence {
   // Those that one of its ways is sure to run and another may skip, less what depends on them.
   std::vector<std::vector<uint32_t>> dependents;
   std::vector<bool> endless;  // No path leads from it to an exit.
+  // It lies in a loop, and that loop's backward branch depends on it, by data or by control.
+  std::vector<bool> decides_loop;
 };
 
 }  // namespace sim

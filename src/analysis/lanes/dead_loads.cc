@@ -5,7 +5,7 @@
 #include <mutex>
 #include <set>
 
-#include "analysis/lanes/lane_liveness.h"
+#include "analysis/lanes/control_dependence.h"
 #include "analysis/lanes/thread_constants.h"
 #include "machine/machine.h"
 #include "program/liveness.h"
@@ -186,7 +186,7 @@ Mask Holds(Warp& warp, const Condition& condition) {
 
 // Every machine that runs a kernel shares its analysis, since `explore` makes one for each seed.
 struct DeadLoads::Analysis {
-  explicit Analysis(const Kernel& kernel) : conditions(kernel.code.size()) {
+  explicit Analysis(const Kernel& kernel) : control(kernel), conditions(kernel.code.size()) {
     NearbyUses uses(kernel);
     for (uint32_t pc = 0; pc < kernel.code.size(); ++pc) {
       const Inst& inst = kernel.code[pc];
@@ -204,32 +204,33 @@ struct DeadLoads::Analysis {
     return all[kernel] = std::make_shared<Analysis>(*kernel);
   }
 
-  const std::vector<Mask>& DeadResultsOf(Warp& warp) {
+  const std::vector<ResultUse>& UsesOf(Warp& warp) {
     const Dim3 block = warp.cta.launch.block;
     const std::lock_guard lock(mutex);
-    std::vector<Mask>& results =
-        dead[{block.x, block.y, block.z, warp.cta.rank, uint32_t(warp.index)}];
-    if (results.empty()) results = DeadResults(warp);
+    std::vector<ResultUse>& results =
+        uses_by_warp[{block.x, block.y, block.z, warp.cta.rank, uint32_t(warp.index)}];
+    if (results.empty()) results = ResultUses(warp, control);
     return results;
   }
 
+  const ControlDependence control;
   std::vector<std::vector<Condition>> conditions;  // By instruction.
-  std::map<std::array<uint32_t, 5>, std::vector<Mask>> dead;
+  std::map<std::array<uint32_t, 5>, std::vector<ResultUse>> uses_by_warp;
   std::mutex mutex;
 };
 
-Mask DeadLoads::Find(Warp& warp, const Inst& load) {
+ResultUse DeadLoads::Find(Warp& warp, const Inst& load) {
   const Launch& launch = warp.cta.launch;
   if (!analysis_) analysis_ = Analysis::Of(launch.kernel);
   const size_t index = warp.cta.rank * kWarpSize + warp.index;
   if (index >= tables_.size()) tables_.resize(index + 1);
   Table& table = tables_[index];
-  if (!table.dead || table.block != launch.block)
-    table = {launch.block, &analysis_->DeadResultsOf(warp)};
+  if (!table.uses || table.block != launch.block) table = {launch.block, &analysis_->UsesOf(warp)};
   const uint32_t pc = warp.PcOf(load);
-  Mask dead = (*table.dead)[pc];
-  for (const Condition& condition : analysis_->conditions[pc]) dead |= ~Holds(warp, condition);
-  return dead;
+  ResultUse use = (*table.uses)[pc];
+  for (const Condition& condition : analysis_->conditions[pc]) use.dead |= ~Holds(warp, condition);
+  use.unused &= ~use.dead;
+  return use;
 }
 
 }  // namespace sim

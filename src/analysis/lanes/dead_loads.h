@@ -9,28 +9,32 @@
 #include <memory>
 #include <vector>
 
-#include "machine/warp.h"
+#include "analysis/lanes/lane_liveness.h"
 
 namespace sim {
 
 // For one kernel, on one machine.
 class DeadLoads {
  public:
-  // The lanes of `warp` in which the value of `inst`, which is about to run, will reach nothing.
-  // Zero unless it is a weak ld.
-  Mask LanesOf(Warp& warp, const Inst& inst) {
-    const bool weak_load = inst.traits.role == Role::kLoad && inst.order.sem == Sem::kWeak;
-    return weak_load ? Find(warp, inst) : 0;
+  // What becomes of the value of `inst`, which is about to run. Only a weak ld has dead lanes. A
+  // volatile one reads whatever becomes of its value, so its lanes are at most unused.
+  ResultUse UseOf(Warp& warp, const Inst& inst) {
+    if (inst.traits.role != Role::kLoad) return {};
+    if (inst.order.sem == Sem::kWeak) return Find(warp, inst);
+    if (!inst.order.is_volatile) return {};
+    const ResultUse use = Find(warp, inst);
+    return {0, use.dead | use.unused};
   }
+  Mask LanesOf(Warp& warp, const Inst& inst) { return UseOf(warp, inst).dead; }
 
  private:
   struct Analysis;
   struct Table {
     Dim3 block;
-    const std::vector<Mask>* dead = nullptr;
+    const std::vector<ResultUse>* uses = nullptr;
   };
 
-  Mask Find(Warp& warp, const Inst& load);
+  ResultUse Find(Warp& warp, const Inst& load);
 
   std::shared_ptr<Analysis> analysis_;
   std::vector<Table> tables_;  // By the CTA's rank and the warp's index.

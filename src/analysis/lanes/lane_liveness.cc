@@ -12,14 +12,6 @@
 namespace sim {
 namespace {
 
-// A shuffle, a vote or an mma.sync: it computes registers from those of the whole warp.
-bool ComputesAcrossLanes(const Inst& inst) {
-  return inst.traits.collective && inst.traits.role == Role::kOther &&
-         inst.traits.async == AsyncKind::kNone &&
-         std::ranges::any_of(inst.ops, &Operand::written) &&
-         std::ranges::none_of(inst.ops, &Operand::is_address);
-}
-
 // A register has one mask for all its uses, but for those that follow a definition in their own
 // block. That loses little, since compilers emit few registers that are written twice.
 class LaneLiveness {
@@ -40,8 +32,10 @@ class LaneLiveness {
 
   const std::vector<Mask>& reach() const { return reach_; }
 
-  void FindLiveRegisters() {
-    const ControlDependence control(kernel_);
+  // Adds to what is known to be live. With `strict`, it matters that a load or a shuffle runs even
+  // where its result does not: the one can fault, and the other waits for the warp.
+  void FindLiveRegisters(const ControlDependence& control, bool strict) {
+    strict_ = strict;
     do {
       for (uint32_t pc = kernel_.code.size(); pc-- > 0;) Visit(pc, control);
     } while (std::exchange(changed_, false));
@@ -129,12 +123,18 @@ class LaneLiveness {
            (inst.traits.role == Role::kLoad || inst.traits.role == Role::kStore);
   }
 
-  void VisitCollective(const Inst& inst, Mask wanted) {
+  // Returns the lanes that give or get a `wanted` result.
+  Mask VisitCollective(const Inst& inst, Mask wanted) {
+    if (!wanted) return 0;
     const auto sources = inst.traits.shuffles ? constants_.SourcesOf(inst) : std::nullopt;
-    if (!sources) return UseSources(inst, wanted ? kAllLanes : 0);
+    if (!sources) {
+      UseSources(inst, kAllLanes);
+      return kAllLanes;
+    }
     Mask read = 0;
     for (int lane : Lanes(wanted)) read |= Bit((*sources)[lane]);
     Use(inst.ops[kShuffled], read);
+    return wanted | read;
   }
 
   void UsePrivateState(Mask lanes) {
@@ -147,10 +147,10 @@ class LaneLiveness {
     const Inst& inst = kernel_.code[pc];
     const Mask runs = reach_[pc] & GuardMayBe(inst, true), wanted = runs & LiveResults(inst);
     Mask effects = runs, guard_matters = reach_[pc];
-    if (Leaves(inst)) {
-      effects = 0;
+    if (Leaves(inst) || Jumps(kernel_, inst)) {
+      effects = wanted;  // A call copies its arguments.
       for (uint32_t dependent : control.dependents[pc]) effects |= effects_[dependent];
-      guard_matters = effects &= reach_[pc];
+      UseSources(inst, guard_matters = effects &= reach_[pc]);
     } else if (IsPrivate(inst)) {
       const bool writes_state = inst.traits.role != Role::kLoad;
       effects = guard_matters = wanted | (writes_state ? runs & private_live_ : 0);
@@ -164,18 +164,19 @@ class LaneLiveness {
       UseSources(inst, effects = guard_matters = wanted);
       if (inst.space == Space::kLocal) UsePrivateState(wanted);  // cvta lets any access reach it.
     } else if (ComputesAcrossLanes(inst)) {
-      VisitCollective(inst, wanted);
-      Use(inst.ops.back(), inst.traits.shuffles ? runs : 0);  // The member mask.
+      const Mask exchanging = VisitCollective(inst, wanted) & runs;
+      if (!strict_) effects = guard_matters = exchanging;
+      Use(inst.ops.back(), inst.traits.shuffles ? effects : 0);  // The member mask.
     } else {
-      UseSources(inst, runs);
+      // A loop may wait for a load's value, although it does nothing with it.
+      const bool only_reads = inst.traits.role == Role::kLoad && !control.decides_loop[pc] &&
+                              (inst.order.sem == Sem::kWeak || inst.order.is_volatile);
+      if (only_reads && !strict_) effects = guard_matters = wanted;
+      UseSources(inst, effects);
       // A generic address may be a local one, and a call takes its arguments from local memory.
       const bool addresses = std::ranges::any_of(inst.ops, &Operand::is_address);
       if (inst.space == Space::kGeneric && (addresses || inst.traits.role == Role::kOther))
-        UsePrivateState(runs);
-      // A loop may wait for a load's value, although it does nothing with it.
-      const bool in_loop = positions_[pc].loop_first != positions_[pc].loop_last;
-      if (inst.traits.role == Role::kLoad && inst.order.sem == Sem::kWeak && !in_loop)
-        effects = wanted;
+        UsePrivateState(effects);
     }
     if (control.endless[pc]) effects = reach_[pc];
     if (inst.guarded) Use(inst.guard, guard_matters);
@@ -193,19 +194,32 @@ class LaneLiveness {
   std::vector<Mask> live_;  // By register.
   Mask private_live_ = 0;   // Local memory and the carry flag count as one register.
   uint32_t pc_ = 0;         // Of the instruction that is visited.
-  bool changed_ = false;
+  bool strict_ = false, changed_ = false;
 };
 
 }  // namespace
 
+bool ComputesAcrossLanes(const Inst& inst) {
+  return inst.traits.collective && inst.traits.role == Role::kOther &&
+         inst.traits.async == AsyncKind::kNone &&
+         std::ranges::any_of(inst.ops, &Operand::written) &&
+         std::ranges::none_of(inst.ops, &Operand::is_address);
+}
+
 std::vector<Mask> ReachingLanes(Warp& warp) { return LaneLiveness(warp).reach(); }
 
-std::vector<Mask> DeadResults(Warp& warp) {
+std::vector<ResultUse> ResultUses(Warp& warp, const ControlDependence& control) {
+  const std::vector<Inst>& code = warp.cta.launch.kernel->code;
+  std::vector<ResultUse> uses(code.size());
   LaneLiveness liveness(warp);
-  liveness.FindLiveRegisters();
-  std::vector<Mask> dead;
-  for (const Inst& inst : warp.cta.launch.kernel->code) dead.push_back(~liveness.LiveResults(inst));
-  return dead;
+  liveness.FindLiveRegisters(control, /*strict=*/false);
+  for (size_t pc = 0; pc < code.size(); ++pc) uses[pc].unused = ~liveness.LiveResults(code[pc]);
+  liveness.FindLiveRegisters(control, /*strict=*/true);
+  for (size_t pc = 0; pc < code.size(); ++pc) {
+    uses[pc].dead = ~liveness.LiveResults(code[pc]);
+    uses[pc].unused &= ~uses[pc].dead;
+  }
+  return uses;
 }
 
 }  // namespace sim

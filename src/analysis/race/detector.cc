@@ -162,7 +162,7 @@ class RaceDetector : public Detector {
     WarpState& issuer = world.Of(event.issuer);
     warp.Wait(event, issuer, [&](Epoch work, Mask lanes) {
       // A warpgroup's wgmma is complete only once each of its warps has come as far as the commit.
-      if (&issuer != &warp) warp.execution.executed.Raise({issuer.actor(), work.time});
+      if (&issuer != &warp && work.time) warp.execution.executed.Raise({issuer.actor(), work.time});
       Log(EdgeEnd::kCompletion, event.warp, lanes, event.inst, Scope::kNone, work);
     });
   }

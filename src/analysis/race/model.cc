@@ -138,10 +138,12 @@ bool NeedsNoScope(const Record& earlier, const Current& now) {
          (earlier.block != now.record.block || earlier.order.proxy == Proxy::kAsync);
 }
 
-// Whether a strong access uses the value that it finds, and does not try again until that changes.
-bool TakesValue(const Record& record) {
+// Whether a strong access replaces the value that it finds, or uses it and does not try again until
+// it changes.
+bool DependsOnOrder(const Record& record) {
   const CodeFacts& facts = record.block->grid->facts;
-  return facts.UsesResult(*record.inst) && !facts.Polls(*record.inst);
+  return record.inst->traits.update == UpdateOp::kExchange ||
+         (facts.UsesResult(*record.inst) && !facts.Polls(*record.inst));
 }
 
 // As `Classify`, of the order alone: the two need not conflict.
@@ -229,11 +231,12 @@ Hazard Classify(const Record& earlier, Mask& lanes, const Current& now, int lane
   if (hazard != Hazard::kUnordered) return hazard;
   if (later.order.non_coherent && earlier.block->grid == later.block->grid)
     return Hazard::kNonCoherent;
+  if (earlier.unused || later.unused) return Hazard::kUnusedValue;
   if (earlier.strong() && later.strong() && ScopesMeet(earlier, later)) {
     const bool stores = earlier.kind == AccessKind::kWrite || later.kind == AccessKind::kWrite;
     if (!earlier.element || !later.element) {
-      return stores || TakesValue(earlier.element ? earlier : later) ? hazard
-                                                                     : Hazard::kBulkReduction;
+      return stores || DependsOnOrder(earlier.element ? earlier : later) ? hazard
+                                                                         : Hazard::kBulkReduction;
     }
     if (earlier.updates() && later.updates()) return Hazard::kMixedSizeAtomics;  // 8.7.2
     if (earlier.size == later.size) return Hazard::kPackedElements;

@@ -45,6 +45,7 @@ enum class Hazard : uint8_t {
   kBulkReduction,
   kConvergedWarp,
   kMapReadWaited,
+  kUnusedValue,
   // They are ordered, and something else is wrong.
   kTensorFenceBefore,
   kTensorFenceAfter,

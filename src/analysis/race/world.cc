@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "analysis/race/sync/triggers.h"
+
 namespace sim::race {
 namespace {
 
@@ -51,7 +53,7 @@ void World::Begin(const Launch& launch) {
   if (primary != launches_.end()) {
     start.Join(primary->second.start);
     // It begins once every CTA of its primary has triggered it, so one that had waited is enough.
-    if (primary->second.triggers_after_wait) start.Join(*EndOf(primary->second.primary));
+    if (TriggersOnlyAfterWait(launch.primary)) start.Join(*EndOf(primary->second.primary));
   }
   Epoch end{0, 1};
   end.actor = actors.Take(end.time);
@@ -96,13 +98,29 @@ void World::Start(Cta& cta) {
   ctas[&cta] = std::move(state);
 }
 
+bool World::HasWaited(const WarpState& warp, const LaunchState& launch) const {
+  return warp.execution.executed.Has(launches_.at(launch.primary).grid->end);
+}
+
+bool World::TriggersOnlyAfterWait(uint64_t id) {
+  LaunchState& launch = launches_.at(id);
+  if (!launch.triggers_after_wait) return false;
+  for (auto& [cta, state] : ctas) {
+    if (cta->launch.id != id || !state->triggered_after_wait) continue;
+    const auto is_early = [&](const auto& warp) {
+      return !HasWaited(Of(*warp), launch) && WillTriggerWithoutWaiting(*warp);
+    };
+    if (std::ranges::none_of(cta->warps, is_early)) return true;
+    state->triggered_after_wait = false;
+    --launch.triggers_after_wait;
+  }
+  return launch.triggers_after_wait;
+}
+
 void World::OnTrigger(CtaState& cta, const WarpState* warp) {
   LaunchState& launch = launches_.at(cta.cta.launch.id);
-  const auto primary = launches_.find(launch.primary);
-  if (primary == launches_.end() || (cta.triggered && !warp)) return;
-  const auto has_waited = [&](const auto& each) {
-    return each->execution.executed.Has(primary->second.grid->end);
-  };
+  if (!launches_.contains(launch.primary) || (cta.triggered && !warp)) return;
+  const auto has_waited = [&](const auto& each) { return HasWaited(*each, launch); };
   const bool after_wait = (warp ? has_waited(warp) : std::ranges::any_of(cta.warps, has_waited)) &&
                           (!cta.triggered || cta.triggered_after_wait);
   const int change = after_wait - std::exchange(cta.triggered_after_wait, after_wait);
@@ -224,7 +242,7 @@ bool World::Fresh(const Rule& rule, const Inst& inst) {
 
 void World::Report(const Rule& rule, const Event& at, Fields fields) {
   // The machine may have reported the same, where the schedule showed it.
-  if (!rule.idiom && !machine.FirstReport(rule.kind, *at.inst)) return;
+  if (!rule.idiom && !machine.FirstReport(rule.kind, *at.inst, rule.in_lowering)) return;
   fields.emplace_back("access", Name(at));
   fields.emplace_back("opcode", at.inst->origin->opcode);
   Finding finding = MakeFinding(*at.inst, rule.kind, std::move(fields));

@@ -19,6 +19,9 @@ namespace sim::race {
 struct Rule {
   const char* kind;
   const Idiom* idiom = nullptr;
+  // It is an idiom in Triton's or Gluon's lowering alone, and so must not hide an error of its
+  // line. See LOWERINGS in sim/findings/catalogue.py.
+  bool in_lowering = false;
 };
 
 // What must be ordered to mend a race, which decides the fix. `kOneStore` is a store that several
@@ -209,6 +212,10 @@ class World {
   }
 
  private:
+  bool HasWaited(const WarpState& warp, const LaunchState& launch) const;
+  // Whether some CTA of the launch has triggered, and could not have before a griddepcontrol.wait.
+  bool TriggersOnlyAfterWait(uint64_t launch);
+
   std::map<const Kernel*, CodeFacts> facts_;
   std::unordered_map<uint64_t, LaunchState> launches_;
   std::set<uint64_t> latest_launches_;  // Those that no other follows.

@@ -131,7 +131,9 @@ void WaitForPrimary(Warp& warp, const Inst& inst, Mask lanes) {
 }
 
 void DecodeGridDependency(Decoder& d) {
-  d.inst.exec = d.ExpectOneOf({"launch_dependents", "wait"}) ? WaitForPrimary : ReleaseDependents;
+  const bool waits = d.ExpectOneOf({"launch_dependents", "wait"});
+  d.inst.traits.role = waits ? Role::kGridWait : Role::kGridTrigger;
+  d.inst.exec = waits ? WaitForPrimary : ReleaseDependents;
 }
 
 // It signals a profiler, and no profiler is attached.

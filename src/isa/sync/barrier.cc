@@ -113,10 +113,11 @@ void CheckArrival(const Agent& agent, const NamedBarrier& barrier, uint32_t id, 
         Str("the thread count of barrier ", id, " must be a positive multiple of 32, got ", count));
   }
   if (barrier.arrived && (count ? count : all) != (barrier.expected ? barrier.expected : all)) {
-    Fail(agent, "named-barrier-count/shared-id",
-         Str("barrier ", id, " is given ", count ? count : all, " threads here, but ",
-             barrier.Needed(cta), " by warps ", LaneList(barrier.warps),
-             ", which are already there"));
+    Fail(
+        agent, "named-barrier-count/shared-id",
+        Str("barrier ", id, " is given ", count ? count : all, " threads here, but ",
+            barrier.Needed(cta), " by warps ", LaneList(barrier.warps), ", which are already there",
+            barrier.waiting.empty() ? "" : Str(", at ", Where(*barrier.waiting[0].second.inst))));
   }
 }
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from oracle.compare import compare
+from oracle.compare import can_miss_its_value, compare
 from oracle.generate import generate
 from oracle.program import FLAGS, MBARRIERS, Address, Instruction, Launch, Program, Thread
 
@@ -58,3 +58,63 @@ def test_a_zero_that_a_copy_wrote_forces_no_order_of_fences():
         *[Instruction("barrier.sync", B + C), fence] * 2,
         Instruction("ld", B + C, Address(0, 1), "relaxed", "gpu"),
     )
+
+
+@pytest.mark.parametrize(("written", "severities"), [(2, set()), (1, {"error"})])
+def test_each_element_of_a_vector_acquires_for_itself(written, severities):
+    flag = Address(FLAGS)
+    assert severities == judge(
+        Launch(ctas=2, warps=2),
+        Instruction("st", A, Address(0), value=1, size=8),
+        Instruction("st", A, Address(0), "release", "gpu", 2, vector=written),
+        Instruction("st", A, flag, "relaxed", "gpu", 1),
+        Instruction("poll", B, flag, "relaxed", "gpu", 1, 1),
+        Instruction("ld", B, Address(0), "acquire", "gpu", vector=2),
+    )
+
+
+@pytest.mark.parametrize(("fenced", "severities"), [(True, set()), (False, {"error"})])
+def test_a_store_that_a_copy_has_overwritten_needs_no_second_proxy_fence(fenced, severities):
+    tile, on = Address(0, 1), {"mbarrier": Address(MBARRIERS, 1), "scope": "cta"}
+    assert severities == judge(
+        Launch(ctas=2, warps=2),
+        Instruction("st", B, tile, value=1),
+        Instruction("barrier.sync", B + C),
+        *[Instruction("fence.proxy", C, proxy="async")] * fenced,
+        Instruction("cp.async.bulk", C, tile, source=Address(0), size=16, **on),
+        Instruction("mbarrier.arrive", C, sem="relaxed", **on),
+        Instruction("mbarrier.wait", B, sem="acquire", **on),
+        Instruction("cp.async.bulk", B, Address(32), source=tile, size=16),
+        Instruction("cp.async.bulk.commit_group", B),
+        Instruction("cp.async.bulk.wait_group", B),
+    )
+
+
+@pytest.mark.parametrize("answers", [False, True])
+def test_a_hang_is_no_mismatch_only_if_a_store_can_overtake_a_poll(answers):
+    flag, answer, looped = Address(FLAGS), Address(FLAGS + 8), {"rounds": 2}
+    reply = [
+        Instruction("red.add", B, answer, "relaxed", "gpu", 1, **looped),
+        Instruction("poll", A, answer, "relaxed", "gpu", 1, 1, **looped),
+    ]
+    code = (
+        Instruction("st", A, flag, "relaxed", "gpu", 1, **looped),
+        Instruction("poll", B, flag, "relaxed", "gpu", 1, 1, **looped),
+        *reply * answers,
+    )
+    assert can_miss_its_value(Program((Launch(ctas=2),), code), [1]) != answers
+
+
+def test_a_thread_may_be_rounds_ahead_with_its_reductions():
+    flag, looped = Address(FLAGS), {"rounds": 3}
+    program = Program(
+        (Launch(ctas=2),),
+        (
+            Instruction("red.add", A, flag, "relaxed", "gpu", 1, **looped),
+            Instruction("red.add", B, flag, "relaxed", "gpu", 2, **looped),
+            Instruction("poll", B, flag, "acquire", "cta", 3, 3, **looped),
+        ),
+    )
+    verdicts = [compare(program, seed) for seed in range(8)]
+    assert not any(verdict.mismatch for verdict in verdicts)
+    assert not all(verdict.findings for verdict in verdicts)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.cuda_switch import compiled, errors, reports
-from tirx_sync import sim
+from tirx_sync import SyncError, sim
 
 BUTTERFLY = r"""
     float x = 1.f / (TID % 16 + 3 + data[TID]), y = (TID & 16 ? -1.001f : 1.f) / (7 + data[TID]), sum;
@@ -62,7 +62,25 @@ KERNELS = {
     "a replica's value is an address": ({}, r"""
         int index = GET("ld", data);
         if (TID == 0) PUT("st", data, index + 1);
-        if (BROKEN) GET("ld", flag + index);"""),
+        index = GET("ld", flag + index);
+        if (BROKEN) out[TID] = index;"""),
+    "a replica's load is volatile": ({}, r"""
+        int v = GET("ld.volatile", data);
+        if (TID == 0) PUT("st", data, v + 1);
+        if (BROKEN) GET("ld.volatile", data);"""),
+    "a replica's value counts the trips of a loop": ({}, r"""
+        int trips = GET("ld", data), sum = 0;
+        _Pragma("unroll 1") for (int i = 0; i <= trips; ++i) sum += GET("ld", flag + i);
+        if (TID == 0) PUT("st", data, sum);
+        if (BROKEN) while (GET("ld", flag + trips)) {}"""),
+    "a replica's value decides whether it shuffles": ({}, r"""
+        int v = GET("ld", data + TID % 32);
+        if (__shfl_sync(~0u, v, 0) == 0) v += __shfl_xor_sync(~0u, v, 1);
+        if (TID < 32) PUT("st", data + TID, 0);
+        if (TID < 32 + BROKEN) out[TID] = v;"""),
+    "a replica's value passes through a function": ({}, r"""
+        struct F { static __device__ __noinline__ void f(int v, int* to) { if (v == 0 && (BROKEN || TID == 0)) *to = 1; } };
+        F::f(GET("ld", data), data + TID);"""),
     "a guard that the launch decides drops the value": ({}, r"""
         if (TID == 0) PUT("st", data, 1);
         asm volatile("{ .reg .pred p; .reg .s32 v; ld.s32 v, [%0]; setp.eq.s32 p, %2, %3; @p st.s32 [%1], v; }" :: "l"(data), "l"(out), "r"(TID), "r"(broken + BROKEN) : "memory");"""),
@@ -80,7 +98,8 @@ KERNELS = {
         if (TID == 0) PUT("st.relaxed.gpu", flag, 1);
         if (TID == 32) PUT("red.relaxed.gpu.add", flag, 1);
         __syncthreads();
-        if (BROKEN) { AWAIT("ld.relaxed.gpu", flag, 1); } else out[TID] = GET("ld.relaxed.gpu", flag);"""),
+        if (BROKEN) AWAIT("ld.relaxed.gpu", flag, 1);
+        _Pragma("unroll 1") for (int i = 0; i <= broken; ++i) out[TID] += GET("ld.relaxed.gpu", flag + i);"""),
 }  # fmt: skip
 
 
@@ -97,7 +116,23 @@ def test_the_roundings_of_one_sum_are_a_note_and_no_proof():
     assert any("apart from its rounding" in obstacle for obstacle in report.obstacles())
 
 
+def test_a_value_that_is_only_an_address_is_a_note_and_no_proof():
+    shape, body = KERNELS["a replica's value is an address"]
+    (report,) = reports(body.replace("BROKEN", "0"), seeds=1, **shape)
+    assert any("no store depends on the value" in obstacle for obstacle in report.obstacles())
+
+
+@pytest.mark.parametrize("load", ["ld", "ld.volatile"])
+def test_a_load_that_is_unused_does_not_hide_one_that_is_used(load):
+    body = rf"""if (TID == 32) {{ out[0] = GET("{load}", data);
+      for (int i = 0; i < 40; ++i) {{ __threadfence(); GET("ld", flag + GET("{load}", data)); }} }}
+    if (TID == 0) {{ __nanosleep(999999); PUT("st", data, 1); }}"""
+    assert all(map(errors, reports(body, seeds=2)))
+
+
 LOWERINGS = {
+    "data-race/replicas": ({"block": 32}, r"""
+        asm volatile("{ .reg .pred p; .reg .s32 v; setp.eq.s32 p, %2, 0; ld.s32 v, [%0]; @p st.s32 [%0], 1; st.s32 [%1], v; }" :: "l"(data), "l"(out + TID), "r"(TID) : "memory");"""),
     "data-race/read-before-shuffle": ({"block": 32}, r"""
         int v = __shfl_xor_sync(~0u, GET("ld", data + (TID ^ 1)), 1);
         PUT("st", data + TID, v + 1);"""),
@@ -133,6 +168,18 @@ def test_an_idiom_of_tritons_lowering_is_an_error_in_other_languages(as_gluon, k
     assert not report.findings and [finding.kind for finding in report.generated] == [kind]
 
 
+@pytest.mark.parametrize("load", ["ld", "ld.volatile"])
+def test_an_idiom_of_tritons_lowering_hides_no_race_of_its_line(as_gluon, load):
+    body = rf"""if (TID < 32) __nanosleep(9999);
+    int v = __shfl_xor_sync(~0u, GET("{load}", data + (TID % 32 ^ 1)), 1);
+    if (TID < 32) PUT("st", data + TID, 1);
+    out[TID] = v;"""
+    with pytest.raises(SyncError, match=r"gl\.barrier"):
+        as_gluon(body)
+    with pytest.raises(SyncError, match=r"gl\.barrier"):
+        as_gluon(body.replace("if (TID < 32) __nanosleep(9999);", ""))
+
+
 @pytest.mark.filterwarnings("ignore::tirx_sync.SyncWarning")
 @pytest.mark.parametrize(
     "load, warned", [("", []), ('out[TID] = GET("ld", tile);', ["proxy-fence"])]
@@ -165,10 +212,21 @@ def test_a_setmaxnreg_waits_only_if_ptxas_keeps_it(bounds):
 
 
 WAIT, TRIGGER = 'RUN("griddepcontrol.wait");', 'RUN("griddepcontrol.launch_dependents");'
+DAWDLE = "for (int i = 0; i < 50; ++i) __nanosleep(9999);"
 
 
 @pytest.mark.parametrize(
-    "middle, races", [(WAIT, False), (WAIT + TRIGGER, False), (TRIGGER + WAIT, True), ("", True)]
+    "middle, races",
+    [
+        (WAIT, False),
+        (WAIT + TRIGGER, False),
+        (TRIGGER + WAIT, True),
+        ("", True),
+        (f"if (TID < 32) {WAIT} else {DAWDLE} {TRIGGER}", True),
+        (f"if (TID < 32) {WAIT} else {DAWDLE} __syncthreads(); {TRIGGER}", False),
+        (f"if (TID < 32) {{ {WAIT} {TRIGGER} }} else {DAWDLE}", False),
+        (f"if (TID >= 32) {DAWDLE} if (!broken) {WAIT} {TRIGGER}", False),
+    ],
 )
 def test_a_dependent_launch_follows_what_its_primary_had_waited_for(middle, races):
     def scenario(machine):

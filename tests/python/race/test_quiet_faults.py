@@ -35,6 +35,32 @@ FAULTS = {
         asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [%0], [%1], 16; cp.async.bulk.commit_group;" :: "l"(data), "r"(SHARED(tile)) : "memory");
         if (broken) RUN("cp.async.bulk.wait_group.read 0"); else RUN("cp.async.bulk.wait_group 0");
         PUT("st.release.gpu", flag, 1);"""),
+    "a bulk reduction is read in a loop": ("data-race", "not known to be complete|no edge", {"grid": 2, "block": 1}, r"""
+        __shared__ __align__(16) int tile[4];
+        if (CTA == 1) { AWAIT("ld.acquire.gpu", flag, 1);
+          _Pragma("unroll 1") for (int i = 0; i < 3 + broken; ++i) out[i] = GET("ld.volatile", data + i);
+          return; }
+        *(int4*)tile = {1, 1, 1, 1}; RUN("fence.proxy.async");
+        asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [%0], [%1], 16; cp.async.bulk.commit_group;" :: "l"(data), "r"(SHARED(tile)) : "memory");
+        if (!broken) RUN("cp.async.bulk.wait_group 0");
+        PUT("st.release.gpu", flag, 1);"""),
+    "a bulk reduction is replaced by an exchange": ("data-race", "atom.*exch", {"block": 1}, r"""
+        __shared__ __align__(16) int tile[4];
+        *(int4*)tile = {1, 1, 1, 1}; RUN("fence.proxy.async");
+        asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [%0], [%1], 16; cp.async.bulk.commit_group;" :: "l"(data), "r"(SHARED(tile)) : "memory");
+        if (broken) atomicExch(data, 0); else atomicAdd(data, 1);
+        RUN("cp.async.bulk.wait_group 0");"""),
+    "a copy goes to a stage past the last": ("out-of-bounds", "offset 32 are outside shared stages", {"block": 1}, r"""
+        __shared__ __align__(16) int stages[2][4], next[4]; __shared__ long bar;
+        next[broken] = 1; ON("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async; mbarrier.arrive.expect_tx.shared.b64 _, [%0], 16", &bar);
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 16, [%2];" :: "r"(SHARED(stages[1 + broken])), "l"(data), "r"(SHARED(&bar)) : "memory");
+        PHASE("", &bar, 0); out[0] = next[broken];"""),
+    "a vector's last element lies past its array": ("out-of-bounds", "outside shared three", {"block": 1}, r"""
+        __shared__ __align__(16) int three[3]; __shared__ int next; int4 v;
+        for (int i = 0; i < 3; ++i) PUT("st", three + i, i);
+        PUT("st", &next, 1);
+        #define LOAD asm volatile("ld.v4.s32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(three) : "memory")
+        if (broken) { LOAD; out[0] = v.w; } else { __nanosleep(1); LOAD; out[1] = v.z + 1; }"""),
     "part of a warpgroup gives up registers": ("partial-warp", "warp [23] exits without it", WARPGROUP, r"""
         if (TID < 64 || !broken) RUN("setmaxnreg.dec.sync.aligned.u32 40");
         __syncthreads();"""),

@@ -76,6 +76,62 @@ def test_replicas_may_branch_and_loop_on_a_value_that_they_drop(how):
 
 
 @triton.jit
+def look_up(x, table, HOW: tl.constexpr, N: tl.constexpr):
+    index = tl.arange(0, N)
+    values = tl.load(x + index, volatile=HOW == "volatile")
+    if HOW == "address":
+        values = tl.load(table + values)
+    elif HOW == "mask":
+        values = tl.load(table + index, values > 2, 0)
+    elif HOW == "gather":
+        values = tl.gather(values, tl.load(table + index) % N, 0)
+    elif HOW == "branch":
+        if tl.max(values) > 0:
+            values = tl.sum(values) - values
+    elif HOW == "cosine":  # libdevice's calls a function.
+        values = (tl.cos(values.to(tl.float64)) > 0).to(tl.int32)
+    else:
+        values += 1
+    tl.store(x + index, values)
+
+
+@pytest.mark.parametrize("how", ["address", "mask", "gather", "branch", "cosine", "volatile"])
+@pytest.mark.parametrize("size, warps", [(8, 4), (32, 8)])
+def test_a_replica_may_steer_work_whose_result_it_drops(how, size, warps):
+    given, table = (
+        np.arange(size, dtype="int32") * 3 % 8,
+        np.arange(size, dtype="int32")[::-1].copy(),
+    )
+    expected = {
+        "address": table[given],
+        "mask": table * (given > 2),
+        "gather": given[table],
+        "branch": given.sum() - given,
+        "cosine": np.cos(given) > 0,
+        "volatile": given + 1,
+    }[how]
+    for seed in range(3):
+        launch(look_up, 1, x := given.copy(), table, seed=seed, HOW=how, N=size, num_warps=warps)
+        np.testing.assert_array_equal(x, expected)
+    with pytest.raises(SyncError, match="No barrier joins two blocks"):
+        launch(look_up, 2, given, table, HOW=how, N=size, num_warps=warps)
+
+
+@triton.jit
+def hand_out(counter, out):
+    ticket = tl.load(counter)
+    tl.store(counter, ticket + 1)
+    tl.store(out + tl.arange(0, 128), ticket)
+
+
+def test_replicas_that_use_a_value_race_with_its_update_unless_they_are_one_warp():
+    launch(hand_out, 1, np.array([5], "int32"), out := np.zeros(128, "int32"), num_warps=1)
+    assert (out == 5).all()
+    with pytest.raises(SyncError, match=r"tl\.debug_barrier"):
+        launch(hand_out, 1, np.array([5], "int32"), out, num_warps=4)
+
+
+@triton.jit
 def divide_by_first(x, SUM: tl.constexpr):
     places = x + tl.arange(0, 32)
     first, values = tl.load(x), tl.load(places)

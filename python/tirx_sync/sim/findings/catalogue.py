@@ -44,6 +44,11 @@ _LEAD = "[edges lead from the earlier one to {reached}; then ]"
 _SIGNAL = "Signal with {release}, or put a release fence ({fence}) before the signal."
 _WIDEN = "Give the signal and the wait the scope {needed}."
 _AWAIT = "Wait for the asynchronous work, on its mbarrier or its group, and then synchronize."
+_SAME_WARP = "they are different lanes of a warp, and no bar.warp.sync orders them"
+_UNFINISHED = (
+    "the earlier one is asynchronous, and not known to be complete[: the wait at {wait} leaves it "
+    "in flight]"
+)
 _COMPLETE = (
     "Complete the earlier access first: tcgen05.wait::ld, wait::st, or a commit that is waited for."
 )
@@ -60,10 +65,11 @@ CONFLICTS = {
         "nothing[, and so the wait at {wait} in {this_thread} does not cover it]",
         "{order}"),
     "data-race/short-chain": Words(
-        "edges lead from the earlier one as far as {reached}, and none from there to {this_thread}",
+        "edges lead from the earlier one as far as {reached}, and none from there to {this_thread}"
+        "[, whose last wait is at {wait}]",
         "{order}"),
-    "data-race/same-warp": Words(
-        "they are different lanes of a warp, and no bar.warp.sync orders them", "{order}"),
+    "data-race/same-warp": Words(_SAME_WARP, "{order}"),
+    "data-race/replicas": Words(_SAME_WARP, "Put {warp_barrier} between them."),
     "data-race/read-before-shuffle": Words(
         "they are different lanes of a warp, and a shuffle between them orders no memory",
         "Put {warp_barrier} between them."),
@@ -98,10 +104,14 @@ CONFLICTS = {
         "no edge orders them",
         "A release and an acquire between them forbid it, and so does {sc_fence} in each of the "
         "two threads, after its store and before its next access."),
-    "data-race/unfinished": Words(
-        "the earlier one is asynchronous, and not known to be complete", _AWAIT),
+    "data-race/unfinished": Words(_UNFINISHED, _AWAIT),
+    "data-race/unfinished-source": Words(
+        _UNFINISHED,
+        "Let the thread that issued it commit its group and wait with "
+        "cp.async.bulk.wait_group.read, or wait on its mbarrier. Other threads also need a barrier "
+        "after that wait."),
     "data-race/unfinished-store": Words(
-        "the earlier one is asynchronous, and not known to be complete",
+        _UNFINISHED,
         "Wait for its group with cp.async.bulk.wait_group, and then synchronize. The .read form "
         "waits only until the source has been read."),
     "data-race/issued-first": Words(
@@ -119,6 +129,8 @@ CONFLICTS = {
         "Let one thread write, or order the two writes."),
     "data-race/same-reduction": Words(
         "nothing orders them, but both write the result of one reduction, apart from its rounding"),
+    "data-race/unused-value": Words(
+        "nothing orders them, but no store depends on the value that this thread loads"),
     "data-race/bulk-reduction": Words("both are atomic, but they are in different proxies"),
     "data-race/converged-warp": Words(
         "only the convergence of a warp, with no bar.warp.sync, orders them"),
@@ -311,6 +323,9 @@ class Cause(NamedTuple):
 
 
 _TRACK_PHASE = "Wait for parity 0 on the first lap of a full barrier, and flip it after each lap."
+_MATCH_COUNT = (
+    "Initialize the mbarrier with the number of arrivals in a phase, or change who arrives."
+)
 
 CAUSES = {
     "cause/bytes": Cause(
@@ -321,7 +336,12 @@ CAUSES = {
     "cause/count": Cause(
         "mbarrier-surplus-arrival",
         "{place} has a count of {count}, but {arrivals} arrive in its phase {phase} ({sources})",
-        "Initialize the mbarrier with the number of arrivals in a phase, or change who arrives."),
+        _MATCH_COUNT),
+    "cause/low-count": Cause(
+        "mbarrier-surplus-arrival",
+        "{place} has a count of {count}, and its phase {phase} completed before some warps that "
+        "arrive at {line} had done so",
+        _MATCH_COUNT),
     "cause/repeated-wait": Cause(
         "data-race",
         "the wait at {line} passes parity {parity} of {place} a second time, in the same phase",
@@ -389,6 +409,8 @@ SEARCHED = frozenset(
 # fences. By the field `pattern` or else the kind, and the earlier instruction: who has the idiom.
 LOWERINGS = {
     ("data-race/read-before-shuffle", "ld"): "Triton's reductions within one warp",
+    ("data-race/replicas", "ld"): "Triton's replicas of an element within one warp",
+    ("data-race/replicas", "st"): "Triton's replicas of an element within one warp",
     ("load-has-run", "ld"): "Gluon's arrivals on another CTA's mbarrier",
     ("proxy-fence/async", "tensormap"): "Triton's reuse of the memory in which it made a map",
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analysis/lanes/control_dependence.h"
 #include "analysis/lanes/thread_constants.h"
 #include "analysis/race/clocks/causality.h"
 #include "machine/machine.h"
@@ -9,16 +10,11 @@
 
 namespace sim::race {
 
-CodeFacts::CodeFacts(const Kernel& kernel)
-    : kernel(kernel), reads_(kernel.registers.size()), in_polling_loop_(kernel.code.size()) {
+CodeFacts::CodeFacts(const Kernel& kernel) : kernel(kernel), reads_(kernel.registers.size()) {
   const std::vector<Position> positions = Positions(kernel);
   uint32_t first_wait = UINT32_MAX, last_sc_fence = 0, wait_scopes = 0;
   for (const Inst& inst : kernel.code) {
     const Position& position = positions[Pc(inst)];
-    if (inst.repeats_poll) {
-      for (uint32_t pc = kernel.targets[inst.mode][0]; pc < Pc(inst); ++pc)
-        in_polling_loop_[pc] = true;
-    }
     if (inst.guarded && IsRegister(inst.guard)) ++reads_[inst.guard.reg];
     for (const Operand& op : inst.ops) {
       if (IsRegister(op) && !op.written) ++reads_[op.reg];
@@ -53,7 +49,10 @@ bool CodeFacts::AwaitsOneValue(const Inst& load) const {
 }
 
 bool CodeFacts::Polls(const Inst& inst) const {
-  return FindAwait(kernel, inst) || (inst.traits.polls && in_polling_loop_[Pc(inst)]);
+  if (!inst.traits.polls) return false;
+  if (FindAwait(kernel, inst)) return true;
+  if (decides_loop_.empty()) decides_loop_ = ControlDependence(kernel).decides_loop;
+  return decides_loop_[Pc(inst)];
 }
 
 bool FindsAwaitedValue(const Agent& agent, const uint8_t* value) {

@@ -31,15 +31,19 @@ class CodeFacts {
   // Whether a loop waits for what it reads.
   bool Polls(const Inst& inst) const;
 
-  // The lanes in which what `load` reads will reach nothing, and so races with nothing.
-  Mask LanesThatDrop(Warp& warp, const Inst& load) { return dead_loads_.LanesOf(warp, load); }
+  // What becomes of the value that `inst` reads. A volatile load that has no other purpose than to
+  // read, since no instruction takes its result, counts as used.
+  ResultUse UseOfLoad(Warp& warp, const Inst& inst) {
+    return inst.order.is_volatile && !UsesResult(inst) ? ResultUse{}
+                                                       : dead_loads_.UseOf(warp, inst);
+  }
   Reductions reductions;
 
  private:
   uint32_t Pc(const Inst& inst) const { return &inst - kernel.code.data(); }
 
-  std::vector<uint32_t> reads_;  // How many operands read each register.
-  std::vector<bool> in_polling_loop_;
+  std::vector<uint32_t> reads_;             // How many operands read each register.
+  mutable std::vector<bool> decides_loop_;  // By instruction, once `Polls` has needed it.
   uint32_t acquire_scopes_ = 0, after_last_acquire_ = 0;
   bool has_acquire_operation_ = false, has_late_sc_fence_ = false,
        has_arrival_without_wait_ = false;

@@ -98,7 +98,8 @@ class WarpState {
   void MemoryFence(const FenceEvent& event, ByInstance<Clock>* sc_order);
   void ProxyFence(const FenceEvent& event);
   void Commit(const GroupEvent& event);
-  // Calls `completed(epoch, lanes)` for each part of a strand that the wait completes.
+  // Calls `completed(epoch, lanes)` for each part of a strand that the wait is for. The time
+  // is zero if it completes nothing there.
   template <class Completed>
   void Wait(const GroupEvent& event, WarpState& issuer, Completed completed) {
     for (Mask rest = event.lanes; rest;) {
@@ -106,8 +107,8 @@ class WarpState {
       rest &= ~lanes;
       for (Strand strand : StrandsOf(event)) {
         const Epoch epoch{issuer.strands_[static_cast<int>(strand)], until};
-        if (!epoch.actor || !until) continue;
-        Complete(strand, epoch, lanes);
+        if (!epoch.actor) continue;
+        if (until) Complete(strand, epoch, lanes);
         completed(epoch, lanes);
       }
     }

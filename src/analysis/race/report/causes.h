@@ -70,6 +70,8 @@ class Causes {
   void OnRace(const Record& earlier, const Record& later);
   // An mbarrier's phases have gone wrong for this warp.
   void OnPhaseError(const Block& block, int warp);
+  // Any other error that a broken pipeline can lead to. It points to no warp.
+  void OnError(const Block& block) { Watches(block); }
   void OnFault(const Finding& fault);
   // Must precede the retirement of the cluster's CTAs.
   void OnRetire(const Cluster& cluster) {

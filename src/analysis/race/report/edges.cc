@@ -171,8 +171,14 @@ Chain EdgeLog::Trace(const Record& earlier, int earlier_lane, const Record& late
     chain.known |=
         end.block == earlier.block && end.warp == earlier.warp && end.time < earlier.epoch.time;
     const int nearness = end.block != later.block ? 0 : end.warp != later.warp ? 1 : 2;
+    // What a warp does after it has issued asynchronous work orders nothing for that work.
+    if (nearness == 2 && later.async() && end.time > later.epoch.time) continue;
     if (nearness == 2 && end.kind == EdgeEnd::kWait && end.lanes & Bit(lane))
       chain.latest_wait = &end;
+    if (end.kind == EdgeEnd::kCompletion && end.block == earlier.block &&
+        end.work.actor == earlier.epoch.actor && end.work.time < earlier.epoch.time &&
+        end.warp == earlier.warp && end.time > earlier.epoch.time)
+      chain.short_wait = &end;
     if (!tracer.Visit(end) || nearness < nearest) continue;
     nearest = nearness;
     chain.last = &end;

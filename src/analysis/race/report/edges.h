@@ -41,8 +41,10 @@ struct Chain {
   const EdgeEnd* broken = nullptr;
   Defect defect = kNone;
   Scope needed = Scope::kNone;
-  const EdgeEnd* latest_wait =
-      nullptr;  // The later thread's last wait, whether or not in the chain.
+  // The later thread's last wait, whether or not in the chain.
+  const EdgeEnd* latest_wait = nullptr;
+  // The last wait for a group, by the warp that issued the access, that left the access in flight.
+  const EdgeEnd* short_wait = nullptr;
 };
 
 class EdgeLog {

@@ -15,19 +15,19 @@ constexpr Rule kEarlyFence{"data-race/early-fence"};
 constexpr Rule kNoAcquire{"data-race/no-acquire"};
 constexpr Rule kUnfinished{"data-race/unfinished"};
 constexpr Rule kUnfinishedStore{"data-race/unfinished-store"};
+constexpr Rule kUnfinishedSource{"data-race/unfinished-source"};
 constexpr Rule kIssuedFirst{"data-race/issued-first"};
 constexpr Rule kNarrowRelease{"narrow-scope/release"};
 constexpr Rule kNarrowAcquire{"narrow-scope/acquire"};
 constexpr Rule kNarrowScopes{"narrow-scope/both"};
 constexpr Rule kMixedSize{"mixed-size"};
-// An idiom in Triton's lowering alone. See LOWERINGS in sim/findings/catalogue.py.
-constexpr Rule kReadBeforeShuffle{"data-race/read-before-shuffle"};
+constexpr Rule kReadBeforeShuffle{.kind = "data-race/read-before-shuffle", .in_lowering = true};
+constexpr Rule kReplicas{.kind = "data-race/replicas", .in_lowering = true};
 // Stands for whichever rule `ExplainChain` picks, so that each instruction is traced once.
 constexpr Rule kChain{"data-race"};
 // Likewise, where a CTA of a cluster overwrites its shared memory after a load that is known to
-// have run. That is an idiom in Gluon's lowering, and so must not hide the instruction's other
-// races.
-constexpr Rule kChainAfterLoad{"narrow-scope"};
+// have run.
+constexpr Rule kChainAfterLoad{.kind = "narrow-scope", .in_lowering = true};
 
 // Races with the host's work, by `HostWork::Kind`.
 constexpr Rule kHostRaces[] = {
@@ -39,12 +39,14 @@ constexpr Rule kUnscopedArrival{"narrow-scope/arrival", &idiom::kUnscopedArrival
 constexpr Rule kSameStore{"data-race/same-value", &idiom::kOneValueOneStore};
 constexpr Rule kSameValue{kSameStore.kind, &idiom::kOneValue};
 constexpr Rule kSameReduction{"data-race/same-reduction", &idiom::kOneReduction};
+constexpr Rule kUnusedValue{"data-race/unused-value", &idiom::kUnusedValue};
 constexpr Rule kPackedElements{"mixed-size/packed", &idiom::kPackedElements};
 constexpr Rule kMixedSizeAtomics{"mixed-size/atomics", &idiom::kMixedSizeAtomics};
 constexpr Rule kBulkReduction{"data-race/bulk-reduction", &idiom::kBulkReductionBesideAtomics};
 constexpr Rule kConvergedWarp{"data-race/converged-warp", &idiom::kConvergedWarp};
 
 constexpr Rule kProxyFence{"proxy-fence/async"};
+constexpr Rule kReuseAfterMap{.kind = kProxyFence.kind, .in_lowering = true};
 constexpr Rule kRefillAfterLoads{kProxyFence.kind, &idiom::kRefillAfterLoads};
 constexpr Rule kRefillAfterAddress{"proxy-fence/after-address", &idiom::kRefillAfterLoads};
 constexpr Rule kProxyFenceOmitted{kProxyFence.kind, &idiom::kNoProxyFence};
@@ -130,6 +132,7 @@ class Diagnosis {
       case Hazard::kBulkReduction:     return kBulkReduction;
       case Hazard::kConvergedWarp:     return kConvergedWarp;
       case Hazard::kMapReadWaited:     return kMapInUse;
+      case Hazard::kUnusedValue:       return kUnusedValue;
       case Hazard::kProxyFence:        return ProxyRule();
       case Hazard::kAliasFence:        return kAliasFence;
       case Hazard::kTensorMapFence:    return kMapFence;
@@ -154,7 +157,8 @@ class Diagnosis {
     if (earlier_.Is(Role::kTensorAlloc) || earlier_.Is(Role::kMBarrier))
       return kProxyFenceAfterSetup;
     if (earlier_.async() || now_.space != Space::kShared) return kProxyFenceOmitted;
-    if (earlier_.writes()) return kProxyFence;
+    if (earlier_.writes())
+      return earlier_.Is(Role::kOther) && !earlier_.collective ? kReuseAfterMap : kProxyFence;
     return earlier_.Is(Role::kLoad) && LoadsAllocatedAddress() ? kRefillAfterAddress
                                                                : kRefillAfterLoads;
   }
@@ -190,17 +194,31 @@ class Diagnosis {
     }
     if (earlier_.element && later_.element)
       return ScopesMeet(earlier_, later_) ? kMixedSize : kNarrowScopes;
-    if (same_warp) return ReadsBeforeShuffle() ? kReadBeforeShuffle : kChain;
+    if (same_warp)
+      return ReadsBeforeShuffle() ? kReadBeforeShuffle : AreReplicas() ? kReplicas : kChain;
     const bool own_load = earlier_.Is(Role::kLoad) && now_.space == Space::kShared &&
                           earlier_.block == later_.block && !now_.op;
     return issued && own_load && later_.block->grid->has_clusters ? kChainAfterLoad : kChain;
   }
 
-  // Whether the code has a load, a shuffle and a store, in that order.
+  // Whether the code has a load, an exchange among lanes and a store, in that order.
   bool ReadsBeforeShuffle() const {
     return earlier_.Is(Role::kLoad) && later_.Is(Role::kStore) && earlier_.block == later_.block &&
            earlier_.inst < later_.inst &&
-           std::any_of(earlier_.inst, later_.inst, [](auto& inst) { return inst.traits.shuffles; });
+           std::any_of(earlier_.inst, later_.inst, ComputesAcrossLanes);
+  }
+
+  // Whether they are a load and a guarded store through one address register. Triton gives one
+  // element to several lanes in that way.
+  bool AreReplicas() const {
+    const Inst &load = *(later_.writes() ? earlier_ : later_).inst,
+               &store = *(later_.writes() ? later_ : earlier_).inst;
+    if (load.traits.role != Role::kLoad || store.traits.role != Role::kStore || !store.guarded ||
+        earlier_.block != later_.block)
+      return false;
+    const Operand &from = *std::ranges::find_if(load.ops, &Operand::is_address), &to = store.ops[0];
+    return from.bank == Operand::kRegisters && to.bank == from.bank && to.reg == from.reg &&
+           to.displacement == from.displacement;
   }
 
   const Conflict& conflict_;
@@ -224,9 +242,10 @@ Fields ExtraFields(const Rule& rule, const Record& earlier, const Record& later)
 
 // Whether the finding says only that an edge is missing, and not which instruction is at fault.
 bool LacksEdge(const Rule& rule) {
-  return std::ranges::count(std::array{&kNoEdge, &kNoEdgeOut, &kShortChain, &kUnfinished,
-                                       &kIssuedFirst, &kTensorRace, &kTensorWait},
-                            &rule);
+  return std::ranges::count(
+      std::array{&kNoEdge, &kNoEdgeOut, &kShortChain, &kUnfinished, &kUnfinishedSource,
+                 &kIssuedFirst, &kTensorRace, &kTensorWait},
+      &rule);
 }
 
 Field SpanField(std::string_view name, Span span) { return {name, kSpanNames[int(span)]}; }
@@ -253,8 +272,14 @@ Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const 
   if (earlier.block->grid != later.block->grid && !chain.last)
     return {grid.dependent || earlier.block->grid->dependent ? &kNoGridWait : &kNoLaunchOrder};
   const bool same_warp = earlier.issuer == later.issuer;
-  if (earlier.async() && !now.execution().executed.Has(earlier.epoch))
-    return {earlier.strand == Strand::kBulkWrite ? &kUnfinishedStore : &kUnfinished};
+  if (earlier.async() && !now.execution().executed.Has(earlier.epoch)) {
+    Fields fields;
+    if (chain.short_wait) fields.emplace_back("wait", Where(*chain.short_wait->inst));
+    return {earlier.strand == Strand::kBulkWrite  ? &kUnfinishedStore
+            : earlier.strand == Strand::kBulkRead ? &kUnfinishedSource
+                                                  : &kUnfinished,
+            fields};
+  }
   if (now.op && same_warp && !earlier.async() && earlier.epoch.time > later.epoch.time)
     return {&kIssuedFirst};
   Fields fields{SpanField("span", SpanBetween(earlier, later))};
@@ -265,9 +290,9 @@ Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const 
     const bool one_warp = grid.block.Count() <= kWarpSize;
     fields = {SpanField("gap", SpanBetween(*chain.last->block, *later.block, one_warp)),
               {"reached", NameEnd(world, *chain.last)}};
-  } else if (chain.latest_wait) {
-    fields.emplace_back("wait", Where(*chain.latest_wait->inst));
   }
+  if (chain.latest_wait && chain.latest_wait != chain.last)
+    fields.emplace_back("wait", Where(*chain.latest_wait->inst));
   fields.emplace_back("asynchronous", now.op != nullptr);
   return {chain.last ? &kShortChain : &kNoEdgeOut, fields};
 }
@@ -297,11 +322,13 @@ void Report(World& world, const Conflict& conflict, const Current& now) {
     fields.emplace_back("kernel", later.block->grid->facts.kernel.name());
     fields.emplace_back("other_kernel", earlier.block->grid->facts.kernel.name());
   }
-  if (!rule->idiom && now.space != Space::kGlobal && LacksEdge(*rule))
-    world.causes.OnRace(earlier, later);
+  if (!rule->idiom && now.space != Space::kGlobal) {
+    if (LacksEdge(*rule)) world.causes.OnRace(earlier, later);
+    if (!diagnosed.in_lowering) world.causes.OnError(*later.block);
+  }
   Event at = EventOf(later, Bit(conflict.lane));
   at.lane = conflict.lane;
-  world.Report(*rule, at, std::move(fields));
+  world.Report({rule->kind, rule->idiom, diagnosed.in_lowering}, at, std::move(fields));
 }
 
 }  // namespace sim::race

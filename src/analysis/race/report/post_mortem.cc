@@ -70,7 +70,7 @@ bool CanReach(Warp& warp, const Path& path, const Ledger& ledger) {
       return true;
     const Role role = inst.traits.role;
     if (inst.guarded || (role != Role::kBranch && role != Role::kExit)) work.push_back(pc + 1);
-    if (inst.mode < kernel.branches.size() && kernel.branches[inst.mode] == pc)
+    if (Jumps(kernel, inst))
       work.insert(work.end(), kernel.targets[inst.mode].begin(), kernel.targets[inst.mode].end());
   }
   return false;
@@ -102,7 +102,8 @@ class PostMortem {
   Cause Find() const {
     for (auto check :
          {&PostMortem::RepeatedWait, &PostMortem::FreshWait, &PostMortem::Surplus,
-          &PostMortem::MissingWait, &PostMortem::EarlySignal, &PostMortem::UnusedBarriers}) {
+          &PostMortem::TooManyThreads, &PostMortem::MissingWait, &PostMortem::EarlySignal,
+          &PostMortem::UnusedBarriers, &PostMortem::LowCount}) {
       if (Cause cause = (this->*check)()) return cause;
     }
     // With one mbarrier, the deadlock's own message says all that there is to say.
@@ -181,6 +182,37 @@ class PostMortem {
       const auto awaits = [&](const Step& s) { return s.waits() && s.barrier == key.second; };
       if ((arrivals <= count && !extra_bytes) || !Any(awaits) || HasTwoRounds(ledger)) continue;
       return extra_bytes ? WrongBytes(ledger, key.first) : WrongCount(ledger, key.first);
+    }
+    return {};
+  }
+
+  // More threads arrive on a barrier than it counts, and it completes phases that no wait sees.
+  // This finds a wrong count where other edges make each arrival follow the phase that it
+  // overfills.
+  Cause TooManyThreads() const {
+    struct Traffic {
+      Ledger first_arrivals;  // Of each thread.
+      std::set<uint32_t> passed;
+      uint64_t arrivals = 0;
+    };
+    std::map<uint64_t, Traffic> barriers;
+    for (const Step& step : steps_) {
+      Traffic& traffic = barriers[step.barrier];
+      if (step.kind == kPassed) traffic.passed.insert(step.phase);
+      if (step.kind != kArrive) continue;
+      traffic.arrivals += step.value;
+      const auto repeats = [&](const Step* s) {
+        return s->By(step.suspect()) && s->lanes & step.lanes;
+      };
+      if (std::ranges::none_of(traffic.first_arrivals, repeats))
+        traffic.first_arrivals.push_back(&step);
+    }
+    for (const auto& [barrier, traffic] : barriers) {
+      const Ledger& round = traffic.first_arrivals;
+      if (round.empty() || traffic.passed.empty() || round.Sum(kArrive) <= round[0]->count)
+        continue;
+      if (traffic.arrivals / round[0]->count > traffic.passed.size() + 1)
+        return WrongCount(round, round[0]->phase);
     }
     return {};
   }
@@ -313,6 +345,30 @@ class PostMortem {
         names += Str(names.empty() ? "" : " or ", name);
     }
     return names.empty() ? Cause{} : At(*signal, "cause/runs-ahead", {{"unused", names}});
+  }
+
+  // The run stopped before a phase had its surplus: the suspect's last wait passed without the
+  // arrivals of some warps that are on their way to the same instruction.
+  Cause LowCount() const {
+    const Step* wait = nullptr;
+    for (const Step& step : steps_) {
+      if (symptoms_.stopped && symptoms_.phase_error && step.kind == kPassed &&
+          step.By(*symptoms_.phase_error))
+        wait = &step;
+    }
+    if (!wait || wait->phase == 0) return {};
+    const Ledger ledger = Ledgers(&BarrierStep::phase)[{wait->phase - 1, wait->barrier}];
+    const Step* arrival = ledger.First(kArrive);
+    if (!arrival || ledger.First(kExpect)) return {};
+    const bool remote = Any([&](const Step& s) {
+      return AreCopies(*s.inst, *arrival->inst) && s.block != &*world_.Of(*s.owner).block;
+    });
+    const auto is_late = [&](Warp& warp, const Suspect& suspect, const Path& path) {
+      return (remote || &warp.cta == wait->owner) && !Signals(suspect, wait->barrier) &&
+             CanReach(warp, path, ledger);
+    };
+    if (!AnyPath(is_late)) return {};
+    return At(*arrival, "cause/low-count", {{"phase", arrival->phase}, {"count", arrival->count}});
   }
 
   template <class Predicate>

@@ -173,6 +173,8 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
   // A free of a pair's tensor memory has no bytes, and needs no peer.
   if (record.remote && event.ref.storage())
     world_.AddRemoteAccess({agent, warp, op}, record.epoch, world_.Of(*event.ref.cta));
+  const ResultUse use = warp.block->grid->facts.UseOfLoad(agent.warp, agent.inst);
+  record.unused = use.unused & Bit(agent.lane);
   record.verdict_class = VerdictClass(record);
   open.verdicts = &verdicts_;
   open.record = Enter(record);
@@ -183,8 +185,8 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
   open.op = agent.op;
   open.step = world_.machine.steps;
   open.lanes = record.collective ? kAllLanes : group.lanes;
-  open.dropped =
-      record.strong() ? 0 : warp.block->grid->facts.LanesThatDrop(agent.warp, agent.inst);
+  open.lanes &= record.unused ? use.unused : ~use.unused;
+  open.dropped = use.dead;
 }
 
 uint64_t Accesses::NumberFor(const Current& now) {
@@ -210,7 +212,8 @@ uint32_t Accesses::Enter(const Record& record) {
   if (recent.inst == record.inst && recent.epoch.actor == record.epoch.actor &&
       recent.epoch.time == record.epoch.time && recent.sweeps == world_.sweeps) {
     const Record& known = world_.records[recent.record];
-    if (known.kind == record.kind && known.remote == record.remote) return recent.record;
+    if (known.kind == record.kind && known.remote == record.remote && known.unused == record.unused)
+      return recent.record;
   }
   recent.inst = record.inst;
   recent.epoch.actor = record.epoch.actor;
@@ -229,11 +232,8 @@ void Accesses::AccessStrongly(Open& open, const AccessEvent& event) {
   const bool writes = open.now.record.writes();
   const auto access = [&](Page& page, uint32_t begin, uint32_t end, uint64_t done) {
     if (writes ? !page.log.empty() : page.logged_writes) ReplayLog(page);
-    const Ref ref = event.ref + done;
-    Conflicts conflicts(world_, open, event.agent.lane, page, begin, ref,
-                        event.value ? event.value + done : nullptr);
-    if (!strong_.Access(open, event, conflicts, page, begin) && event.kind != AccessKind::kWrite)
-      CheckPoison(event, ref, end - begin);
+    if (!strong_.Access(open, event, page, begin) && event.kind != AccessKind::kWrite)
+      CheckPoison(event, event.ref + done, end - begin);
   };
   world_.ShadowOf(event.ref).ForRange(ShadowOffset(event.ref), event.size, access);
 }

@@ -216,7 +216,9 @@ void Conflicts::CheckLocation(Location& location) {
     return std::any_of(accesses.rbegin(), accesses.rend() - ended, [&](const StrongAccess& access) {
       const Mask unsafe =
           later.writes() || world_.records[access.record].writes() ? Unsafe(access) : 0;
-      return unsafe && Resolve(access, unsafe, at, at, of_write) == Hazard::kUnordered;
+      // A race within a warp may be an idiom, so the search goes on to other warps.
+      return unsafe && Resolve(access, unsafe, at, at, of_write) == Hazard::kUnordered &&
+             world_.records[access.record].issuer != later.issuer;
     });
   };
   if (races(location.writes, location.ended_writes, &location)) return;

@@ -26,6 +26,7 @@ struct Record {
   uint8_t size = 0, element = 0;  // In bytes, of a strong access. A bulk reduction has neither.
   bool collective = false;        // It belongs to no one lane.
   bool remote = false;            // In another CTA's shared memory.
+  bool unused = false;            // See `ResultUse::unused`.
   SwizzleMode swizzle;            // Of a TMA load.
   // Records of one epoch and one class, other than zero, get the same verdict against any access.
   uint8_t verdict_class = 0;
@@ -44,7 +45,7 @@ inline uint8_t ElementBytes(const Inst& inst) { return Bytes(Info(inst.type).ele
 inline bool Alike(const Record& a, const Record& b) {
   return a.strand == b.strand && a.order.scope == b.order.scope && a.order.proxy == b.order.proxy &&
          a.order.non_coherent == b.order.non_coherent && a.element == b.element &&
-         a.collective == b.collective && a.order.sem == b.order.sem;
+         a.collective == b.collective && a.order.sem == b.order.sem && a.unused == b.unused;
 }
 
 // Some lanes of a record, by its index in `Records`. Index 0 means no access.

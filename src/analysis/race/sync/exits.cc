@@ -8,8 +8,9 @@ constexpr Rule kPairLeavesArrival{kExitedCta.kind, &idiom::kPairLeavesArrival};
 constexpr Rule kStoreInFlight{"exited-cta/bulk-store", &idiom::kExitUnderBulkStore};
 
 void ReportAccess(World& world, const Rule& rule, const Event& access, const CtaState& target) {
-  if (world.Fresh(rule, *access.inst))
-    world.Report(rule, access, {{"target", Describe(target.cta)}});
+  if (!world.Fresh(rule, *access.inst)) return;
+  if (!rule.idiom) world.causes.OnError(*target.block);
+  world.Report(rule, access, {{"target", Describe(target.cta)}});
 }
 
 // Once `cta` has exited, it is known which of its arrivals on `peer` precede its free.

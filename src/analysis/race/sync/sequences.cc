@@ -95,7 +95,8 @@ void Compact(Records& records, Location& location, const Current& now, int lane)
     for (StrongAccess& access : accesses) {
       const Record& earlier = records[access.record];
       if (!access.lanes || access.newest == location.version || keep(access)) continue;
-      if ((later.writes() || !earlier.writes()) && IsAtLeastAsStrong(earlier, later))
+      if ((later.writes() || !earlier.writes()) && later.unused <= earlier.unused &&
+          IsAtLeastAsStrong(earlier, later))
         access.lanes &= ~Ordered(earlier, now).Before(lane);
     }
   };

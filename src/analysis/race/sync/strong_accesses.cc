@@ -47,8 +47,8 @@ bool RunsAsLoad(const Machine& machine) {
 
 }  // namespace
 
-bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflicts& conflicts,
-                            Page& page, uint32_t begin) {
+bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Page& page,
+                            uint32_t begin) {
   const Record& record = open.now.record;
   const uint32_t size = record.element, end = begin + event.size;
   // ISA 8.2.4: each element of a vector is an operation of its own.
@@ -76,14 +76,23 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Conflict
   if (!record.writes())
     (*warp_->last_polls)[event.agent.lane].version = elements[0]->version - depth;
 
-  if (!record.writes() || record.updates()) {
-    for (Location* location : elements) {
-      if (!world_.unpolled_resets.empty()) CheckPoll(world_, *location, record);
-      const ReleaseSequence* acquired = Acquire(open, event.agent.lane, *location, observed);
-      if (elements.size() == 1) conflicts.acquired = acquired;
-    }
+  bool written = false;
+  const auto check = [&](uint32_t first, uint32_t last, const ReleaseSequence* acquired) {
+    const Ref ref = event.ref + (first - begin);
+    Conflicts conflicts(world_, open, event.agent.lane, page, first, ref,
+                        event.value ? event.value + (first - begin) : nullptr);
+    conflicts.acquired = acquired;
+    written |= conflicts.CheckCells(last) | conflicts.CheckLocations(last);
+  };
+  const bool reads = !record.writes() || record.updates();
+  const bool acquires = reads && Acquires(record.order.sem);
+  for (uint32_t i = 0; reads && i < elements.size(); ++i) {
+    Location& location = *elements[i];
+    if (!world_.unpolled_resets.empty()) CheckPoll(world_, location, record);
+    const ReleaseSequence* sequence = Acquire(open, event.agent.lane, location, observed);
+    if (acquires) check(begin + i * size, begin + (i + 1) * size, sequence);
   }
-  const bool written = conflicts.CheckCells(end) | conflicts.CheckLocations(end);
+  if (!acquires) check(begin, end, nullptr);
   if (depth) {
     stale_.Add(world_, open.now, event.agent.lane, event.ref, *WriteAt(*elements[0], depth - 1));
     stale_bytes_ = bytes_.data();

@@ -11,8 +11,7 @@ class StrongAccesses {
   StrongAccesses(World& world, StaleReads& stale) : world_(world), stale_(stale) {}
 
   // One lane's access, at `begin` in `page`. Returns whether anything had written those bytes.
-  bool Access(OpenAccess& open, const AccessEvent& event, Conflicts& conflicts, Page& page,
-              uint32_t begin);
+  bool Access(OpenAccess& open, const AccessEvent& event, Page& page, uint32_t begin);
   // Enters one lane of an atomic that is known to have no conflict. `storage` names its bytes.
   void EnterUpdate(const OpenAccess& open, int lane, const uint8_t* storage, Page& page,
                    uint32_t begin);
