@@ -143,7 +143,7 @@ void Threads::OnLocalAccess(const AccessEvent& event) {
   const Agent& agent = event.agent;
   std::vector<bool>& written = StateOf(agent.warp).written;
   written.resize(agent.warp.local_bytes() * kWarpSize);
-  const auto first = written.begin() + agent.lane * agent.warp.local_bytes() + event.ref.address;
+  const auto first = written.begin() + (event.ref.storage() - agent.warp.Local(0));
   if (event.kind != AccessKind::kRead) {
     std::fill_n(first, event.size, true);
   } else if (std::none_of(first, first + event.size, std::identity())) {

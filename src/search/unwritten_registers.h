@@ -17,18 +17,24 @@ class UnwrittenRegisters {
 
   // `lanes` are about to run `inst`, if its guard holds. Returns whether that is a use.
   bool Step(const KernelFacts& facts, const Warp& warp, Mask lanes, const Inst& inst) {
-    return !lanes_.empty() && Follow(facts, warp, lanes, inst);
+    return !halves_.empty() && Follow(facts, warp, lanes, inst);
   }
   void Shuffle(const Warp& warp, const Parties& parties);
 
  private:
-  bool Follow(const KernelFacts& facts, const Warp& warp, Mask lanes, const Inst& inst);
-  Mask Of(const Operand& op) const { return op.bank == Operand::kRegisters ? lanes_[op.reg] : 0; }
-  Mask OfSources(std::span<const Operand> ops) const;
-  Mask OfResult(const Warp& warp, const Inst& inst) const;
-  void Set(const Operand& op, Mask lanes, Mask unwritten);
+  // Two masks of lanes: for the low half of a register, and above it for the high half. Compilers
+  // pad one 16-bit value to a pair with an unwritten one.
+  using Halves = uint64_t;
 
-  std::vector<Mask> lanes_;  // By register. Empty while there can be no such value.
+  bool Follow(const KernelFacts& facts, const Warp& warp, Mask lanes, const Inst& inst);
+  Halves Of(const Operand& op) const {
+    return op.bank == Operand::kRegisters ? halves_[op.reg] : 0;
+  }
+  Halves OfSources(std::span<const Operand> ops) const;
+  Halves OfResult(const Warp& warp, const Inst& inst, size_t index) const;
+  void Set(const Operand& op, Mask lanes, Halves unwritten);
+
+  std::vector<Halves> halves_;  // By register. Empty while there can be no such value.
 };
 
 }  // namespace sim::search

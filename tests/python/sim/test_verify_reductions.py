@@ -204,6 +204,7 @@ def test_a_proof_says_so_if_it_needs_the_whole_grid_resident():
 # Pipelines
 
 ELECT = "elect.sync _|%p1, -1;"
+PAIR = "mov.b64 %d0, {%lane, %r5};"
 COPY = "@%p1 ld.u32 %r1, [%memory]; @%p1 st.u32 [%memory+4], %r1;"
 INIT = "@%first mbarrier.init.shared.b64 [bars], 1; bar.sync 0;"
 
@@ -386,11 +387,20 @@ def test_one_lanes_arrival_keeps_no_block_alive_for_another_lanes_store(meet):
         ("shfl.sync.idx.b32 %result, %r5, 0, 31, -1;", True),
         ("add.u32 %r5, %r5, 1; selp.u32 %result, %r5, 0, %first;", True),
         ("setp.eq.u32 %p0, %r5, 3; and.pred %p0, %p0, %first; @%p0 trap;", True),
+        (PAIR + "mov.b64 {%result, _}, %d0;", True),
+        (PAIR + "mov.b64 {_, %result}, %d0;", False),
     ],
 )
 def test_a_register_that_only_thread_0_has_written_withholds_the_proof_if_used(use, proved):
     report = verify("@%first mov.u32 %r5, 1;" + use, block=2)
     assert (report.verdict == "proved") == proved != ("an undefined value" in str(report))
+
+
+@pytest.mark.parametrize(("writers", "verdict"), [(32, "proved"), (17, "inconclusive")])
+def test_each_lane_must_have_written_its_own_local_memory(writers, verdict):
+    body = ".local .b32 own[512];" + only(f"lt %lane, {writers}", "st.local.u32 [own], %lane;")
+    body += "bar.warp.sync -1; ld.local.u32 %result, [own];"
+    assert verify(body, block=32).verdict == verdict
 
 
 def test_a_loop_that_meets_at_a_barrier_goes_on_while_any_warp_makes_progress():
