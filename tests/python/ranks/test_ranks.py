@@ -95,7 +95,7 @@ def shared(tmp_path):
 
 WAYS = (
     "event, event polled, event in a thread, semaphore, barrier, queue, queue timed, pipe, value, "
-    "socket, flock, lockf, file, file slept for"
+    "pipe selected, socket, flock, lockf, file, file slept for"
 )
 
 

@@ -3,6 +3,8 @@
 import copy
 import functools
 import pickle
+import threading
+import time
 
 import pytest
 import torch
@@ -383,6 +385,27 @@ def test_a_kernel_that_waits_for_no_launch_is_a_deadlock_where_the_host_waits(re
         later = flag + 1
         with pytest.raises(ValueError, match="deadlock"):
             later.item()
+
+
+def test_a_deadlock_waits_for_a_thread_that_uses_torch_and_for_no_other(simulated, reports):
+    flag = torch.zeros(1, dtype=torch.int32, device="cuda")
+
+    def late_peer():
+        time.sleep(0.1)
+        with torch.cuda.Stream():
+            meet[(1,)](flag, 0)
+
+    torch.cuda.synchronize()
+    (bystander := threading.Timer(3600, print)).start()
+    try:
+        with reports():
+            meet[(1,)](flag, 1)
+            threading.Thread(target=late_peer, daemon=True).start()
+            torch.cuda.current_stream().synchronize()
+        with reports("deadlock"):
+            meet[(1,)](flag, 5)
+    finally:
+        bystander.cancel()
 
 
 @pytest.mark.requires_gpu(count=2)

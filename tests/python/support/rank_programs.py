@@ -3,6 +3,7 @@
 import fcntl
 import os
 import runpy
+import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -186,6 +187,7 @@ def hand_over(rank, world, way, shared, synchronizes=True):
             "queue": (lambda: thing.put(bytes(1 << 18)), lambda: thing.get()),
             "queue timed": (lambda: thing.put(1), lambda: thing.get(timeout=30)),
             "pipe": (lambda: thing[1].send(bytes(1 << 19)), lambda: thing[0].recv()),
+            "pipe selected": (lambda: thing[1].send(1), lambda: select.select(thing[:1], [], [])),
             "value": (lambda: setattr(thing, "value", 1), lambda: poll(lambda: thing.value)),
             "file": (flag.touch, lambda: poll(flag.exists)),
             "file slept for": (flag.touch, lambda: poll(flag.exists, 0.001)),
@@ -194,6 +196,7 @@ def hand_over(rank, world, way, shared, synchronizes=True):
         }[way]
     x, handle = symmetric(rank)
     if rank == 1:
+        time.sleep(0.001)  # So rank 0 comes to its wait first.
         x.add_(1)
         if synchronizes:
             torch.cuda.synchronize()

@@ -42,7 +42,9 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_standard(frame: FrameType) -> bool:
-    """Whether it runs code of the standard library."""
+    """Whether it runs code of the standard library, which generates some with no module."""
+    if "__name__" not in frame.f_globals:
+        return True
     in_list = module_of(frame).partition(".")[0] in sys.stdlib_module_names
     return in_list and frame.f_code.co_filename.startswith((_STANDARD_LIBRARY, "<frozen"))
 
@@ -85,6 +87,8 @@ class Reach:
     def _referents(self, value: Any) -> list[Any]:
         kind = type(value)
         if kind is FunctionType:
+            if _home(value).startswith(THREAD_MODULES):  # Each thread holds the exception hooks.
+                return []
             held = [value.__closure__, value.__defaults__, value.__kwdefaults__]
             return held + self._globals(value.__code__, value.__globals__)
         if issubclass(kind, ModuleType | type):

@@ -86,6 +86,7 @@ class OsCalls:
         yield socket.socket, "sendall", self._send_all
         for kind in selectors.SelectSelector, selectors.PollSelector, selectors.EpollSelector:
             yield kind, "select", self._select
+        yield select, "select", self._select_lists
         yield os, "read", self._read
         yield os, "write", self._write
         yield fcntl, "flock", self._flock
@@ -179,29 +180,41 @@ class OsCalls:
             rest = rest[end.send(rest, flags | socket.MSG_DONTWAIT) :]
 
     def _select(self, original: Any, selector: Any, timeout: float | None = None) -> Any:
-        keys = list((selector.get_map() or {}).values())
-        is_open = any(_is_open(key.fd) for key in keys)
+        keys = (selector.get_map() or {}).values()
+        self._await_any([(key.fd, _POLL_EVENTS[key.events]) for key in keys], timeout)
+        return original(selector, 0)
 
-        def ready() -> bool:  # Other threads ask too, and a selector serves one at a time.
-            return any(_is_ready(key.fd, _POLL_EVENTS[key.events]) for key in keys)
+    def _select_lists(
+        self, original: Any, read: Any, write: Any, other: Any, timeout: Any = None
+    ) -> Any:
+        groups = zip(
+            (read, write, other), (select.POLLIN, select.POLLOUT, select.POLLPRI), strict=True
+        )
+        self._await_any(
+            [(_number(each), event) for files, event in groups for each in files], timeout
+        )
+        return original(read, write, other, 0)
+
+    def _await_any(self, wanted: list[tuple[int, int]], timeout: float | None) -> bool:
+        """``wanted`` has descriptors, each with its events. A peer's data is a signal."""
+        is_open = any(_is_open(descriptor) for descriptor, _ in wanted)
+
+        def ready() -> list[int]:
+            return [descriptor for descriptor, events in wanted if _is_ready(descriptor, events)]
 
         self._waiting.until(ready, "a message", timeout, is_open=lambda: is_open)
-        for key, _events in (found := original(selector, 0)):
-            self._waiting.learn(_channel_of(key.fd))
-        return found
+        for descriptor, events in wanted:
+            if events & select.POLLIN and _is_ready(descriptor, select.POLLIN):
+                self._waiting.learn(_channel_of(descriptor))
+        return bool(ready())
 
     def _await_descriptor(self, descriptor: int, event: int, timeout: float | None = None) -> None:
         if descriptor < 0:  # It is closed, and the original raises.
             return
-        ready = functools.partial(_is_ready, descriptor, event)
-        is_open = _is_open(descriptor)
-        if (
-            not self._waiting.until(ready, "a message", timeout, is_open=lambda: is_open)
-            and timeout
-        ):
+        if not self._await_any([(descriptor, event)], timeout) and timeout:
             raise TimeoutError("timed out")
-        order = self._waiting.learn if event == select.POLLIN else self._waiting.publish
-        order(_channel_of(descriptor))
+        if event == select.POLLOUT:
+            self._waiting.publish(_channel_of(descriptor))
 
     # Locks on files.
 
@@ -222,7 +235,7 @@ class OsCalls:
         self._lock(file, cmd, apply)
 
     def _lock(self, given: Any, operation: int, apply: Callable[[int, int], object]) -> None:
-        descriptor = given if isinstance(given, int) else given.fileno()
+        descriptor = _number(given)
         file, rank = _file_of(descriptor), self._job.rank
         holders, unlock = self._locks[file], functools.partial(apply, descriptor, fcntl.LOCK_UN)
         if operation & fcntl.LOCK_UN:
@@ -313,6 +326,10 @@ def _enter(lock: Any) -> bool:
 
 def _exit(lock: Any, *_error: object) -> None:
     lock.release()
+
+
+def _number(file: Any) -> int:
+    return file if isinstance(file, int) else file.fileno()
 
 
 def _is_ready(descriptor: int, event: int) -> bool:

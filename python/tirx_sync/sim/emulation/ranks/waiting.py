@@ -77,6 +77,17 @@ class _State(enum.Enum):
 _parked: dict[Thread, Callable[[], _State]] = {}  # In a stand-in. A thread may outlive its job.
 
 
+def _latched(condition: Callable[[], Any]) -> Callable[[], bool]:
+    """True from when ``condition()`` first is. Other threads may make that false again."""
+    held = False
+
+    def check() -> bool:
+        nonlocal held
+        return (held := held or bool(condition()))
+
+    return check
+
+
 class Waiting:
     """A rank's main thread gives up its turn to wait. The threads that it starts just wait.
 
@@ -151,10 +162,8 @@ class Waiting:
                     return False
                 if not (self._is_helper() or keeps_turn() or ready()):
                     if not may_end_unaided():
-                        self.job.wait(
-                            lambda: may_end_unaided() or keeps_turn() or ready(),
-                            *Caller.find().describe(what),
-                        )
+                        may_go_on = _latched(lambda: may_end_unaided() or keeps_turn() or ready())
+                        self.job.wait(may_go_on, *Caller.find().describe(what))
                         continue
                     self.job.pause()
                 if not ready():
@@ -181,7 +190,9 @@ class Waiting:
     def _has_other_agents(self) -> bool:
         """Whether a child process or a thread may yet act, though every rank waits."""
         ours = {self._launcher, *(rank.thread for rank in self.job.ranks)}
-        states = {self._state(thread) for thread in threading.enumerate() if thread not in ours}
+        # Twice, as one thread may wake another, and then block, in the middle of a pass.
+        others = (each for _ in range(2) for each in threading.enumerate() if each not in ours)
+        states = set(map(self._state, others))
         return bool(states & {_State.BUSY, _State.TIMED} or multiprocessing.active_children())
 
     def _state(self, thread: Thread) -> _State:
@@ -190,9 +201,10 @@ class Waiting:
         if (frame := sys._current_frames().get(thread.ident or 0)) is None:  # It is just starting.
             return _State.BUSY
         parked = _parked.get(thread)
-        if (state := parked() if parked else self._state_in(frame)) is not _State.TIMED:
+        state = parked() if parked else self._state_in(frame)
+        if state is not _State.TIMED and (thread in self.helpers or thread.name == _FEEDER):
             return state
-        # A library's own timer or server, such as tqdm's, wakes no rank.
+        # A library's own timer, such as tqdm's, wakes no rank. Nor does its server in the launcher.
         is_own = any(reach.is_programs_own(each.f_globals) for each in reach.stack_of(frame))
         return state if is_own or not thread.daemon else _State.BLOCKED
 
