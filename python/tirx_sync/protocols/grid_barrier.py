@@ -86,7 +86,7 @@ class GridBarrier:
         with when(self._rank[0] < 32):
             now = register("uint32")
             if paced:
-                self._look_after_the_rush(now)
+                self._delay_first_poll(now)
             else:
                 self._take_own_count(now)
             with T.While((now[0] ^ self._before[0]) < T.uint32(_PHASE_BIT)):
@@ -94,7 +94,7 @@ class GridBarrier:
             emit(T.ptx.semaphore.acquire(now[0], self._counter, group="thread"))
         self._group.sync()
 
-    def _look_after_the_rush(self, now: Any) -> None:
+    def _delay_first_poll(self, now: Any) -> None:
         """Time the first poll to land just after the last arrival, as polls delay arrivals."""
         ctas = self._ctas[0]
         with T.If(ctas <= T.uint32(_SMALL_GRID)):

@@ -56,7 +56,9 @@ def finish(runtime: Runtime) -> None:
     if Job.running is None:
         runtime.finish()
     else:
-        runtime.host.wait([launch for stream in runtime.host.busy for launch in stream.settle()])
+        runtime.host.wait(
+            [launch for stream in runtime.host.busy for launch in stream.work_to_await()]
+        )
 
 
 def _front_end(name: str) -> Any:

@@ -58,7 +58,7 @@ class Device:
                 if graph.device is self:
                     graph.refuse()
             busy = [stream for stream in self.host.busy if stream.device is self]
-            self.host.wait([launch for stream in busy for launch in stream.settle()])
+            self.host.wait([launch for stream in busy for launch in stream.work_to_await()])
 
 
 class Host:
@@ -67,8 +67,8 @@ class Host:
     Attributes
     ----------
     clocks
-        Streams of the core, each of which waits for all that some threads do, and holds their own
-        accesses. Threads share the first, unless it is known how they synchronize with each other.
+        Streams of the core that serve as its threads' vector clocks: each follows the work that its
+        threads have awaited. Threads share the first, unless their own synchronization is seen.
     """
 
     def __init__(self, runtime: Runtime) -> None:

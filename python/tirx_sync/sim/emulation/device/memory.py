@@ -62,15 +62,15 @@ class Block:
         capture made it.
     users
         The other streams that ``record_stream`` has named.
-    previous
-        The freed memory that it reuses, until its first use.
+    reused
+        The freed memory that the allocator has given it. Its first use empties the list.
     earlier_graphs, spoiled_by
         The graphs that have used its memory before, in a pool that they share, and the replay of
         one that has overwritten its values since.
     freed_at
         The user's line, once the program has dropped it.
     owner
-        From then on, what keeps the bytes alive for the work that was already queued.
+        Once it is dropped, what keeps its bytes alive for the work that was already queued.
     """
 
     def __init__(
@@ -82,21 +82,21 @@ class Block:
         self.pool: Pool | None = None
         self.graph: Callable[[], Graph | None] = lambda: None
         self.users: set[Stream] = set()
-        self.previous: list[Freed] = []
+        self.reused: list[Freed] = []
         self.earlier_graphs: Collection[Callable[[], Graph | None]] = ()
         self.spoiled_by: Origin | None = None
         self.freed_at = ""
         self.owner: Any = None
-        self.attached = 0  # Its device address, if it has one.
+        self.device_address = 0  # Until something needs one.
         self._memory = memory
         self._maps_poison = False
 
     def __del__(self) -> None:
-        if self.attached:
-            self._memory.forgotten.append(self.attached)
+        if self.device_address:
+            self._memory.dead_addresses.append(self.device_address)
 
     def address(self) -> int:
-        return self.attached or self._memory.attach(self)
+        return self.device_address or self._memory.attach(self)
 
     @property
     def is_freed(self) -> bool:
@@ -117,7 +117,7 @@ class Block:
         return np.frombuffer(data, dtype, self.nbytes // np.dtype(dtype).itemsize)
 
     def release(self) -> None:
-        """Let go of the bytes, which are still there if there is an ``owner``."""
+        """Give up the host memory. Without an ``owner``, the client has freed it already."""
         if self._maps_poison and self.owner is not None:
             core().unmap_poison(self.host, self.nbytes)
         self.host, self.poisoned, self.owner = 0, False, None
@@ -128,14 +128,16 @@ class Memory:
 
     def __init__(self, system: System) -> None:
         self._system = system
-        # The garbage collector appends to these two, from any thread and without the lock.
+        # Finalizers append dropped blocks, and the addresses of deleted ones, without the lock.
         self.dropped: deque[Block] = deque()
-        self.forgotten: deque[int] = deque()
-        self._draining: deque[tuple[Block, Launches]] = deque()  # With the work that may use each.
-        self._draining_bytes = 0
+        self.dead_addresses: deque[int] = deque()
+        self._pending_release: deque[tuple[Block, Launches]] = (
+            deque()
+        )  # With the work that may use each.
+        self._pending_bytes = 0
         self._addresses: list[int] = []  # Sorted.
         self._blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
-        self._unused: weakref.WeakSet[Block] = weakref.WeakSet()  # With an address and `previous`.
+        self._before_first_use: weakref.WeakSet[Block] = weakref.WeakSet()  # Those with an address.
 
     def allocate(
         self, stream: Stream, host: int, nbytes: int, name: Callable[[], str], *, cached: bool
@@ -150,7 +152,7 @@ class Memory:
             if cached and nbytes:
                 graph = stream.capture
                 block.pool = graph.pools.setdefault(stream, Pool()) if graph else stream.pool
-                block.previous = block.pool.take(nbytes)
+                block.reused = block.pool.take(nbytes)
                 if graph is not None:
                     _overlay(block)
         return block
@@ -163,20 +165,20 @@ class Memory:
 
     def attach(self, block: Block) -> int:
         with self._system.lock:
-            if not block.attached and block.nbytes:
-                block.attached = self._system.attach(
+            if not block.device_address and block.nbytes:
+                block.device_address = self._system.attach(
                     block.name(), block.gpu, block.host, block.nbytes, poisoned=block.poisoned
                 )
-                bisect.insort(self._addresses, block.attached)
-                self._blocks[block.attached] = block
-                if block.previous:
-                    self._unused.add(block)
-            return block.attached
+                bisect.insort(self._addresses, block.device_address)
+                self._blocks[block.device_address] = block
+                if block.reused:
+                    self._before_first_use.add(block)
+            return block.device_address
 
     def find(self, address: int) -> Block | None:
         index = bisect.bisect_right(self._addresses, address)
         block = self._blocks.get(self._addresses[index - 1]) if index else None
-        return block if block and address < block.attached + block.nbytes else None
+        return block if block and address < block.device_address + block.nbytes else None
 
     def access(
         self,
@@ -201,7 +203,7 @@ class Memory:
                 continue
             block.spoiled_by = None
             if block.poisoned:
-                unseen = not block.attached and access.covers(block.nbytes)
+                unseen = not block.device_address and access.covers(block.nbytes)
                 block.poisoned = not unseen and self._system.mark_written(access)
 
     def check_written(self, origin: Origin, access: Access) -> Finding | None:
@@ -236,51 +238,53 @@ class Memory:
                 )
                 raise SyncError(rules.finding("out-of-bounds", message, origin.location, fix=fix))
 
-    def unused_in(self, accesses: Iterable[Access]) -> list[Block]:
+    def first_used_by_host(self, accesses: Iterable[Access]) -> list[Block]:
         """The blocks of these accesses that reuse freed memory, and have not been used yet."""
         buffers = dict.fromkeys(access.buffer for access in accesses)
-        return [block for block in buffers if isinstance(block, Block) and block.previous]
+        return [block for block in buffers if isinstance(block, Block) and block.reused]
 
-    def unused_among(self, args: Sequence[bytes]) -> list[Block]:
-        """The same, for the blocks that a kernel's arguments point into, or tables in those do."""
-        named = list(dict.fromkeys(self._named_by(args))) if self._unused else []
-        found = [block for block in named if block.previous]
-        tables = [b for b in named if b.host and not b.previous and b.nbytes <= _LARGEST_TABLE]
-        if tables and (others := sorted(set(self._unused).difference(found), key=Block.address)):
-            low, high = others[0].attached, others[-1].attached + others[-1].nbytes
+    def first_used_by_kernel(self, args: Sequence[bytes]) -> list[Block]:
+        """Such blocks that a kernel's arguments point into, directly or through one table."""
+        named = list(dict.fromkeys(self._named_by(args))) if self._before_first_use else []
+        found = [block for block in named if block.reused]
+        tables = [b for b in named if b.host and not b.reused and b.nbytes <= _LARGEST_TABLE]
+        if tables and (
+            others := sorted(set(self._before_first_use).difference(found), key=Block.address)
+        ):
+            low, high = others[0].device_address, others[-1].device_address + others[-1].nbytes
             for words in (table.view(np.uint64) for table in tables):
                 pointers = np.unique(words[(words >= low) & (words < high)]).tolist()
-                found += [block for block in map(self.find, pointers) if block and block.previous]
+                found += [block for block in map(self.find, pointers) if block and block.reused]
         return list(dict.fromkeys(found))
 
-    def take_previous(self, block: Block) -> list[Freed]:
-        freed, block.previous = block.previous, []
-        self._unused.discard(block)
+    def take_reused(self, block: Block) -> list[Freed]:
+        freed, block.reused = block.reused, []
+        self._before_first_use.discard(block)
         return freed
 
     @property
     def has_dropped(self) -> bool:
-        return bool(self._draining)
+        return bool(self._pending_release)
 
     def must_reclaim(self, args: Sequence[bytes]) -> bool:
         """Whether dropped memory is piling up, or a kernel's arguments point into it."""
-        piles_up = self._draining_bytes > _RECLAIM_AFTER_BYTES
+        piles_up = self._pending_bytes > _RECLAIM_AFTER_BYTES
         return piles_up or any(block.is_freed for block in self._named_by(args))
 
     def sweep(self) -> None:
-        """Take in what the program has dropped, and release what no queued work can use."""
+        """Retire the blocks that the program has dropped, and release those that no work uses."""
         system = self._system
         while self.dropped:
-            self._take_in(self.dropped.popleft())
-        while self._draining and system.done(self._draining[0][1]):
-            block, _ = self._draining.popleft()
-            self._draining_bytes -= block.nbytes
+            self._retire(self.dropped.popleft())
+        while self._pending_release and system.done(self._pending_release[0][1]):
+            block, _ = self._pending_release.popleft()
+            self._pending_bytes -= block.nbytes
             self._release(block)
-        while self.forgotten:
-            del self._addresses[bisect.bisect_left(self._addresses, self.forgotten[0])]
-            system.free(self.forgotten.popleft())
+        while self.dead_addresses:
+            del self._addresses[bisect.bisect_left(self._addresses, self.dead_addresses[0])]
+            system.free(self.dead_addresses.popleft())
 
-    def _take_in(self, block: Block) -> None:
+    def _retire(self, block: Block) -> None:
         graph, pool, block.pool = block.graph(), block.pool, None
         # In a capture, memory that other streams use is not reused at all.
         if pool is not None and not (graph and block.users):
@@ -288,21 +292,21 @@ class Memory:
                 pool.give(freed)
         if graph is not None and block.owner is not None:
             graph.keep(block)
-        elif block.attached and block.owner is not None:
-            self._draining.append((block, self._system.record()))
-            self._draining_bytes += block.nbytes
+        elif block.device_address and block.owner is not None:
+            self._pending_release.append((block, self._system.record()))
+            self._pending_bytes += block.nbytes
         else:
             self._release(block)
 
     def _freed(self, block: Block) -> list[Freed]:
-        if block.previous:  # It was never used, so the earlier owners still matter.
-            return self.take_previous(block)
-        after = tuple(launch for stream in block.users for launch in stream.mark())
+        if block.reused:  # It was never used, so the earlier owners still matter.
+            return self.take_reused(block)
+        after = tuple(launch for stream in block.users for launch in stream.queued_work())
         return [Freed(block, 0, block.nbytes, block.freed_at, after)]
 
     def _release(self, block: Block) -> None:
-        if block.attached:
-            self._system.revoke(block.attached, block.freed_at)
+        if block.device_address:
+            self._system.revoke(block.device_address, block.freed_at)
         block.release()
 
     def _named_by(self, args: Sequence[bytes]) -> Iterator[Block]:
@@ -311,8 +315,8 @@ class Memory:
 
 
 def _overlay(block: Block) -> None:
-    """Tell the graphs that have used a new block's memory, apart from the block's own."""
-    before = [freed.block for freed in block.previous]
+    """Add a captured block to ``overlaid`` of each other graph that has used its memory."""
+    before = [freed.block for freed in block.reused]
     graphs = {*(g for each in before for g in (each.graph, *each.earlier_graphs) if g())}
     block.earlier_graphs = [graph for graph in graphs if graph() is not block.graph()]
     for graph in filter(None, (reference() for reference in block.earlier_graphs)):

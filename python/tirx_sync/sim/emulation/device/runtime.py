@@ -24,7 +24,7 @@ from .stream import Stream
 _FIRST_HANDLE = 0x1000
 _DEFAULT_HANDLES = (None, 0, 1)  # The null stream and CU_STREAM_LEGACY.
 _PER_THREAD_HANDLE = 2
-_REFUSED_BY_A_GPU = ("invalid-launch", "tensor-map")  # So a program may expect the error.
+_REFUSED_BY_A_GPU = ("invalid-launch", "tensor-map")  # A program may catch these.
 
 
 class _Thread(threading.local):
@@ -148,7 +148,7 @@ class Runtime:
         """Every host waits for every stream, even during a capture."""
         with self.lock:
             for stream in self._busy():
-                stream.settle()
+                stream.work_to_await()
             everything = self.system.record()
             self.run(everything, order=True)
             for host in self.hosts:
@@ -160,9 +160,9 @@ class Runtime:
         return not self.has_one_clock or len(busy) > (stream in busy)
 
     def free_before(self, shape: LaunchShape, args: Sequence[bytes]) -> None:
-        """Memory that the program has dropped is there for earlier launches, but not for this one.
+        """Run the earlier launches, so that this one finds the program's dropped memory freed.
 
-        So they run first, if it names that memory or if they cannot be meant to overlap with it.
+        Launches that may be meant to overlap are left queued, unless this one names that memory.
         """
         if self.memory.has_dropped:
             overlaps = shape.dependent or self.system.has_side_streams or self.system.gpus > 1

@@ -80,8 +80,9 @@ class Stream:
         self.capture: Graph | None = None
         self.pool = Pool()
         self._ends_in_host_work = False
-        self._position = 0  # Its own share of `Runtime.position`.
-        self._stuck_at: int | None = None  # The other streams' share, when it could not advance.
+        self._position = 0  # How many nodes it has been given.
+        # How many the other streams had when it last could not advance. Only more can unblock it.
+        self._stuck_at: int | None = None
         self._failed_queries = 0
         # Shadow memory costs time. So while nothing else is busy, the accesses of host work are
         # buffered until the next launch or event, and are dropped if the host waits first.
@@ -103,10 +104,10 @@ class Stream:
         with runtime.lock:
             runtime.memory.sweep()
             if self.capture is not None:
-                self._check_reuse(name, runtime.memory.unused_among(args))
+                self._check_reuse(name, runtime.memory.first_used_by_kernel(args))
                 self.capture.add(self, lambda on: on.launch(code, name, shape, args, arrays))
                 return
-            if self._ends_in_host_work:  # A dependent launch cannot overlap the kernel before that.
+            if self._ends_in_host_work:  # A dependent launch cannot overlap a kernel across a copy.
                 shape = replace(shape, dependent=False)
             runtime.free_before(shape, args)
             self._begin_node()
@@ -116,7 +117,7 @@ class Stream:
             runtime.launches += counted
             if runtime.log is not None:
                 runtime.log.queued(launches=int(counted))
-            self._check_reuse(name, runtime.memory.unused_among(args))
+            self._check_reuse(name, runtime.memory.first_used_by_kernel(args))
             if runtime.blocking:
                 self.device.synchronize()
 
@@ -138,7 +139,7 @@ class Stream:
         with runtime.lock:
             if self.capture is not None:
                 memory.sweep()
-                self._check_reuse(origin.name, memory.unused_in(accesses))
+                self._check_reuse(origin.name, memory.first_used_by_host(accesses))
                 self.capture.add(self, lambda on: on.submit(origin, accesses, compute))
                 return
             with runtime.logging_refusals():
@@ -151,7 +152,7 @@ class Stream:
             concurrent = runtime.is_concurrent(self)
             if runtime.log is not None and (concurrent or not ready):
                 runtime.log.queued()
-            self._check_reuse(origin.name, memory.unused_in(done))
+            self._check_reuse(origin.name, memory.first_used_by_host(done))
             if not ready:
                 for access in accesses:
                     access.buffer.address()  # A block with an address outlives the queued work.
@@ -168,7 +169,7 @@ class Stream:
         """Run what is queued, unless it waits for a later launch. The host does not wait."""
         runtime = self.runtime
         with runtime.lock:
-            self._order()
+            self._add_implicit_waits()
             queued = () if runtime.system.done() else runtime.system.record(self.id)
             others = runtime.position - self._position
             ended = (
@@ -181,8 +182,8 @@ class Stream:
         with self.runtime.lock:
             if self.capture is not None:
                 return Event(self, self.runtime.position, captured=self.capture.record(self))
-            self._order()
-            return Event(self, self.runtime.position, self.mark())
+            self._add_implicit_waits()
+            return Event(self, self.runtime.position, self.queued_work())
 
     def wait(self, event: Event) -> None:
         with self.runtime.lock:
@@ -199,8 +200,8 @@ class Stream:
     def synchronize(self) -> None:
         with self.runtime.lock:
             self.refuse_in_capture()
-            self._order()
-            self.runtime.host.wait(self.settle())
+            self._add_implicit_waits()
+            self.runtime.host.wait(self.work_to_await())
 
     def query(self) -> bool:
         with self.runtime.lock:
@@ -223,22 +224,22 @@ class Stream:
             if self.capture is not None:
                 self.capture.add(self, lambda on: on.when_awaited(function))
             else:
-                self.device.host.when_known(self.mark(), function)
+                self.device.host.when_known(self.queued_work(), function)
 
     def refuse_in_capture(self) -> None:
         if self.capture is not None:
             self.capture.refuse()
         self.device.host.refuse_in_capture()
 
-    def mark(self) -> Launches:
+    def queued_work(self) -> Launches:
         """The stream's work so far, outside of any capture."""
         self.flush()
         return self.runtime.system.record(self.id)
 
-    def settle(self) -> Launches:
-        """The same, when the host is about to wait for it. Nothing can race with the buffer."""
+    def work_to_await(self) -> Launches:
+        """As `queued_work`, for a wait of the host, after which no buffered access can race."""
         self._buffered.clear()
-        return self.mark()
+        return self.queued_work()
 
     def is_awaited(self) -> bool:
         work = self.runtime.system.record(self.id)
@@ -255,8 +256,8 @@ class Stream:
         for origin, listed in nodes.items():
             self.runtime.system.submit(self.id, Kind.IN_STREAM, origin, listed)
 
-    def _order(self) -> None:
-        """Add CUDA's implicit waits: for the host's past, and of the legacy default stream."""
+    def _add_implicit_waits(self) -> None:
+        """Add CUDA's implicit order: after the host's waits, and with the legacy stream."""
         device, system = self.device, self.runtime.system
         if not self.runtime.has_one_clock:
             system.wait(self.id, device.host.known())
@@ -265,12 +266,12 @@ class Stream:
                 if any(stream.blocking and stream.device is device for stream in graph.streams):
                     graph.refuse("cudaErrorStreamCaptureImplicit")
             for stream in device.blocking_streams:
-                system.wait(self.id, stream.mark())
+                system.wait(self.id, stream.queued_work())
         elif self.blocking:
-            system.wait(self.id, device.default_stream.mark())
+            system.wait(self.id, device.default_stream.queued_work())
 
     def _begin_node(self) -> None:
-        self._order()
+        self._add_implicit_waits()
         self.runtime.position += 1
         self._position += 1
         busy = self.device.host.busy
@@ -282,7 +283,7 @@ class Stream:
 
     def _check_reuse(self, name: str, blocks: Sequence[Block]) -> None:
         """The first use of a block overwrites the freed memory that the allocator gave it."""
-        for freed in itertools.chain.from_iterable(map(self.runtime.memory.take_previous, blocks)):
+        for freed in itertools.chain.from_iterable(map(self.runtime.memory.take_reused, blocks)):
             if self.capture is not None:
                 self._capture_overwrite(Origin(name, user_location()), freed)
             elif self.runtime.is_concurrent(self):
@@ -296,8 +297,8 @@ class Stream:
         self.capture.add(self, lambda on: nodes.append(on._replay_overwrite(origin, freed)))
 
     def _replay_overwrite(self, origin: Origin, freed: Freed) -> int:
-        """The next replay must follow it, but a dependent launch of this one need not."""
-        self.runtime.system.wait(self._reuse_stream, self.mark())
+        """The write goes on a separate stream, so that a dependent launch need not wait for it."""
+        self.runtime.system.wait(self._reuse_stream, self.queued_work())
         return self._overwrite(origin, freed, self._reuse_stream, None)
 
     @functools.cached_property

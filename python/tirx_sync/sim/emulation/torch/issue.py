@@ -62,7 +62,7 @@ def _enqueue(call: Call, stream: Stream, copy: Copy | None, home: int | None) ->
         stream.refuse_in_capture()
     ready = stream.capture is None and stream.advance()
     if waits and not ready:
-        runtime.run(stream.mark(), order=False)
+        runtime.run(stream.queued_work(), order=False)
     result = (_compute_now if ready or waits else _defer)(call, origin, stream, copy, home)
     if copy:
         copy.after(stream, call, result)

@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import backward, issue, pinned, state, storage
+from .calls import as_program
 from .state import Place, tensors_in
 from .storage import Allocation, allocation_of
 from .traits import INDEXING, READ_NO_DATA, RESIZING, Call, traits_of
@@ -63,8 +64,6 @@ class Mode(TorchDispatchMode):
 
     def _call_custom(self, call: Call) -> Any:
         """Call the op's implementation for its device as the program's own code."""
-        from .calls import as_program
-
         devices = [arg for arg in call.named.values() if isinstance(arg, torch.device)]
         if any(map(allocation_of, call.operands)) or any(d.type == "cuda" for d in devices):
             key = torch._C.DispatchKey.CUDA

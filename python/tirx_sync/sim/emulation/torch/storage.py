@@ -115,10 +115,10 @@ class Allocation:
     def _set_aside(self, storage: Any) -> torch.UntypedStorage | None:
         """Run the queued work, which may use the bytes. If it is stuck, return their new owner."""
         runtime = state.runtime
-        if not (self._block and self._block.attached) or runtime.advance():
+        if not (self._block and self._block.device_address) or runtime.advance():
             return None
         if not hasattr(storage, "_swap_data_ptr_"):  # An older torch cannot give up the bytes.
-            runtime.run(state.stream(self.gpu).mark(), order=False)
+            runtime.run(state.stream(self.gpu).queued_work(), order=False)
             return None
         storage._swap_data_ptr_(owner := torch.UntypedStorage(0, device=state.CPU))
         return owner
