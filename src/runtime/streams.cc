@@ -11,8 +11,9 @@ void Streams::Append(int number, Launch& launch, bool dependent) {
     launch.primary = last_[number];
     launch.predecessors = stream.predecessors;
   }
-  for (const auto& [other, latest] : stream.follows) {
-    if (latest == launch.primary) continue;
+  for (auto [other, latest] : stream.follows) {
+    // Of its primary's chain, it follows only the launches that the host has waited for.
+    if (latest == launch.primary) latest = std::max(host_[other], stream.listed[other]);
     // A launch that overlaps its primary does not stand for it, so the whole chain is listed.
     for (uint64_t id = latest; id > stream.listed[other]; id = launches_.at(id).primary) {
       launch.predecessors.push_back(id);

@@ -121,8 +121,8 @@ def election_statement(rng, lanes):
     lane, word = rng.randrange(lanes), rng.choice(["[%memory]", "[%memory]", "[%d0]"])
     action = rng.choice(
         [
-            f"st.u32 {word}, {rng.choice(['1', '%lane', '%r2'])};",
-            f"ld.u32 %r0, {word}; st.u32 [%memory+28], %r0;",
+            *[f"st.u32 {word}, {rng.choice(['1', '%lane', '%r2'])};"] * 3,
+            *[f"ld.u32 %r0, {word}; st.u32 [%memory+28], %r0;"] * 3,
             f"st.{rng.choice(['relaxed', 'release'])}.gpu.u32 [%memory+24], %r2;",
             "fence.acq_rel.gpu;",
             f"mov.u32 %r2, {rng.choice(['2', '%lane'])};",
@@ -148,7 +148,7 @@ def random_elections(seed):
     rng = random.Random(seed)
     lanes = rng.randint(4, 5)
     body = "mov.u32 %r2, 7; mad.wide.u32 %d0, %lane, 4, %memory; elect.sync _|%p1, -1;"
-    body += "".join(election_statement(rng, lanes) for _ in range(rng.randint(2, 5)))
+    body += "".join(election_statement(rng, lanes) for _ in range(rng.randint(3, 6)))
     return source(body), (1, lanes), {}
 
 

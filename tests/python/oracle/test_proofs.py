@@ -59,6 +59,18 @@ def test_a_dependent_launch_that_does_not_wait_may_miss_a_store_before_the_trigg
     assert registers(program, thread(1), "r") == {(0,), (1,)}
 
 
+def test_a_dependent_launch_follows_a_launch_of_its_chain_that_the_host_has_waited_for():
+    code = (
+        Instruction("st", thread(0), Address(0), value=1),
+        Instruction(TRIGGER, thread(1)),
+        Instruction("ld", thread(1), Address(4), "relaxed", "gpu"),
+        Instruction("ld", thread(2), Address(0), register="r"),
+    )
+    last = Launch(dependent=True, after=(0,), host_waits=True)
+    program = Program((Launch(), Launch(dependent=True), last), code)
+    assert registers(program, thread(2), "r") == {(1,)}
+
+
 def test_a_multimem_release_on_one_replica_does_not_show_it_on_another():
     every, reader = Address(0, alias=MULTICAST), thread(1, gpu=1)
     code = (
