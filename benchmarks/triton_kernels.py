@@ -302,6 +302,20 @@ def histogram():
 
 
 @triton.jit
+def _bucket(keys, counts, slots, ROOM: tl.constexpr, BLOCK: tl.constexpr):
+    key = tl.load(keys + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK))
+    tl.store(slots + key * ROOM + tl.atomic_add(counts + key, 1) % ROOM, key)
+
+
+@case
+def bucket():  # Tokens take their places at their experts.
+    keys, counts = torch.randperm(1 << 15).int() % 64, torch.zeros(64, dtype=torch.int32)
+    args = placed(keys, counts, torch.zeros(64, 1024, dtype=torch.int32))
+    expected = torch.arange(64, dtype=torch.int32)[:, None].expand(64, 1024)
+    return lambda: _bucket[256,](*args, 1024, 128), args[-1], expected
+
+
+@triton.jit
 def _top_k(x, out, WIDTH: tl.constexpr, K: tl.constexpr):
     column = tl.arange(0, WIDTH)
     row = tl.load(x + tl.program_id(0) * WIDTH + column)
