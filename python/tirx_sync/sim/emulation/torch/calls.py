@@ -21,6 +21,11 @@ from .traits import is_custom
 
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 _PRINTING = (Tensor.__repr__, Tensor.__format__)  # They turn the dispatcher's modes off.
+# These give the same answer on any device.
+_LAYOUT = {getattr(Tensor, name).__get__ for name in ("dtype", "shape", "ndim")} | {
+    getattr(Tensor, name)
+    for name in ("size", "stride", "dim", "numel", "element_size", "storage_offset")
+}
 
 
 class Mode(TorchFunctionMode):
@@ -28,6 +33,10 @@ class Mode(TorchFunctionMode):
         self, func: Any, _types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         backward.follow()
+        if func in _LAYOUT:
+            return func(*args, **kwargs or {})
+        if func is Tensor.data_ptr and allocation_of(args[0]):  # Each launch asks for several.
+            return _data_ptr(args[0])
         first = backward.next_number()
         result = self._call(func, args, dict(kwargs or {}))
         backward.claim(tensors_in([result]), first)
