@@ -9,6 +9,7 @@ namespace {
 
 // One missing barrier can show at hundreds of places.
 constexpr size_t kMostFindingsPerRule = 8;
+constexpr size_t kCtasInCache = 32;
 
 }  // namespace
 
@@ -21,6 +22,17 @@ Event EventOf(const Record& record, Mask lanes) {
 void CtaState::Retire() {
   for (auto& warp : warps) warp->Retire();
   block->retired = true;
+}
+
+// With hundreds of CTAs resident, each one's state has left the host's caches by its next turn.
+// Asking for all of it at once lets the misses overlap.
+[[gnu::noinline]] void World::SwitchTo(const Cta& cta) {
+  last_cta_ = ctas.at(&cta).get();
+  last_cta_key_ = &cta;
+  if (ctas.size() < kCtasInCache) return;
+  for (const auto& warp : last_cta_->warps) Prefetch(&*warp, sizeof *warp);
+  for (const auto& [id, barrier] : last_cta_->barriers) Prefetch(&barrier, sizeof barrier);
+  for (const auto& warp : last_cta_->warps) Prefetch(warp->groups.data(), sizeof(LaneGroup));
 }
 
 WarpState& World::Of(const Warp& warp) {
@@ -137,7 +149,7 @@ void World::OnTrigger(CtaState& cta, const WarpState* warp) {
 
 std::unique_ptr<CtaState> World::Retire(Cta& cta) {
   std::unique_ptr<CtaState> state = std::move(ctas.extract(&cta).mapped());
-  last_cta_ = nullptr;
+  last_cta_key_ = nullptr;
   LaunchState& launch = launches_.at(cta.launch.id);
   // A launch's end follows all of its own events, so only what it acquired from others is new.
   // Deferred atomics acquire from its own threads alone.
@@ -159,7 +171,7 @@ std::unique_ptr<CtaState> World::Retire(Cta& cta) {
 
 void World::SweepIfDue() {
   if (!records.Due(actors)) return;
-  std::vector<bool> live(records.size());
+  LiveRecords live(records.size());
   size_t work = lists.Mark(live);
   for (auto& [allocation, shadow] : buffers) work += shadow.Mark(live);
   for (auto& [cta, state] : ctas) work += state->shared.Mark(live) + state->tensor.Mark(live);

@@ -87,6 +87,17 @@ struct MapAcquires {
   std::map<int, Event> fences;
 };
 
+// What a CTA's barriers have changed since it began to lack edges; see sync/deferred_atomics.h.
+struct Checkpoint {
+  struct OfWarp {
+    WarpState* warp;
+    Vector<LaneGroup> groups;
+    ExecutionOrder execution;
+  };
+  std::map<uint32_t, BarrierState> barriers;
+  std::vector<OfWarp> warps;
+};
+
 struct CtaState {
   Cta& cta;
   Counted<Block> block;
@@ -112,6 +123,7 @@ struct CtaState {
   // Whether it has let the next launch begin, and whether only after a griddepcontrol.wait.
   bool triggered = false, triggered_after_wait = false;
   bool deferred = false;  // Whether some warp is `WarpState::deferred`.
+  std::unique_ptr<Checkpoint> checkpoint{};
 
   // Gives back its actors and its scope instances, after its last step.
   void Retire();
@@ -159,7 +171,7 @@ class World {
   std::function<void()> replay_deferred;  // Brings every warp's clocks up to date.
 
   CtaState& Of(const Cta& cta) {
-    if (!last_cta_ || &last_cta_->cta != &cta) last_cta_ = ctas.at(&cta).get();
+    if (last_cta_key_ != &cta) SwitchTo(cta);
     return *last_cta_;
   }
   WarpState& Of(const Warp& warp);
@@ -216,9 +228,11 @@ class World {
   // Whether some CTA of the launch has triggered, and could not have before a griddepcontrol.wait.
   bool TriggersOnlyAfterWait(uint64_t launch);
 
+  void SwitchTo(const Cta& cta);
   std::map<const Kernel*, CodeFacts> facts_;
   std::unordered_map<uint64_t, LaunchState> launches_;
   std::set<uint64_t> latest_launches_;  // Those that no other follows.
+  const Cta* last_cta_key_ = nullptr;
   CtaState* last_cta_ = nullptr;
   std::pair<const Allocation*, BufferShadow*> last_buffer_{};
   std::set<std::pair<const Inst*, const Rule*>> asked_;

@@ -1,4 +1,4 @@
-"""Atomics whose results are unused are entered late, with the verdicts of entering them at once.
+"""Atomics that only accumulate are entered late, with the verdicts of entering them at once.
 
 They are put off only on a buffer that nothing else has touched. So each program runs twice on one
 schedule: with its counters in a buffer of their own, and in the buffer of a table that it reads.
@@ -17,6 +17,8 @@ ACCESSES = {
     "load": "add.s64 %at, %at, %data; @%p ld.global.b32 %v, [%at]; add.u32 %sum, %sum, %v;",
     "reset": "add.s64 %at, %at, %counters; @%p st.global.b32 [%at], %t;",
     "peek": "add.s64 %at, %at, %counters; @%p ld.global.b32 %v, [%at]; add.u32 %sum, %sum, %v;",
+    "share": "add.s64 %at, %at, %tile; @%p st.shared.b32 [%at], %t;",
+    "take": "add.s64 %at, %at, %tile; @%p ld.shared.b32 %v, [%at]; add.u32 %sum, %sum, %v;",
     "barrier": "bar.sync 0;",
     **{
         sem: f"add.s64 %at, %at, %counters; @%p atom.global.{sem}.gpu.add.u32 %unused, [%at], 1;"
@@ -35,7 +37,8 @@ def kernel(steps):
     return f""".version 8.0\n.target sm_90\n.address_size 64
     .visible .entry k(.param .u64 data, .param .u64 counters, .param .u64 table,
                       .param .u64 sums) {{
-        .reg .b64 %at, %data, %counters, %table; .reg .b32 %t, %v, %sum, %unused; .reg .pred %p;
+        .reg .b64 %at, %data, %counters, %table, %tile; .reg .b32 %t, %v, %sum, %unused;
+        .reg .pred %p; .shared .align 4 .b32 tile[{WORDS}]; mov.u64 %tile, tile;
         ld.param.u64 %data, [data]; ld.param.u64 %counters, [counters];
         ld.param.u64 %table, [table];
         mov.u32 %t, %ctaid.x; mov.u32 %v, %tid.x; mad.lo.u32 %t, %t, {THREADS}, %v;
@@ -58,18 +61,21 @@ def draw_hand_over(rng):
         rows.append(np.where(row == IDLE, IDLE, 4 * row))
 
     thread = rng.integers(CTAS * THREADS)
-    add("store", thread)
+    home, shared = thread // THREADS * THREADS, rng.random() < 0.3
+    add("share" if shared else "store", thread)
     for word in range(rng.integers(1, 3)):
         if rng.random() < 0.5:
             add("barrier")
             thread = thread // THREADS * THREADS + rng.integers(THREADS)
         add(rng.choice(SEMANTICS), thread, word, others=rng.choice([0, 0.05]))
-        thread = rng.integers(CTAS * THREADS)
+        thread = home + rng.integers(THREADS) if shared else rng.integers(CTAS * THREADS)
         add(rng.choice(SEMANTICS), thread, word)
+        if rng.random() < 0.5:  # An access that needs no edge, while some are put off.
+            add(rng.choice(["store", "share"]), thread, word + 1)
     if rng.random() < 0.5:
         add("barrier")
         thread = thread // THREADS * THREADS + rng.integers(THREADS)
-    add(rng.choice(["load"] * 5 + ["peek"]), thread)
+    add("take" if shared else rng.choice(["load"] * 4 + ["store", "peek"]), thread)
     return steps, np.array(rows, "int32")
 
 
@@ -82,7 +88,7 @@ def findings(launches, deferred):
     streams = [machine.stream(), machine.stream()]
     for index, (_, table, _) in enumerate(launches):
         tables[index * size + WORDS :][: table.size] = table.ravel()
-    machine.launch_ptx(kernel([]), data, counters, tables, data, grid=1, block=1, stream=streams[0])
+    machine.address(tables)
     for index, (steps, _, stream) in enumerate(launches):
         arrays = data, counters, tables[index * size :], np.zeros(CTAS * THREADS, "int32")
         machine.launch_ptx(kernel(steps), *arrays, grid=CTAS, block=THREADS, stream=streams[stream])

@@ -9,8 +9,11 @@ namespace {
 constexpr int kCostlyJoin = 4;  // In nodes merged.
 
 uint64_t FreshId() {
-  static std::atomic<uint64_t> ids;
-  return ++ids;
+  constexpr uint64_t kBatch = 1 << 20;  // Each host thread draws this many at a time.
+  static std::atomic<uint64_t> batches;
+  static thread_local uint64_t last = 0;
+  if (last % kBatch == 0) last = ++batches * kBatch;
+  return last++;
 }
 
 }  // namespace

@@ -88,10 +88,10 @@ void WarpState::Publish(Mask lanes, Epoch epoch, Past& into) const {
   // Several groups are joined apart from `into`, so that the joins recur in any order of warps.
   std::optional<Past> apart;
   Past& all = groups.size() > 1 ? apart.emplace() : into;
-  all.clocks[kCausality].Raise(epoch, lanes);
   for (const LaneGroup& group : groups) {
     if (group.lanes & lanes) group.past.Publish(group.lanes & lanes, all, epoch.time);
   }
+  all.clocks[kCausality].Raise(epoch, lanes);
   if (apart) into.Join(*apart);
 }
 

@@ -24,10 +24,6 @@ uint8_t VerdictClass(const Record& record) {
          record.order.non_coherent << 4;
 }
 
-uint64_t ShadowOffset(const Ref& ref) {
-  return ref.address - (ref.allocation ? ref.allocation->address : 0);
-}
-
 // As in FastTrack, a read that repeats the last one in its epoch needs no check.
 bool Holds(const List& reads, Entry read) {
   return reads.record == read.record && !(read.lanes & ~reads.lanes);
@@ -49,6 +45,22 @@ Mask Copies(const int32_t* offsets) {
     copies |= copies << half;
   }
   return copies;
+}
+
+// Scattered lanes each miss the host's cache. These two ask for all of their lines at once.
+void PrefetchCells(const Shadow& shadow, uint64_t start, const int32_t* offsets, Mask lanes) {
+  for (int lane : Lanes(lanes)) {
+    const uint64_t at = start + offsets[lane];
+    if (const Page* page = shadow.FindPage(at))
+      __builtin_prefetch(page->cells.data() + (at % Page::kSize >> page->cell_bits));
+  }
+}
+
+void PrefetchLogs(const Shadow& shadow, uint64_t start, const int32_t* offsets, Mask lanes) {
+  for (int lane : Lanes(lanes)) {
+    if (const Page* page = shadow.FindPage(start + offsets[lane]))
+      __builtin_prefetch(page->log.data() + page->log.size());
+  }
 }
 
 }  // namespace
@@ -265,14 +277,16 @@ Cell* Accesses::ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry en
       continue;
     }
     if (!IsQuiet<false>(open, *cell, own)) break;
-    // The next cells get the same result if they have the same reads, and only the writer's lane
-    // differs.
+    // The next cells get the same result if they have the same reads, and a write that precedes.
     Cell* next = cell + 1;
-    if (next != end && !cell->writes.is_long() &&
-        open.SafeLanes(world_.records[cell->writes.record]).all == kAllLanes) {
-      while (next != end && next->writes.record == cell->writes.record &&
-             next->reads == cell->reads)
-        ++next;
+    const List before = cell->reads;
+    for (uint32_t followed = 0; next != end && next->reads == before; ++next) {
+      const List& writes = next->writes;
+      if (writes.empty() || writes.is_long()) break;
+      if (writes.record != followed &&
+          open.SafeLanes(world_.records[writes.record]).all != kAllLanes)
+        break;
+      followed = writes.record;
     }
     const int others = next - cell - 1;
     if (others) world_.lists.Share(cell->reads, -others);
@@ -335,6 +349,8 @@ template <bool kWrites>
   const int first = event.agent.lane;
   Appended appended;
   List followed;  // Reads that every lane follows. Neighbouring cells mostly share theirs.
+  if (kWrites && event.spread->adjacent != (lanes & lanes << 1))
+    PrefetchCells(shadow, start, offsets, lanes);
   const Mask copies = kWrites || lanes != kAllLanes ? 1 : Copies(offsets);
   if (copies != 1) lanes = LowBits(FirstLane(copies - 1));
   while (lanes) {
@@ -378,6 +394,8 @@ void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
              has_value = event.value && open.now.space != Space::kTensor;
   const Mask adjacent = event.spread ? event.spread->adjacent & lanes : 0;
   const Mask repeated = event.spread ? event.spread->repeated & lanes : 0;
+  const Mask firsts = lanes & ~(adjacent | repeated);
+  if (global && firsts & (firsts - 1)) PrefetchLogs(shadow, start, event.spread->offsets, firsts);
   Appended appended;
   uint64_t done = 0;  // Of a lane whose bytes lie in several pages.
   while (lanes) {

@@ -15,6 +15,10 @@ inline bool IsPoison(const uint8_t* bytes, uint32_t size) {
          std::all_of(bytes, bytes + size, [](uint8_t byte) { return byte == kPoison; });
 }
 
+inline uint64_t ShadowOffset(const Ref& ref) {
+  return ref.address - (ref.allocation ? ref.allocation->address : 0);
+}
+
 // Most stores differ in their first word, which this tests without a call.
 inline bool Differ(const uint8_t* a, const uint8_t* b, uint32_t size) {
   if (size < 4) return a[0] != b[0] || a[size / 2] != b[size / 2] || a[size - 1] != b[size - 1];
@@ -28,6 +32,8 @@ class Accesses {
 
   // Returns the event's lanes, less those of a load whose value is dropped.
   Mask OnAccess(const AccessEvent& event);
+  // Whether a thread's weak access surely follows each one that it conflicts with. Enters nothing.
+  bool FollowsAll(const AccessEvent& event);
   // Ends the open accesses. The detector calls it before any other kind of event.
   void Close() {
     verdicts_.past = nullptr;
@@ -117,6 +123,8 @@ class Accesses {
   // Returns false, and changes nothing, if the write needs the cells.
   bool LogWrite(const Open& open, const AccessEvent& event, const Piece& piece);
   bool FollowsLogged(const Open& open, const LoggedRun& earlier, const Run& run);
+  // Whether the access surely follows the conflicting entries of the log and of the cells.
+  bool FollowsPage(const Open& open, Page& page, const Run& run, bool writes);
   bool ReadsQuietly(const Open& open, const AccessEvent& event, const Piece& piece);
   void CompactLog(Page& page);
 

@@ -91,7 +91,7 @@ Hazard Conflicts::ApplyObservers(Hazard hazard, const Location& location, const 
 Hazard Conflicts::ClassifyThroughAtomic(const Record& store, Mask lanes, const Current& now,
                                         uint32_t at) {
   Hazard hazard = Hazard::kUnordered;
-  if (!IsPlainStore(store) || store.async() || !std::has_single_bit(lanes)) return hazard;
+  if (!IsPlainStore(store) || store.async() || !IsOneLane(lanes)) return hazard;
   page_.ForEachLocation(at, at + 1, [&](const Location& location) {
     const auto first =
         std::ranges::upper_bound(location.writes, location.overwritten, {}, &StrongAccess::version);

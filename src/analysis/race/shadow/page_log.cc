@@ -47,31 +47,53 @@ bool Accesses::FollowsLogged(const Open& open, const LoggedRun& earlier, const R
   return !(earlier.lanes() & ~(safe.all | (by_lane ? safe.same : 0)));
 }
 
-// Whether a read surely races with nothing, and finds no poison.
-[[gnu::flatten]] bool Accesses::ReadsQuietly(const Open& open, const AccessEvent& event,
-                                             const Piece& piece) {
-  Page& page = piece.page;
+inline bool Accesses::FollowsPage(const Open& open, Page& page, const Run& run, bool writes) {
   if (!page.locations.empty()) return false;
-  for (const LoggedRun& earlier : std::span(page.log).first(page.logged_writes)) {
-    if (Overlap(earlier, piece) && world_.records[earlier.record].writes() &&
-        !FollowsLogged(open, earlier, piece)) {
+  for (const LoggedRun& earlier :
+       std::span(page.log).first(writes ? page.log.size() : page.logged_writes)) {
+    if (Overlap(earlier, run) && (writes || world_.records[earlier.record].writes()) &&
+        !FollowsLogged(open, earlier, run)) {
       return false;
     }
   }
-  const bool poisoned = event.ref.allocation->poisoned;
-  const int parts = piece.stride ? piece.count : 1;
-  const uint8_t* bytes = event.ref.storage() + piece.distance;
-  for (int part = 0; poisoned && part < parts; ++part) {
-    if (IsPoison(bytes + part * piece.stride, piece.size)) return false;
-  }
+  const int parts = run.stride ? run.count : 1;
   for (int part = 0; !page.cells.empty() && part < parts; ++part) {
-    const uint32_t begin = piece.offset + part * piece.stride;
-    const Mask own = parts == piece.count ? Bit(piece.lane + part) : 0;
-    for (uint32_t i = begin >> page.cell_bits; i << page.cell_bits < begin + piece.size; ++i) {
-      if (!Follows(open, page.cells[i].writes, own)) return false;
+    const uint32_t begin = run.offset + part * run.stride;
+    const Mask own = parts == run.count ? Bit(run.lane + part) : 0;
+    for (uint32_t i = begin >> page.cell_bits; i << page.cell_bits < begin + run.size; ++i) {
+      const Cell& cell = page.cells[i];
+      if (!Follows(open, cell.writes, own) || (writes && !Follows(open, cell.reads, own)))
+        return false;
     }
   }
   return true;
+}
+
+bool Accesses::FollowsAll(const AccessEvent& event) {
+  const Open& open = OpenFor(event);
+  if (event.lanes() & ~open.lanes) return false;
+  const Shadow& shadow = world_.ShadowOf(event.ref);
+  for (int lane : Lanes(event.lanes() & ~open.dropped)) {
+    const uint64_t start = ShadowOffset(event.ref) + event.OffsetOf(lane);
+    const uint32_t offset = start % Page::kSize;
+    if (offset + event.size > Page::kSize) return false;
+    Page* page = shadow.FindPage(start);
+    if (page &&
+        !FollowsPage(open, *page, Run::Of(offset, event.size, lane, 1), open.now.record.writes()))
+      return false;
+  }
+  return true;
+}
+
+// Whether a read surely races with nothing, and finds no poison.
+[[gnu::flatten]] inline bool Accesses::ReadsQuietly(const Open& open, const AccessEvent& event,
+                                                    const Piece& piece) {
+  const int parts = piece.stride ? piece.count : 1;
+  const uint8_t* bytes = event.ref.storage() + piece.distance;
+  for (int part = 0; event.ref.allocation->poisoned && part < parts; ++part) {
+    if (IsPoison(bytes + part * piece.stride, piece.size)) return false;
+  }
+  return FollowsPage(open, piece.page, piece, /*writes=*/false);
 }
 
 [[gnu::noinline]] void Accesses::LogRead(Open& open, const AccessEvent& event, const Piece& piece) {

@@ -15,7 +15,7 @@ uint32_t Records::Add(const Record& record) {
   return index;
 }
 
-void Records::Sweep(const std::vector<bool>& live, size_t work, Actors& actors) {
+void Records::Sweep(const LiveRecords& live, size_t work, Actors& actors) {
   std::vector<bool> named(actors.size());
   free_.clear();
   for (uint32_t index = static_cast<uint32_t>(records_.size()); index-- > 1;) {

@@ -55,6 +55,8 @@ struct Entry {
   bool operator==(const Entry&) const = default;
 };
 
+using LiveRecords = std::vector<uint8_t>;  // By index. Bytes are faster to mark than bits.
+
 // Owns the records, and frees them by mark and sweep.
 class Records {
  public:
@@ -71,7 +73,7 @@ class Records {
   size_t size() const { return records_.size(); }
   // Frees the records that are not `live`, and the actors that no live record refers to. `work` is
   // the cost of marking, which sets how long the next sweep waits.
-  void Sweep(const std::vector<bool>& live, size_t work, Actors& actors);
+  void Sweep(const LiveRecords& live, size_t work, Actors& actors);
 
   // Clears in each entry the lanes that a later, `Alike` entry of the same actor also has, unless
   // `keep(entry)`. Whatever races with such a lane races with the later entry too.

@@ -6,9 +6,7 @@ namespace sim::race {
 namespace {
 
 void ClearCells(Lists& lists, std::span<Cell> cells) {
-  for (Cell& cell : cells) {
-    for (List* list : cell.lists()) lists.Clear(*list);
-  }
+  for (Cell& cell : cells) lists.Clear(cell);
 }
 
 template <class Visit>
@@ -43,7 +41,7 @@ void Lists::SetLimit(const List& list) {
   own.limit = std::max<uint32_t>(2 * own.entries.size(), kLeastLimit);
 }
 
-size_t Lists::Mark(std::vector<bool>& live) const {
+size_t Lists::Mark(LiveRecords& live) const {
   size_t work = lists_.size();
   for (const Long& list : lists_) {
     if (!list.owners) continue;
@@ -82,7 +80,7 @@ Location& Page::LocationAt(uint32_t offset, uint32_t size, uint64_t& last_id) {
   return pages_[index].Mutable();
 }
 
-size_t Shadow::Mark(std::vector<bool>& live) const {
+size_t Shadow::Mark(LiveRecords& live) const {
   size_t work = pages_.size();
   auto mark = [&](const auto& entries) {
     for (const auto& entry : entries) live[entry.record] = true;
@@ -90,10 +88,9 @@ size_t Shadow::Mark(std::vector<bool>& live) const {
   };
   for (const Counted<Page>& page : pages_) {
     if (!page) continue;
+    uint8_t* const marks = live.data();
     for (Cell& cell : page->cells) {
-      for (const List* list : cell.lists()) {
-        if (!list->is_long()) live[list->record] = true;
-      }
+      for (const List* list : cell.lists()) marks[list->is_long() ? 0 : list->record] = true;
     }
     work += page->cells.size() + page->locations.size();
     mark(page->log);

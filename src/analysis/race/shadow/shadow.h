@@ -59,6 +59,10 @@ class Lists {
     Disown(list);
     list = {};
   }
+  void Clear(Cell& cell) {
+    for (const List* list : cell.lists()) Disown(*list);
+    cell = {};
+  }
   // Enters a plain store. If it `changes` the value, the accesses until now become the old ones.
   void Overwrite(Cell& cell, Entry store, bool changes) {
     Disown(changes ? cell.old_writes : cell.writes);
@@ -68,7 +72,7 @@ class Lists {
     cell.writes = {store};
   }
   // Marks the records that the lists hold. Returns how much work that took.
-  size_t Mark(std::vector<bool>& live) const;
+  size_t Mark(LiveRecords& live) const;
 
  private:
   static constexpr uint32_t kLeastLimit = 16;
@@ -177,12 +181,18 @@ class Shadow {
     }
   }
   Page& PageAt(uint64_t offset) {
+    Page* page = FindPage(offset);
+    return page ? *page : AddPage(offset >> Page::kBits);
+  }
+
+  // Null if nothing has touched it.
+  Page* FindPage(uint64_t offset) const {
     const uint64_t index = offset >> Page::kBits;
-    return index < pages_.size() && pages_[index] ? *pages_[index] : AddPage(index);
+    return index < pages_.size() && pages_[index] ? &*pages_[index] : nullptr;
   }
 
   // Marks the records that it holds outside of `Lists`. Returns how much work that took.
-  size_t Mark(std::vector<bool>& live) const;
+  size_t Mark(LiveRecords& live) const;
   // Sets the bytes that it has seen written.
   void MarkWritten(Records& records, std::vector<bool>& bytes) const;
   void Clear(Lists& lists);

@@ -15,6 +15,16 @@ bool AvoidsPoison(const AccessEvent& event) {
          !(IsPoison(event.ref.storage(), event.size) || IsPoison(event.value, event.size));
 }
 
+void RestoreCheckpoint(CtaState& cta) {
+  const std::unique_ptr<Checkpoint> saved = std::move(cta.checkpoint);
+  if (!saved) return;
+  cta.barriers = std::move(saved->barriers);
+  for (auto& [warp, groups, execution] : saved->warps) {
+    warp->groups = std::move(groups);
+    warp->execution = std::move(execution);
+  }
+}
+
 }  // namespace
 
 DeferredAtomics::DeferredAtomics(World& world, Accesses& accesses)
@@ -27,7 +37,7 @@ bool DeferredAtomics::DeferAccess(const AccessEvent& event) {
   const Agent& agent = event.agent;
   WarpState& warp = *world_.Of(agent.warp.cta).warps[agent.warp.index];
   if (!event.ref.allocation) {
-    if (warp.deferred) Replay();
+    if (warp.deferred && !NeedsNoEdges(event, warp)) Replay();
     return false;
   }
   BufferShadow& buffer = world_.ShadowOf(*event.ref.allocation);
@@ -37,6 +47,7 @@ bool DeferredAtomics::DeferAccess(const AccessEvent& event) {
       Replay();
     } else {
       AddStep(warp, Atomic{&agent.inst, event.kind});
+      warp.Tick();
       AddPlaces(event, buffer);
       buffer.deferred = grid;
       buffer.deferred_element = ElementBytes(agent.inst);
@@ -48,10 +59,10 @@ bool DeferredAtomics::DeferAccess(const AccessEvent& event) {
   }
 
   const bool weak = event.order.sem == Sem::kWeak, reads = event.kind == AccessKind::kRead;
-  // A read that only launches which have ended could conflict with needs none of its warp's clocks.
-  const bool needs_clocks = !weak || !reads || agent.op || !buffer.writers.EndedBefore(*grid);
   const bool needs_atomics = buffer.deferred && !(weak && grid->start.Has(buffer.deferred->end));
-  if ((warp.deferred && needs_clocks) || needs_atomics || (buffer.deferred && IsFull())) Replay();
+  if (needs_atomics || (buffer.deferred && IsFull()) ||
+      (warp.deferred && !NeedsNoEdges(event, warp)))
+    Replay();
   if (buffer.deferred && !reads) {
     steps_.push_back({nullptr, 0, Overwrite{}});
     AddPlaces(event, buffer);
@@ -70,7 +81,7 @@ bool DeferredAtomics::ExtendLastAtomic(const AccessEvent& event) {
   }
   const auto& atomic = std::get<Atomic>(steps_.back().what);
   Places& places = places_.back();
-  const int64_t offset = event.ref.address - open_buffer_->address - places.start;
+  const int64_t offset = ShadowOffset(event.ref) - places.start;
   if (atomic.inst != &agent.inst || atomic.kind != event.kind || offset != int32_t(offset) ||
       !AvoidsPoison(event)) {
     return false;
@@ -96,7 +107,16 @@ bool DeferredAtomics::MayDefer(const AccessEvent& event, const WarpState& warp,
       (&*buffer.deferred == &grid ? buffer.deferred_element == ElementBytes(inst)
                                   : grid.start.Has(buffer.deferred->end));
   return morally_strong && fits_deferred && buffer.users.EndedBefore(grid) && event.value &&
-         !grid.facts.UsesResult(inst) && AvoidsPoison(event);
+         !grid.facts.Polls(inst) && AvoidsPoison(event);
+}
+
+bool DeferredAtomics::NeedsNoEdges(const AccessEvent& event, const WarpState& warp) {
+  if (event.order.sem != Sem::kWeak || event.agent.op) return false;
+  const Allocation* buffer = event.ref.allocation;
+  if (!buffer && (event.ref.space != Space::kShared || !warp.cta.mbarriers.empty())) return false;
+  return (buffer && event.kind == AccessKind::kRead &&
+          world_.ShadowOf(*buffer).writers.EndedBefore(*warp.block->grid)) ||
+         accesses_.FollowsAll(event);
 }
 
 bool DeferredAtomics::Defer(const BarrierEvent& event) {
@@ -112,12 +132,20 @@ bool DeferredAtomics::Defer(const BarrierEvent& event) {
     Replay();
     return false;
   }
+  if (!cta.checkpoint) cta.checkpoint = std::make_unique<Checkpoint>(Checkpoint{cta.barriers, {}});
+  const CtaBarrierStep step(event);
   if (completes) {
-    steps_.push_back({nullptr, 0, CtaBarrierStep(event), &cta});
+    steps_.push_back({nullptr, 0, step, &cta});
     open_warp_ = nullptr;
-  } else {
-    AddStep(*cta.warps[event.warp.index], CtaBarrierStep(event));
+    CompleteCtaBarrier(cta, step);
+    return true;
   }
+  WarpState& warp = *cta.warps[event.warp.index];
+  AddStep(warp, step);
+  auto& saved = cta.checkpoint->warps;
+  if (std::ranges::find(saved, &warp, &Checkpoint::OfWarp::warp) == saved.end())
+    saved.push_back({&warp, warp.groups, warp.execution});
+  PassCtaBarrier(world_, warp, step);
   return true;
 }
 
@@ -125,11 +153,13 @@ bool DeferredAtomics::DeferExit(const Warp& warp, Mask lanes) {
   WarpState& state = *world_.Of(warp.cta).warps[warp.index];
   if (!state.deferred || warp.live) return false;
   AddStep(state, Exit{lanes});
+  state.exited |= lanes;
   return true;
 }
 
 void DeferredAtomics::Keep(std::unique_ptr<CtaState> cta) {
   kept_warps_ += cta->warps.size();
+  RestoreCheckpoint(*cta);
   steps_.push_back({nullptr, 0, Retirement{std::move(cta)}});
   open_warp_ = nullptr;
 }
@@ -138,14 +168,14 @@ void DeferredAtomics::AddStep(WarpState& warp, decltype(Step::what) what) {
   accesses_.Close();
   warp.FinishAcquire();
   warp.deferred = warp.cta.deferred = true;
-  steps_.push_back({&warp, warp.Tick().time, std::move(what), &warp.cta});
+  steps_.push_back({&warp, warp.time, std::move(what), &warp.cta});
   open_warp_ = nullptr;
 }
 
 void DeferredAtomics::AddPlaces(const AccessEvent& event, BufferShadow& buffer) {
   Places& places = places_.emplace_back();
   places.buffer = &buffer;
-  places.start = event.ref.address - event.ref.allocation->address;
+  places.start = ShadowOffset(event.ref);
   places.size = event.size;
   places.storage = event.ref.storage();
   places.lanes = event.lanes();
@@ -160,11 +190,7 @@ bool DeferredAtomics::IsFull() const {
 
 [[gnu::noinline]] void DeferredAtomics::Replay() {
   accesses_.Close();
-  // A CTA's scope instances must last until its own steps have run.
-  for (const Step& step : steps_) {
-    if (auto* retirement = std::get_if<Retirement>(&step.what))
-      retirement->cta->block->retired = false;
-  }
+  for (const Step& step : steps_) RollBack(step);
   for (; !steps_.empty(); steps_.pop_front()) {
     ReplayStep(steps_.front());
     world_.SweepIfDue();
@@ -173,13 +199,19 @@ bool DeferredAtomics::IsFull() const {
   open_warp_ = nullptr;
 }
 
+void DeferredAtomics::RollBack(const Step& step) {
+  if (step.warp) step.warp->deferred = step.cta->deferred = false;
+  if (step.cta) RestoreCheckpoint(*step.cta);
+  if (const auto* exit = std::get_if<Exit>(&step.what)) step.warp->exited &= ~exit->lanes;
+  // A CTA's scope instances must last until its own steps have run.
+  if (const auto* retirement = std::get_if<Retirement>(&step.what))
+    retirement->cta->block->retired = false;
+}
+
 void DeferredAtomics::ReplayStep(Step& step) {
   WarpState* const warp = step.warp;
-  if (warp) {
-    warp->deferred = step.cta->deferred = false;
-    warp->time = step.time;
-    warp->FinishAcquire();
-  }
+  const Time present = warp ? std::exchange(warp->time, step.time) : 0;
+  if (warp) warp->FinishAcquire();
   if (const auto* atomic = std::get_if<Atomic>(&step.what)) {
     ReplayAtomic(*warp, *atomic, places_.front());
     places_.pop_front();
@@ -193,7 +225,7 @@ void DeferredAtomics::ReplayStep(Step& step) {
   } else {
     std::get<Retirement>(step.what).cta->Retire();
   }
-  if (warp) warp->time = step.time + 1;
+  if (warp) warp->time = present;
 }
 
 void DeferredAtomics::ReplayAtomic(WarpState& warp, const Atomic& atomic, const Places& places) {

@@ -1,11 +1,12 @@
-// Puts off the atomics that only accumulate, until something could depend on their order.
+// Puts off the atomics on a buffer that only accumulates, until something depends on their order.
 //
-// A split-K product or a gradient ends with thousands of atomics whose results are unused. In
-// Triton each is acq_rel, and so gives its lane a past of its own, which nothing asks about. Such
-// an atomic cannot race while only others like it have touched its buffer in this launch. So it is
-// only written down, and its warp's clocks stand still. So do those of the warps that meet it at a
-// barrier. Any event that the missing edges could affect first replays the steps, in order, through
-// the code that would have run them. The verdicts are thus the same.
+// A split-K product, a gradient or a histogram has thousands of atomics. In Triton each is acq_rel,
+// and so gives its lane a past of its own, which nothing asks about. Such an atomic cannot race
+// while only others like it have touched its buffer in this launch. So it is only written down, and
+// its warp goes on with clocks that lack its edges, as do the warps that it meets at a barrier.
+// An access that is ordered even so is entered as usual. Any other event of these warps, and any
+// other access to the buffer, first has the clocks rolled back and the steps replayed in order,
+// through the code that would have run them. The verdicts are thus the same.
 #pragma once
 
 #include <deque>
@@ -20,8 +21,8 @@ class DeferredAtomics {
  public:
   DeferredAtomics(World& world, Accesses& accesses);
 
-  // Each of these returns whether it has put the event off. If not, the caller handles the event,
-  // and whatever that needs has been replayed.
+  // Each of these returns whether it has dealt with the event. If not, the caller does, and
+  // whatever that needs has been replayed.
   bool Defer(const AccessEvent& event) {
     return (event.ref.allocation || !steps_.empty()) && DeferAccess(event);
   }
@@ -51,8 +52,8 @@ class DeferredAtomics {
     std::unique_ptr<CtaState> cta;
   };
   struct Step {
-    WarpState* warp;  // Null unless the step advances that warp.
-    Time time;
+    WarpState* warp;  // Null unless it is one warp's step.
+    Time time;        // That warp's, before the step.
     // An atomic and an overwrite each take the next of `places_`.
     std::variant<Atomic, Overwrite, CtaBarrierStep, Exit, Retirement> what;
     CtaState* cta = nullptr;
@@ -61,12 +62,14 @@ class DeferredAtomics {
   bool DeferAccess(const AccessEvent& event);
   bool ExtendLastAtomic(const AccessEvent& event);
   bool MayDefer(const AccessEvent& event, const WarpState& warp, const BufferShadow& buffer) const;
-  // Adds a step of `warp`, whose clocks stand still from now on.
+  // Whether the access of a warp whose clocks lack edges gets the same verdict without them.
+  bool NeedsNoEdges(const AccessEvent& event, const WarpState& warp);
   void AddStep(WarpState& warp, decltype(Step::what) what);
   void AddPlaces(const AccessEvent& event, BufferShadow& buffer);
   bool IsFull() const;
 
   void Replay();
+  void RollBack(const Step& step);
   void ReplayStep(Step& step);
   void ReplayAtomic(WarpState& warp, const Atomic& atomic, const Places& places);
   void ReplayOverwrite(const Places& places);
