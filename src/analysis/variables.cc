@@ -180,11 +180,14 @@ class VariableCheck : public Observer {
   // The variable of the address at `position` among the instruction's addresses.
   const Variable* Find(const Agent& agent, const Ref& ref, int position) {
     const Launch& launch = agent.warp.cta.launch;
-    const Kernel* kernel = launch.kernel.get();
     // analysis/extents.h checks the shared buffers of a kernel whose source declares them.
-    const bool shared = ref.space == Space::kShared && kernel->shared.size() > 1 &&
+    const bool shared = ref.space == Space::kShared && launch.kernel->shared.size() > 1 &&
                         (!launch.annotations || launch.annotations->buffers.empty());
-    if (!shared && ref.space != Space::kLocal) return nullptr;
+    return shared || ref.space == Space::kLocal ? FindByOperands(agent, ref, bulk) : nullptr;
+  }
+
+  [[gnu::noinline]] const Variable* FindByOperands(const Agent& agent, const Ref& ref, bool bulk) {
+    const Kernel* kernel = agent.warp.cta.launch.kernel.get();
     if (std::exchange(last_kernel_, kernel) != kernel) {
       if (!kernels_.contains(kernel)) kernels_.emplace(kernel, KernelState{Provenance(agent.warp)});
       last_ = &kernels_.at(kernel);

@@ -22,6 +22,8 @@ using Mask = uint32_t;
 constexpr Mask kAllLanes = ~Mask{0};
 
 constexpr Mask Bit(int lane) { return Mask{1} << lane; }
+// `std::has_single_bit` calls a library function, unless the compiler may count bits.
+constexpr bool IsOneLane(Mask lanes) { return lanes && !(lanes & (lanes - 1)); }
 constexpr int FirstLane(Mask lanes) { return std::countr_zero(lanes); }
 constexpr uint64_t LowBits(unsigned n) { return n >= 64 ? ~uint64_t{0} : (uint64_t{1} << n) - 1; }
 constexpr uint64_t AlignUp(uint64_t x, uint64_t align) { return (x + align - 1) / align * align; }
@@ -66,6 +68,13 @@ T Load(const void* from) {
 template <class T>
 void Store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+// Asks the host's cache for the lines that hold `size` bytes.
+inline void Prefetch(const void* start, size_t size) {
+  const auto address = reinterpret_cast<uintptr_t>(start);
+  for (uintptr_t line = address & -64; line < address + size; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
 }
 
 struct Dim3 {

@@ -8,7 +8,7 @@ template <class Word>
                                             Mask lanes) {
   if (lanes == kAllLanes) {
     CopyRow(to, from);
-  } else if (std::has_single_bit(lanes)) {
+  } else if (IsOneLane(lanes)) {
     to[FirstLane(lanes)] = from[FirstLane(lanes)];
   } else {
     for (Word lane = 0; lane < kWarpSize; ++lane) {

@@ -85,36 +85,40 @@ WordOf<T> ToWord(T value) {
   }
 }
 
-// Supplies one parameter of a `Lanewise` function.
-template <class T>
+// Supplies one parameter of a `Lanewise` function, from the operand numbered `kIndex`.
+template <class T, size_t kIndex>
 struct Column {
   const WordOf<T>* row;
-  Column(const Warp& warp, const Inst&, const Operand*& next) : row(warp.Row<WordOf<T>>(*next++)) {}
+  Column(const Warp& warp, const Inst& inst) : row(warp.Row<WordOf<T>, kIndex>(inst)) {}
   T operator[](int lane) const { return FromWord<T>(row[lane]); }
 };
 
-template <>
-struct Column<Mode> {
+template <size_t kIndex>
+struct Column<Mode, kIndex> {
   Mode mode;
-  Column(const Warp&, const Inst& inst, const Operand*&) : mode{inst.mode} {}
+  Column(const Warp&, const Inst& inst) : mode{inst.mode} {}
   Mode operator[](int) const { return mode; }
 };
 
-template <class F, class D, class... S>
-struct Rows {
-  [[gnu::always_inline]] Rows(WordOf<D>* __restrict out, Column<S>... in) {
+template <class F, class D, class... Columns>
+[[gnu::always_inline]] inline void FillRow(WordOf<D>* __restrict out, Columns... in) {
 #pragma GCC unroll 1
-    for (int lane = 0; lane < kWarpSize; ++lane) out[lane] = ToWord<D>(F{}(in[lane]...));
-  }
-};
+  for (int lane = 0; lane < kWarpSize; ++lane) out[lane] = ToWord<D>(F{}(in[lane]...));
+}
+
+template <class F, class D, class... S, size_t... kParameter>
+[[gnu::always_inline]] inline void ComputeRow(WordOf<D>* out, const Warp& warp, const Inst& inst,
+                                              std::index_sequence<kParameter...>) {
+  constexpr size_t kFirst = (std::is_same_v<S, Mode> || ...) ? 0 : 1;  // Operand 0 is the result.
+  FillRow<F, D>(out, Column<S, kFirst + kParameter>(warp, inst)...);
+}
 
 template <class F, class D, class... S>
 [[gnu::always_inline]] inline void RunRows(Warp& warp, const Inst& inst, Mask lanes) {
   alignas(32) WordOf<D> result[kWarpSize];
-  [[maybe_unused]] const Operand* next = inst.ops.data() + 1;
-  Rows<F, D, S...>{result, Column<S>(warp, inst, next)...};  // Braces evaluate left to right.
+  ComputeRow<F, D, S...>(result, warp, inst, std::index_sequence_for<S...>{});
   asm("" : "+m"(result));  // Or GCC 12 loses sight of some loops, and warns that nothing wrote it.
-  WordOf<D>* row = warp.Row<WordOf<D>>(inst.ops[0]);
+  WordOf<D>* row = warp.Row<WordOf<D>, 0>(inst);
   lanes == kAllLanes ? CopyRow(row, result) : Blend(row, result, lanes);
 }
 

@@ -38,7 +38,7 @@ void AsyncQueue::Add(std::unique_ptr<AsyncOp> op) {
   Machine& machine = op->warp.machine;
   ++machine.changes;
   op->id = ++machine.next_id;
-  op->multicasts = !std::has_single_bit(op->parts);
+  op->multicasts = !IsOneLane(op->parts);
   op->due_ = now_ + machine.Choose(Choice::kAsyncDelay, 1u << kMaxDelayBits);
   if (op->kind <= AsyncKind::kWgmma) {
     std::copy_n(Committed(op->warp, op->kind), kWarpSize, op->group_);
@@ -83,7 +83,7 @@ void AsyncQueue::CompleteNext() {
   pending_.pop_back();
   now_ = std::max(now_, op->due_);
   Mask parts = op->parts;
-  if (!std::has_single_bit(parts)) {
+  if (!IsOneLane(parts)) {
     uint32_t skipped = op->warp.machine.Choose(Choice::kReceiver, std::popcount(parts));
     for (; skipped; --skipped) parts &= parts - 1;
   }

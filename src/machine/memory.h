@@ -99,8 +99,8 @@ struct Spread {
   Mask lanes;
   Mask adjacent;  // Those whose bytes begin where the lane before's end.
   Mask repeated;  // Those with the same bytes as the lane before.
-  // By lane, from the first one's bytes. The last is padding.
-  int32_t offsets[kWarpSize + 1];
+  // By lane, from the first one's bytes.
+  int32_t offsets[kWarpSize];
 
   // The offset of the lowest byte of any lane, and of the byte past the highest.
   std::pair<int32_t, int32_t> Hull(uint32_t size) const;

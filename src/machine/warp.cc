@@ -14,7 +14,8 @@ namespace {
 constexpr uint64_t kStarvationLimit = 4096;
 constexpr size_t kMaxPolls = 4096;
 constexpr size_t kRowAlignment = 64;
-constexpr size_t kLookAhead = 3;  // In instructions.
+constexpr size_t kLookAhead = 3;            // In instructions.
+constexpr uint32_t kMostPrefetched = 2048;  // Bytes of registers.
 
 const char kParked = 0, kRendezvous = 0, kStopped = 0;  // Their addresses are keys.
 
@@ -269,7 +270,7 @@ void Warp::Diverge(const Inst& inst) {
     return active_;
   }
   if (!lanes || machine.probe) return true;
-  const bool splits = inst.traits.role != Role::kMBarrier && !std::has_single_bit(active_);
+  const bool splits = inst.traits.role != Role::kMBarrier && !IsOneLane(active_);
   const bool may_diverge = !inst.traits.collective && (ready_ || splits);
   const uint32_t answer = machine.Choose(Choice::kPreemption, kDiverge + may_diverge);
   if (answer == kDiverge) {
@@ -280,6 +281,12 @@ void Warp::Diverge(const Inst& inst) {
   suspended = answer == kSuspend;
   stop_ = 0;
   return false;
+}
+
+void Warp::PrefetchState() const {
+  __builtin_prefetch(paths_.data());
+  Prefetch(banks_[Operand::kRegisters],
+           std::min(cta.launch.kernel->register_bytes, kMostPrefetched));
 }
 
 void Warp::Run(uint32_t budget) {
@@ -300,12 +307,14 @@ void Warp::Run(uint32_t budget) {
       const Inst& inst = code_[pc_];
       if (inst.synchronizes && !Admit(inst, steps == start)) [[unlikely]]
         break;
-      // The operands of a long unrolled loop do not stay in the host's first cache.
-      if (pc_ + kLookAhead < code_size) {
-        const Operand* operands = (&inst)[kLookAhead].ops.data();
-        __builtin_prefetch(operands);
-        __builtin_prefetch(
-            reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(operands) + 64));
+      // A long unrolled loop does not stay in the host's first cache.
+      if (pc_ + 2 * kLookAhead < code_size) {
+        const Inst& soon = (&inst)[kLookAhead];
+        __builtin_prefetch(&soon + kLookAhead);
+        if (soon.traits.role != Role::kOther) {
+          __builtin_prefetch(&soon.order);
+          __builtin_prefetch(soon.ops.data());
+        }
       }
       ++pc_;
       if (probe) [[unlikely]]

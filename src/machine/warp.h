@@ -87,6 +87,12 @@ class Warp {
   T* Row(const Operand& op) const {
     return reinterpret_cast<T*>(banks_[op.bank] + op.offset);
   }
+  // The same for `inst.ops[kIndex]`, without reading that.
+  template <class T, size_t kIndex>
+  T* Row(const Inst& inst) const {
+    const uint32_t row = std::get<kIndex>(inst.rows);
+    return reinterpret_cast<T*>(banks_[row & 1] + (row & ~1u));
+  }
   uint32_t* U32(const Operand& op) const { return Row<uint32_t>(op); }
   uint64_t* U64(const Operand& op) const { return Row<uint64_t>(op); }
   Mask Pred(const Operand& op) const { return op.negated ? ~*Row<Mask>(op) : *Row<Mask>(op); }
@@ -141,6 +147,8 @@ class Warp {
   bool suspended = false;  // Set when a turn ends in `Preemption::kSuspend`.
   // Runs at most `budget` instructions.
   void Run(uint32_t budget);
+  // Asks the host's cache for what a turn will need.
+  void PrefetchState() const;
   bool ready() const { return ready_ != 0; }
   uint64_t steps_since_wait() const { return steps_since_wait_; }
   bool parked() const { return !watched_.empty(); }

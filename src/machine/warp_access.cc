@@ -48,6 +48,31 @@ Mask FindOffsets(const Word* __restrict addresses, int first, Bounds bounds, uin
   });
 }
 
+// The lanes whose address exceeds that of the lane before by `a`, and those where it does by `b`.
+template <class Word>
+std::pair<Mask, Mask> FindNeighbours(const Word* addresses, uint32_t a, uint32_t b) {
+  using Words = Vectors<32>::Words;
+  using Row [[gnu::vector_size(8 * sizeof(Word)), gnu::aligned(4), gnu::may_alias]] = Word;
+  Words by_a = {}, by_b = {};
+#pragma GCC unroll 4
+  for (int first : {1, 8, 16, 24}) {
+    const Row wide = *reinterpret_cast<const Row*>(addresses + first) -
+                     *reinterpret_cast<const Row*>(addresses + first - 1);
+    const Words steps = __builtin_convertvector(wide, Words);
+    const Words bits = *reinterpret_cast<const Words*>(&kLaneBits[first]);
+    by_a |= bits & Words(steps == a);
+    by_b |= bits & Words(steps == b);
+  }
+  // One reduction serves both masks.
+  const auto halves = [](const Words& words) {
+    return reinterpret_cast<const Quad*>(&words)[0] | reinterpret_cast<const Quad*>(&words)[1];
+  };
+  const Quad x = halves(by_a), y = halves(by_b);
+  const Quad pairs = Pick<0, 4, 1, 5>(x, y) | Pick<2, 6, 3, 7>(x, y);
+  const Quad both = pairs | Pick<2, 3, 0, 1>(pairs, pairs);
+  return {both[0], both[1]};
+}
+
 Mask Below(Mask lanes) { return (lanes & -lanes) - 1; }
 
 // The lanes before the first whose offset an earlier one has.
@@ -74,19 +99,17 @@ void Complete(Warp& warp, const Operand& address, Bounds bounds, uint32_t size, 
               uint32_t lane_pitch, bool distinct, Spread& spread) {
   const int first = FirstLane(spread.lanes);
   int32_t* offsets = spread.offsets;
-  const Mask fits = address.bits > 32
-                        ? FindOffsets(warp.U64(address), first, bounds, align, offsets)
-                        : FindOffsets(warp.U32(address), first, bounds, align, offsets);
+  const auto survey = [&](const auto* addresses) {
+    return std::pair(FindOffsets(addresses, first, bounds, align, offsets),
+                     FindNeighbours(addresses, size - lane_pitch, -lane_pitch));
+  };
+  const auto [fits, neighbours] =
+      address.bits > 32 ? survey(warp.U64(address)) : survey(warp.U32(address));
+  const auto [adjacent, repeated] = neighbours;
   Mask lanes = spread.lanes & Below(spread.lanes & ~fits);
   for (int lane = first; lane_pitch && lane < kWarpSize; ++lane) {
     offsets[lane] += (lane - first) * lane_pitch;
   }
-  uint32_t steps[kWarpSize];
-  for (int lane = 0; lane < kWarpSize; ++lane) {
-    steps[lane] = uint32_t(offsets[lane + 1]) - uint32_t(offsets[lane]);
-  }
-  const Mask adjacent = LanesWhere([&](int lane) { return steps[lane] == size; }) << 1;
-  const Mask repeated = LanesWhere([&](int lane) { return steps[lane] == 0; }) << 1;
   if (distinct) lanes &= Below(lanes & lanes << 1 & repeated);
   if (distinct && (lanes & ~(lanes << 1 & adjacent)) != Bit(first)) {
     lanes = DistinctPrefix(offsets, lanes);
@@ -124,7 +147,7 @@ void ForEachPart(const Spread& spread, uint32_t size, Move move) {
 }
 
 const Spread* IfSeveral(const Spread& spread) {
-  return std::has_single_bit(spread.lanes) ? nullptr : &spread;
+  return IsOneLane(spread.lanes) ? nullptr : &spread;
 }
 
 }  // namespace
@@ -136,7 +159,7 @@ void ResolveLanes(const Agent& first, Mask lanes, Space space, const Operand& ad
   new (&found.ref) Ref(Resolve(first, space, start, size, align));  // A copy would stall.
   Spread& spread = found.spread;
   spread.lanes = Bit(first.lane);
-  spread.adjacent = spread.repeated = spread.offsets[first.lane] = spread.offsets[kWarpSize] = 0;
+  spread.adjacent = spread.repeated = spread.offsets[first.lane] = 0;
   if (lanes == spread.lanes || first.inst.order.sem != Sem::kWeak) return;
   spread.lanes = lanes;
   const uint32_t lane_pitch = found.ref.space == Space::kLocal ? warp.local_bytes() : 0;

@@ -39,11 +39,13 @@ struct Origin {
   int line = 0;
 };
 
-struct Inst {
+// The fields down to `traits.role` share a cache line, and are all that most arithmetic reads.
+struct alignas(64) Inst {
   Handler exec = nullptr;
-  Handler wrapped = nullptr;  // Its own handler, if a pass has put a check in `exec`.
-  std::vector<Operand> ops;   // In the order that the decoder took them.
-  Operand guard;
+  std::vector<Operand> ops;  // In the order that the decoder took them.
+  // The `offset` of each of the first operands, with its `bank` in the lowest bit.
+  std::array<uint32_t, 5> rows{};
+  uint32_t mode = 0;  // The family's to use. `Decoder::Attach` holds anything larger.
   bool guarded = false;
   bool repeats_poll = false;  // The backward branch of a polling loop.
   bool synchronizes = false;  // Its order against other threads' can matter where nothing races.
@@ -51,8 +53,9 @@ struct Inst {
   Type type = Type::kB32;
   Space space = Space::kGeneric;
   Order order;
-  uint64_t form = 0;  // Equal for instructions with one opcode and the same modifiers.
-  uint32_t mode = 0;  // The family's to use. `Decoder::Attach` holds anything larger.
+  Operand guard;
+  uint64_t form = 0;          // Equal for instructions with one opcode and the same modifiers.
+  Handler wrapped = nullptr;  // Its own handler, if a pass has put a check in `exec`.
   std::shared_ptr<const void> attached;
   const Origin* origin = nullptr;
 

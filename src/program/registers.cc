@@ -96,7 +96,11 @@ void AllocateRegisters(Kernel& kernel) {
   }
 
   auto place = [&](Operand& op) { op.offset = registers[op.reg].operand.offset; };
-  for (Inst& inst : kernel.code) ForEachRegister(inst, place);
+  for (Inst& inst : kernel.code) {
+    ForEachRegister(inst, place);
+    for (size_t i = 0; i < std::min(inst.ops.size(), inst.rows.size()); ++i)
+      inst.rows[i] = inst.ops[i].offset | inst.ops[i].bank;
+  }
   for (Preset& preset : kernel.presets) place(preset.operand);
 }
 

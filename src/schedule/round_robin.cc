@@ -9,6 +9,7 @@ namespace {
 constexpr uint32_t kLongestStall = 4096;  // Rounds.
 constexpr uint32_t kLongestClusterTurn = 1 << 18;
 constexpr uint32_t kYieldOneIn = 16;
+constexpr uint32_t kClustersInCache = 32;
 
 // A place for one cluster of a launch.
 struct Slot {
@@ -126,6 +127,13 @@ class RoundRobin : public TimeSharing {
     if (slot.idle && !cluster.woken &&
         std::ranges::none_of(slot.parked, &Warp::PolledValueChanged)) {
       return kIdle;
+    }
+    // With so many clusters, this one has left the host's caches since its last turn.
+    if (launch.resident > kClustersInCache) {
+      for (const Warp* warp : slot.warps) Prefetch(warp, sizeof *warp);
+      for (const Warp* warp : slot.warps) {
+        if (warp->ready() || slot.idle) warp->PrefetchState();
+      }
     }
     const uint64_t end =
         machine_.steps + 1 + machine_.Choose(Choice::kClusterTurn, kLongestClusterTurn);

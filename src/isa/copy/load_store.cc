@@ -42,7 +42,7 @@ struct Elements {
   // The operands of st are the address, then the elements.
   static void Store(Warp& warp, const Inst& inst, Mask lanes) {
     Elements stored;
-    if (FillRows(&inst.ops[1]) && !std::has_single_bit(lanes)) {
+    if (FillRows(&inst.ops[1]) && !IsOneLane(lanes)) {
       const Word* rows[kCount];
       for (size_t i = 0; i < kCount; ++i) rows[i] = warp.Row<Word>(inst.ops[1 + i]);
       for (int lane = 0; lane < kWarpSize; ++lane) {

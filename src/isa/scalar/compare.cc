@@ -139,18 +139,24 @@ void TakeChoices(Decoder& d) {
 
 template <class Word>
 void Selp(Warp& warp, const Inst& inst, Mask lanes) {
-  Word *to = warp.Row<Word>(inst.ops[0]), *a = warp.Row<Word>(inst.ops[1]);
-  Word* b = warp.Row<Word>(inst.ops[2]);
-  Mask first = warp.Pred(inst.ops[3]);
-  if (to != a) Blend(to, a, lanes & first);
-  if (to != b) Blend(to, b, lanes & ~first);
+  const Word *a = warp.Row<Word, 1>(inst), *b = warp.Row<Word, 2>(inst);
+  const Mask first = warp.Pred(inst.ops[3]);
+  alignas(32) Word result[kWarpSize];
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const Word chosen = -Word((first & kLaneBits[lane]) != 0);
+    result[lane] = (a[lane] & chosen) | (b[lane] & ~chosen);
+  }
+  Word* row = warp.Row<Word, 0>(inst);
+  lanes == kAllLanes ? CopyRow(row, result) : Blend(row, result, lanes);
 }
 
 void DecodeSelp(Decoder& d) {
   TakeChoices(d);
   d.Src(kPred);
   d.inst.traits.role = Role::kSelect;
-  d.inst.exec = Bits(d.inst.type) > 32 ? Selp<uint64_t> : Selp<uint32_t>;
+  d.inst.exec =
+      Bits(d.inst.type) > 32 ? Vectorized<Selp<uint64_t>>() : Vectorized<Selp<uint32_t>>();
 }
 
 void DecodeSlct(Decoder& d) {
