@@ -100,9 +100,15 @@ struct Column<Mode, kIndex> {
   Mode operator[](int) const { return mode; }
 };
 
+// `out` may be one of the sources' rows, but overlaps none in part.
 template <class F, class D, class... Columns>
-[[gnu::always_inline]] inline void FillRow(WordOf<D>* __restrict out, Columns... in) {
+[[gnu::always_inline]] inline void FillRow(WordOf<D>* out, Columns... in) {
+#if defined(__clang__)
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
 #pragma GCC unroll 1
+#endif
   for (int lane = 0; lane < kWarpSize; ++lane) out[lane] = ToWord<D>(F{}(in[lane]...));
 }
 
@@ -116,10 +122,10 @@ template <class F, class D, class... S, size_t... kParameter>
 template <class F, class D, class... S>
 [[gnu::always_inline]] inline void RunRows(Warp& warp, const Inst& inst, Mask lanes) {
   alignas(32) WordOf<D> result[kWarpSize];
-  ComputeRow<F, D, S...>(result, warp, inst, std::index_sequence_for<S...>{});
-  asm("" : "+m"(result));  // Or GCC 12 loses sight of some loops, and warns that nothing wrote it.
   WordOf<D>* row = warp.Row<WordOf<D>, 0>(inst);
-  lanes == kAllLanes ? CopyRow(row, result) : Blend(row, result, lanes);
+  ComputeRow<F, D, S...>(lanes == kAllLanes ? row : result, warp, inst,
+                         std::index_sequence_for<S...>{});
+  if (lanes != kAllLanes) Blend(row, result, lanes);
 }
 
 template <class F, class D, class... S>
