@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <unordered_map>
 #include <utility>
@@ -35,6 +36,8 @@ struct CountingAllocator {
 
 template <class T>
 using Vector = std::vector<T, CountingAllocator<T>>;
+template <class T>
+using Deque = std::deque<T, CountingAllocator<T>>;
 template <class Key, class T>
 using HashMap = std::unordered_map<Key, T, std::hash<Key>, std::equal_to<Key>,
                                    CountingAllocator<std::pair<const Key, T>>>;

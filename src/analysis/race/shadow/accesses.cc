@@ -47,19 +47,12 @@ Mask Copies(const int32_t* offsets) {
   return copies;
 }
 
-// Scattered lanes each miss the host's cache. These two ask for all of their lines at once.
+// Scattered lanes each miss the host's cache. This asks for all of their lines at once.
 void PrefetchCells(const Shadow& shadow, uint64_t start, const int32_t* offsets, Mask lanes) {
   for (int lane : Lanes(lanes)) {
     const uint64_t at = start + offsets[lane];
     if (const Page* page = shadow.FindPage(at))
       __builtin_prefetch(page->cells.data() + (at % Page::kSize >> page->cell_bits));
-  }
-}
-
-void PrefetchLogs(const Shadow& shadow, uint64_t start, const int32_t* offsets, Mask lanes) {
-  for (int lane : Lanes(lanes)) {
-    if (const Page* page = shadow.FindPage(start + offsets[lane]))
-      __builtin_prefetch(page->log.data() + page->log.size());
   }
 }
 
@@ -79,6 +72,11 @@ Mask Accesses::OnAccess(const AccessEvent& event) {
     const Record& record = open.now.record;
     if (record.strand == Strand::kIndependent && open.now.op && record.writes())
       open.now.op->unsignalled |= EntryLanes(record, event, {});
+    if (event.ref.allocation) {
+      BufferShadow& buffer = world_.ShadowOf(*event.ref.allocation);
+      NoteUse(buffer, record.block->grid, record.writes());
+      if (event.spread && !record.writes() && AddPendingRead(open, event, lanes, buffer)) continue;
+    }
     if (HasLocation(open.now)) {
       AccessStrongly(open, event);
     } else if (event.spread && open.now.space == Space::kShared) {
@@ -283,9 +281,7 @@ Cell* Accesses::ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry en
     for (uint32_t followed = 0; next != end && next->reads == before; ++next) {
       const List& writes = next->writes;
       if (writes.empty() || writes.is_long()) break;
-      if (writes.record != followed &&
-          open.SafeLanes(world_.records[writes.record]).all != kAllLanes)
-        break;
+      if (writes.record != followed && !FollowsWhole(open, writes.record)) break;
       followed = writes.record;
     }
     const int others = next - cell - 1;
@@ -385,50 +381,26 @@ template <bool kWrites>
   }
 }
 
-// Divides the lanes into runs of adjacent or of equal bytes, and the runs among the pages.
 template <bool kWrites>
 void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
   Shadow& shadow = world_.ShadowOf(event.ref);
-  const uint64_t start = ShadowOffset(event.ref), size = event.size;
-  const bool global = event.ref.allocation,
-             has_value = event.value && open.now.space != Space::kTensor;
-  const Mask adjacent = event.spread ? event.spread->adjacent & lanes : 0;
-  const Mask repeated = event.spread ? event.spread->repeated & lanes : 0;
-  const Mask firsts = lanes & ~(adjacent | repeated);
-  if (global && firsts & (firsts - 1)) PrefetchLogs(shadow, start, event.spread->offsets, firsts);
+  const uint64_t start = ShadowOffset(event.ref);
+  const bool global = event.ref.allocation;
+  const bool has_value = event.value && open.now.space != Space::kTensor;
   Appended appended;
-  uint64_t done = 0;  // Of a lane whose bytes lie in several pages.
-  while (lanes) {
-    const int lane = FirstLane(lanes);
-    const int64_t distance = event.OffsetOf(lane) + done;
-    const uint32_t offset = (start + distance) % Page::kSize, room = Page::kSize - offset;
-    const uint32_t part = std::min<uint64_t>(size - done, room);
-    const uint8_t* value = has_value ? event.ValueOf(lane) + done : nullptr;
-    uint32_t count = 1, stride = 0;
-    if (part != size) {
-      done = done + part == size ? 0 : done + part;
-    } else if (repeated >> lane & 2) {
-      count += std::countr_one(repeated >> lane >> 1);
-    } else if (adjacent >> lane & 2) {
-      count += std::countr_one(adjacent >> lane >> 1);
-      if (count * part > room) count = room / part;
-      stride = count > 1 ? part : 0;
+  ForEachRun(start, event.size, lanes, event.spread, [&](Run run, int64_t distance, uint64_t done) {
+    const Piece piece{run, shadow.PageAt(start + distance), distance,
+                      has_value ? event.ValueOf(run.lane) + done : nullptr};
+    if (global && !kWrites) return LogRead(open, event, piece);
+    if (global && LogWrite(open, event, piece)) return;
+    if (global && !piece.page.log.empty()) ReplayLog(piece.page);
+    const int parts = piece.stride ? piece.count : 1;
+    for (int part = 0; part < parts; ++part) {
+      Piece one = piece.OfLane(part);
+      if (!piece.stride) one.count = piece.count;
+      AccessCells<kWrites>(open, event, one, appended);
     }
-    const Piece piece{Run::Of(offset, part, lane, count, stride), shadow.PageAt(start + distance),
-                      distance, value};
-    if (!done) lanes &= ~piece.lanes();
-    if (global && !kWrites) {
-      LogRead(open, event, piece);
-    } else if (!global || !LogWrite(open, event, piece)) {
-      if (global && !piece.page.log.empty()) ReplayLog(piece.page);
-      const int parts = piece.stride ? piece.count : 1;
-      for (int part = 0; part < parts; ++part) {
-        Piece one = piece.OfLane(part);
-        if (!piece.stride) one.count = piece.count;
-        AccessCells<kWrites>(open, event, one, appended);
-      }
-    }
-  }
+  });
 }
 
 [[gnu::noinline]] bool Accesses::CheckCell(Open& open, const AccessEvent& event, const Piece& piece,

@@ -43,6 +43,8 @@ class Accesses {
   // Notes what was written, before the shadows are dropped.
   void KeepWritten();
 
+  // Comes before each access to a buffer is entered.
+  void NoteUse(BufferShadow& buffer, const Counted<Grid>& grid, bool writes);
   // For atomics that are entered late. A page's log goes into its cells before any strong write.
   void ReplayLog(Page& page);
   StrongAccesses& strong() { return strong_; }
@@ -104,6 +106,8 @@ class Accesses {
                  uint32_t begin, uint32_t end, bool written_strongly);
   // Reports what races with strong accesses. Returns whether any has written the bytes.
   bool CheckLocations(Open& open, const AccessEvent& event, const Piece& piece);
+  // Whether every lane of the access follows every lane of `record`.
+  bool FollowsWhole(const Open& open, uint32_t record);
   // Whether no entry of `list` races with the access. `own` is its lane, if it has just one.
   bool Follows(const Open& open, const List& list, Mask own);
   template <bool kWrites>
@@ -120,6 +124,10 @@ class Accesses {
 
   // The log of a page of global memory; see page_log.cc.
   void LogRead(Open& open, const AccessEvent& event, const Piece& piece);
+  void AppendRead(Page& page, Run run, uint32_t record);
+  // Returns false, and changes nothing, if the read may race or find poison.
+  bool AddPendingRead(const Open& open, const AccessEvent& event, Mask lanes, BufferShadow& buffer);
+  void LogPendingReads(BufferShadow& buffer);
   // Returns false, and changes nothing, if the write needs the cells.
   bool LogWrite(const Open& open, const AccessEvent& event, const Piece& piece);
   bool FollowsLogged(const Open& open, const LoggedRun& earlier, const Run& run);
@@ -134,6 +142,7 @@ class Accesses {
   WrittenBytes& written_;
   StrongAccesses strong_;
   std::array<std::optional<Open>, 2> open_;  // A read and a write, which copies alternate.
+  uint64_t pending_bytes_ = 0;               // Of every buffer's pending reads.
   std::array<Recent, 1024> recent_;
   Verdicts verdicts_;
 };
@@ -144,8 +153,14 @@ inline Mask Accesses::EntryLanes(const Record& record, const AccessEvent& event,
   return Bit(event.ref.cta ? event.ref.cta->rank : 0);
 }
 
-inline bool Accesses::Follows(const Open& open, const List& list, Mask own) {
+inline bool Accesses::FollowsWhole(const Open& open, uint32_t record) {
+  return open.FollowsClass(world_.records.KeyOf(record)) ||
+         open.SafeLanes(world_.records[record]).all == kAllLanes;
+}
+
+[[gnu::always_inline]] inline bool Accesses::Follows(const Open& open, const List& list, Mask own) {
   const auto follows = [&](const Entry& entry) {
+    if (open.FollowsClass(world_.records.KeyOf(entry.record))) return true;
     const LaneOrder safe = open.SafeLanes(world_.records[entry.record]);
     return !(entry.lanes & ~(safe.all | (safe.same & own)));
   };

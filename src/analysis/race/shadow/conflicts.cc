@@ -34,17 +34,14 @@ void SkipEnded(Records& records, Location& location, const Record& now) {
 }  // namespace
 
 [[gnu::noinline]] void OpenAccess::Judge(Record& earlier) const {
-  ClassVerdict& known = verdicts->by_actor[earlier.epoch.actor % verdicts->by_actor.size()];
-  // An access that follows all lanes of an epoch follows those of the epochs before it too.
-  const bool serves = earlier.verdict_class && known.judged_for == number &&
-                      known.epoch.actor == earlier.epoch.actor &&
-                      known.verdict_class == earlier.verdict_class &&
-                      (known.epoch.time == earlier.epoch.time ||
-                       (known.epoch.time > earlier.epoch.time && known.safe.all == kAllLanes));
-  if (!serves) known = {number, earlier.epoch, earlier.verdict_class, Safe(earlier, now)};
+  const VerdictKey key = VerdictKey::Of(earlier);
+  ClassVerdict& known = verdicts->Of(key);
+  const bool serves = FollowsClass(key) || (known.judged_for == number && known.key == key);
+  const LaneOrder safe = serves ? known.safe : Safe(earlier, now);
+  if (!serves && key.actor_and_class) known = {number, key, safe};
   earlier.judged_for = number;
-  earlier.before_all = known.safe.all;
-  earlier.before_same = known.safe.same;
+  earlier.before_all = safe.all;
+  earlier.before_same = safe.same;
 }
 
 bool Conflicts::StoresSameValue(const Record& earlier, uint32_t begin, uint32_t end) const {

@@ -8,12 +8,14 @@ namespace sim::race {
 // The latest verdict on a record of some actor, which serves its other records of that class too.
 struct ClassVerdict {
   uint64_t judged_for = 0;
-  Epoch epoch;
-  uint8_t verdict_class = 0;
+  VerdictKey key;
   LaneOrder safe;
 };
 struct Verdicts {
-  std::array<ClassVerdict, 64> by_actor;  // By a hash of it.
+  std::array<ClassVerdict, 128> by_actor;  // By a hash of it, and of whether the class writes.
+  ClassVerdict& Of(VerdictKey key) {
+    return by_actor[(2 * key.actor() + (key.actor_and_class >> 1 & 1)) % by_actor.size()];
+  }
   // The access that the last number was drawn for. The next may keep that number, and so the
   // verdicts, if it has the same past and class. Null once anything else has happened.
   const LaneGroup* past = nullptr;
@@ -35,6 +37,13 @@ struct OpenAccess {
   LaneOrder SafeLanes(Record& earlier) const {
     if (earlier.judged_for != number) Judge(earlier);
     return {earlier.before_all, earlier.before_same};
+  }
+  // Whether a cached verdict shows that this access follows every lane of the records with `key`.
+  // An access that follows all lanes of an epoch follows those of the epochs before it too.
+  bool FollowsClass(VerdictKey key) const {
+    const ClassVerdict& known = verdicts->Of(key);
+    return known.judged_for == number && known.key.actor_and_class == key.actor_and_class &&
+           known.key.time >= key.time && known.safe.all == kAllLanes;
   }
 
  private:

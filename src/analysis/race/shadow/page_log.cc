@@ -11,6 +11,7 @@ namespace {
 
 constexpr uint32_t kMaxScanned = 32;  // A write joins only a log that is shorter.
 constexpr uint32_t kLeastCompactedLog = 1024;
+constexpr uint64_t kMostPendingBytes = 64 << 20;
 
 bool Overlap(const Run& a, const Run& b) { return a.begin() < b.end() && b.begin() < a.end(); }
 
@@ -25,6 +26,12 @@ bool SameLanes(const Run& a, const Run& b) {
 bool KeepsLanesWhole(const Run& earlier, const Run& later) {
   return std::has_single_bit(later.size) &&
          !((earlier.size | earlier.stride | (earlier.offset - later.offset)) & (later.size - 1));
+}
+
+// An access that belongs to no one lane is logged as lane zero's.
+Run AsLogged(const Run& run, const Record& record) {
+  const bool by_lane = !record.collective && record.strand != Strand::kIndependent;
+  return Run::Of(run.offset, run.size, by_lane ? run.lane : 0, run.count, run.stride);
 }
 
 void AddToLog(Page& page, Run run, uint32_t record, Mask changed) {
@@ -72,6 +79,8 @@ inline bool Accesses::FollowsPage(const Open& open, Page& page, const Run& run, 
 bool Accesses::FollowsAll(const AccessEvent& event) {
   const Open& open = OpenFor(event);
   if (event.lanes() & ~open.lanes) return false;
+  if (event.ref.allocation && open.now.record.writes())
+    LogPendingReads(world_.ShadowOf(*event.ref.allocation));
   const Shadow& shadow = world_.ShadowOf(event.ref);
   for (int lane : Lanes(event.lanes() & ~open.dropped)) {
     const uint64_t start = ShadowOffset(event.ref) + event.OffsetOf(lane);
@@ -96,12 +105,58 @@ bool Accesses::FollowsAll(const AccessEvent& event) {
   return FollowsPage(open, piece.page, piece, /*writes=*/false);
 }
 
+void Accesses::NoteUse(BufferShadow& buffer, const Counted<Grid>& grid, bool writes) {
+  buffer.users.Add(grid);
+  if (!writes) return;
+  buffer.writers.Add(grid);
+  if (!buffer.pending_reads.empty()) LogPendingReads(buffer);
+}
+
+bool Accesses::AddPendingRead(const Open& open, const AccessEvent& event, Mask lanes,
+                              BufferShadow& buffer) {
+  if (!buffer.writers.EndedBefore(*open.now.record.block->grid)) return false;
+  const Spread& spread = *event.spread;
+  for (int lane : Lanes(event.ref.allocation->poisoned ? lanes : 0)) {
+    if (IsPoison(event.ref.storage() + spread.offsets[lane], event.size)) return false;
+  }
+  const int first = FirstLane(lanes);
+  const bool scattered = (lanes & ~(spread.adjacent & lanes << 1)) != Bit(first);
+  PendingRead& read = buffer.pending_reads.emplace_back();
+  read.start = ShadowOffset(event.ref) + (scattered ? 0 : spread.offsets[first]);
+  read.record = open.record;
+  read.lanes = lanes;
+  read.size = event.size;
+  read.scattered = scattered;
+  if (scattered) buffer.spreads.push_back(spread);
+  pending_bytes_ += sizeof read + (scattered ? sizeof spread : 0);
+  // The pages drop the reads that later ones repeat.
+  if (pending_bytes_ > std::min(kMostPendingBytes, world_.machine.config.max_memory / 64)) {
+    for (auto& [allocation, each] : world_.buffers) LogPendingReads(each);
+  }
+  return true;
+}
+
+[[gnu::noinline]] void Accesses::LogPendingReads(BufferShadow& buffer) {
+  pending_bytes_ -=
+      buffer.pending_reads.size() * sizeof(PendingRead) + buffer.spreads.size() * sizeof(Spread);
+  auto next_spread = buffer.spreads.begin();
+  for (const PendingRead& read : buffer.pending_reads) {
+    Spread dense{read.lanes, read.lanes & read.lanes << 1, 0, {}};
+    for (int lane = 0, first = FirstLane(read.lanes); lane < kWarpSize; ++lane)
+      dense.offsets[lane] = (lane - first) * read.size;
+    ForEachRun(read.start, read.size, read.lanes, read.scattered ? &*next_spread++ : &dense,
+               [&](Run run, int64_t distance, uint64_t) {
+                 AppendRead(buffer.PageAt(read.start + distance), run, read.record);
+               });
+  }
+  buffer.pending_reads.clear();
+  buffer.spreads.clear();
+}
+
 [[gnu::noinline]] void Accesses::LogRead(Open& open, const AccessEvent& event, const Piece& piece) {
   Page& page = piece.page;
-  const int lane = FirstLane(EntryLanes(open.now.record, event, piece));
-  const Run run = Run::Of(piece.offset, piece.size, lane, piece.count, piece.stride);
-  const bool continues = !page.log.empty() && page.log.back().record == open.record;
-  if (continues && run == page.log.back()) return;
+  if (!page.log.empty() && page.log.back().record == open.record && piece == page.log.back())
+    return;
   if (!ReadsQuietly(open, event, piece)) {
     if (page.logged_writes) ReplayLog(page);
     for (int index = 0; index < piece.count; ++index) {
@@ -113,7 +168,15 @@ bool Accesses::FollowsAll(const AccessEvent& event) {
       event.OfLane(one.lane, [&](const AccessEvent& own) { CheckPoison(own, ref, one.size); });
     }
   }
-  if (continues && run.count == 1 && !page.log.empty()) {
+  AppendRead(page, piece, open.record);
+}
+
+inline void Accesses::AppendRead(Page& page, Run run, uint32_t record) {
+  const Record& read = world_.records[record];
+  run = AsLogged(run, read);
+  const bool continues = !page.log.empty() && page.log.back().record == record;
+  if (continues && run == page.log.back()) return;
+  if (continues && run.count == 1) {
     LoggedRun& last = page.log.back();
     if (last.lane + last.count == run.lane && last.size == run.size) {
       if (last.count == 1) last.stride = run.offset - last.offset;
@@ -128,10 +191,10 @@ bool Accesses::FollowsAll(const AccessEvent& event) {
   if (run.count * run.size == Page::kSize && page.log.size() > page.logged_writes &&
       run == page.log.back()) {
     const Record& last = world_.records[page.log.back().record];
-    if (Alike(last, open.now.record) && Finished(last, open.now.record)) page.log.pop_back();
+    if (Alike(last, read) && Finished(last, read)) page.log.pop_back();
   }
   if (page.log.size() >= std::max(page.compact_at, kLeastCompactedLog)) CompactLog(page);
-  AddToLog(page, run, open.record, 0);
+  AddToLog(page, run, record, 0);
 }
 
 bool Accesses::LogWrite(const Open& open, const AccessEvent& event, const Piece& piece) {
@@ -148,15 +211,14 @@ bool Accesses::LogWrite(const Open& open, const AccessEvent& event, const Piece&
       return false;
     overwrites = true;
   }
-  const int lane = FirstLane(EntryLanes(record, event, piece));
+  const Run run = AsLogged(piece, record);
   Mask changed = 0;
   const uint8_t* present = event.ref.storage() + piece.distance;
   for (int index = 0; overwrites && index < piece.count; ++index) {
     const int step = index * piece.stride;
-    if (Differ(piece.value + step, present + step, piece.size)) changed |= Bit(lane + index);
+    if (Differ(piece.value + step, present + step, piece.size)) changed |= Bit(run.lane + index);
   }
-  AddToLog(page, Run::Of(piece.offset, piece.size, lane, piece.count, piece.stride), open.record,
-           changed);
+  AddToLog(page, run, open.record, changed);
   page.logged_writes = page.log.size();
   return true;
 }

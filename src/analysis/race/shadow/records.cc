@@ -6,11 +6,13 @@ uint32_t Records::Add(const Record& record) {
   ++added_;
   if (free_.empty()) {
     records_.push_back(record);
+    keys_.push_back(VerdictKey::Of(record));
     return static_cast<uint32_t>(records_.size() - 1);
   }
   const uint32_t index = free_.back();
   free_.pop_back();
   records_[index] = record;
+  keys_[index] = VerdictKey::Of(record);
   if (!free_.empty()) __builtin_prefetch(&records_[free_.back()].swizzle);
   return index;
 }

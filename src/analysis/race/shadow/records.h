@@ -48,6 +48,22 @@ inline bool Alike(const Record& a, const Record& b) {
          a.collective == b.collective && a.order.sem == b.order.sem && a.unused == b.unused;
 }
 
+// All that a verdict on a record of a `verdict_class` depends on. Records are large and many, so
+// these are kept apart, where they stay in the host's cache.
+struct VerdictKey {
+  uint32_t actor_and_class = 0;  // Zero if the record has no class.
+  Time time = 0;
+
+  static constexpr int kClassBits = 5;
+  static VerdictKey Of(const Record& record) {
+    const Actor actor = record.epoch.actor;
+    if (!record.verdict_class || actor >> (32 - kClassBits)) return {};
+    return {actor << kClassBits | record.verdict_class, record.epoch.time};
+  }
+  Actor actor() const { return actor_and_class >> kClassBits; }
+  bool operator==(const VerdictKey&) const = default;
+};
+
 // Some lanes of a record, by its index in `Records`. Index 0 means no access.
 struct Entry {
   uint32_t record = 0;
@@ -60,9 +76,10 @@ using LiveRecords = std::vector<uint8_t>;  // By index. Bytes are faster to mark
 // Owns the records, and frees them by mark and sweep.
 class Records {
  public:
-  Records() : records_(1) {}
+  Records() : records_(1), keys_(1) {}
 
   Record& operator[](uint32_t record) { return records_[record]; }
+  VerdictKey KeyOf(uint32_t record) const { return keys_[record]; }
   // Invalidates references to records.
   uint32_t Add(const Record& record);
 
@@ -104,6 +121,7 @@ class Records {
   static constexpr size_t kLeastAllowance = 1 << 14;
 
   Vector<Record> records_;
+  Vector<VerdictKey> keys_;
   Vector<uint32_t> free_;
   size_t added_ = 0, actors_swept_ = 0, allowance_ = kLeastAllowance;
   Vector<Latest> latest_;  // By actor.

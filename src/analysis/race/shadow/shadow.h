@@ -1,6 +1,7 @@
 // Shadow memory: for each byte, the accesses that a later one could race with.
 #pragma once
 
+#include <deque>
 #include <span>
 
 #include "analysis/race/shadow/location.h"
@@ -167,6 +168,33 @@ struct Page {
   Location& LocationAt(uint32_t offset, uint32_t size, uint64_t& last_id);
 };
 
+// Divides an access of `size` bytes by each of `lanes` into runs of adjacent or of equal bytes, and
+// the runs among the pages. Calls `visit(run, distance, done)`, where the run begins `distance`
+// bytes from `start`, and `done` bytes into its first lane's.
+template <class Visit>
+void ForEachRun(uint64_t start, uint64_t size, Mask lanes, const Spread* spread, Visit visit) {
+  const Mask adjacent = spread ? spread->adjacent & lanes : 0;
+  const Mask repeated = spread ? spread->repeated & lanes : 0;
+  for (uint64_t done = 0; lanes;) {
+    const int lane = FirstLane(lanes);
+    const int64_t distance = (spread ? spread->offsets[lane] : 0) + done;
+    const uint32_t offset = (start + distance) % Page::kSize, room = Page::kSize - offset;
+    const uint32_t part = std::min<uint64_t>(size - done, room);
+    uint32_t count = 1, stride = 0;
+    if (part == size && repeated >> lane & 2) {
+      count += std::countr_one(repeated >> lane >> 1);
+    } else if (part == size && adjacent >> lane & 2) {
+      count += std::countr_one(adjacent >> lane >> 1);
+      if (count * part > room) count = room / part;
+      stride = count > 1 ? part : 0;
+    }
+    const Run run = Run::Of(offset, part, lane, count, stride);
+    visit(run, distance, done);
+    done = done + part == size ? 0 : done + part;
+    if (!done) lanes &= ~run.lanes();
+  }
+}
+
 // The pages of one buffer, or of one CTA's shared or tensor memory.
 class Shadow {
  public:
@@ -204,11 +232,28 @@ class Shadow {
   Vector<Counted<Page>> pages_;
 };
 
-// The shadow of a buffer in global memory, with what sync/deferred_atomics.h needs to know of it.
+// A warp's read of a buffer that no running launch had written. Only a later write can race with
+// it, so it stays out of the pages until there is one.
+struct PendingRead {
+  uint64_t start;
+  uint32_t record;
+  Mask lanes;
+  uint16_t size;
+  bool scattered;  // It has the next of `BufferShadow::spreads`. Otherwise its lanes are adjacent.
+};
+
+// The shadow of a buffer in global memory.
 struct BufferShadow : Shadow {
+  Deque<PendingRead> pending_reads;
+  Deque<Spread> spreads;
   LaunchSet users, writers;  // Of the accesses that have been entered.
   Counted<Grid> deferred;    // The last launch whose atomics on it have been put off.
   uint8_t deferred_element = 0;
+
+  size_t Mark(LiveRecords& live) const {
+    for (const PendingRead& read : pending_reads) live[read.record] = true;
+    return pending_reads.size() + Shadow::Mark(live);
+  }
 };
 
 }  // namespace sim::race

@@ -68,8 +68,6 @@ bool DeferredAtomics::DeferAccess(const AccessEvent& event) {
     AddPlaces(event, buffer);
     open_warp_ = nullptr;
   }
-  buffer.users.Add(grid);
-  if (!reads) buffer.writers.Add(grid);
   return false;
 }
 
@@ -231,8 +229,7 @@ void DeferredAtomics::ReplayStep(Step& step) {
 void DeferredAtomics::ReplayAtomic(WarpState& warp, const Atomic& atomic, const Places& places) {
   BufferShadow& buffer = *places.buffer;
   buffer.deferred = {};
-  buffer.users.Add(warp.block->grid);
-  buffer.writers.Add(warp.block->grid);
+  accesses_.NoteUse(buffer, warp.block->grid, /*writes=*/true);
   OpenAccess open;
   Record& record = open.now.record;
   record.inst = atomic.inst;

@@ -9,7 +9,6 @@
 // through the code that would have run them. The verdicts are thus the same.
 #pragma once
 
-#include <deque>
 #include <variant>
 
 #include "analysis/race/shadow/accesses.h"
@@ -76,8 +75,8 @@ class DeferredAtomics {
 
   World& world_;
   Accesses& accesses_;
-  std::deque<Step, CountingAllocator<Step>> steps_;
-  std::deque<Places, CountingAllocator<Places>> places_;
+  Deque<Step> steps_;
+  Deque<Places> places_;
   size_t kept_warps_ = 0;
   // The machine's step and the buffer of the last of `steps_`, if more lanes may join it.
   uint64_t open_step_ = 0;
