@@ -50,7 +50,7 @@ class RaceDetector : public Detector {
   }
 
   void OnLaunchBegin(Launch& launch) override {
-    if (!parts_) parts_.emplace(machine_, written_, stale_);
+    if (!parts_) parts_.emplace(machine_, written_, stale_, [this] { CountBytes(); });
     World& world = Settled();
     world.weak_memory = machine_.strategy->weak_memory();
     world.Begin(launch);
@@ -218,11 +218,12 @@ class RaceDetector : public Detector {
   static constexpr uint32_t kAccessesPerCount = 256;
 
   struct Parts {
-    Parts(Machine& machine, WrittenBytes& written, StaleReads& stale)
+    Parts(Machine& machine, WrittenBytes& written, StaleReads& stale,
+          std::function<void()> check_memory)
         : world(machine),
           accesses(world, written, stale),
           mbarriers(world),
-          deferred(world, accesses) {}
+          deferred(world, accesses, std::move(check_memory)) {}
     World world;
     Accesses accesses;
     MBarriers mbarriers;

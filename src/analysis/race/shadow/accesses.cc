@@ -53,6 +53,7 @@ void PrefetchCells(const Shadow& shadow, uint64_t start, const int32_t* offsets,
     const uint64_t at = start + offsets[lane];
     if (const Page* page = shadow.FindPage(at))
       __builtin_prefetch(page->cells.data() + (at % Page::kSize >> page->cell_bits));
+    asm volatile("");  // Or GCC drops the loop, as one without effects.
   }
 }
 
@@ -438,7 +439,10 @@ void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
       last.lanes |= entry.lanes;
       return true;
     }
-    if (last.lanes & ~entry.lanes || !Repeats(records[last.record], records[entry.record]))
+    // The keys show most pairs of warps to differ, and spare a look at the records.
+    if (last.lanes & ~entry.lanes ||
+        records.KeyOf(last.record).actor() != records.KeyOf(entry.record).actor() ||
+        !Repeats(records[last.record], records[entry.record]))
       return false;
     last = entry;
     return true;
@@ -448,22 +452,18 @@ void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
     return;
   }
   if (!list.is_long() && merge(list)) return;
-  Vector<Entry>& entries = world_.lists.Mutable(list);
-  if (merge(entries.back())) return;
-  entries.push_back(entry);
-  if (!world_.lists.Grown(list)) return;
-  records.DropRepeats(entries, [](const Entry&) { return false; });
-  // Drop the reads that happen before this one, as FastTrack does. An asynchronous read drops none,
-  // since a wait for it does not order what came before its issue.
-  if (now && !now->record.async() && now->space != Space::kTensor) {
+  if (merge(world_.lists.Own(list))) return;
+  world_.lists.Push(list, entry, [&](Vector<Entry>& entries) {
+    records.DropRepeats(entries, [](const Entry&) { return false; });
+    // Drop the reads that happen before this one, as FastTrack does. An asynchronous read drops
+    // none, since a wait for it does not order what came before its issue.
+    if (!now || now->record.async() || now->space == Space::kTensor) return;
     for (Entry& old : std::span(entries).first(entries.size() - 1)) {
       const Record& earlier = records[old.record];
       if (old.lanes && Alike(earlier, now->record))
         old.lanes &= ~Ordered(earlier, *now).Before(lane);
     }
-  }
-  std::erase_if(entries, [](const Entry& old) { return !old.lanes; });
-  world_.lists.SetLimit(list);
+  });
 }
 
 void Accesses::CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t size) {

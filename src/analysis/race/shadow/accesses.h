@@ -159,7 +159,7 @@ inline bool Accesses::FollowsWhole(const Open& open, uint32_t record) {
 }
 
 [[gnu::always_inline]] inline bool Accesses::Follows(const Open& open, const List& list, Mask own) {
-  const auto follows = [&](const Entry& entry) {
+  const auto follows = [&](const Entry& entry) __attribute__((always_inline)) {
     if (open.FollowsClass(world_.records.KeyOf(entry.record))) return true;
     const LaneOrder safe = open.SafeLanes(world_.records[entry.record]);
     return !(entry.lanes & ~(safe.all | (safe.same & own)));

@@ -38,7 +38,7 @@ void SkipEnded(Records& records, Location& location, const Record& now) {
   ClassVerdict& known = verdicts->Of(key);
   const bool serves = FollowsClass(key) || (known.judged_for == number && known.key == key);
   const LaneOrder safe = serves ? known.safe : Safe(earlier, now);
-  if (!serves && key.actor_and_class) known = {number, key, safe};
+  if (!serves && key.has_class()) known = {number, key, safe};
   earlier.judged_for = number;
   earlier.before_all = safe.all;
   earlier.before_same = safe.same;

@@ -51,15 +51,16 @@ inline bool Alike(const Record& a, const Record& b) {
 // All that a verdict on a record of a `verdict_class` depends on. Records are large and many, so
 // these are kept apart, where they stay in the host's cache.
 struct VerdictKey {
-  uint32_t actor_and_class = 0;  // Zero if the record has no class.
+  uint32_t actor_and_class = 0;
   Time time = 0;
 
   static constexpr int kClassBits = 5;
   static VerdictKey Of(const Record& record) {
     const Actor actor = record.epoch.actor;
-    if (!record.verdict_class || actor >> (32 - kClassBits)) return {};
-    return {actor << kClassBits | record.verdict_class, record.epoch.time};
+    const uint8_t verdict_class = actor >> (32 - kClassBits) ? 0 : record.verdict_class;
+    return {actor << kClassBits | verdict_class, record.epoch.time};
   }
+  bool has_class() const { return actor_and_class & LowBits(kClassBits); }
   Actor actor() const { return actor_and_class >> kClassBits; }
   bool operator==(const VerdictKey&) const = default;
 };

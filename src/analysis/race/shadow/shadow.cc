@@ -18,35 +18,35 @@ void ForAllLocations(const Page& page, Visit visit) {
 
 }  // namespace
 
-Vector<Entry>& Lists::Mutable(List& list) {
-  if (list.is_long() && lists_[list.lanes].owners == 1) return lists_[list.lanes].entries;
-  if (free_.empty()) {
-    free_.push_back(lists_.size());
-    lists_.emplace_back().entries.reserve(4);
+Entry& Lists::Own(List& list) {
+  if (!list.is_long() || lists_[list.lanes].owners > 1) {
+    if (free_.empty()) {
+      free_.push_back(lists_.size());
+      lists_.emplace_back();
+    }
+    const uint32_t index = free_.back();
+    free_.pop_back();
+    Long& copy = lists_[index];
+    if (list.is_long()) {
+      copy = lists_[list.lanes];
+      --lists_[list.lanes].owners;
+    } else {
+      copy.few[0] = list;
+      copy.size = 1;
+    }
+    copy.owners = 1;
+    list = {{List::kLong, index}};
   }
-  const uint32_t index = free_.back();
-  free_.pop_back();
-  Long& own = lists_[index];
-  const std::span<const Entry> entries = Entries(list);
-  own.entries.assign(entries.begin(), entries.end());
-  own.owners = 1;
-  own.limit = list.is_long() ? lists_[list.lanes].limit : kLeastLimit;
-  Clear(list);
-  list = {{List::kLong, index}};
-  return own.entries;
-}
-
-void Lists::SetLimit(const List& list) {
   Long& own = lists_[list.lanes];
-  own.limit = std::max<uint32_t>(2 * own.entries.size(), kLeastLimit);
+  return own.many ? own.many.Mutable().entries.back() : own.few[own.size - 1];
 }
 
 size_t Lists::Mark(LiveRecords& live) const {
   size_t work = lists_.size();
   for (const Long& list : lists_) {
     if (!list.owners) continue;
-    for (const Entry& entry : list.entries) live[entry.record] = true;
-    work += list.entries.size();
+    for (const Entry& entry : list.entries()) live[entry.record] = true;
+    work += list.entries().size();
   }
   return work;
 }

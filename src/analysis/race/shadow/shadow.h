@@ -32,16 +32,28 @@ struct Cell {
 class Lists {
  public:
   std::span<const Entry> Entries(const List& list) const {
-    if (list.is_long()) return lists_[list.lanes].entries;
+    if (list.is_long()) return lists_[list.lanes].entries();
     return {static_cast<const Entry*>(&list), list.record ? 1u : 0u};
   }
-  // Makes `list` a long one that no other cell shares.
-  Vector<Entry>& Mutable(List& list);
-  // Whether a long list has doubled since `SetLimit`, and so is worth pruning.
-  bool Grown(const List& list) const {
-    return lists_[list.lanes].entries.size() >= lists_[list.lanes].limit;
+  // Makes `list`, which is not empty, a long one that no other cell shares. Returns its last entry.
+  Entry& Own(List& list);
+  // Adds to a list that `Own` has prepared. Each time that it has doubled, this calls
+  // `prune(entries)`, which clears the lanes that need not be kept.
+  template <class Prune>
+  void Push(const List& list, Entry entry, Prune prune) {
+    Long& own = lists_[list.lanes];
+    if (!own.many && own.size < own.few.size()) {
+      own.few[own.size++] = entry;
+      return;
+    }
+    if (!own.many) own.many = Counted<Many>({{own.few.begin(), own.few.end()}, kLeastLimit});
+    auto& [entries, limit] = own.many.Mutable();
+    entries.push_back(entry);
+    if (entries.size() < limit) return;
+    prune(entries);
+    std::erase_if(entries, [](const Entry& old) { return !old.lanes; });
+    limit = std::max<uint32_t>(2 * entries.size(), kLeastLimit);
   }
-  void SetLimit(const List& list);
 
   // Makes `list` a copy of `other`.
   void Assign(List& list, List other) {
@@ -77,14 +89,27 @@ class Lists {
 
  private:
   static constexpr uint32_t kLeastLimit = 16;
-  struct Long {
+  struct Many {
     Vector<Entry> entries;
-    uint32_t owners = 0, limit = 0;
+    uint32_t limit;
+  };
+  // Most lists have an entry for each of a few warps, and then fit one cache line.
+  struct Long {
+    uint32_t owners = 0, size = 0;
+    Counted<Many> many;  // If set, it has the entries, and not `few`.
+    std::array<Entry, 6> few;
+
+    std::span<const Entry> entries() const {
+      return many ? std::span<const Entry>(many->entries) : std::span(few).first(size);
+    }
   };
   void Disown(const List& list) {
     if (list.is_long() && --lists_[list.lanes].owners == 0) Free(list.lanes);
   }
-  [[gnu::noinline]] void Free(uint32_t index) { free_.push_back(index); }
+  [[gnu::noinline]] void Free(uint32_t index) {
+    lists_[index].many = {};
+    free_.push_back(index);
+  }
 
   Vector<Long> lists_;
   Vector<uint32_t> free_;

@@ -27,8 +27,9 @@ void RestoreCheckpoint(CtaState& cta) {
 
 }  // namespace
 
-DeferredAtomics::DeferredAtomics(World& world, Accesses& accesses)
-    : world_(world), accesses_(accesses) {
+DeferredAtomics::DeferredAtomics(World& world, Accesses& accesses,
+                                 std::function<void()> check_memory)
+    : world_(world), accesses_(accesses), check_memory_(std::move(check_memory)) {
   world.replay_deferred = [this] { Replay(); };
 }
 
@@ -192,6 +193,7 @@ bool DeferredAtomics::IsFull() const {
   for (; !steps_.empty(); steps_.pop_front()) {
     ReplayStep(steps_.front());
     world_.SweepIfDue();
+    check_memory_();
   }
   kept_warps_ = 0;
   open_warp_ = nullptr;

@@ -18,7 +18,8 @@ namespace sim::race {
 
 class DeferredAtomics {
  public:
-  DeferredAtomics(World& world, Accesses& accesses);
+  // A replay calls `check_memory` as it goes.
+  DeferredAtomics(World& world, Accesses& accesses, std::function<void()> check_memory);
 
   // Each of these returns whether it has dealt with the event. If not, the caller does, and
   // whatever that needs has been replayed.
@@ -75,6 +76,7 @@ class DeferredAtomics {
 
   World& world_;
   Accesses& accesses_;
+  const std::function<void()> check_memory_;
   Deque<Step> steps_;
   Deque<Places> places_;
   size_t kept_warps_ = 0;
