@@ -184,15 +184,15 @@ def test_a_value_that_a_select_drops_races_with_nothing():
     assert (out == np.arange(64).sum()).all()
 
 
-def test_max_memory_covers_the_detectors_history():
-    add = "atomicAdd(data + (CTA * 64 + i) * 64 + TID, 1)"
-    ptx = compiled(f"for (int i = 0; i < 64; ++i) if ({add} < 0) __trap();")
+@pytest.mark.parametrize("add", ["atomicAdd_block", "atomicAdd"], ids=["at once", "replayed"])
+def test_max_memory_covers_the_detectors_history(add):
+    ptx = compiled(f"for (int i = 0; i < 64; ++i) {add}(data + (CTA * 64 + i) * 64 + TID, 1);")
     data = np.zeros(1 << 18, "int32")
     arguments = ptx, data, None, None, 0
     with pytest.raises(SyncError, match="memory-limit") as caught:
-        sim.run_ptx(*arguments, grid=64, block=64, max_memory=8 << 20)
+        sim.run_ptx(*arguments, grid=64, block=64, max_memory=4 << 20)
     assert "detect=False" in caught.value.findings[0].fix
-    assert not sim.run_ptx(*arguments, grid=64, block=64, max_memory=8 << 20, detect=False).findings
+    assert not sim.run_ptx(*arguments, grid=64, block=64, max_memory=4 << 20, detect=False).findings
 
 
 def test_a_check_that_was_given_up_leaves_a_note():

@@ -40,7 +40,7 @@ struct OpenAccess {
   }
   // Whether a cached verdict shows that this access follows every lane of the records with `key`.
   // An access that follows all lanes of an epoch follows those of the epochs before it too.
-  bool FollowsClass(VerdictKey key) const {
+  [[gnu::always_inline]] bool FollowsClass(VerdictKey key) const {
     const ClassVerdict& known = verdicts->Of(key);
     return known.judged_for == number && known.key.actor_and_class == key.actor_and_class &&
            known.key.time >= key.time && known.safe.all == kAllLanes;
