@@ -183,10 +183,11 @@ class VariableCheck : public Observer {
     // analysis/extents.h checks the shared buffers of a kernel whose source declares them.
     const bool shared = ref.space == Space::kShared && launch.kernel->shared.size() > 1 &&
                         (!launch.annotations || launch.annotations->buffers.empty());
-    return shared || ref.space == Space::kLocal ? FindByOperands(agent, ref, bulk) : nullptr;
+    return shared || ref.space == Space::kLocal ? FindByOperands(agent, ref, position) : nullptr;
   }
 
-  [[gnu::noinline]] const Variable* FindByOperands(const Agent& agent, const Ref& ref, bool bulk) {
+  [[gnu::noinline]] const Variable* FindByOperands(const Agent& agent, const Ref& ref,
+                                                   int position) {
     const Kernel* kernel = agent.warp.cta.launch.kernel.get();
     if (std::exchange(last_kernel_, kernel) != kernel) {
       if (!kernels_.contains(kernel)) kernels_.emplace(kernel, KernelState{Provenance(agent.warp)});
