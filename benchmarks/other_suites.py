@@ -22,8 +22,13 @@ other_suites.csv has the outcomes of these runs, each with the limits above:
 
 ``failed`` is a failure with no finding. Most use an interface that the installed Triton or
 transformers lacks, or a sanitizer of Triton's, which is not emulated. Four of Liger-Kernel's fail
-their own assertions at the shrunk size. ``test_descriptor_shape`` passes a host tensor, which is
-refused. ``test_tmem_subslice_unpacked_one_column`` has wrong values, but not on Triton 3.9.
+their own assertions at the shrunk size. Of those, the two cross entropies with label smoothing
+compare with torch's gradient in bfloat16, which is 15 tolerances from the float64 one where the
+simulated kernel is within 0.1. ``test_correctness_with_forward_only`` gives ``ignore_index=2`` to
+the kernel and not to torch, which shows once there are only 64 classes.
+
+``test_descriptor_shape`` passes a host tensor, which is refused.
+``test_tmem_subslice_unpacked_one_column`` has wrong values, but not on Triton 3.9.
 """
 
 import argparse
