@@ -154,32 +154,33 @@ class Symmetry {
   std::vector<Dependence> registers_;
 };
 
+// Whether two lanes that differ only in `lane_bits` hold `a` and `b` in the same byte of `op`.
+bool HoldsBoth(Warp& warp, const Operand& op, int lane_bits, uint8_t a, uint8_t b) {
+  for (int shift = 0; lane_bits && shift < std::min<int>(op.bits, 64); shift += 8) {
+    const auto byte = [&](int lane) { return uint8_t(warp.Get(op, lane) >> shift); };
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      for (int other = 0; byte(lane) == a && other < kWarpSize; ++other) {
+        if (!((lane ^ other) & ~lane_bits) && byte(other) == b) return true;
+      }
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
-bool Reductions::IsAnotherRounding(Warp& warp, const Inst& store, int lane, uint32_t offset,
-                                   std::span<const uint8_t> bytes) {
-  if (store.traits.collective || store.traits.async != AsyncKind::kNone ||
-      !store.ops[0].is_address) {
-    return false;
-  }
+// The bytes are looked for in any lane, since an stmatrix takes those of a row from several.
+bool Reductions::IsAnotherRounding(Warp& warp, const Inst& store, std::span<const uint8_t> stored,
+                                   const uint8_t* present) {
   if (symmetric_.empty()) symmetric_ = Symmetry(warp).RoundedBits();
-  const uint32_t size = Bytes(store.type);
-  while (!bytes.empty()) {
-    const size_t index = 1 + offset / size, start = offset % size;
-    if (index >= store.ops.size() || size > sizeof(uint64_t)) return false;
-    const Operand& element = store.ops[index];
-    const size_t length = std::min(bytes.size(), size - start);
-    const int bits = IsRegister(element) ? symmetric_[element.reg] : 0;
-    bool found = false;
-    for (int other = 0; other < kWarpSize && !found; ++other) {
-      const uint64_t value = warp.Get(element, other) >> 8 * start;
-      found = !((other ^ lane) & ~bits) && !std::memcmp(&value, bytes.data(), length);
-    }
-    if (!found) return false;
-    bytes = bytes.subspan(length);
-    offset += length;
-  }
-  return true;
+  const std::span old(present, stored.size());
+  return !std::ranges::equal(stored, old) &&
+         std::ranges::equal(stored, old, [&](uint8_t a, uint8_t b) {
+           return a == b || std::ranges::any_of(store.ops, [&](const Operand& op) {
+                    return IsRegister(op) && !op.is_address &&
+                           HoldsBoth(warp, op, symmetric_[op.reg], a, b);
+                  });
+         });
 }
 
 }  // namespace sim

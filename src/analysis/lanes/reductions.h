@@ -14,10 +14,10 @@ namespace sim {
 // For one kernel. It is analysed when the first question is asked.
 class Reductions {
  public:
-  // Whether `bytes`, which lie `offset` bytes into what `lane` writes with the st `store`, are the
-  // result of the same floating-point reduction as its own, as some lane of `warp` has rounded it.
-  bool IsAnotherRounding(Warp& warp, const Inst& store, int lane, uint32_t offset,
-                         std::span<const uint8_t> bytes);
+  // Whether the bytes that `store` writes and those `present` in memory are unequal results of one
+  // floating-point reduction, as two lanes of `warp` have rounded it.
+  bool IsAnotherRounding(Warp& warp, const Inst& store, std::span<const uint8_t> stored,
+                         const uint8_t* present);
 
  private:
   // For each register, the bits of the lane's index on which only its rounding depends.

@@ -83,9 +83,29 @@ if (TID < 128) for (int tile = 0; tile < 3; ++tile) {
 __syncwarp(); BEFORE; __syncthreads(); AFTER;
 if (TID < 32) asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, 32;" :: "r"(tmem) : "memory");"""  # fmt: skip
 
+CLUSTER = COMMON + r"""
+#define ARRIVE_AT(b, rank) asm volatile("{ .reg .u32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [a]; }" :: "r"(SHARED(b)), "r"(rank) : "memory")
+#define ACQUIRE(b, p) asm volatile("{ .reg .pred p; L: mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%0], %1; @!p bra L; }" :: "r"(SHARED(b)), "r"(p) : "memory")
+if (TID == 0) for (int s = 0; s < 2; ++s) {
+  INIT(full + s, 1);
+  INIT(empty + s, BUG(1) ? 2 : BUG(2) ? 3 : BUG(3) ? 8 : 4); }  // 1 2 3
+RUN("fence.proxy.async"); CLUSTER_SYNC;
+if (TID == 0) for (int k = 0; k < 8; ++k) { int s = k % 2, lap = k / 2 % 2;
+  ACQUIRE(empty + s, BUG(4) ? lap : lap ^ 1);  // 4
+  EXPECT(full + s, BUG(5) ? 128 : 256);  // 5
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], 128, [%2], 3;" :: "r"(SHARED(b[s] + 128 * CTA)), "l"(data), "r"(SHARED(full + s)) : "memory"); }
+if (TID >= 32) for (int k = 0; k < 8; ++k) { int s = k % 2, lap = k / 2 % 2;
+  WAIT(full + s, BUG(6) ? lap ^ 1 : BUG(9) ? 0 : lap);  // 6 9
+  if (BUG(7) && TID % 32 < 2) ARRIVE_AT(empty + s, TID % 32);  // 7
+  out[CTA * 96 + TID] += GET("ld", (int*)b[s] + TID - 32);
+  RUN("fence.proxy.async"); __syncwarp();
+  if (!BUG(7) && TID % 32 < 2 - BUG(8)) ARRIVE_AT(empty + s, TID % 32); }  // 8
+__syncwarp(); CLUSTER_SYNC;"""  # fmt: skip
+
 KERNELS = {
     "hopper": (HOPPER, {"block": 384, "bounds": "__launch_bounds__(384, 1)"}),
     "blackwell": (BLACKWELL, {"block": 192, "arch": "sm_100a"}),
+    "multicast": (CLUSTER, {"block": 96, "grid": 2, "cluster": 2}),
 }
 # What the first line of the first finding must say. LINE stands for the edited line.
 BUGS = {
@@ -119,6 +139,15 @@ BUGS = {
     ("blackwell", 13): "no thread (waits|has waited) on .*shared ready",
     ("blackwell", 14): "wait at LINE .* shared ready",
     ("blackwell", 15): "arrival on shared drained.* at LINE comes before the access",
+    ("multicast", 1): "shared empty.* has a count of 2, ",
+    ("multicast", 2): "shared empty.* has a count of 3, ",
+    ("multicast", 3): "shared empty.* has a count of 8, but 4 arrive",
+    ("multicast", 4): "first wait of the producer, at LINE, is for parity 0 of shared empty",
+    ("multicast", 5): "LINE expects 128 bytes .* shared full",
+    ("multicast", 6): "wait at LINE .* shared full",
+    ("multicast", 7): "arrival on shared empty.* at LINE comes before the access",
+    ("multicast", 8): "nothing has ever arrived on shared empty",
+    ("multicast", 9): "wait at LINE .* shared full",
 }
 
 
@@ -138,6 +167,25 @@ def test_the_cause_comes_first_and_its_effects_are_folded_under_it(kernel, bug):
         first, *others = errors(report)
         assert re.search(expected, str(first).partition("\n")[0]), report
         assert len(others) <= 1, report
+
+
+EPILOGUE = r"""__shared__ __align__(128) int staged[2][64];
+int id = 1 + TID / 64, t = TID % 64;
+#define MEET(id) asm volatile("bar.sync %0, 64;" :: "r"(id) : "memory")
+_Pragma("unroll 1") for (int chunk = 0; chunk < 2; ++chunk) {
+  if (t == 0) { if (broken == 1) RUN("cp.async.bulk.wait_group.read 1"); else RUN("cp.async.bulk.wait_group.read 0"); }
+  MEET(id);
+  staged[id - 1][t] = chunk; RUN("fence.proxy.async");
+  if (broken == 2) __syncwarp(); else MEET(id);
+  if (t == 0) asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 256; cp.async.bulk.commit_group;" :: "l"(out + 64 * (2 * chunk + id - 1)), "r"(SHARED(staged[id - 1])) : "memory"); }
+RUN("cp.async.bulk.wait_group 0");"""  # fmt: skip
+
+
+@pytest.mark.parametrize("bug, names", [(1, "the wait at case.cu:5 leaves"), (2, "case.cu:[68]")])
+def test_a_race_in_an_epilogue_names_the_wait_or_the_barrier_that_falls_short(bug, names):
+    assert not any(report.findings for report in reports(EPILOGUE, block=128, seeds=4))
+    for report in reports(EPILOGUE, bug, block=128, seeds=4):
+        assert re.search(names, errors(report)[0].message), report
 
 
 def test_a_budget_of_registers_is_given_in_numbers():

@@ -197,6 +197,21 @@ def test_a_sum_of_products_is_no_race(dtype):
 
 
 @triton.jit
+def column_dots(a, b, out):
+    places = tl.arange(0, 4)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    tl.store(out + tl.arange(0, 16), tl.sum(tl.load(a + places) * tl.load(b + places), 0))
+
+
+def test_replicas_pass_their_roundings_of_one_sum_through_stmatrix():
+    a, b = np.random.default_rng(3).normal(size=(2, 4, 16)).astype("float32")
+    with simulate("sm_90a") as gpu:
+        out = np.zeros(16, "float32")
+        kernel = column_dots[(1,)](*map(gpu.place, (a, b, out)), num_warps=8)
+    assert "stmatrix" in kernel.asm["ptx"]
+    np.testing.assert_allclose(out, (a * b).sum(0), atol=1e-5)
+
+
+@triton.jit
 def reverse(x, out, BARRIER: tl.constexpr):
     index = tl.arange(0, 128)
     tl.store(x + index, index)

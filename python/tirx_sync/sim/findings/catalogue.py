@@ -45,9 +45,10 @@ _SIGNAL = "Signal with {release}, or put a release fence ({fence}) before the si
 _WIDEN = "Give the signal and the wait the scope {needed}."
 _AWAIT = "Wait for the asynchronous work, on its mbarrier or its group, and then synchronize."
 _SAME_WARP = "they are different lanes of a warp, and no bar.warp.sync orders them"
+_IN_FLIGHT = "[: the wait at {short_wait} leaves it in flight]"
 _UNFINISHED = (
-    "the earlier one is asynchronous, and not known to be complete[: the wait at {wait} leaves it "
-    "in flight]"
+    "the earlier one is asynchronous, and not known to be complete"
+    "[ at {wait}, the last wait of {this_thread}]" + _IN_FLIGHT
 )
 _COMPLETE = (
     "Complete the earlier access first: tcgen05.wait::ld, wait::st, or a commit that is waited for."
@@ -107,15 +108,15 @@ CONFLICTS = {
     "data-race/unfinished": Words(_UNFINISHED, _AWAIT),
     "data-race/unfinished-source": Words(
         _UNFINISHED,
-        "Let the thread that issued it commit its group and wait with "
-        "cp.async.bulk.wait_group.read, or wait on its mbarrier. Other threads also need a barrier "
-        "after that wait."),
+        "If the copy should see this write, put a barrier before the copy. Otherwise wait for the "
+        "copy, with cp.async.bulk.wait_group.read or on its mbarrier, and then synchronize."),
     "data-race/unfinished-store": Words(
         _UNFINISHED,
         "Wait for its group with cp.async.bulk.wait_group, and then synchronize. The .read form "
         "waits only until the source has been read."),
     "data-race/issued-first": Words(
-        "this one is asynchronous and was issued first, and nothing waits for it in between",
+        "this one is asynchronous and was issued first, and nothing waits for it in between"
+        + _IN_FLIGHT,
         _AWAIT),
     "data-race/tmem": Words(
         "no barrier or mbarrier orders them",

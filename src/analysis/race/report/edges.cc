@@ -166,19 +166,20 @@ Chain EdgeLog::Trace(const Record& earlier, int earlier_lane, const Record& late
   chain.known = count_ <= kKept;
   // The end that comes nearest to the later thread: in its warp, in its CTA, or anywhere.
   int nearest = 0;
+  const Record& work = earlier.async() ? earlier : later;
   for (size_t index = count_ - ends_.size(); index < count_; ++index) {
     const EdgeEnd& end = ends_[index % kKept];
     chain.known |=
         end.block == earlier.block && end.warp == earlier.warp && end.time < earlier.epoch.time;
     const int nearness = end.block != later.block ? 0 : end.warp != later.warp ? 1 : 2;
+    if (end.kind == EdgeEnd::kCompletion && end.block == work.block &&
+        end.work.actor == work.epoch.actor && end.work.time < work.epoch.time &&
+        end.warp == work.warp && end.time > work.epoch.time)
+      chain.short_wait = &end;
     // What a warp does after it has issued asynchronous work orders nothing for that work.
     if (nearness == 2 && later.async() && end.time > later.epoch.time) continue;
     if (nearness == 2 && end.kind == EdgeEnd::kWait && end.lanes & Bit(lane))
       chain.latest_wait = &end;
-    if (end.kind == EdgeEnd::kCompletion && end.block == earlier.block &&
-        end.work.actor == earlier.epoch.actor && end.work.time < earlier.epoch.time &&
-        end.warp == earlier.warp && end.time > earlier.epoch.time)
-      chain.short_wait = &end;
     if (!tracer.Visit(end) || nearness < nearest) continue;
     nearest = nearness;
     chain.last = &end;

@@ -43,7 +43,8 @@ struct Chain {
   Scope needed = Scope::kNone;
   // The later thread's last wait, whether or not in the chain.
   const EdgeEnd* latest_wait = nullptr;
-  // The last wait for a group, by the warp that issued the access, that left the access in flight.
+  // The last wait for a group, by the warp that issued the asynchronous access, that left it in
+  // flight.
   const EdgeEnd* short_wait = nullptr;
 };
 

@@ -272,16 +272,21 @@ Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const 
   if (earlier.block->grid != later.block->grid && !chain.last)
     return {grid.dependent || earlier.block->grid->dependent ? &kNoGridWait : &kNoLaunchOrder};
   const bool same_warp = earlier.issuer == later.issuer;
+  const Field asynchronous{"asynchronous", now.op != nullptr};
+  Fields waits{asynchronous};
+  if (chain.short_wait) {
+    waits.emplace_back("short_wait", Where(*chain.short_wait->inst));
+  } else if (chain.latest_wait) {
+    waits.emplace_back("wait", Where(*chain.latest_wait->inst));
+  }
   if (earlier.async() && !now.execution().executed.Has(earlier.epoch)) {
-    Fields fields;
-    if (chain.short_wait) fields.emplace_back("wait", Where(*chain.short_wait->inst));
     return {earlier.strand == Strand::kBulkWrite  ? &kUnfinishedStore
             : earlier.strand == Strand::kBulkRead ? &kUnfinishedSource
                                                   : &kUnfinished,
-            fields};
+            waits};
   }
   if (now.op && same_warp && !earlier.async() && earlier.epoch.time > later.epoch.time)
-    return {&kIssuedFirst};
+    return {&kIssuedFirst, waits};
   Fields fields{SpanField("span", SpanBetween(earlier, later))};
   if (same_warp && earlier_lane != lane && !earlier.async()) return {&kSameWarp, fields};
   if (!chain.known) return {&kNoEdge, fields};
@@ -293,7 +298,7 @@ Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const 
   }
   if (chain.latest_wait && chain.latest_wait != chain.last)
     fields.emplace_back("wait", Where(*chain.latest_wait->inst));
-  fields.emplace_back("asynchronous", now.op != nullptr);
+  fields.push_back(asynchronous);
   return {chain.last ? &kShortChain : &kNoEdgeOut, fields};
 }
 

@@ -100,10 +100,9 @@ class PostMortem {
 
   // The checks come in the order of their certainty.
   Cause Find() const {
-    for (auto check :
-         {&PostMortem::RepeatedWait, &PostMortem::FreshWait, &PostMortem::Surplus,
-          &PostMortem::TooManyThreads, &PostMortem::MissingWait, &PostMortem::EarlySignal,
-          &PostMortem::UnusedBarriers, &PostMortem::LowCount}) {
+    for (auto check : {&PostMortem::RepeatedWait, &PostMortem::FreshWait, &PostMortem::Surplus,
+                       &PostMortem::MissingWait, &PostMortem::EarlySignal,
+                       &PostMortem::UnusedBarriers, &PostMortem::LowCount}) {
       if (Cause cause = (this->*check)()) return cause;
     }
     // With one mbarrier, the deadlock's own message says all that there is to say.
@@ -155,23 +154,23 @@ class PostMortem {
                {"sources", ledger.ByLine(kArrive)}});
   }
 
-  // Whether a thread has signalled for two rounds in one phase, so that its sums mean nothing.
-  bool HasTwoRounds(const Ledger& ledger) const {
+  // A thread's signal for a second round in one phase, after which the phase's sums mean nothing.
+  const Step* SecondRound(const Ledger& ledger) const {
     for (const Step* first : ledger) {
       for (const Step* second : ledger) {
         if (!AreCopies(*first->inst, *second->inst) || first->kind != second->kind ||
             !second->By(first->suspect()) || first->time >= second->time) {
           continue;
         }
-        if (first->kind == kArrive && first->lanes & second->lanes) return true;
+        if (first->kind == kArrive && first->lanes & second->lanes) return second;
         const auto between = [&](const Step& s) {
           return s.kind == kPassed && s.By(first->suspect()) && first->time < s.time &&
                  s.time <= second->time;
         };
-        if (Any(between)) return true;
+        if (Any(between)) return second;
       }
     }
-    return false;
+    return nullptr;
   }
 
   // More arrivals or bytes belong to a phase than it expects.
@@ -180,57 +179,31 @@ class PostMortem {
       const uint64_t arrivals = ledger.Sum(kArrive), count = ledger[0]->count;
       const bool extra_bytes = arrivals == count && ledger.Sum(kBytes) > ledger.Sum(kExpect);
       const auto awaits = [&](const Step& s) { return s.waits() && s.barrier == key.second; };
-      if ((arrivals <= count && !extra_bytes) || !Any(awaits) || HasTwoRounds(ledger)) continue;
+      if ((arrivals <= count && !extra_bytes) || !Any(awaits) || SecondRound(ledger)) continue;
       return extra_bytes ? WrongBytes(ledger, key.first) : WrongCount(ledger, key.first);
     }
     return {};
   }
 
-  // More threads arrive on a barrier than it counts, and it completes phases that no wait sees.
-  // This finds a wrong count where other edges make each arrival follow the phase that it
-  // overfills.
-  Cause TooManyThreads() const {
-    struct Traffic {
-      Ledger first_arrivals;  // Of each thread.
-      std::set<uint32_t> passed;
-      uint64_t arrivals = 0;
-    };
-    std::map<uint64_t, Traffic> barriers;
+  // A wait of that warp has passed twice on one phase.
+  Cause RepeatedWaitOf(const Suspect& suspect) const {
+    std::map<std::tuple<int, const char*, uint64_t, uint32_t>, const Step*> passed;
     for (const Step& step : steps_) {
-      Traffic& traffic = barriers[step.barrier];
-      if (step.kind == kPassed) traffic.passed.insert(step.phase);
-      if (step.kind != kArrive) continue;
-      traffic.arrivals += step.value;
-      const auto repeats = [&](const Step* s) {
-        return s->By(step.suspect()) && s->lanes & step.lanes;
-      };
-      if (std::ranges::none_of(traffic.first_arrivals, repeats))
-        traffic.first_arrivals.push_back(&step);
-    }
-    for (const auto& [barrier, traffic] : barriers) {
-      const Ledger& round = traffic.first_arrivals;
-      if (round.empty() || traffic.passed.empty() || round.Sum(kArrive) <= round[0]->count)
-        continue;
-      if (traffic.arrivals / round[0]->count > traffic.passed.size() + 1)
-        return WrongCount(round, round[0]->phase);
+      if (step.kind != kPassed || !step.By(suspect)) continue;
+      // Unrolling makes copies of a line, and a line may also look before it waits.
+      const Origin& origin = *step.inst->origin;
+      const Step*& first = passed[{origin.line ? origin.line : origin.ptx_line, origin.file.data(),
+                                   step.barrier, step.phase}];
+      if (first && first->lanes & step.lanes && first->time < step.time)
+        return At(step, "cause/repeated-wait");
+      first = &step;
     }
     return {};
   }
 
-  // A suspect's wait has passed twice on one phase.
   Cause RepeatedWait() const {
     for (const Suspect& suspect : suspects_) {
-      std::map<std::tuple<int, const char*, uint64_t, uint32_t>, const Step*> passed;
-      for (const Step& step : steps_) {
-        if (step.kind != kPassed || !step.By(suspect)) continue;
-        // Unrolling makes copies of a line, and a line may also look before it waits.
-        const Origin& origin = *step.inst->origin;
-        const Step*& first = passed[{origin.line ? origin.line : origin.ptx_line,
-                                     origin.file.data(), step.barrier, step.phase}];
-        if (first && first->lanes & step.lanes && first->time < step.time)
-          return At(step, "cause/repeated-wait");
-        first = &step;
-      }
+      if (Cause cause = RepeatedWaitOf(suspect)) return cause;
     }
     return {};
   }
@@ -360,6 +333,7 @@ class PostMortem {
     const Ledger ledger = Ledgers(&BarrierStep::phase)[{wait->phase - 1, wait->barrier}];
     const Step* arrival = ledger.First(kArrive);
     if (!arrival || ledger.First(kExpect)) return {};
+    if (const Step* early = SecondRound(ledger)) return RepeatedWaitOf(early->suspect());
     const bool remote = Any([&](const Step& s) {
       return AreCopies(*s.inst, *arrival->inst) && s.block != &*world_.Of(*s.owner).block;
     });

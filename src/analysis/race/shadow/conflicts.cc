@@ -63,11 +63,11 @@ bool Conflicts::StoresSameValue(const Record& earlier, uint32_t begin, uint32_t 
 bool Conflicts::StoresSameReduction(const Record& earlier, uint32_t begin, uint32_t end) const {
   const Record& later = open_.now.record;
   if (earlier.inst != later.inst || earlier.block != later.block || !IsPlainStore(later) ||
-      !value_ || begin == end)
+      later.async() || !value_ || begin == end)
     return false;
   return later.block->grid->facts.reductions.IsAnotherRounding(
-      *open_.now.warp->cta.cta.warps[later.warp], *later.inst, lane_, begin - begin_,
-      {ref_.storage() + (begin - begin_), end - begin});
+      *open_.now.warp->cta.cta.warps[later.warp], *later.inst,
+      {value_ + (begin - begin_), end - begin}, ref_.storage() + (begin - begin_));
 }
 
 // `hazard`, or the lesser one that the observers of `write` leave.
@@ -135,7 +135,9 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
       hazard = ClassifyThroughAtomic(earlier, lanes, *now, begin);
     if (hazard == Hazard::kUnordered && StoresSameValue(earlier, begin, end))
       hazard = Hazard::kSameValue;
-    if (hazard == Hazard::kUnordered && StoresSameReduction(earlier, begin, end))
+    // The rows of one stmatrix are ordered only as a converged warp, and may be replicas too.
+    if ((hazard == Hazard::kUnordered || hazard == Hazard::kConvergedWarp) &&
+        StoresSameReduction(earlier, begin, end))
       hazard = Hazard::kSameReduction;
     if (hazard == Hazard::kNone) continue;
     worst = std::max(worst, hazard);
