@@ -73,6 +73,7 @@ Mask Accesses::OnAccess(const AccessEvent& event) {
     const Record& record = open.now.record;
     if (record.strand == Strand::kIndependent && open.now.op && record.writes())
       open.now.op->unsignalled |= EntryLanes(record, event, {});
+    if (record.writes() || event.ref.allocation) appended_ = {};
     if (event.ref.allocation) {
       BufferShadow& buffer = world_.ShadowOf(*event.ref.allocation);
       NoteUse(buffer, record.block->grid, record.writes());
@@ -130,6 +131,7 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
                      OpState* op) {
   const Agent& agent = event.agent;
   Open& open = slot.emplace();
+  appended_ = {};
   Record& record = open.now.record;
   record.inst = &agent.inst;
   record.block = warp.block;
@@ -256,20 +258,20 @@ bool Accesses::IsQuiet(const Open& open, const Cell& cell, Mask own) {
   return Follows(open, cell.writes, own) && (!kWrites || Follows(open, cell.reads, own));
 }
 
-void Accesses::AddRead(const Open& open, List& reads, Entry entry, int lane, Appended& appended) {
+void Accesses::AddRead(const Open& open, List& reads, Entry entry, int lane) {
   if (reads.empty()) {
     reads = {entry};
-  } else if (reads == appended.before && entry.lanes == appended.lanes) {
-    world_.lists.Assign(reads, appended.after);
+  } else if (reads == appended_.before && entry.lanes == appended_.lanes) {
+    world_.lists.Assign(reads, appended_.after);
   } else {
     const List before = reads;
     Append(reads, entry, &open.now, lane);
-    appended = {before, reads, entry.lanes};
+    appended_ = {before, reads, entry.lanes};
   }
 }
 
 Cell* Accesses::ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane,
-                               Mask own, Appended& appended) {
+                               Mask own) {
   while (cell != end) {
     if (Holds(cell->reads, entry)) {
       ++cell;
@@ -287,7 +289,7 @@ Cell* Accesses::ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry en
     }
     const int others = next - cell - 1;
     if (others) world_.lists.Share(cell->reads, -others);
-    AddRead(open, cell->reads, entry, lane, appended);
+    AddRead(open, cell->reads, entry, lane);
     const List reads = cell->reads;
     if (others) world_.lists.Share(reads, others);
     while (++cell != next) cell->reads = reads;
@@ -297,7 +299,7 @@ Cell* Accesses::ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry en
 
 template <bool kWrites>
 [[gnu::noinline, gnu::flatten]] void Accesses::AccessCells(Open& open, const AccessEvent& event,
-                                                           const Piece& piece, Appended& appended) {
+                                                           const Piece& piece) {
   Page& page = piece.page;
   Lists& lists = world_.lists;
   const Record& record = open.now.record;
@@ -314,14 +316,14 @@ template <bool kWrites>
   if (!kWrites) {
     const std::span<Cell> cells = page.Split(lists, begin, end);
     const Cell* stop = ReadQuietCells(open, cells.data(), cells.data() + cells.size(), entry,
-                                      piece.lane, own, appended);
+                                      piece.lane, own);
     rest += (stop - cells.data()) << page.cell_bits;
     if (rest == end) return;
   }
   page.UpdateCells(lists, rest, end, [&](Cell& cell, uint32_t first, uint32_t last) {
     const bool same_value = !IsQuiet<kWrites>(open, cell, own) &&
                             CheckCell(open, event, piece, cell, first, last, written_strongly);
-    if (!kWrites) return AddRead(open, cell.reads, entry, piece.lane, appended);
+    if (!kWrites) return AddRead(open, cell.reads, entry, piece.lane);
     if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, piece.lane);
     lists.Overwrite(cell, entry, changes(first, last));
     if (piece.value) return;
@@ -344,7 +346,6 @@ template <bool kWrites>
   const Mask collective = open.now.record.collective ? kAllLanes : 0;
   const uint8_t *const memory = event.ref.storage(), *const values = event.value;
   const int first = event.agent.lane;
-  Appended appended;
   List followed;  // Reads that every lane follows. Neighbouring cells mostly share theirs.
   if (kWrites && event.spread->adjacent != (lanes & lanes << 1))
     PrefetchCells(shadow, start, offsets, lanes);
@@ -372,11 +373,11 @@ template <bool kWrites>
         continue;
       }
       Cell* const end = cell + (size >> page.cell_bits);
-      if (!kWrites && ReadQuietCells(open, cell, end, entry, lane, own, appended) == end) continue;
+      if (!kWrites && ReadQuietCells(open, cell, end, entry, lane, own) == end) continue;
     }
     for (int shift : Lanes(copies)) {
       const Run run = Run::Of(offset, size, lane + shift, count);
-      AccessCells<kWrites>(open, event, {run, page, distance, value}, appended);
+      AccessCells<kWrites>(open, event, {run, page, distance, value});
     }
     followed = {};  // Its number may now be another list's.
   }
@@ -388,7 +389,6 @@ void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
   const uint64_t start = ShadowOffset(event.ref);
   const bool global = event.ref.allocation;
   const bool has_value = event.value && open.now.space != Space::kTensor;
-  Appended appended;
   ForEachRun(start, event.size, lanes, event.spread, [&](Run run, int64_t distance, uint64_t done) {
     const Piece piece{run, shadow.PageAt(start + distance), distance,
                       has_value ? event.ValueOf(run.lane) + done : nullptr};
@@ -399,7 +399,7 @@ void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
     for (int part = 0; part < parts; ++part) {
       Piece one = piece.OfLane(part);
       if (!piece.stride) one.count = piece.count;
-      AccessCells<kWrites>(open, event, one, appended);
+      AccessCells<kWrites>(open, event, one);
     }
   });
 }

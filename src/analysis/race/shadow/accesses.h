@@ -100,7 +100,7 @@ class Accesses {
   void AccessStrongly(Open& open, const AccessEvent& event);
   // `piece` is the same bytes for all of its lanes, here and in the next two.
   template <bool kWrites>
-  void AccessCells(Open& open, const AccessEvent& event, const Piece& piece, Appended& appended);
+  void AccessCells(Open& open, const AccessEvent& event, const Piece& piece);
   // Reports what races in `cell`. Returns whether the access repeats an unordered store's value.
   bool CheckCell(Open& open, const AccessEvent& event, const Piece& piece, const Cell& cell,
                  uint32_t begin, uint32_t end, bool written_strongly);
@@ -112,11 +112,10 @@ class Accesses {
   bool Follows(const Open& open, const List& list, Mask own);
   template <bool kWrites>
   bool IsQuiet(const Open& open, const Cell& cell, Mask own);
-  void AddRead(const Open& open, List& reads, Entry entry, int lane, Appended& appended);
+  void AddRead(const Open& open, List& reads, Entry entry, int lane);
   // Enters a read in the cells from `cell` on that are quiet. Returns the first that is not, or
   // `end`.
-  Cell* ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane, Mask own,
-                       Appended& appended);
+  Cell* ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane, Mask own);
   // The lanes of the entry that `piece` makes.
   static Mask EntryLanes(const Record& record, const AccessEvent& event, const Run& piece);
   // `now` is null if the entry is not of the current access.
@@ -142,6 +141,7 @@ class Accesses {
   WrittenBytes& written_;
   StrongAccesses strong_;
   std::array<std::optional<Open>, 2> open_;  // A read and a write, which copies alternate.
+  Appended appended_;  // By the open read. Anything else that changes a list clears it.
   uint64_t pending_bytes_ = 0;               // Of every buffer's pending reads.
   std::array<Recent, 1024> recent_;
   Verdicts verdicts_;
