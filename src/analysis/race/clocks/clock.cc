@@ -30,7 +30,7 @@ Clock::Node& Clock::Mutable(Counted<Node>& node, int level) {
 }
 
 Mask Clock::Lanes(Epoch epoch) const {
-  if (!root_ || !Spans(epoch.actor)) return 0;
+  if (!root_ || !Covers(epoch.actor)) return 0;
   const Node* node = &*root_;
   for (int level = node->level; level > 0; --level) {
     const Counted<Node>& child = node->child[Slot(epoch.actor, level)];
@@ -38,12 +38,12 @@ Mask Clock::Lanes(Epoch epoch) const {
     node = &*child;
   }
   int slot = Slot(epoch.actor, 0);
-  if (node->floor[slot] >= epoch.time) return kAllLanes;
-  const Counted<LaneTimes>& lanes_ahead = node->lanes_ahead[slot];
-  if (!lanes_ahead || lanes_ahead->latest < epoch.time) return 0;
+  if (node->all_lanes[slot] >= epoch.time) return kAllLanes;
+  const Counted<LaneTimes>& per_lane = node->per_lane[slot];
+  if (!per_lane || per_lane->latest < epoch.time) return 0;
   Mask lanes = 0;
   for (int lane = 0; lane < kWarpSize; ++lane) {
-    lanes |= Mask{lanes_ahead->lane[lane] >= epoch.time} << lane;
+    lanes |= Mask{per_lane->lane[lane] >= epoch.time} << lane;
   }
   return lanes;
 }
@@ -51,22 +51,22 @@ Mask Clock::Lanes(Epoch epoch) const {
 void Clock::Raise(Epoch epoch, Mask lanes) {
   if (!(lanes & ~Lanes(epoch))) return;
   if (!root_) Mutable(root_, std::max<int>(std::bit_width(epoch.actor) - 1, 0) / kFanBits);
-  while (!Spans(epoch.actor)) Grow();
+  while (!Covers(epoch.actor)) Grow();
   Node* node = &Mutable(root_, root_->level);
   for (int level = node->level; level > 0; --level) {
     node = &Mutable(node->child[Slot(epoch.actor, level)], level - 1);
   }
   int slot = Slot(epoch.actor, 0);
   if (lanes == kAllLanes) {
-    node->floor[slot] = epoch.time;
-    if (node->lanes_ahead[slot] && node->lanes_ahead[slot]->latest <= epoch.time)
-      node->lanes_ahead[slot] = {};
+    node->all_lanes[slot] = epoch.time;
+    if (node->per_lane[slot] && node->per_lane[slot]->latest <= epoch.time)
+      node->per_lane[slot] = {};
     return;
   }
-  LaneTimes& lanes_ahead = node->lanes_ahead[slot].Mutable();
+  LaneTimes& per_lane = node->per_lane[slot].Mutable();
   for (int lane : sim::Lanes(lanes))
-    lanes_ahead.lane[lane] = std::max(lanes_ahead.lane[lane], epoch.time);
-  lanes_ahead.latest = std::max(lanes_ahead.latest, epoch.time);
+    per_lane.lane[lane] = std::max(per_lane.lane[lane], epoch.time);
+  per_lane.latest = std::max(per_lane.latest, epoch.time);
 }
 
 void Clock::Grow() {
@@ -85,30 +85,30 @@ void Clock::JoinTrees(const Clock& other) {
   while (root_->level < top) Grow();
   Counted<Node>* node = &root_;
   for (int level = root_->level; level > top; --level) node = &Mutable(*node, level).child[0];
-  Absorb(*node, other.root_, top);
+  JoinNodes(*node, other.root_, top);
 }
 
-inline bool Clock::Exceeds(const Node& a, const Node& b, int slot) {
-  if (a.floor[slot] > b.floor[slot]) return true;
-  const Counted<LaneTimes>&mine = a.lanes_ahead[slot], &theirs = b.lanes_ahead[slot];
-  if (!mine || mine == theirs || mine->latest <= b.floor[slot]) return false;
+inline bool Clock::HasNewer(const Node& a, const Node& b, int slot) {
+  if (a.all_lanes[slot] > b.all_lanes[slot]) return true;
+  const Counted<LaneTimes>&mine = a.per_lane[slot], &theirs = b.per_lane[slot];
+  if (!mine || mine == theirs || mine->latest <= b.all_lanes[slot]) return false;
   if (!theirs || mine->latest > theirs->latest) return true;
   int later = 0;
   for (int i = 0; i < kWarpSize; ++i) later |= mine->lane[i] > theirs->lane[i];
   return later;
 }
 
-bool Clock::Exceeds(Counted<Node>& a, Counted<Node>& b, int level) {
+bool Clock::HasNewer(Counted<Node>& a, Counted<Node>& b, int level) {
   if (!a || a == b) return false;
   if (!b) return true;
   if (b->id && (a->contained_in[0] == b->id || a->contained_in[1] == b->id)) return false;
   for (int i = 0; i < kFan; ++i) {
-    if (level > 0 ? a->child[i] != b->child[i] && Exceeds(a->child[i], b->child[i], level - 1)
-                  : Exceeds(*a, *b, i)) {
+    if (level > 0 ? a->child[i] != b->child[i] && HasNewer(a->child[i], b->child[i], level - 1)
+                  : HasNewer(*a, *b, i)) {
       return true;
     }
   }
-  if (a->child == b->child && a->floor == b->floor && a->lanes_ahead == b->lanes_ahead) {
+  if (a->child == b->child && a->all_lanes == b->all_lanes && a->per_lane == b->per_lane) {
     a.owners() < b.owners() ? a = b : b = a;
     return false;
   }
@@ -117,19 +117,19 @@ bool Clock::Exceeds(Counted<Node>& a, Counted<Node>& b, int level) {
   return false;
 }
 
-// It takes `from` itself where it can, so that clocks which meet come to share their trees, and
-// later joins stop at the first pointer.
-int Clock::Absorb(Counted<Node>& into, Counted<Node>& from, int level) {
+// Where `from` contains `into`, the result is `from`'s own node. Clocks that are joined thus come
+// to share their trees, and later joins end at the first equal pointer.
+int Clock::JoinNodes(Counted<Node>& into, Counted<Node>& from, int level) {
   if (!from || into == from) return 0;
   if (into && from->joined && from->joined_with == into->version) {
     into = from->joined;
     return 1;
   }
-  if (!Exceeds(into, from, level)) {
+  if (!HasNewer(into, from, level)) {
     into = from;
     return 0;
   }
-  if (!Exceeds(from, into, level)) return 0;
+  if (!HasNewer(from, into, level)) return 0;
   // Only a node that stays as it is, because others share it, can come to the same join again.
   const bool may_recur = level > 0 && !into.unique() && !from->is_joined;
   if (may_recur && !into->version) into->version = FreshId();
@@ -138,15 +138,15 @@ int Clock::Absorb(Counted<Node>& into, Counted<Node>& from, int level) {
   int merged = 1;
   for (int i = 0; i < kFan; ++i) {
     if (level > 0) {
-      merged += Absorb(node.child[i], from->child[i], level - 1);
-    } else if (!Exceeds(node, *from, i)) {
-      node.floor[i] = from->floor[i];
-      node.lanes_ahead[i] = from->lanes_ahead[i];
-    } else if (Exceeds(*from, node, i)) {
-      node.floor[i] = std::max(node.floor[i], from->floor[i]);
-      if (!from->lanes_ahead[i]) continue;
-      const LaneTimes& theirs = *from->lanes_ahead[i];
-      LaneTimes& mine = node.lanes_ahead[i].Mutable();
+      merged += JoinNodes(node.child[i], from->child[i], level - 1);
+    } else if (!HasNewer(node, *from, i)) {
+      node.all_lanes[i] = from->all_lanes[i];
+      node.per_lane[i] = from->per_lane[i];
+    } else if (HasNewer(*from, node, i)) {
+      node.all_lanes[i] = std::max(node.all_lanes[i], from->all_lanes[i]);
+      if (!from->per_lane[i]) continue;
+      const LaneTimes& theirs = *from->per_lane[i];
+      LaneTimes& mine = node.per_lane[i].Mutable();
       for (int j = 0; j < kWarpSize; ++j) mine.lane[j] = std::max(mine.lane[j], theirs.lane[j]);
       mine.latest = std::max(mine.latest, theirs.latest);
     }

@@ -43,34 +43,36 @@ class Clock {
     std::array<Time, kWarpSize> lane{};
     Time latest = 0;
   };
-  // A radix tree over actors. The lowest level uses `floor` and `lanes_ahead`; the others, `child`.
+  // A radix tree over actors. The lowest level uses `all_lanes` and `per_lane`; the others,
+  // `child`.
   struct Node {
     std::array<Counted<Node>, kFan> child;
-    std::array<Time, kFan> floor{};  // Holds for every lane.
-    std::array<Counted<LaneTimes>, kFan> lanes_ahead;
-    // Ids of nodes that contain this one. A node keeps its id only while it gains events, so they
-    // still do. Without this cache, each arrival at a grid's barrier would compare the whole grid.
+    std::array<Time, kFan> all_lanes{};  // The time known of every lane.
+    std::array<Counted<LaneTimes>, kFan> per_lane;
+    // A cache of comparisons: the ids of nodes that are known to contain this one. A node keeps its
+    // id only while it gains events, so the entries stay true. Without this cache, each arrival at
+    // a grid's barrier would compare the whole grid.
     uint64_t id = 0;
     std::array<uint64_t, 2> contained_in{};
-    // The last costly join of this node, with the one whose `version` was `joined_with`. Without
-    // this cache, a barrier after an acquire of many counters would merge all of their past
-    // writers.
+    // A cache of joins: `joined` is this node joined with the one whose `version` was
+    // `joined_with`. Without this cache, a barrier after an acquire of many counters would merge
+    // all of their past writers.
     uint64_t version = 0, joined_with = 0;
     Counted<Node> joined;
-    bool is_joined =
-        false;  // Such a result caches no join itself, so that old nodes keep few alive.
+    // A cached result caches no join itself, so that an old node keeps few others alive.
+    bool is_joined = false;
     int level = 0;
   };
 
   static int Slot(Actor actor, int level) { return actor >> (level * kFanBits) & (kFan - 1); }
   // Whether `a` may hold an event that `b` lacks.
-  static bool Exceeds(const Node& a, const Node& b, int slot);
-  // Where it finds equal nodes, it makes them one.
-  static bool Exceeds(Counted<Node>& a, Counted<Node>& b, int level);
+  static bool HasNewer(const Node& a, const Node& b, int slot);
+  // The same for whole subtrees. Nodes that it finds equal are replaced by one shared node.
+  static bool HasNewer(Counted<Node>& a, Counted<Node>& b, int level);
   static Node& Mutable(Counted<Node>& node, int level);
-  // Returns how many nodes it had to merge.
-  static int Absorb(Counted<Node>& into, Counted<Node>& from, int level);
-  bool Spans(Actor actor) const { return uint64_t{actor} >> ((root_->level + 1) * kFanBits) == 0; }
+  // Joins `from` into `into`. Returns how many nodes it had to merge.
+  static int JoinNodes(Counted<Node>& into, Counted<Node>& from, int level);
+  bool Covers(Actor actor) const { return uint64_t{actor} >> ((root_->level + 1) * kFanBits) == 0; }
   void Grow();
   void JoinTrees(const Clock& other);
 
@@ -80,7 +82,7 @@ class Clock {
 // Actor 0 has no events of its own; see `ExecutionOrder`.
 constexpr Actor kFirstActor = 1;
 
-// Hands out actors, and takes back those that nothing names, so that clocks do not grow with the
+// Allocates actors, and reuses those that no record refers to, so that clocks do not grow with the
 // grid. A number's next holder starts at a later time, so old entries do not cover its events.
 class Actors {
  public:
@@ -90,7 +92,7 @@ class Actors {
   Actor Take(Time& time);
   // The actor's last event was at `time`.
   void Retire(Actor actor, Time time) { slots_[actor] = {time, State::kRetired}; }
-  // Frees each retired actor that is not `named`.
+  // Frees each retired actor that no record refers to, which `named` says.
   void Reclaim(const std::vector<bool>& named);
   size_t size() const { return slots_.size(); }
 

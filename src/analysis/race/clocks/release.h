@@ -28,7 +28,7 @@ struct Release {
   ExecutionOrder execution;
 
   // A cache of the sequence that this write starts, which its lanes share if it releases nothing.
-  Counted<ReleaseSequence> alone = {};
+  Counted<ReleaseSequence> own_sequence = {};
 
   // Whether it releases any memory access, and not only execution order.
   bool orders_memory() const {

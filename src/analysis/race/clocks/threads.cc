@@ -5,7 +5,8 @@
 namespace sim::race {
 namespace {
 
-// A wait completes a prefix of the groups, so only each lane's latest need to be told apart.
+// How many of a warp's latest commits are remembered. A wait that completes one of them completes
+// all older ones too.
 constexpr size_t kCommitsKept = 4096;
 
 const LaneGroup& Find(const Vector<LaneGroup>& groups, int lane) {
@@ -122,7 +123,7 @@ Release WarpState::MakeRelease(const LaneGroup& group, Order order, Epoch epoch)
   return release;
 }
 
-bool WarpState::Take(const Observation& observation, Mask lanes, Order order) {
+bool WarpState::JoinReleases(const Observation& observation, Mask lanes, Order order) {
   const ReleaseSequence& sequence = *observation.sequence;
   if (!sequence.released && !sequence.before_sc) return false;
   const CodeFacts& facts = block->grid->facts;
@@ -151,13 +152,14 @@ bool WarpState::Take(const Observation& observation, Mask lanes, Order order) {
 
 void WarpState::Acquire(const Observation& observation) {
   if (observation.sequence && observation.returns) execution.Join(observation.sequence->execution);
-  const bool left = observation.sequence && Take(observation, observation.lanes, observation.order);
+  const bool left =
+      observation.sequence && JoinReleases(observation, observation.lanes, observation.order);
   if (!observation.location) return;
   if (Acquires(observation.order.sem) && awaiting_acquire_.contains(observation.location)) {
     Vector<Observation>& earlier = awaiting_acquire_[observation.location];
     for (Observation& read : earlier) {
       const Mask lanes = read.lanes & observation.lanes;
-      if (lanes && !Take(read, lanes, observation.order)) read.lanes &= ~lanes;
+      if (lanes && !JoinReleases(read, lanes, observation.order)) read.lanes &= ~lanes;
     }
     std::erase_if(earlier, [](const Observation& read) { return !read.lanes; });
   }
@@ -171,16 +173,17 @@ void WarpState::Acquire(const Observation& observation) {
 }
 
 void WarpState::AcquireLater(Observation observation) {
-  const bool supersedes =
-      deferred_.inst == observation.inst && deferred_.location == observation.location &&
-      deferred_.head == observation.head && !(deferred_.lanes & ~observation.lanes);
-  if (!supersedes && acquire_pending()) Acquire(deferred_);
-  deferred_ = std::move(observation);
+  const bool supersedes = pending_acquire_.inst == observation.inst &&
+                          pending_acquire_.location == observation.location &&
+                          pending_acquire_.head == observation.head &&
+                          !(pending_acquire_.lanes & ~observation.lanes);
+  if (!supersedes && acquire_pending()) Acquire(pending_acquire_);
+  pending_acquire_ = std::move(observation);
 }
 
 void WarpState::FinishAcquire() {
   if (!acquire_pending()) return;
-  Acquire(std::exchange(deferred_, {}));
+  Acquire(std::exchange(pending_acquire_, {}));
   Coalesce();
 }
 

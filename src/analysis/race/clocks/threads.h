@@ -71,6 +71,7 @@ class WarpState {
   }
   // Merges the groups that updates have made equal.
   void Coalesce();
+  // Adds `past` to that of `lanes`.
   void Learn(Mask lanes, const Past& past);
   // Adds the past of `lanes`, up to `epoch`, to `into`.
   void Publish(Mask lanes, Epoch epoch, Past& into) const;
@@ -88,11 +89,12 @@ class WarpState {
   // Makes the acquire that `AcquireLater` put off. Every event but a repeat of the poll needs it
   // first.
   void FinishAcquire();
+  // Whether this read is the same poll as the one whose acquire is pending.
   bool Repeats(const Inst& inst, const uint8_t* storage) const {
-    return deferred_.inst == &inst && deferred_.storage == storage;
+    return pending_acquire_.inst == &inst && pending_acquire_.storage == storage;
   }
   bool has_open_patterns() const { return acquire_pending() || !awaiting_acquire_.empty(); }
-  bool acquire_pending() const { return deferred_.inst != nullptr; }
+  bool acquire_pending() const { return pending_acquire_.inst != nullptr; }
 
   // `sc_order` is what the fence.sc before this one have ordered, if loads can be stale.
   void MemoryFence(const FenceEvent& event, ByInstance<Clock>* sc_order);
@@ -129,14 +131,14 @@ class WarpState {
   void Complete(Strand strand, Epoch epoch, Mask lanes);
   void Split(Mask lanes);
   // Joins the releases that `order` acquires. Returns whether others are left for a later acquire.
-  bool Take(const Observation& observation, Mask lanes, Order order);
+  bool JoinReleases(const Observation& observation, Mask lanes, Order order);
   void AcquireFence(const FenceEvent& event);
   void OrderScFence(const FenceEvent& event, Epoch epoch, ByInstance<Clock>& sc_order);
 
   Actors& actors_;
   std::array<Actor, static_cast<int>(Strand::kIndependent)> strands_{};
   std::array<Vector<Committed>, 3> commits_;
-  Observation deferred_;
+  Observation pending_acquire_;
   // By location. A strong read and a later acquire of one location are a pattern too.
   std::unordered_map<uint64_t, Vector<Observation>> awaiting_acquire_;
 };

@@ -25,13 +25,13 @@ uint8_t VerdictClass(const Record& record) {
 }
 
 // As in FastTrack, a read that repeats the last one in its epoch needs no check.
-bool Holds(const List& reads, Entry read) {
+bool IsSameEpochRead(const List& reads, Entry read) {
   return reads.record == read.record && !(read.lanes & ~reads.lanes);
 }
 
 // Whether `later` can stand for `earlier`: in each lane, what races with the one races with the
 // other.
-bool Repeats(const Record& earlier, const Record& later) {
+bool IsSubsumed(const Record& earlier, const Record& later) {
   return later.epoch.actor == earlier.epoch.actor && later.epoch.time >= earlier.epoch.time &&
          Alike(earlier, later);
 }
@@ -73,7 +73,7 @@ Mask Accesses::OnAccess(const AccessEvent& event) {
     const Record& record = open.now.record;
     if (record.strand == Strand::kIndependent && open.now.op && record.writes())
       open.now.op->unsignalled |= EntryLanes(record, event, {});
-    if (record.writes() || event.ref.allocation) appended_ = {};
+    if (record.writes() || event.ref.allocation) last_append_ = {};
     if (event.ref.allocation) {
       BufferShadow& buffer = world_.ShadowOf(*event.ref.allocation);
       NoteUse(buffer, record.block->grid, record.writes());
@@ -131,7 +131,7 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
                      OpState* op) {
   const Agent& agent = event.agent;
   Open& open = slot.emplace();
-  appended_ = {};
+  last_append_ = {};
   Record& record = open.now.record;
   record.inst = &agent.inst;
   record.block = warp.block;
@@ -190,7 +190,7 @@ void Accesses::Begin(std::optional<Open>& slot, const AccessEvent& event, WarpSt
   record.unused = use.unused & Bit(agent.lane);
   record.verdict_class = VerdictClass(record);
   open.verdicts = &verdicts_;
-  open.record = Enter(record);
+  open.record = Intern(record);
   open.number = NumberFor(open.now);
   open.awaits_one_value =
       record.strong() && !record.writes() && warp.block->grid->facts.AwaitsOneValue(agent.inst);
@@ -218,10 +218,10 @@ uint64_t Accesses::NumberFor(const Current& now) {
   return ++last.number;
 }
 
-uint32_t Accesses::Enter(const Record& record) {
+uint32_t Accesses::Intern(const Record& record) {
   if (record.release || record.strand != Strand::kThread) return world_.records.Add(record);
   const size_t hash = reinterpret_cast<uintptr_t>(record.inst) / sizeof(Inst) + 67 * record.issuer;
-  Recent& recent = recent_[hash % recent_.size()];
+  RecentRecord& recent = recent_[hash % recent_.size()];
   if (recent.inst == record.inst && recent.epoch.actor == record.epoch.actor &&
       recent.epoch.time == record.epoch.time && recent.sweeps == world_.sweeps) {
     const Record& known = world_.records[recent.record];
@@ -253,7 +253,7 @@ void Accesses::AccessStrongly(Open& open, const AccessEvent& event) {
 
 // Whether the access surely races with nothing in `cell`, and finds it written if it reads.
 template <bool kWrites>
-bool Accesses::IsQuiet(const Open& open, const Cell& cell, Mask own) {
+bool Accesses::IsRaceFree(const Open& open, const Cell& cell, Mask own) {
   if (cell.writes.empty() && open.now.record.kind != AccessKind::kWrite) return false;
   return Follows(open, cell.writes, own) && (!kWrites || Follows(open, cell.reads, own));
 }
@@ -261,23 +261,23 @@ bool Accesses::IsQuiet(const Open& open, const Cell& cell, Mask own) {
 void Accesses::AddRead(const Open& open, List& reads, Entry entry, int lane) {
   if (reads.empty()) {
     reads = {entry};
-  } else if (reads == appended_.before && entry.lanes == appended_.lanes) {
-    world_.lists.Assign(reads, appended_.after);
+  } else if (reads == last_append_.before && entry.lanes == last_append_.lanes) {
+    world_.lists.Assign(reads, last_append_.after);
   } else {
     const List before = reads;
     Append(reads, entry, &open.now, lane);
-    appended_ = {before, reads, entry.lanes};
+    last_append_ = {before, reads, entry.lanes};
   }
 }
 
-Cell* Accesses::ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane,
-                               Mask own) {
+Cell* Accesses::ReadRaceFreeCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane,
+                                  Mask own) {
   while (cell != end) {
-    if (Holds(cell->reads, entry)) {
+    if (IsSameEpochRead(cell->reads, entry)) {
       ++cell;
       continue;
     }
-    if (!IsQuiet<false>(open, *cell, own)) break;
+    if (!IsRaceFree<false>(open, *cell, own)) break;
     // The next cells get the same result if they have the same reads, and a write that precedes.
     Cell* next = cell + 1;
     const List before = cell->reads;
@@ -315,13 +315,13 @@ template <bool kWrites>
   uint32_t rest = begin;
   if (!kWrites) {
     const std::span<Cell> cells = page.Split(lists, begin, end);
-    const Cell* stop = ReadQuietCells(open, cells.data(), cells.data() + cells.size(), entry,
-                                      piece.lane, own);
+    const Cell* stop =
+        ReadRaceFreeCells(open, cells.data(), cells.data() + cells.size(), entry, piece.lane, own);
     rest += (stop - cells.data()) << page.cell_bits;
     if (rest == end) return;
   }
   page.UpdateCells(lists, rest, end, [&](Cell& cell, uint32_t first, uint32_t last) {
-    const bool same_value = !IsQuiet<kWrites>(open, cell, own) &&
+    const bool same_value = !IsRaceFree<kWrites>(open, cell, own) &&
                             CheckCell(open, event, piece, cell, first, last, written_strongly);
     if (!kWrites) return AddRead(open, cell.reads, entry, piece.lane);
     if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, piece.lane);
@@ -373,7 +373,7 @@ template <bool kWrites>
         continue;
       }
       Cell* const end = cell + (size >> page.cell_bits);
-      if (!kWrites && ReadQuietCells(open, cell, end, entry, lane, own) == end) continue;
+      if (!kWrites && ReadRaceFreeCells(open, cell, end, entry, lane, own) == end) continue;
     }
     for (int shift : Lanes(copies)) {
       const Run run = Run::Of(offset, size, lane + shift, count);
@@ -442,7 +442,7 @@ void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
     // The keys show most pairs of warps to differ, and spare a look at the records.
     if (last.lanes & ~entry.lanes ||
         records.KeyOf(last.record).actor() != records.KeyOf(entry.record).actor() ||
-        !Repeats(records[last.record], records[entry.record]))
+        !IsSubsumed(records[last.record], records[entry.record]))
       return false;
     last = entry;
     return true;

@@ -61,7 +61,7 @@ class Accesses {
     const Cta* owner;
   };
   // A warp's loops run the same few instructions in one epoch, which can share their records.
-  struct Recent {
+  struct RecentRecord {
     const Inst* inst = nullptr;
     Epoch epoch;
     uint64_t sweeps = 0;
@@ -81,8 +81,9 @@ class Accesses {
               value ? value + step : nullptr};
     }
   };
-  // A list of reads, and what it became. Neighbouring cells mostly have the same and get the same.
-  struct Appended {
+  // A list of reads before and after the open read was added. Neighbouring cells mostly hold the
+  // same list, and then share the result.
+  struct LastAppend {
     List before, after;
     Mask lanes = 0;
   };
@@ -90,7 +91,8 @@ class Accesses {
   void CloseOpen();
   Open& OpenFor(const AccessEvent& event);
   void Begin(std::optional<Open>& open, const AccessEvent& event, WarpState& warp, OpState* op);
-  uint32_t Enter(const Record& record);
+  // The index of `record` in `Records`, which a recent equal one may already have.
+  uint32_t Intern(const Record& record);
   // The number under which the verdicts on `now` are cached.
   uint64_t NumberFor(const Current& now);
   template <bool kWrites>
@@ -98,7 +100,7 @@ class Accesses {
   template <bool kWrites>
   void AccessShared(Open& open, const AccessEvent& event, Mask lanes);
   void AccessStrongly(Open& open, const AccessEvent& event);
-  // `piece` is the same bytes for all of its lanes, here and in the next two.
+  // In this function and the next two, all lanes of `piece` access the same bytes.
   template <bool kWrites>
   void AccessCells(Open& open, const AccessEvent& event, const Piece& piece);
   // Reports what races in `cell`. Returns whether the access repeats an unordered store's value.
@@ -111,14 +113,14 @@ class Accesses {
   // Whether no entry of `list` races with the access. `own` is its lane, if it has just one.
   bool Follows(const Open& open, const List& list, Mask own);
   template <bool kWrites>
-  bool IsQuiet(const Open& open, const Cell& cell, Mask own);
+  bool IsRaceFree(const Open& open, const Cell& cell, Mask own);
   void AddRead(const Open& open, List& reads, Entry entry, int lane);
-  // Enters a read in the cells from `cell` on that are quiet. Returns the first that is not, or
-  // `end`.
-  Cell* ReadQuietCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane, Mask own);
+  // Enters a read in the cells from `cell` on in which it surely races with nothing. Returns the
+  // first other cell, or `end`.
+  Cell* ReadRaceFreeCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane, Mask own);
   // The lanes of the entry that `piece` makes.
   static Mask EntryLanes(const Record& record, const AccessEvent& event, const Run& piece);
-  // `now` is null if the entry is not of the current access.
+  // Adds `entry` to `list`. `now` is its access, or null if that is not the current one.
   void Append(List& list, Entry entry, const Current* now, int lane);
 
   // The log of a page of global memory; see page_log.cc.
@@ -132,7 +134,7 @@ class Accesses {
   bool FollowsLogged(const Open& open, const LoggedRun& earlier, const Run& run);
   // Whether the access surely follows the conflicting entries of the log and of the cells.
   bool FollowsPage(const Open& open, Page& page, const Run& run, bool writes);
-  bool ReadsQuietly(const Open& open, const AccessEvent& event, const Piece& piece);
+  bool IsRaceFreeRead(const Open& open, const AccessEvent& event, const Piece& piece);
   void CompactLog(Page& page);
 
   void CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t size);
@@ -141,9 +143,9 @@ class Accesses {
   WrittenBytes& written_;
   StrongAccesses strong_;
   std::array<std::optional<Open>, 2> open_;  // A read and a write, which copies alternate.
-  Appended appended_;  // By the open read. Anything else that changes a list clears it.
-  uint64_t pending_bytes_ = 0;               // Of every buffer's pending reads.
-  std::array<Recent, 1024> recent_;
+  LastAppend last_append_;      // By the open read. Anything else that changes a list clears it.
+  uint64_t pending_bytes_ = 0;  // Of every buffer's pending reads.
+  std::array<RecentRecord, 1024> recent_;
   Verdicts verdicts_;
 };
 

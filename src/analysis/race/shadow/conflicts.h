@@ -5,7 +5,7 @@
 
 namespace sim::race {
 
-// The latest verdict on a record of some actor, which serves its other records of that class too.
+// The latest verdict on one of an actor's records. It holds for all others with the same key.
 struct ClassVerdict {
   uint64_t judged_for = 0;
   VerdictKey key;

@@ -95,8 +95,8 @@ bool Accesses::FollowsAll(const AccessEvent& event) {
 }
 
 // Whether a read surely races with nothing, and finds no poison.
-[[gnu::flatten]] inline bool Accesses::ReadsQuietly(const Open& open, const AccessEvent& event,
-                                                    const Piece& piece) {
+[[gnu::flatten]] inline bool Accesses::IsRaceFreeRead(const Open& open, const AccessEvent& event,
+                                                      const Piece& piece) {
   const int parts = piece.stride ? piece.count : 1;
   const uint8_t* bytes = event.ref.storage() + piece.distance;
   for (int part = 0; event.ref.allocation->poisoned && part < parts; ++part) {
@@ -157,7 +157,7 @@ bool Accesses::AddPendingRead(const Open& open, const AccessEvent& event, Mask l
   Page& page = piece.page;
   if (!page.log.empty() && page.log.back().record == open.record && piece == page.log.back())
     return;
-  if (!ReadsQuietly(open, event, piece)) {
+  if (!IsRaceFreeRead(open, event, piece)) {
     if (page.logged_writes) ReplayLog(page);
     for (int index = 0; index < piece.count; ++index) {
       const Piece one = piece.OfLane(index);

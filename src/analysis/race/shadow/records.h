@@ -9,7 +9,7 @@ namespace sim::race {
 // The executions of one instruction by a warp in one epoch, or one kind of access by an
 // asynchronous operation.
 struct Record {
-  // The lanes that do not race with the access numbered `judged_for`, cached; see `LaneOrder`.
+  // A cache: its lanes that do not race with the access numbered `judged_for`, as a `LaneOrder`.
   uint64_t judged_for = 0;
   Mask before_all = 0, before_same = 0;
 

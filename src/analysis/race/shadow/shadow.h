@@ -20,8 +20,8 @@ struct List : Entry {
 // one value, or are asynchronous reductions.
 struct Cell {
   List writes, reads;
-  // The accesses to the value before. A store that repeats the present value is harmless only if it
-  // follows these.
+  // The accesses to the previous value. A store that repeats the present value is harmless only if
+  // it follows these.
   List old_writes, old_reads;
 
   std::array<List*, 4> lists() { return {&writes, &reads, &old_writes, &old_reads}; }

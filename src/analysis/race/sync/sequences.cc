@@ -56,10 +56,10 @@ Counted<ReleaseSequence> StartSequence(Records& records, const Location& locatio
                                        const StrongAccess& write, Space space) {
   Release& release = *records[write.record].release;
   const bool shared = !release.orders_memory() && location.widest_release == Scope::kNone;
-  if (shared && release.alone) return release.alone;
+  if (shared && release.own_sequence) return release.own_sequence;
   Counted<ReleaseSequence> sequence;
   Extend(records, location, write, space, sequence.Mutable());
-  if (shared) release.alone = sequence;
+  if (shared) release.own_sequence = sequence;
   return sequence;
 }
 
