@@ -100,6 +100,22 @@ KERNEL spin_lock(int* a, int* b, int) {
     atomicExch(a, 0);
   }
 }
+KERNEL tickets(int* a, int* b, int) {
+  if (TID == 0) {
+    int ticket = atomicAdd(a + 1, 1);
+    while (acquire(a) < ticket) {}
+  }
+  __syncthreads();
+  b[TID] += 1;
+  __syncthreads();
+  if (TID == 0) signal(a);
+}
+KERNEL many_counters(int* a, int* b, int) {
+  int old;
+  asm volatile("atom.acq_rel.gpu.add.s32 %0, [%1], 1;" : "=r"(old) : "l"(a + TID) : "memory");
+  __syncthreads();
+  b[GID] = old;
+}
 KERNEL mbarrier_ring(int* a, int* b, int n) {
   __shared__ long full[2], empty[2];
   __shared__ int ring[2][128];
@@ -155,6 +171,8 @@ GROWTH = [
     ("add", (400, 0), (4000, 0)),
     ("histogram", (2048, 0), (20480, 0)),
     ("spin_lock", (2000, 0), (20000, 0)),
+    ("tickets", (200, 0), (2000, 0)),
+    ("many_counters", (200, 0), (2000, 0)),
     ("grid_barrier", (13, 40), (130, 40)),
     ("grid_barrier", (100, 10), (1000, 10)),
     ("grid_barrier", (16, 400), (16, 4000)),
