@@ -50,19 +50,19 @@ class NearbyUses {
 
   std::vector<Condition> ConditionsOf(uint32_t load) {
     load_ = load;
-    carriers_.clear();
+    tainted_.clear();
     needed_.reset();
     // A lane that skips a guarded load keeps the value of an earlier trip, under other predicates.
     if (kernel_.code[load].guarded && !OverwritesFreshValues(load)) return {};
-    Carry(kernel_.code[load], {});
+    Taint(kernel_.code[load], {});
     const uint32_t end = std::min<size_t>(load + kWindow, kernel_.code.size());
     for (uint32_t pc = load + 1; pc < end && (!needed_ || !needed_->empty()); ++pc) {
       if (positions_[pc].block != positions_[load].block) break;
       if (kernel_.code[pc].traits.role == Role::kBranch) break;
       Visit(pc);
     }
-    for (const auto& [reg, carrier] : carriers_) {
-      if (carrier.reads < reads_[reg]) Intersect(needed_, carrier.only_if);
+    for (const auto& [reg, tainted] : tainted_) {
+      if (tainted.reads < reads_[reg]) Intersect(needed_, tainted.only_if);
     }
     std::vector<Condition> conditions;
     for (const Literal& literal : needed_.value_or(Conjunction{})) {
@@ -73,7 +73,7 @@ class NearbyUses {
 
  private:
   // A register that depends on the value, in the lanes where `only_if` holds.
-  struct Carrier {
+  struct Tainted {
     Conjunction only_if;
     uint32_t reads = 0;
   };
@@ -99,10 +99,10 @@ class NearbyUses {
     });
   }
 
-  void Carry(const Inst& inst, const Conjunction& only_if) {
+  void Taint(const Inst& inst, const Conjunction& only_if) {
     for (const Operand& op : inst.ops) {
       if (!op.written || !IsRegister(op)) continue;
-      if (!carriers_.try_emplace(op.reg, Carrier{only_if}).second) carriers_[op.reg].only_if = {};
+      if (!tainted_.try_emplace(op.reg, Tainted{only_if}).second) tainted_[op.reg].only_if = {};
     }
   }
 
@@ -112,20 +112,20 @@ class NearbyUses {
     only_if.insert({predicate.reg, pc, value != predicate.negated});
   }
 
-  Carrier* Read(const Operand& op) {
-    const auto carrier = IsRegister(op) ? carriers_.find(op.reg) : carriers_.end();
-    if (carrier == carriers_.end()) return nullptr;
-    ++carrier->second.reads;
-    return &carrier->second;
+  Tainted* Read(const Operand& op) {
+    const auto tainted = IsRegister(op) ? tainted_.find(op.reg) : tainted_.end();
+    if (tainted == tainted_.end()) return nullptr;
+    ++tainted->second.reads;
+    return &tainted->second;
   }
 
   void Visit(uint32_t pc) {
     const Inst& inst = kernel_.code[pc];
-    if (const Carrier* guard = inst.guarded ? Read(inst.guard) : nullptr)
+    if (const Tainted* guard = inst.guarded ? Read(inst.guard) : nullptr)
       Intersect(needed_, guard->only_if);
     std::optional<Conjunction> only_if;
     for (size_t i = 0; i < inst.ops.size(); ++i) {
-      const Carrier* source = Reads(inst, inst.ops[i]) ? Read(inst.ops[i]) : nullptr;
+      const Tainted* source = Reads(inst, inst.ops[i]) ? Read(inst.ops[i]) : nullptr;
       if (!source) continue;
       Conjunction path = source->only_if;
       if (inst.traits.role == Role::kSelect && i < 3) Require(path, pc, inst.ops[3], i == 1);
@@ -133,7 +133,7 @@ class NearbyUses {
       Intersect(only_if, path);
     }
     if (!only_if) return;
-    if (OnlyComputes(kernel_, inst) && !inst.guarded) return Carry(inst, *only_if);
+    if (OnlyComputes(kernel_, inst) && !inst.guarded) return Taint(inst, *only_if);
     Intersect(needed_, *only_if);
   }
 
@@ -157,7 +157,7 @@ class NearbyUses {
   const std::vector<Position> positions_;
   std::vector<uint32_t> reads_;  // How many operands read each register.
   uint32_t load_ = 0;
-  std::map<uint32_t, Carrier> carriers_;
+  std::map<uint32_t, Tainted> tainted_;
   std::optional<Conjunction> needed_;  // By every use so far that does more than compute.
 };
 

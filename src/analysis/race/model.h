@@ -80,7 +80,7 @@ LaneOrder Safe(const Record& earlier, const Current& now);
 // The lanes of `earlier` that `now` must see, in this run or in any order of fence.sc.
 LaneOrder Visible(const Record& earlier, const Current& now, bool in_this_run = true);
 
-// The gravest hazard between `lanes` of `earlier` and `lane` of `now`. Narrows `lanes` to those
+// The worst hazard between `lanes` of `earlier` and `lane` of `now`. Narrows `lanes` to those
 // that have it.
 Hazard Classify(const Record& earlier, Mask& lanes, const Current& now, int lane);
 // A strong write also precedes whatever follows a read that observed it (8.9.5). The least hazard

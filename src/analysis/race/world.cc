@@ -264,9 +264,9 @@ void World::Report(const Rule& rule, const Event& at, Fields fields) {
   machine.findings.push_back(std::move(finding));
 }
 
-void World::Widen(const Inst& inst, Span span) {
+Span World::Widen(const Inst& inst, Span span) {
   Span& widest = widest_[&inst];
-  if (span <= widest) return;
+  if (span <= widest) return widest;
   widest = span;
   for (Finding& finding : machine.findings) {
     const bool same_line =
@@ -279,6 +279,7 @@ void World::Widen(const Inst& inst, Span span) {
       field = {"span", *std::max(known, kSpanNames.begin() + int(span))};
     }
   }
+  return span;
 }
 
 std::string World::NameThread(const Block& block, int warp, int lane) const {

@@ -212,8 +212,8 @@ class World {
   // Adds the field `access`, which names `at`.
   void Report(const Rule& rule, const Event& at, Fields fields);
   // Raises the `span` of the race that was reported at the line of `inst`, so that its fix also
-  // mends the races that the line has had since.
-  void Widen(const Inst& inst, Span span);
+  // mends the races that the line has had since. Returns the widest span of `inst` so far.
+  Span Widen(const Inst& inst, Span span);
   // "st.global.u32 by thread (3, 0, 0) of block (1, 0, 0)".
   std::string Name(const Event& event) const;
   // "thread (3, 0, 0) of block (1, 0, 0)".

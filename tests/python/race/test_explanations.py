@@ -112,3 +112,13 @@ def test_the_barrier_that_is_advised_is_wide_enough(partner, barrier):
         assert all(f.fix.startswith(f"Put {barrier} between") for f in report.findings), report
         assert report.findings
     assert not any(report.findings for report in reports(body.replace("BARRIER", barrier)))
+
+
+@pytest.mark.parametrize("threads, barrier", [(32, "__syncwarp()"), (64, "__syncthreads()")])
+def test_a_warps_barrier_is_advised_only_if_the_lines_race_within_warps_alone(threads, barrier):
+    body = """__shared__ int row[64]; row[TID] = TID;
+    BARRIER;
+    if (TID + 1 < blockDim.x) out[TID] = row[TID + 1];"""
+    for report in reports(body.replace("BARRIER", ""), block=threads):
+        assert errors(report) and all(barrier in finding.fix for finding in errors(report))
+    assert not any(r.findings for r in reports(body.replace("BARRIER", barrier), block=threads))

@@ -70,10 +70,10 @@ CONFLICTS = {
         "[, whose last wait is at {wait}]",
         "{order}"),
     "data-race/same-warp": Words(_SAME_WARP, "{order}"),
-    "data-race/replicas": Words(_SAME_WARP, "Put {warp_barrier} between them."),
+    "data-race/replicas": Words(_SAME_WARP, "{order}"),
     "data-race/read-before-shuffle": Words(
         "they are different lanes of a warp, and a shuffle between them orders no memory",
-        "Put {warp_barrier} between them."),
+        "{order}"),
     "data-race/no-launch-order": Words(
         "no stream, event or flag orders them",
         "Order the launches by a stream or an event, or hand the data over with a release and an "

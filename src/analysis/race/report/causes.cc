@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kStepsKept = 2048;
 // Enough for the other roles of a pipeline to finish the phase, and too few to push out its start.
-constexpr uint32_t kStepsAfterSymptom = kStepsKept / 2;
+constexpr uint32_t kStepsAfterError = kStepsKept / 2;
 
 // The lanes of an instruction arrive one by one.
 bool Continues(const BarrierStep& last, const BarrierStep& step) {
@@ -17,7 +17,7 @@ bool Continues(const BarrierStep& last, const BarrierStep& step) {
          last.phase == step.phase && last.lanes < step.lanes;
 }
 
-Suspect SuspectOf(const Record& record) {
+WarpRef WarpOf(const Record& record) {
   return {&*record.block, record.warp, record.epoch.time, !record.writes(),
           record.strand == Strand::kWgmma};
 }
@@ -36,29 +36,28 @@ void Causes::Add(BarrierHistory& history, const BarrierStep& step) {
     history.truncated = true;
   }
   steps.push_back(step);
-  const Cluster* cluster = symptoms_.cluster;
+  const Cluster* cluster = errors_.cluster;
   if (!cluster || step.block->cluster != cluster->index) return;
   if (--steps_left_ == 0) Diagnose();
 }
 
-bool Causes::Watches(const Block& block) {
-  if (symptoms_.cluster)
-    return Distance(*world_.Of(*symptoms_.cluster->ctas[0]).block, block) <= Scope::kCluster;
-  if (block.retired || !watched_.insert(block.grid->number).second) return false;
+bool Causes::Collects(const Block& block) {
+  if (errors_.cluster)
+    return Distance(*world_.Of(*errors_.cluster->ctas[0]).block, block) <= Scope::kCluster;
+  if (block.retired || !diagnosed_.insert(block.grid->number).second) return false;
   for (const auto& [cta, state] : world_.ctas) {
-    if (&*state->block == &block) symptoms_.cluster = &cta->cluster;
+    if (&*state->block == &block) errors_.cluster = &cta->cluster;
   }
-  steps_left_ = kStepsAfterSymptom;
+  steps_left_ = kStepsAfterError;
   return true;
 }
 
 void Causes::OnRace(const Record& earlier, const Record& later) {
-  if (Watches(*later.block) && !symptoms_.race)
-    symptoms_.race = {SuspectOf(earlier), SuspectOf(later)};
+  if (Collects(*later.block) && !errors_.race) errors_.race = {WarpOf(earlier), WarpOf(later)};
 }
 
 void Causes::OnPhaseError(const Block& block, int warp) {
-  if (Watches(block) && !symptoms_.phase_error) symptoms_.phase_error = {&block, warp};
+  if (Collects(block) && !errors_.phase_error) errors_.phase_error = {&block, warp};
 }
 
 void Causes::OnFault(const Finding& fault) {
@@ -71,19 +70,19 @@ void Causes::OnFault(const Finding& fault) {
     }
     if (surplus) OnPhaseError(*state->block, fault.site->warp);
     // One fault in a kernel's code usually stops all of its clusters.
-    if (symptoms_.cluster || Watches(*state->block)) {
-      symptoms_.deadlock = deadlock;
-      symptoms_.stopped = surplus;
+    if (errors_.cluster || Collects(*state->block)) {
+      errors_.deadlock = deadlock;
+      errors_.stopped = surplus;
     }
     break;
   }
-  if (symptoms_.cluster) Diagnose();
+  if (errors_.cluster) Diagnose();
 }
 
 void Causes::Diagnose() {
-  const Symptoms symptoms = std::exchange(symptoms_, {});
-  if (std::optional<Finding> cause = FindCause(world_, symptoms)) {
-    cause->kernel = symptoms.cluster->launch.kernel->name();
+  const FirstErrors errors = std::exchange(errors_, {});
+  if (std::optional<Finding> cause = FindCause(world_, errors)) {
+    cause->kernel = errors.cluster->launch.kernel->name();
     world_.machine.findings.push_back(*std::move(cause));
   }
 }

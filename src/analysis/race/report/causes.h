@@ -30,10 +30,10 @@ struct BarrierStep {
   Time time;
   uint64_t barrier;  // Its `SplitBarrier::id`.
   uint32_t address;
-  uint32_t count;     // Of arrivals that a phase expects.
-  uint32_t value;     // The arrivals, the bytes or the parity.
-  uint32_t phase;     // How many had completed.
-  uint32_t intended;  // How many of those precede it in every schedule.
+  uint32_t count;          // Of arrivals that a phase expects.
+  uint32_t value;          // The arrivals, the bytes or the parity.
+  uint32_t phase;          // How many had completed.
+  uint32_t ordered_phase;  // How many of those precede it in every schedule.
 
   bool waits() const { return kind >= kPassed; }
 };
@@ -44,7 +44,7 @@ struct BarrierHistory {
 };
 
 // A warp that has a part in an error.
-struct Suspect {
+struct WarpRef {
   const Block* block;
   int warp;
   Time time = 0;  // Of its access, in a race.
@@ -53,10 +53,10 @@ struct Suspect {
 };
 
 // The first errors of a launch, all in one cluster.
-struct Symptoms {
+struct FirstErrors {
   const Cluster* cluster = nullptr;
-  std::optional<std::array<Suspect, 2>> race = {};
-  std::optional<Suspect> phase_error = {};
+  std::optional<std::array<WarpRef, 2>> race = {};
+  std::optional<WarpRef> phase_error = {};
   bool deadlock = false;
   bool stopped = false;  // By an arrival that its phase had no room for.
 };
@@ -71,22 +71,22 @@ class Causes {
   // An mbarrier's phases have gone wrong for this warp.
   void OnPhaseError(const Block& block, int warp);
   // Any other error that a broken pipeline can lead to. It points to no warp.
-  void OnError(const Block& block) { Watches(block); }
+  void OnError(const Block& block) { Collects(block); }
   void OnFault(const Finding& fault);
   // Must precede the retirement of the cluster's CTAs.
   void OnRetire(const Cluster& cluster) {
-    if (symptoms_.cluster == &cluster) Diagnose();
+    if (errors_.cluster == &cluster) Diagnose();
   }
 
  private:
-  // Whether errors of `block` count as symptoms.
-  bool Watches(const Block& block);
+  // Whether errors of `block` are among the first of its launch. The first starts the collection.
+  bool Collects(const Block& block);
   void Diagnose();
 
   World& world_;
-  Symptoms symptoms_;
-  uint32_t steps_left_ = 0;     // Until the diagnosis.
-  std::set<uint64_t> watched_;  // Each `Grid::number` that has had symptoms.
+  FirstErrors errors_;
+  uint32_t steps_left_ = 0;       // Until the diagnosis.
+  std::set<uint64_t> diagnosed_;  // Each `Grid::number` that has had an error.
 };
 
 }  // namespace sim::race

@@ -305,14 +305,20 @@ Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const 
 void Report(World& world, const Conflict& conflict, const Current& now) {
   const Record &earlier = conflict.earlier, &later = now.record;
   const Rule& diagnosed = Diagnosis(conflict, now).Make();
-  if (!world.Fresh(diagnosed, *later.inst)) {
-    if (&diagnosed == &kChain) world.Widen(*later.inst, SpanBetween(earlier, later));
-    return;
+  const bool in_warp = &diagnosed == &kReadBeforeShuffle || &diagnosed == &kReplicas;
+  Span span = SpanBetween(earlier, later);
+  if (&diagnosed == &kChain || in_warp) {
+    // A barrier of one warp is no fix for either line once they race across warps.
+    if (span == Span::kCta) world.Widen(*earlier.inst, span);
+    span = world.Widen(*later.inst, span);
   }
+  if (!world.Fresh(diagnosed, *later.inst)) return;
   auto [rule, fields] =
       &diagnosed == &kChain || &diagnosed == &kChainAfterLoad
           ? ExplainChain(world, earlier, conflict.earlier_lanes, now, conflict.lane)
           : Explanation{&diagnosed, ExtraFields(diagnosed, earlier, later)};
+  if (std::erase_if(fields, [](const Field& field) { return field.name == "span"; }) || in_warp)
+    fields.push_back(SpanField("span", span));
   fields.insert(fields.end(), {{"verb", Verb(later)},
                                {"place", Describe(conflict.ref)},
                                {"space", SpaceName(now.space)},

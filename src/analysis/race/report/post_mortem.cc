@@ -18,15 +18,15 @@ constexpr size_t kMostBarriersNamed = 3;
 
 struct Step : BarrierStep {
   Cta* owner;
-  bool whole;  // The history has every step of its phase.
+  bool has_whole_phase;  // The history has every step of its phase.
 
-  bool By(const Suspect& suspect) const { return block == suspect.block && warp == suspect.warp; }
-  Suspect suspect() const { return {block, warp}; }
+  bool By(const WarpRef& who) const { return block == who.block && warp == who.warp; }
+  WarpRef who() const { return {block, warp}; }
   std::string place() const { return Describe(Ref{nullptr, Space::kShared, address, owner}); }
 };
 
 // The arrivals, expectations and bytes of one phase of one barrier.
-struct Ledger : std::vector<const Step*> {
+struct PhaseSignals : std::vector<const Step*> {
   uint64_t Sum(BarrierStep::Kind kind) const {
     uint64_t sum = 0;
     for (const Step* step : *this) sum += step->kind == kind ? step->value : 0;
@@ -51,12 +51,12 @@ struct Ledger : std::vector<const Step*> {
 };
 
 // Unrolling makes several instructions of one line.
-bool AreCopies(const Inst& a, const Inst& b) {
+bool SameSourceLine(const Inst& a, const Inst& b) {
   return a.form == b.form && a.origin->line == b.origin->line && a.origin->file == b.origin->file;
 }
 
-// Whether the lanes of `path` can come to an instruction of `ledger`.
-bool CanReach(Warp& warp, const Path& path, const Ledger& ledger) {
+// Whether the lanes of `path` can come to an instruction of `signals`.
+bool CanReach(Warp& warp, const Path& path, const PhaseSignals& signals) {
   const Kernel& kernel = *warp.cta.launch.kernel;
   const std::vector<Mask> reach = ReachingLanes(warp);
   std::vector<bool> seen(kernel.code.size());
@@ -66,7 +66,7 @@ bool CanReach(Warp& warp, const Path& path, const Ledger& ledger) {
     if (pc >= seen.size() || seen[pc] || !(reach[pc] & path.lanes)) continue;
     seen[pc] = true;
     const Inst& inst = kernel.code[pc];
-    if (std::ranges::any_of(ledger, [&](const Step* s) { return AreCopies(*s->inst, inst); }))
+    if (std::ranges::any_of(signals, [&](const Step* s) { return SameSourceLine(*s->inst, inst); }))
       return true;
     const Role role = inst.traits.role;
     if (inst.guarded || (role != Role::kBranch && role != Role::kExit)) work.push_back(pc + 1);
@@ -84,31 +84,33 @@ Finding At(const Step& step, const char* kind, Fields fields = {}) {
 
 class PostMortem {
  public:
-  PostMortem(World& world, const Symptoms& symptoms) : world_(world), symptoms_(symptoms) {
-    for (const auto& cta : symptoms.cluster->ctas) {
+  PostMortem(World& world, const FirstErrors& errors) : world_(world), errors_(errors) {
+    for (const auto& cta : errors.cluster->ctas) {
       const BarrierHistory& history = world.Of(*cta).barrier_history;
       std::map<uint64_t, uint32_t> first_phases;
       for (const BarrierStep& step : history.steps) {
         const uint32_t first = first_phases.try_emplace(step.barrier, step.phase).first->second;
-        steps_.push_back({step, cta.get(), !history.truncated || step.intended > first});
+        steps_.push_back({step, cta.get(), !history.truncated || step.ordered_phase > first});
       }
       truncated_ |= history.truncated;
     }
-    if (symptoms.race) suspects_.assign(symptoms.race->begin(), symptoms.race->end());
-    if (symptoms.phase_error) suspects_.push_back(*symptoms.phase_error);
+    if (errors.race) failing_warps_.assign(errors.race->begin(), errors.race->end());
+    if (errors.phase_error) failing_warps_.push_back(*errors.phase_error);
   }
 
   // The checks come in the order of their certainty.
   Cause Find() const {
-    for (auto check : {&PostMortem::RepeatedWait, &PostMortem::FreshWait, &PostMortem::Surplus,
-                       &PostMortem::MissingWait, &PostMortem::EarlySignal,
-                       &PostMortem::UnusedBarriers, &PostMortem::LowCount}) {
+    for (auto check :
+         {&PostMortem::RepeatedWait, &PostMortem::WaitOnNewBarrier, &PostMortem::ExtraSignals,
+          &PostMortem::MissingWait, &PostMortem::EarlySignal, &PostMortem::UnusedBarriers,
+          &PostMortem::LowCount}) {
       if (Cause cause = (this->*check)()) return cause;
     }
     // With one mbarrier, the deadlock's own message says all that there is to say.
     const bool several = Any([&](const Step& s) { return s.address != steps_[0].address; });
-    if (!symptoms_.deadlock || !several || WaitsForResources()) return {};
-    for (auto check : {&PostMortem::Shortfall, &PostMortem::UnseenPhase, &PostMortem::NoSignal}) {
+    if (!errors_.deadlock || !several || WaitsForResources()) return {};
+    for (auto check :
+         {&PostMortem::MissingSignals, &PostMortem::UnseenPhase, &PostMortem::NoSignal}) {
       if (Cause cause = (this->*check)()) return cause;
     }
     return {};
@@ -121,50 +123,52 @@ class PostMortem {
     return step == steps_.end() ? nullptr : &*step;
   }
 
-  bool Signals(const Suspect& suspect, uint64_t barrier) const {
-    return Any([&](const Step& s) { return s.barrier == barrier && !s.waits() && s.By(suspect); });
+  bool Signals(const WarpRef& who, uint64_t barrier) const {
+    return Any([&](const Step& s) { return s.barrier == barrier && !s.waits() && s.By(who); });
   }
 
-  bool WaitsOn(const Suspect& suspect, uint64_t barrier) const {
-    return Any([&](const Step& s) { return s.barrier == barrier && s.waits() && s.By(suspect); });
+  bool WaitsOn(const WarpRef& who, uint64_t barrier) const {
+    return Any([&](const Step& s) { return s.barrier == barrier && s.waits() && s.By(who); });
   }
 
   // By phase and then by barrier, so that the earliest fault comes first.
-  std::map<std::pair<uint32_t, uint64_t>, Ledger> Ledgers(uint32_t BarrierStep::* phase) const {
-    std::map<std::pair<uint32_t, uint64_t>, Ledger> ledgers;
+  std::map<std::pair<uint32_t, uint64_t>, PhaseSignals> SignalsByPhase(
+      uint32_t BarrierStep::* phase) const {
+    std::map<std::pair<uint32_t, uint64_t>, PhaseSignals> by_phase;
     for (const Step& step : steps_) {
-      if (step.whole && !step.waits()) ledgers[{step.*phase, step.barrier}].push_back(&step);
+      if (step.has_whole_phase && !step.waits())
+        by_phase[{step.*phase, step.barrier}].push_back(&step);
     }
-    return ledgers;
+    return by_phase;
   }
 
-  static Cause WrongBytes(const Ledger& ledger, uint32_t phase) {
-    const Step* expect = ledger.First(kExpect);
+  static Cause WrongBytes(const PhaseSignals& signals, uint32_t phase) {
+    const Step* expect = signals.First(kExpect);
     Fields fields{
-        {"phase", phase}, {"expected", ledger.Sum(kExpect)}, {"bytes", ledger.Sum(kBytes)}};
-    if (ledger.First(kBytes)) fields.emplace_back("sources", ledger.ByLine(kBytes));
-    return At(expect ? *expect : *ledger.First(kArrive), "cause/bytes", std::move(fields));
+        {"phase", phase}, {"expected", signals.Sum(kExpect)}, {"bytes", signals.Sum(kBytes)}};
+    if (signals.First(kBytes)) fields.emplace_back("sources", signals.ByLine(kBytes));
+    return At(expect ? *expect : *signals.First(kArrive), "cause/bytes", std::move(fields));
   }
 
-  static Cause WrongCount(const Ledger& ledger, uint32_t phase) {
-    return At(*ledger.First(kArrive), "cause/count",
+  static Cause WrongCount(const PhaseSignals& signals, uint32_t phase) {
+    return At(*signals.First(kArrive), "cause/count",
               {{"phase", phase},
-               {"count", ledger[0]->count},
-               {"arrivals", ledger.Sum(kArrive)},
-               {"sources", ledger.ByLine(kArrive)}});
+               {"count", signals[0]->count},
+               {"arrivals", signals.Sum(kArrive)},
+               {"sources", signals.ByLine(kArrive)}});
   }
 
   // A thread's signal for a second round in one phase, after which the phase's sums mean nothing.
-  const Step* SecondRound(const Ledger& ledger) const {
-    for (const Step* first : ledger) {
-      for (const Step* second : ledger) {
-        if (!AreCopies(*first->inst, *second->inst) || first->kind != second->kind ||
-            !second->By(first->suspect()) || first->time >= second->time) {
+  const Step* SecondRound(const PhaseSignals& signals) const {
+    for (const Step* first : signals) {
+      for (const Step* second : signals) {
+        if (!SameSourceLine(*first->inst, *second->inst) || first->kind != second->kind ||
+            !second->By(first->who()) || first->time >= second->time) {
           continue;
         }
         if (first->kind == kArrive && first->lanes & second->lanes) return second;
         const auto between = [&](const Step& s) {
-          return s.kind == kPassed && s.By(first->suspect()) && first->time < s.time &&
+          return s.kind == kPassed && s.By(first->who()) && first->time < s.time &&
                  s.time <= second->time;
         };
         if (Any(between)) return second;
@@ -174,22 +178,22 @@ class PostMortem {
   }
 
   // More arrivals or bytes belong to a phase than it expects.
-  Cause Surplus() const {
-    for (const auto& [key, ledger] : Ledgers(&BarrierStep::intended)) {
-      const uint64_t arrivals = ledger.Sum(kArrive), count = ledger[0]->count;
-      const bool extra_bytes = arrivals == count && ledger.Sum(kBytes) > ledger.Sum(kExpect);
+  Cause ExtraSignals() const {
+    for (const auto& [key, signals] : SignalsByPhase(&BarrierStep::ordered_phase)) {
+      const uint64_t arrivals = signals.Sum(kArrive), count = signals[0]->count;
+      const bool extra_bytes = arrivals == count && signals.Sum(kBytes) > signals.Sum(kExpect);
       const auto awaits = [&](const Step& s) { return s.waits() && s.barrier == key.second; };
-      if ((arrivals <= count && !extra_bytes) || !Any(awaits) || SecondRound(ledger)) continue;
-      return extra_bytes ? WrongBytes(ledger, key.first) : WrongCount(ledger, key.first);
+      if ((arrivals <= count && !extra_bytes) || !Any(awaits) || SecondRound(signals)) continue;
+      return extra_bytes ? WrongBytes(signals, key.first) : WrongCount(signals, key.first);
     }
     return {};
   }
 
   // A wait of that warp has passed twice on one phase.
-  Cause RepeatedWaitOf(const Suspect& suspect) const {
+  Cause RepeatedWaitOf(const WarpRef& who) const {
     std::map<std::tuple<int, const char*, uint64_t, uint32_t>, const Step*> passed;
     for (const Step& step : steps_) {
-      if (step.kind != kPassed || !step.By(suspect)) continue;
+      if (step.kind != kPassed || !step.By(who)) continue;
       // Unrolling makes copies of a line, and a line may also look before it waits.
       const Origin& origin = *step.inst->origin;
       const Step*& first = passed[{origin.line ? origin.line : origin.ptx_line, origin.file.data(),
@@ -202,24 +206,24 @@ class PostMortem {
   }
 
   Cause RepeatedWait() const {
-    for (const Suspect& suspect : suspects_) {
-      if (Cause cause = RepeatedWaitOf(suspect)) return cause;
+    for (const WarpRef& who : failing_warps_) {
+      if (Cause cause = RepeatedWaitOf(who)) return cause;
     }
     return {};
   }
 
   // A consumer has passed a barrier before its first phase: one that counts the bytes of another
   // warp's copies, or one that the writer of a race signals.
-  Cause FreshWait() const {
+  Cause WaitOnNewBarrier() const {
     const Step* before_bytes = Any([&](const Step& s) {
       const auto expects = [&](const Step& other) {
         return other.kind == kExpect && other.barrier == s.barrier;
       };
-      return s.kind == kPassed && s.phase == 0 && Any(expects) && !Signals(s.suspect(), s.barrier);
+      return s.kind == kPassed && s.phase == 0 && Any(expects) && !Signals(s.who(), s.barrier);
     });
     if (before_bytes) return At(*before_bytes, "cause/fresh-wait");
-    for (size_t i = 0; symptoms_.race && i < 2; ++i) {
-      const Suspect &reader = suspects_[i], &writer = suspects_[1 - i];
+    for (size_t i = 0; errors_.race && i < 2; ++i) {
+      const WarpRef &reader = failing_warps_[i], &writer = failing_warps_[1 - i];
       const Step* wait = Any([&](const Step& s) {
         if (s.kind != kPassed || s.phase != 0 || !s.By(reader) || s.time > reader.time)
           return false;
@@ -234,24 +238,26 @@ class PostMortem {
     return {};
   }
 
-  // A suspect of a race signals a barrier on which no thread waits.
+  // A warp of a race signals a barrier on which no thread waits.
   Cause MissingWait() const {
-    if (!symptoms_.race) return {};
+    if (!errors_.race) return {};
     const Step* signal = Any([&](const Step& s) {
       const auto awaits = [&](const Step& other) {
         return other.waits() && other.barrier == s.barrier;
       };
-      return s.kind == kArrive && (s.By(suspects_[0]) || s.By(suspects_[1])) && !Any(awaits);
+      return s.kind == kArrive && (s.By(failing_warps_[0]) || s.By(failing_warps_[1])) &&
+             !Any(awaits);
     });
     return signal ? At(*signal, "cause/missing-wait") : Cause{};
   }
 
-  // A suspect has let the other go on before its own access was complete, or before it began.
+  // One warp of a race has let the other go on before its own access was complete, or before it
+  // began.
   Cause EarlySignal() const {
-    if (!symptoms_.race) return {};
+    if (!errors_.race) return {};
     for (const bool after_access : {true, false}) {
       for (size_t i = 0; i < 2; ++i) {
-        const Suspect &own = suspects_[i], &other = suspects_[1 - i];
+        const WarpRef &own = failing_warps_[i], &other = failing_warps_[1 - i];
         const Step* signal = after_access ? FirstSignalAfter(own, other) : SignalBefore(own, other);
         const Step* wait = Any([&](const Step& s) {
           return signal && s.kind == kPassed && s.By(other) && s.barrier == signal->barrier &&
@@ -266,7 +272,7 @@ class PostMortem {
   }
 
   // An arrival that hands something to `other`. One that expects bytes leaves that to its copies.
-  bool HandsOver(const Step& step, const Suspect& other) const {
+  bool HandsOver(const Step& step, const WarpRef& other) const {
     const auto brings_bytes = [&](const Step& s) {
       return s.barrier == step.barrier && s.kind == kExpect;
     };
@@ -274,7 +280,7 @@ class PostMortem {
   }
 
   // The first arrival since the access of `own` that a wait before the access of `other` has seen.
-  const Step* FirstSignalAfter(const Suspect& own, const Suspect& other) const {
+  const Step* FirstSignalAfter(const WarpRef& own, const WarpRef& other) const {
     const Step* first = nullptr;
     for (const Step& step : steps_) {
       const bool by_group = own.wgmma && step.block == own.block && step.warp / 4 == own.warp / 4;
@@ -289,7 +295,7 @@ class PostMortem {
   }
 
   // The last arrival before the access of `own`, unless `own` has since waited for `other`.
-  const Step* SignalBefore(const Suspect& own, const Suspect& other) const {
+  const Step* SignalBefore(const WarpRef& own, const WarpRef& other) const {
     const Step* last = nullptr;
     for (const Step& step : steps_) {
       if (!step.By(own) || step.time >= own.time || (last && step.time < last->time)) continue;
@@ -304,42 +310,43 @@ class PostMortem {
 
   // A thread has come round to a phase that is still open, and some barriers have had no wait.
   Cause UnusedBarriers() const {
-    if (!symptoms_.phase_error || truncated_) return {};
-    const Suspect& suspect = *symptoms_.phase_error;
-    if (Any([&](const Step& s) { return s.waits() && s.By(suspect); })) return {};
-    const Step* signal = Any([&](const Step& s) { return s.kind == kArrive && s.By(suspect); });
+    if (!errors_.phase_error || truncated_) return {};
+    const WarpRef& who = *errors_.phase_error;
+    if (Any([&](const Step& s) { return s.waits() && s.By(who); })) return {};
+    const Step* signal = Any([&](const Step& s) { return s.kind == kArrive && s.By(who); });
     if (!signal) return {};
     std::string names;
     std::set<std::string> arrays;
     for (const auto& [address, state] : world_.Of(*signal->owner).mbarriers) {
       const std::string name = DescribeShared(*signal->owner, address);
-      if (state.used || Signals(suspect, state.id) || arrays.size() == kMostBarriersNamed) continue;
+      if (state.used || Signals(who, state.id) || arrays.size() == kMostBarriersNamed) continue;
       if (arrays.insert(name.substr(0, std::min(name.find('['), name.find(" + ")))).second)
         names += Str(names.empty() ? "" : " or ", name);
     }
     return names.empty() ? Cause{} : At(*signal, "cause/runs-ahead", {{"unused", names}});
   }
 
-  // The run stopped before a phase had its surplus: the suspect's last wait passed without the
+  // The run stopped before a phase had its surplus: the failing warp's last wait passed without the
   // arrivals of some warps that are on their way to the same instruction.
   Cause LowCount() const {
     const Step* wait = nullptr;
     for (const Step& step : steps_) {
-      if (symptoms_.stopped && symptoms_.phase_error && step.kind == kPassed &&
-          step.By(*symptoms_.phase_error))
+      if (errors_.stopped && errors_.phase_error && step.kind == kPassed &&
+          step.By(*errors_.phase_error))
         wait = &step;
     }
     if (!wait || wait->phase == 0) return {};
-    const Ledger ledger = Ledgers(&BarrierStep::phase)[{wait->phase - 1, wait->barrier}];
-    const Step* arrival = ledger.First(kArrive);
-    if (!arrival || ledger.First(kExpect)) return {};
-    if (const Step* early = SecondRound(ledger)) return RepeatedWaitOf(early->suspect());
+    const PhaseSignals signals =
+        SignalsByPhase(&BarrierStep::phase)[{wait->phase - 1, wait->barrier}];
+    const Step* arrival = signals.First(kArrive);
+    if (!arrival || signals.First(kExpect)) return {};
+    if (const Step* early = SecondRound(signals)) return RepeatedWaitOf(early->who());
     const bool remote = Any([&](const Step& s) {
-      return AreCopies(*s.inst, *arrival->inst) && s.block != &*world_.Of(*s.owner).block;
+      return SameSourceLine(*s.inst, *arrival->inst) && s.block != &*world_.Of(*s.owner).block;
     });
-    const auto is_late = [&](Warp& warp, const Suspect& suspect, const Path& path) {
-      return (remote || &warp.cta == wait->owner) && !Signals(suspect, wait->barrier) &&
-             CanReach(warp, path, ledger);
+    const auto is_late = [&](Warp& warp, const WarpRef& who, const Path& path) {
+      return (remote || &warp.cta == wait->owner) && !Signals(who, wait->barrier) &&
+             CanReach(warp, path, signals);
     };
     if (!AnyPath(is_late)) return {};
     return At(*arrival, "cause/low-count", {{"phase", arrival->phase}, {"count", arrival->count}});
@@ -347,11 +354,11 @@ class PostMortem {
 
   template <class Predicate>
   bool AnyPath(Predicate predicate) const {
-    for (const auto& cta : symptoms_.cluster->ctas) {
+    for (const auto& cta : errors_.cluster->ctas) {
       for (const auto& warp : cta->warps) {
-        const Suspect suspect{&*world_.Of(*cta).block, warp->index};
+        const WarpRef who{&*world_.Of(*cta).block, warp->index};
         for (const Path& path : warp->paths()) {
-          if (predicate(*warp, suspect, path)) return true;
+          if (predicate(*warp, who, path)) return true;
         }
       }
     }
@@ -361,7 +368,7 @@ class PostMortem {
   // The deadlock's own message leads with such a wait.
   bool WaitsForResources() const {
     return AnyPath(
-        [](Warp&, const Suspect&, const Path& path) { return WaitsForResource(path.at->traits); });
+        [](Warp&, const WarpRef&, const Path& path) { return WaitsForResource(path.at->traits); });
   }
 
   // Whether `step` is a wait that still fails.
@@ -372,18 +379,18 @@ class PostMortem {
   }
 
   // An awaited phase lacks arrivals or bytes, and no thread is left that could bring them.
-  Cause Shortfall() const {
-    for (const auto& [key, ledger] : Ledgers(&BarrierStep::phase)) {
+  Cause MissingSignals() const {
+    for (const auto& [key, signals] : SignalsByPhase(&BarrierStep::phase)) {
       const auto awaits = [&](const Step& s) {
         return std::pair(s.phase, s.barrier) == key && IsStuck(s);
       };
-      const auto could_signal = [&](Warp& warp, const Suspect& suspect, const Path& path) {
-        return std::ranges::none_of(ledger, [&](const Step* s) { return s->By(suspect); }) &&
-               CanReach(warp, path, ledger);
+      const auto could_signal = [&](Warp& warp, const WarpRef& who, const Path& path) {
+        return std::ranges::none_of(signals, [&](const Step* s) { return s->By(who); }) &&
+               CanReach(warp, path, signals);
       };
-      if (!ledger.First(kArrive) || !Any(awaits) || AnyPath(could_signal)) continue;
-      return ledger.Sum(kArrive) < ledger[0]->count ? WrongCount(ledger, key.first)
-                                                    : WrongBytes(ledger, key.first);
+      if (!signals.First(kArrive) || !Any(awaits) || AnyPath(could_signal)) continue;
+      return signals.Sum(kArrive) < signals[0]->count ? WrongCount(signals, key.first)
+                                                      : WrongBytes(signals, key.first);
     }
     return {};
   }
@@ -394,8 +401,8 @@ class PostMortem {
       const auto saw = [&](const Step& other) {
         return other.kind == kPassed && other.barrier == s.barrier && other.phase == s.phase;
       };
-      return s.phase > 0 && s.whole && IsStuck(s) &&
-             !Any([&](const Step& other) { return other.By(s.suspect()) && saw(other); });
+      return s.phase > 0 && s.has_whole_phase && IsStuck(s) &&
+             !Any([&](const Step& other) { return other.By(s.who()) && saw(other); });
     });
     if (!wait) return {};
     // If both sides have begun with parity 1, the consumer is the one at fault.
@@ -403,7 +410,7 @@ class PostMortem {
         Any([&](const Step& s) { return s.kind == kArrive && s.barrier == wait->barrier; });
     const bool filled = Any([&](const Step& s) { return s.by_work && s.barrier == wait->barrier; });
     const Step* fresh = Any([&](const Step& s) {
-      return arrival && s.kind == kPassed && s.phase == 0 && s.By(arrival->suspect());
+      return arrival && s.kind == kPassed && s.phase == 0 && s.By(arrival->who());
     });
     if (fresh && wait->phase == 1 && (!filled || LeadsToCopy(*wait->inst)))
       return At(*fresh, "cause/fresh-wait");
@@ -412,7 +419,7 @@ class PostMortem {
 
   // Whether the code after `wait` starts a copy before it waits again.
   bool LeadsToCopy(const Inst& wait) const {
-    const Kernel& kernel = *symptoms_.cluster->launch.kernel;
+    const Kernel& kernel = *errors_.cluster->launch.kernel;
     for (const Inst* inst = &wait; inst != kernel.code.data() + kernel.code.size(); ++inst) {
       if (inst->traits.async != AsyncKind::kNone) return inst->traits.async == AsyncKind::kMBarrier;
     }
@@ -439,16 +446,16 @@ class PostMortem {
   }
 
   World& world_;
-  const Symptoms& symptoms_;
+  const FirstErrors& errors_;
   std::vector<Step> steps_;
-  std::vector<Suspect> suspects_;  // Those of the race come first.
+  std::vector<WarpRef> failing_warps_;  // Those of the race come first.
   bool truncated_ = false;
 };
 
 }  // namespace
 
-std::optional<Finding> FindCause(World& world, const Symptoms& symptoms) {
-  return PostMortem(world, symptoms).Find();
+std::optional<Finding> FindCause(World& world, const FirstErrors& errors) {
+  return PostMortem(world, errors).Find();
 }
 
 }  // namespace sim::race

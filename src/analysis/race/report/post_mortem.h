@@ -5,6 +5,6 @@
 
 namespace sim::race {
 
-std::optional<Finding> FindCause(World& world, const Symptoms& symptoms);
+std::optional<Finding> FindCause(World& world, const FirstErrors& errors);
 
 }  // namespace sim::race

@@ -34,7 +34,7 @@ void MBarriers::OnEvent(const MBarrierEvent& event) {
   if (event.kind == MBarrierEvent::kPhaseComplete) return CompletePhase(event, state);
   const bool continues = Continues(event, state);
   if (!continues) Close();
-  Remember(event, owner, state);
+  LogStep(event, owner, state);
   // arrive.expect_tx sends an arrival next, which is checked for both.
   if (event.kind == MBarrierEvent::kExpectTx && event.agent.inst.traits.arrives) return;
   if (continues) return ContinueArrival(event, state);
@@ -66,7 +66,7 @@ void MBarriers::OnEvent(const MBarrierEvent& event) {
   }
 }
 
-void MBarriers::Remember(const MBarrierEvent& event, CtaState& owner, MBarrierState& state) {
+void MBarriers::LogStep(const MBarrierEvent& event, CtaState& owner, MBarrierState& state) {
   const Warp& warp = event.agent.warp;
   BarrierStep::Kind kind;
   switch (event.kind) {
@@ -86,16 +86,16 @@ void MBarriers::Remember(const MBarrierEvent& event, CtaState& owner, MBarrierSt
   }
   const Source source = world_.Of(event.agent);
   const uint32_t phase = event.barrier.phase;
-  uint32_t intended = phase;
+  uint32_t ordered_phase = phase;
   for (const Event& completer : state.completers) {
     if (kind >= BarrierStep::kPassed || !completer || world_.Follows(source, completer)) break;
-    --intended;
+    --ordered_phase;
   }
   world_.causes.Add(
       owner.barrier_history,
       {kind, source.op != nullptr, uint8_t(warp.index), &*source.warp.block, &event.agent.inst,
        event.lanes, source.op ? source.op->epoch.time : source.warp.time, state.id,
-       uint32_t(event.ref.address), event.barrier.expected, event.value, phase, intended});
+       uint32_t(event.ref.address), event.barrier.expected, event.value, phase, ordered_phase});
 }
 
 void MBarriers::ReportPhaseError(const Rule& rule, const Event& at, Fields fields) {

@@ -32,7 +32,7 @@ class MBarriers {
 
   void CheckAccess(const AccessEvent& event, CtaState& owner);
   // Adds the event to the history in which the cause of an error is looked for.
-  void Remember(const MBarrierEvent& event, CtaState& owner, MBarrierState& state);
+  void LogStep(const MBarrierEvent& event, CtaState& owner, MBarrierState& state);
   void ReportPhaseError(const Rule& rule, const Event& at, Fields fields);
   void CheckUsers(const Source& source, const Ref& ref, const MBarrierState& state);
   void RecordUse(const MBarrierEvent& event, const Source& source, MBarrierState& state);
