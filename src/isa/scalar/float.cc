@@ -285,6 +285,7 @@ void DecodeRsqrt(Decoder& d) {
 
 // 2^x, which is NaN where it lies so close to halfway between two floats that the host's `exp2`,
 // which errs by less than 2^-33 before it rounds, could give either.
+template <bool kFused>
 float UnambiguousExp2(float x) {
   constexpr double kRound = 0x1.8p52, kMargin = 0x1p-32;
   constexpr auto kTaylor = [] {
@@ -295,8 +296,13 @@ float UnambiguousExp2(float x) {
   const float above = x < -160.0f ? -160.0f : x;
   const double clamped = above > 160.0f ? 160.0f : above, rounded = clamped + kRound;
   const double r = clamped - (rounded - kRound), r2 = r * r, r4 = r2 * r2;
-  const auto pair = [&](int i) { return kTaylor[i] + kTaylor[i + 1] * r; };
-  const double power = (pair(0) + pair(2) * r2) + ((pair(4) + pair(6) * r2) + pair(8) * r4) * r4;
+  // Either way of rounding lies far inside the margin.
+  const auto mad = [](double a, double b, double c) {
+    return kFused ? std::fma(a, b, c) : a * b + c;
+  };
+  const auto pair = [&](int i) { return mad(kTaylor[i + 1], r, kTaylor[i]); };
+  const auto four = [&](int i) { return mad(pair(i + 2), r2, pair(i)); };
+  const double power = mad(mad(pair(8), r4, four(4)), r4, four(0));
   const double exact =
       power * std::bit_cast<double>((std::bit_cast<uint64_t>(rounded) + 1023) << 52);
   const float low = exact * (1 - kMargin), high = exact * (1 + kMargin);
@@ -304,13 +310,14 @@ float UnambiguousExp2(float x) {
 }
 
 // The host's result, from one vectorized loop and a call for the few lanes that it leaves.
+template <bool kFused>
 void Exp2(Warp& warp, const Inst& inst, Mask lanes) {
   const Mode mode{inst.mode};
   const uint32_t* sources = warp.U32(inst.ops[1]);
   alignas(32) float results[kWarpSize];
 #pragma GCC unroll 1
   for (int lane = 0; lane < kWarpSize; ++lane)
-    results[lane] = UnambiguousExp2(F32::Read(mode, sources[lane]));
+    results[lane] = UnambiguousExp2<kFused>(F32::Read(mode, sources[lane]));
   for (int lane : Lanes(lanes & LanesWhere([&](int lane) { return std::isnan(results[lane]); }))) {
     results[lane] = std::exp2(F32::Read(mode, sources[lane]));
   }
@@ -321,7 +328,7 @@ void Exp2(Warp& warp, const Inst& inst, Mask lanes) {
 
 void DecodeEx2(Decoder& d) {
   TakeApproximate(d, {kF32, kF16, kF16x2, kBF16, kBF16x2});
-  d.inst.exec = d.inst.type == kF32 ? Vectorized<Exp2>()
+  d.inst.exec = d.inst.type == kF32 ? Vectorized<Exp2<false>, Exp2<true>, Exp2<true>>()
                                     : ForHalf<1>(d, [](Mode, float a) { return std::exp2(a); });
 }
 

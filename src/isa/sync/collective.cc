@@ -60,8 +60,13 @@ void Meet(Warp& warp, const Inst& inst, Mask lanes) {
 template <ShuffleMode kMode>
 void Shuffle(const Meeting& m) {
   alignas(32) uint32_t values[kWarpSize];
-  std::memset(values, kPoison, sizeof values);
-  for (const Party& party : m.parties) Blend(values, m.warp.U32(party.inst->ops[2]), party.lanes);
+  const Party& first = *m.parties.begin();
+  if (first.lanes == kAllLanes) {
+    CopyRow(values, m.warp.Row<uint32_t, 2>(*first.inst));
+  } else {
+    std::memset(values, kPoison, sizeof values);
+    for (const Party& party : m.parties) Blend(values, m.warp.U32(party.inst->ops[2]), party.lanes);
+  }
   for (const Party& party : m.parties) {
     const Operand* ops = party.inst->ops.data();
     const uint32_t *choices = m.warp.U32(ops[3]), *controls = m.warp.U32(ops[4]);
@@ -71,8 +76,11 @@ void Shuffle(const Meeting& m) {
       sources[lane] = from < 0 ? lane : from;
       return from >= 0;
     });
-    for (int lane = 0; lane < kWarpSize; ++lane) results[lane] = values[sources[lane]];
-    Blend(m.warp.U32(ops[0]), results, party.lanes);
+    uint32_t* const row = m.warp.U32(ops[0]);
+    uint32_t* const to = party.lanes == kAllLanes ? row : results;
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kWarpSize; ++lane) to[lane] = values[sources[lane]];
+    if (to != row) Blend(row, results, party.lanes);
     m.warp.SetPred(ops[1], party.lanes, in_range);
   }
 }

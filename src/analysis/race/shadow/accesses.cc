@@ -259,14 +259,14 @@ bool Accesses::IsRaceFree(const Open& open, const Cell& cell, Mask own) {
 }
 
 void Accesses::AddRead(const Open& open, List& reads, Entry entry, int lane) {
-  if (reads.empty()) {
+  if (reads.empty() || (reads.record == last_append_.subsumed && !(reads.lanes & ~entry.lanes))) {
     reads = {entry};
   } else if (reads == last_append_.before && entry.lanes == last_append_.lanes) {
     world_.lists.Assign(reads, last_append_.after);
   } else {
     const List before = reads;
     Append(reads, entry, &open.now, lane);
-    last_append_ = {before, reads, entry.lanes};
+    last_append_ = {before, reads, entry.lanes, reads == List{entry} ? before.record : 0};
   }
 }
 

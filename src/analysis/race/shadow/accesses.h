@@ -86,6 +86,7 @@ class Accesses {
   struct LastAppend {
     List before, after;
     Mask lanes = 0;
+    uint32_t subsumed = 0;  // The record of `before`, if the read took its place.
   };
 
   void CloseOpen();
