@@ -283,41 +283,55 @@ void DecodeRsqrt(Decoder& d) {
                                                      : ForF32OrF64<1>(d, kReciprocalRoot);
 }
 
-// 2^x, which is NaN where it lies so close to halfway between two floats that the host's `exp2`,
-// which errs by less than 2^-33 before it rounds, could give either.
+// 2^x in each lane, which is NaN where it lies so close to halfway between two floats that the
+// host's `exp2`, which errs by less than 2^-33 before it rounds, could give either. In short loops
+// the host overlaps the lanes' chains of dependent operations.
 template <bool kFused>
-float UnambiguousExp2(float x) {
+void UnambiguousExp2(Mode mode, const uint32_t* sources, float* results) {
   constexpr double kRound = 0x1.8p52, kMargin = 0x1p-32;
   constexpr auto kTaylor = [] {
     std::array<double, 10> terms{1};
     for (size_t i = 1; i < terms.size(); ++i) terms[i] = terms[i - 1] * std::numbers::ln2 / i;
     return terms;
   }();
-  const float above = x < -160.0f ? -160.0f : x;
-  const double clamped = above > 160.0f ? 160.0f : above, rounded = clamped + kRound;
-  const double r = clamped - (rounded - kRound), r2 = r * r, r4 = r2 * r2;
+  alignas(32) float clamped[kWarpSize];
+  alignas(32) double rests[kWarpSize], powers[kWarpSize];
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const float x = F32::Read(mode, sources[lane]), above = x < -160.0f ? -160.0f : x;
+    clamped[lane] = above > 160.0f ? 160.0f : above;
+  }
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const double rounded = clamped[lane] + kRound;
+    rests[lane] = clamped[lane] - (rounded - kRound);
+    powers[lane] = std::bit_cast<double>((std::bit_cast<uint64_t>(rounded) + 1023) << 52);
+  }
   // Either way of rounding lies far inside the margin.
   const auto mad = [](double a, double b, double c) {
     return kFused ? std::fma(a, b, c) : a * b + c;
   };
-  const auto pair = [&](int i) { return mad(kTaylor[i + 1], r, kTaylor[i]); };
-  const auto four = [&](int i) { return mad(pair(i + 2), r2, pair(i)); };
-  const double power = mad(mad(pair(8), r4, four(4)), r4, four(0));
-  const double exact =
-      power * std::bit_cast<double>((std::bit_cast<uint64_t>(rounded) + 1023) << 52);
-  const float low = exact * (1 - kMargin), high = exact * (1 + kMargin);
-  return low == high ? low : NAN;
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const double r = rests[lane], r2 = r * r, r4 = r2 * r2;
+    const auto pair = [&](int i) { return mad(kTaylor[i + 1], r, kTaylor[i]); };
+    const auto four = [&](int i) { return mad(pair(i + 2), r2, pair(i)); };
+    powers[lane] *= mad(mad(pair(8), r4, four(4)), r4, four(0));
+  }
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const float low = powers[lane] * (1 - kMargin), high = powers[lane] * (1 + kMargin);
+    results[lane] = low == high ? low : NAN;
+  }
 }
 
-// The host's result, from one vectorized loop and a call for the few lanes that it leaves.
+// The host's result, from vectorized loops and a call for the few lanes that it leaves.
 template <bool kFused>
 void Exp2(Warp& warp, const Inst& inst, Mask lanes) {
   const Mode mode{inst.mode};
   const uint32_t* sources = warp.U32(inst.ops[1]);
   alignas(32) float results[kWarpSize];
-#pragma GCC unroll 1
-  for (int lane = 0; lane < kWarpSize; ++lane)
-    results[lane] = UnambiguousExp2<kFused>(F32::Read(mode, sources[lane]));
+  UnambiguousExp2<kFused>(mode, sources, results);
   for (int lane : Lanes(lanes & LanesWhere([&](int lane) { return std::isnan(results[lane]); }))) {
     results[lane] = std::exp2(F32::Read(mode, sources[lane]));
   }

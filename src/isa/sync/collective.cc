@@ -70,12 +70,13 @@ void Shuffle(const Meeting& m) {
   for (const Party& party : m.parties) {
     const Operand* ops = party.inst->ops.data();
     const uint32_t *choices = m.warp.U32(ops[3]), *controls = m.warp.U32(ops[4]);
-    alignas(32) uint32_t sources[kWarpSize], results[kWarpSize];
-    const Mask in_range = LanesWhere([&](int lane) {
-      const int from = ShuffleSource(kMode, lane, choices[lane], controls[lane]);
-      sources[lane] = from < 0 ? lane : from;
-      return from >= 0;
-    });
+    alignas(32) int32_t sources[kWarpSize];
+    alignas(32) uint32_t results[kWarpSize];
+#pragma GCC unroll 1
+    for (int lane = 0; lane < kWarpSize; ++lane)
+      sources[lane] = ShuffleSource(kMode, lane, choices[lane], controls[lane]);
+    const Mask in_range = LanesWhere([&](int lane) { return sources[lane] >= 0; });
+    for (int lane : Lanes(~in_range)) sources[lane] = lane;
     uint32_t* const row = m.warp.U32(ops[0]);
     uint32_t* const to = party.lanes == kAllLanes ? row : results;
 #pragma GCC unroll 8

@@ -253,12 +253,14 @@ void Accesses::AccessStrongly(Open& open, const AccessEvent& event) {
 
 // Whether the access surely races with nothing in `cell`, and finds it written if it reads.
 template <bool kWrites>
-bool Accesses::IsRaceFree(const Open& open, const Cell& cell, Mask own) {
+[[gnu::always_inline]] inline bool Accesses::IsRaceFree(const Open& open, const Cell& cell,
+                                                        Mask own) {
   if (cell.writes.empty() && open.now.record.kind != AccessKind::kWrite) return false;
   return Follows(open, cell.writes, own) && (!kWrites || Follows(open, cell.reads, own));
 }
 
-void Accesses::AddRead(const Open& open, List& reads, Entry entry, int lane) {
+[[gnu::always_inline]] inline void Accesses::AddRead(const Open& open, List& reads, Entry entry,
+                                                     int lane) {
   if (reads.empty() || (reads.record == last_append_.subsumed && !(reads.lanes & ~entry.lanes))) {
     reads = {entry};
   } else if (reads == last_append_.before && entry.lanes == last_append_.lanes) {
@@ -270,8 +272,9 @@ void Accesses::AddRead(const Open& open, List& reads, Entry entry, int lane) {
   }
 }
 
-Cell* Accesses::ReadRaceFreeCells(const Open& open, Cell* cell, Cell* end, Entry entry, int lane,
-                                  Mask own) {
+[[gnu::always_inline]] inline Cell* Accesses::ReadRaceFreeCells(const Open& open, Cell* cell,
+                                                                Cell* end, Entry entry, int lane,
+                                                                Mask own) {
   while (cell != end) {
     if (IsSameEpochRead(cell->reads, entry)) {
       ++cell;

@@ -114,7 +114,7 @@ class Accesses {
   // Whether no entry of `list` races with the access. `own` is its lane, if it has just one.
   bool Follows(const Open& open, const List& list, Mask own);
   template <bool kWrites>
-  bool IsRaceFree(const Open& open, const Cell& cell, Mask own);
+  [[gnu::always_inline]] inline bool IsRaceFree(const Open& open, const Cell& cell, Mask own);
   void AddRead(const Open& open, List& reads, Entry entry, int lane);
   // Enters a read in the cells from `cell` on in which it surely races with nothing. Returns the
   // first other cell, or `end`.
