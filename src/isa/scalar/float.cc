@@ -190,7 +190,7 @@ void DecodeDiv(Decoder& d, Type type) {
 }
 
 template <bool kMaximum, class T>
-T Extremum(Mode m, T a, T b) {
+[[gnu::always_inline]] inline T Extremum(Mode m, T a, T b) {
   T x = IfFlag(m, kAbsolute, std::fabs(a), a), y = IfFlag(m, kAbsolute, std::fabs(b), b);
   T result = kMaximum ? MaxNumber(x, y) : MinNumber(x, y);
   result = IfFlag(m, kXorSign,

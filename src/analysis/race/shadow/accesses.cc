@@ -57,6 +57,16 @@ void PrefetchCells(const Shadow& shadow, uint64_t start, const int32_t* offsets,
   }
 }
 
+// Tensor memory is accessed row after row, and each row has pages of its own.
+[[gnu::always_inline]] inline void PrefetchNextRows(const Shadow& shadow, uint64_t start) {
+  constexpr uint64_t kRowBytes = 4 * 512;
+  __builtin_prefetch(shadow.FindPage(start + 4 * kRowBytes));
+  if (const Page* page = shadow.FindPage(start + 2 * kRowBytes)) {
+    const Cell* cells = page->cells.data() + (start % Page::kSize >> page->cell_bits);
+    __builtin_prefetch(cells);
+  }
+}
+
 }  // namespace
 
 Mask Accesses::OnAccess(const AccessEvent& event) {
@@ -392,6 +402,7 @@ void Accesses::AccessRuns(Open& open, const AccessEvent& event, Mask lanes) {
   const uint64_t start = ShadowOffset(event.ref);
   const bool global = event.ref.allocation;
   const bool has_value = event.value && open.now.space != Space::kTensor;
+  if (open.now.space == Space::kTensor) PrefetchNextRows(shadow, start);
   ForEachRun(start, event.size, lanes, event.spread, [&](Run run, int64_t distance, uint64_t done) {
     const Piece piece{run, shadow.PageAt(start + distance), distance,
                       has_value ? event.ValueOf(run.lane) + done : nullptr};
