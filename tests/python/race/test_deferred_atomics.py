@@ -119,3 +119,14 @@ def test_a_launch_in_no_order_races_with_deferred_atomics():
         assert not findings([one_step("acq_rel", 3, 0), one_step(step, 70, 0)], deferred=True)
         found = findings([one_step("acq_rel", 3, 0), one_step(step, 70, 1)], deferred=True)
         assert [rule for rule, _ in found] == ["data-race"]
+
+
+def test_deferred_atomics_keep_their_order_among_later_launches():
+    rng, silent = np.random.default_rng(1), 0
+    for _ in range(150):
+        steps = rng.choice(["acq_rel", "acq_rel", "reset", "peek", "store", "load"], 5)
+        launches = [one_step(step, rng.integers(4), int(rng.random() < 0.2)) for step in steps]
+        found = findings(launches, deferred=True)
+        assert found == findings(launches, deferred=False), steps
+        silent += not found
+    assert 20 < silent < 130

@@ -122,3 +122,19 @@ def test_a_warp_learns_what_each_lane_acquired_from_its_own_counter(late):
     else:
         with pytest.raises(SyncError, match=rf"thread \(5, 0, 0\) of block \({late}, 0, 0\)"):
             sim.run_ptx(ptx, data, counts, 32 * late + 5, grid=ctas, block=32)
+
+
+@pytest.mark.parametrize("max_memory", [2 << 20, 1 << 30], ids=["entered early", "still pending"])
+def test_a_write_races_with_the_first_of_many_reads(max_memory):
+    ptx = f"""{HEADER}.visible .entry k(.param .u64 memory, .param .u64 sums) {{
+        .reg .b64 %base, %at; .reg .b32 %t, %v, %n, %sum; .reg .pred %p;
+        mov.u32 %t, %tid.x; ld.param.u64 %base, [memory]; mad.wide.u32 %at, %t, 8, %base;
+        mov.u32 %n, 0; mov.u32 %sum, 0;
+    READ:
+        ld.global.b32 %v, [%at]; add.u32 %sum, %sum, %v; add.s64 %at, %at, 256;
+        add.u32 %n, %n, 1; setp.lt.u32 %p, %n, 1000; @%p bra READ;
+        ld.param.u64 %at, [sums]; mad.wide.u32 %at, %t, 4, %at; st.global.b32 [%at], %sum;
+        setp.eq.u32 %p, %t, 0; @%p st.global.b32 [%base + 8], 1; ret; }}"""
+    arrays = np.zeros(64 * 1000, "uint32"), np.zeros(32, "uint32")
+    with pytest.raises(SyncError, match=r"thread \(1, 0, 0\)[^$]*data-race"):
+        sim.run_ptx(ptx, *arrays, grid=1, block=32, max_memory=max_memory)
