@@ -1,4 +1,5 @@
 // Machines, launches and runs, exported to Python through tvm-ffi's C ABI.
+#include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
@@ -88,12 +89,11 @@ List Enqueue(void* machine, void* program, std::string name, int device, Integer
   });
 }
 
-Integers Record(void* machine, ffi::Optional<int64_t> stream) {
+// Python turns a `Shape` into a tuple at once, and reads an array item by item.
+ffi::Shape Record(void* machine, ffi::Optional<int64_t> stream) {
   System& system = AsSystem(machine);
-  Integers ids;
-  for (uint64_t id : stream ? system.streams.Record(*stream) : system.RecordAll())
-    ids.push_back(id);
-  return ids;
+  const Event ids = stream ? system.streams.Record(*stream) : system.RecordAll();
+  return {ids.begin(), ids.end()};
 }
 
 void WaitInStream(void* machine, int stream, Integers event) {
