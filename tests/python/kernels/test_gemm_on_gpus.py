@@ -70,7 +70,8 @@ def test_a_call_that_compiles_in_a_capture_leaves_its_callers_graph_to_no_collec
 
     gc.disable()
     try:
-        assert weakref.ref(capture(64))() is None
+        dropped = weakref.ref(capture(64))
+        assert dropped() is None
         cycle = [capture(64)]
         cycle.append(cycle)
         del cycle
