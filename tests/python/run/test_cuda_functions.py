@@ -209,16 +209,22 @@ def test_a_copy_between_peers_is_in_order_with_both(simulated, x):
     ok(runtime.cudaDeviceDisablePeerAccess(1))
 
 
-def test_a_tensor_maps_address_is_replaced(x):
-    def encode(tensor):
-        one, four = [driver.cuuint32_t(1)], [driver.cuuint32_t(4)]
-        layout = driver.CUtensorMapDataType(3), 1, tensor.data_ptr(), [driver.cuuint64_t(4)], []
-        modes = ("Interleave", "Swizzle", "L2promotion", "FloatOOBfill")
-        modes = (getattr(driver, f"CUtensorMap{mode}")(0) for mode in modes)
-        return ok(driver.cuTensorMapEncodeTiled(*layout, four, one, *modes))
+def encode_row(tensor, strides):
+    one, four = [driver.cuuint32_t(1)], [driver.cuuint32_t(4)]
+    layout = driver.CUtensorMapDataType(3), 1, tensor.data_ptr(), [driver.cuuint64_t(4)]
+    modes = ("Interleave", "Swizzle", "L2promotion", "FloatOOBfill")
+    modes = (getattr(driver, f"CUtensorMap{mode}")(0) for mode in modes)
+    strides = [driver.cuuint64_t(stride) for stride in strides]
+    return driver.cuTensorMapEncodeTiled(*layout, strides, four, one, *modes)
 
-    moved, other = encode(x), torch.zeros_like(x)
-    expected = encode(other)
+
+def test_a_tensor_map_of_one_dimension_still_needs_strides(x):
+    assert fails(encode_row(x, [])) == driver.CUresult.CUDA_ERROR_INVALID_VALUE
+
+
+def test_a_tensor_maps_address_is_replaced(x):
+    moved, other = ok(encode_row(x, [16])), torch.zeros_like(x)
+    expected = ok(encode_row(other, [16]))
     ok(driver.cuTensorMapReplaceAddress(moved, other.data_ptr()))
     assert ctypes.string_at(moved.getPtr(), 128) == ctypes.string_at(expected.getPtr(), 128)
 

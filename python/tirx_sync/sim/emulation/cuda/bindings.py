@@ -89,7 +89,7 @@ def _to_c(kind: str, value: Any, held: list[Any]) -> Any:
     if kind == "str":
         return value.decode() if isinstance(value, bytes) else value
     if kind in _ARRAYS and value is not None:  # The room for five spares a check of the length.
-        value = np.array([*map(int, value), *[0] * 5], _ARRAYS[kind])
+        value = np.array([*map(int, value), *[0] * 5], _ARRAYS[kind]) if len(value) else None
     elif kind == "args" and isinstance(value, tuple):
         values = [
             each if type_ is None else type_(each.value if isinstance(each, type_) else each)

@@ -45,6 +45,7 @@ def encode(
     pixels: int = 0,
 ) -> None:
     require(to and 1 <= rank <= 5, f"a tensor map has 1 to 5 dimensions, not {rank}")
+    require(strides, "the strides must not be null, even for one dimension")
     corners = _read(ctypes.c_int32, lower, rank - 2), _read(ctypes.c_int32, upper, rank - 2)
     try:
         encoded = tensor_map.encode_for_driver(
