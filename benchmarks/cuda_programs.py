@@ -129,8 +129,10 @@ def check(run: Run) -> str:
     print(output := result.stdout, file=sys.stderr, flush=True)
     found = re.findall(r"\b(error|warning): .*?\[([\w-]+)\]$", output, re.M | re.S)
     rules = sorted({":".join(each) for each in found if each[1] != "unchecked-launch"})
-    if refused := re.search(r"(\S+) is not (emulated|modelled)", output):
-        return f"refused, for {refused[1]}"
+    if refused := re.search(r"([^:\n]+) is not (emulated|modelled)", output):
+        return f"refused, for {refused[1].strip()}"
+    if re.search(r"sdkFindFilePath: file .* not found", output):
+        return "not run, since its data file is missing"
     if result.returncode == 128 + 9:
         return " ".join(["too large", *rules])
     if result.returncode == 2 and re.search(r"[Ww]aiv|not support", output):
