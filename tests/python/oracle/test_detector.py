@@ -118,3 +118,32 @@ def test_a_thread_may_be_rounds_ahead_with_its_reductions():
     verdicts = [compare(program, seed) for seed in range(8)]
     assert not any(verdict.mismatch for verdict in verdicts)
     assert not all(verdict.findings for verdict in verdicts)
+
+
+def test_two_copies_of_one_value_hide_no_race_with_an_atomic_between_them():
+    copy = {"address": Address(0, 1), "source": Address(0), "size": 8}
+    program = Program(
+        (Launch(ctas=2, warps=2),),
+        (
+            Instruction("cp.async", B, **copy),
+            Instruction("atom.exch", C, Address(0, 1), "relaxed", "cta", 1, size=8),
+            Instruction("cp.async", C, **copy),
+        ),
+    )
+    for seed in range(40):
+        verdict = compare(program, seed)
+        assert verdict.races and not verdict.mismatch, verdict
+
+
+def test_stores_that_repeat_a_copys_value_need_not_follow_what_the_copy_overwrote():
+    tile, on = Address(0, 1), {"mbarrier": Address(MBARRIERS, 1), "scope": "cta"}
+    both = (*C, C[0]._replace(lane=1))
+    assert judge(
+        Launch(ctas=2, warps=2),
+        Instruction("st", B, tile, value=1),
+        Instruction("fence.proxy", B, proxy="async"),
+        Instruction("cp.async.bulk", B, tile, source=Address(0), size=16, **on),
+        Instruction("mbarrier.arrive", B, sem="relaxed", **on),
+        Instruction("mbarrier.wait", both, sem="acquire", **on),
+        Instruction("st", both, tile, value=0),
+    ) == {"note"}

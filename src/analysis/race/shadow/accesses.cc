@@ -338,13 +338,35 @@ template <bool kWrites>
                             CheckCell(open, event, piece, cell, first, last, written_strongly);
     if (!kWrites) return AddRead(open, cell.reads, entry, piece.lane);
     if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, piece.lane);
-    lists.Overwrite(cell, entry, changes(first, last));
+    lists.Overwrite(cell, entry, changes(first, last) || IsCopied(cell));
     if (piece.value) return;
     lists.Clear(cell.old_reads);
     lists.Clear(cell.old_writes);
   });
-  if (kWrites && !page.locations.empty())
-    strong_.Overwrite(page, begin, end, record, changes(begin, end));
+  if (!kWrites || page.locations.empty()) return;
+  if (record.async() && !record.strong() && piece.value) KeepStrongAccesses(page, begin, end);
+  strong_.Overwrite(page, begin, end, record, changes(begin, end));
+}
+
+[[gnu::noinline]] void Accesses::KeepStrongAccesses(Page& page, uint32_t begin, uint32_t end) {
+  page.ForEachLocation(begin, end, [&](const Location& location) {
+    // Whatever follows an access that has observed a write follows that write too.
+    const auto is_observed = [&](const StrongAccess& write) {
+      const auto observes = [&](const StrongAccess& other) {
+        return &other != &write && other.head <= write.version && write.version <= other.version;
+      };
+      return std::ranges::any_of(location.reads, observes) ||
+             std::ranges::any_of(location.writes, observes);
+    };
+    const auto keep = [&](Cell& cell, uint32_t, uint32_t) {
+      for (const StrongAccess& read : location.reads) Append(cell.old_reads, read, nullptr, 0);
+      for (const StrongAccess& write : location.writes) {
+        if (!is_observed(write)) Append(cell.old_writes, write, nullptr, 0);
+      }
+    };
+    page.UpdateCells(world_.lists, std::max<uint32_t>(begin, location.offset),
+                     std::min<uint32_t>(end, location.offset + location.size), keep);
+  });
 }
 
 // The commonest access: lanes in shared memory, each aligned to its size. Those that find whole
@@ -382,7 +404,8 @@ template <bool kWrites>
         followed = cell->reads;
       if (kWrites && Follows(open, cell->writes, own) &&
           (cell->reads == followed || Follows(open, cell->reads, own))) {
-        world_.lists.Overwrite(*cell, entry, Differ(value, memory + distance, size));
+        world_.lists.Overwrite(*cell, entry,
+                               Differ(value, memory + distance, size) || IsCopied(*cell));
         continue;
       }
       Cell* const end = cell + (size >> page.cell_bits);

@@ -104,6 +104,15 @@ class Accesses {
   // In this function and the next two, all lanes of `piece` access the same bytes.
   template <bool kWrites>
   void AccessCells(Open& open, const AccessEvent& event, const Piece& piece);
+  // Whether asynchronous work wrote the cell. The next store then makes that write the old one even
+  // if the value stays, since a wait for the work does not order the accesses before it.
+  bool IsCopied(const Cell& cell) {
+    return !cell.writes.empty() &&
+           world_.records[world_.lists.Entries(cell.writes).back().record].async();
+  }
+  // A copy ends the history of the locations in those bytes. This adds it to the cells' old
+  // accesses, which a store that repeats the copy's value must still follow.
+  void KeepStrongAccesses(Page& page, uint32_t begin, uint32_t end);
   // Reports what races in `cell`. Returns whether the access repeats an unordered store's value.
   bool CheckCell(Open& open, const AccessEvent& event, const Piece& piece, const Cell& cell,
                  uint32_t begin, uint32_t end, bool written_strongly);
