@@ -184,11 +184,9 @@ def written_ids(func: tirx.PrimFunc) -> Written:
                         if not bounded:
                             written.likely.add(each)
                             continue
-                        threads, waits = (
-                            op.threads & ~where(value - each),
-                            "arrive" not in op.modifiers,
-                        )
-                        use = Use(threads, op.number("count"), waits, op.locate)
+                        threads = op.threads & ~where(value - each)
+                        waits = "arrive" not in op.modifiers
+                        use = Use(threads, op.exact, op.number("count"), waits, op.locate)
                         written.certain.setdefault(each, []).append(use)
             elif first := min(distinct(id.known, op.threads)):  # As in `4 + stage`.
                 written.likely.update(BARRIER_IDS[first:])

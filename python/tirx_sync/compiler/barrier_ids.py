@@ -34,9 +34,13 @@ _INLINE_BARRIER = re.compile(
 
 
 class Use(NamedTuple):
-    """An instruction on a barrier. ``threads`` is a mask, and ``size`` its constant count."""
+    """An instruction on a barrier. ``threads`` is a mask, and ``size`` its constant count.
+
+    Unless it is ``exact``, a condition that is not known picks some of ``threads``.
+    """
 
     threads: int
+    exact: bool
     size: int | None
     waits: bool
     locate: Callable[[], Location | None]
@@ -100,11 +104,14 @@ def _refuse_collision(id: int, by_object: list[Use], by_number: list[Use]) -> No
     """
 
     def threads(uses: list[Use]) -> int:
-        return functools.reduce(operator.or_, (use.threads for use in uses), 0)
+        """Those that surely take part."""
+        sure = (use for use in uses if use.exact or use.threads.bit_count() <= (use.size or 0))
+        return functools.reduce(operator.or_, (use.threads for use in sure), 0)
 
     uses = by_object + by_number
     sizes = {use.size for use in uses if use.size}
-    crowded = len(sizes) > 1 or any(threads(uses).bit_count() > size for size in sizes)
+    least = (sure := threads(uses)).bit_count() + any(not use.threads & sure for use in uses)
+    crowded = len(sizes) > 1 or any(least > size for size in sizes)
     if crowded or (threads(by_object) & threads(by_number) and not all(u.waits for u in uses)):
         message = (
             f"barrier id {id} is written by hand, and is also the id of a NamedBarrier that cannot "

@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import pytest
 from tvm.script import tirx as T
 
@@ -198,6 +199,23 @@ def test_an_id_that_python_has_read_is_refused_to_another_barrier(first_warp, by
     findings = tirx_sync.check(kernel, "sm_90")
     assert [finding.rule for finding in findings] == ["named-barrier-id"] * collides
     assert all("by_hand()" in str(finding) for finding in findings)
+
+
+def test_an_id_that_python_has_read_serves_warps_that_are_picked_at_run_time():
+    @T.prim_func
+    def kernel(roles: T.Buffer((4,), "int32")):
+        T.device_entry()
+        T.cta_id([1])
+        tid = T.thread_id([128])
+        pair = NamedBarrier(64)
+        number = T.meta_var(int(pair.id))
+        if roles[tid // 32] == 1:
+            T.ptx.bar.sync(number, 64)
+        if roles[tid // 32] == 2:
+            pair.arrive()
+
+    assert tirx_sync.check(kernel, "sm_90") == []
+    assert tirx_sync.sim.run(kernel, np.int32([0, 1, 2, 0]), arch="sm_90").findings == []
 
 
 def test_the_ids_of_several_groups_move_together():
