@@ -1,10 +1,12 @@
 """One machine, used from a thread for each rank."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -94,6 +96,50 @@ def test_a_peer_may_find_the_machine_through_its_class(monkeypatch):
     launch(machine, "meet", count, 2)
     threading.Thread(target=lambda: Holder().meet()).start()
     assert rules(machine) == []
+
+
+def by_name():
+    return globals()["Holder"].machine
+
+
+def by_import():
+    return vars(sys.modules[__name__])["Holder"].machine
+
+
+def by_attribute():
+    return by_attribute.machine
+
+
+@pytest.mark.parametrize("route", ["reference", "proxy", "name", "import", "attribute"])
+def test_a_peer_may_find_the_machine_by_a_route_that_the_collector_does_not_see(route, monkeypatch):
+    monkeypatch.setattr(Holder, "machine", machine := sim.Machine(2))
+    if route == "attribute":
+        monkeypatch.setattr(by_attribute, "machine", machine, raising=False)
+    proxy, count = weakref.proxy(machine), ints(1)
+    weak = {"reference": weakref.ref(machine), "proxy": lambda: proxy}
+
+    def peer(find):
+        time.sleep(0.1)
+        launch(find(), "meet", count, 2, gpu=1)
+
+    launch(machine, "meet", count, 2)
+    threading.Thread(target=peer, args=[weak.get(route) or globals()[f"by_{route}"]]).start()
+    assert rules(machine) == []
+
+
+def test_a_peer_may_wait_for_another_process():
+    machine, count, context = sim.Machine(2), ints(1), multiprocessing.get_context("fork")
+    gate = context.Semaphore(0)
+    (child := context.Process(target=lambda: (time.sleep(0.3), gate.release()))).start()
+
+    def peer():
+        gate.acquire()
+        launch(machine, "meet", count, 2, gpu=1)
+
+    launch(machine, "meet", count, 2)
+    threading.Thread(target=peer).start()
+    assert rules(machine) == []
+    child.join()
 
 
 @pytest.mark.parametrize("kind", [threading.Lock, threading.Semaphore])

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import sys
 import sysconfig
 import traceback
+import weakref
 from collections.abc import Iterator, Mapping
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import (
+    AsyncGeneratorType,
+    CodeType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    ModuleType,
+)
 from typing import Any
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -16,6 +26,10 @@ _PACKAGE_FOLDERS = frozenset(("site-packages", "dist-packages"))
 # These count as installed packages even when they run from a checkout.
 _GPU_LIBRARIES = frozenset(("cutlass", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi"))
 _IMPORT_STATE = ("__builtins__", "__loader__", "__spec__")
+_FRAME_OF = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+# Code that names one of these may look up any of its module's globals, or any module.
+_ANY_GLOBAL = frozenset(("eval", "exec", "globals"))
+_ANY_MODULE = frozenset(("__import__", "import_module"))
 # Their tables of threads would lead from every thread to every other.
 THREAD_MODULES = ("threading", "concurrent.futures")
 
@@ -71,9 +85,7 @@ class Reach:
     def __init__(self, frames: list[FrameType]) -> None:
         self.objects: dict[int, object] = {}
         self.has_own_code = self.names_package = False
-        pending: list[Any] = []
-        for frame in frames:
-            pending += [*frame.f_locals.values(), *self._globals(frame.f_code, frame.f_globals)]
+        pending = [value for frame in frames for value in self._in_frame(frame)]
         while pending:
             if id(value := pending.pop()) not in self.objects:
                 self.objects[id(value)] = value
@@ -84,18 +96,28 @@ class Reach:
         """Whether it holds an instance of a GPU library's class, such as a tensor."""
         return any(_package(kind) in _GPU_LIBRARIES for kind in {*map(type, self.objects.values())})
 
+    def _in_frame(self, frame: FrameType) -> list[Any]:
+        return [*frame.f_locals.values(), *self._globals(frame.f_code, frame.f_globals)]
+
     def _referents(self, value: Any) -> list[Any]:
         kind = type(value)
         if kind is FunctionType:
             if _home(value).startswith(THREAD_MODULES):  # Each thread holds the exception hooks.
                 return []
-            held = [value.__closure__, value.__defaults__, value.__kwdefaults__]
+            held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
             return held + self._globals(value.__code__, value.__globals__)
         if issubclass(kind, ModuleType | type):
             if not _is_own(value):
                 return []
             names = [each for name, each in vars(value).copy().items() if name not in _IMPORT_STATE]
             return [*names, *(value.__bases__ if issubclass(kind, type) else ())]
+        if kind in _FRAME_OF and (frame := getattr(value, _FRAME_OF[kind])):
+            return self._in_frame(frame) + gc.get_referents(value)
+        if issubclass(kind, weakref.ref):
+            return [weakref.ref.__call__(value), *gc.get_referents(value)]
+        if kind in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError, AttributeError):
+                return [value.__repr__.__self__]
         return [] if kind is FrameType else gc.get_referents(value)
 
     def _globals(self, code: CodeType, names: dict[str, Any]) -> list[Any]:
@@ -104,11 +126,27 @@ class Reach:
         used = set(_names_in(code))
         found = [names[name] for name in used if name in names]
         if is_programs_own(names):
-            # A function may import a module for itself.
-            found += [sys.modules[name] for name in used - names.keys() if name in sys.modules]
+            found += _looked_up(used, names)
             self.has_own_code = True
             self.names_package |= any(map(_is_installed, found))
         return found
+
+
+def _looked_up(used: set[str], names: dict[str, Any]) -> list[Any]:
+    """What a function that has these names may import for itself, or find by a string."""
+    parts = (names.get("__package__") or "").split(".")
+    packages = ["", *(".".join(parts[: depth + 1]) + "." for depth in range(len(parts)))]
+    imported = (package + name for package in packages for name in used - names.keys())
+    found = [sys.modules[name] for name in imported if name in sys.modules]
+    if used & _ANY_MODULE or used >= {"sys", "modules"}:
+        found += [
+            each
+            for each in list(sys.modules.values())
+            if type(each) is ModuleType and _is_own(each)
+        ]
+    if used & _ANY_GLOBAL:
+        found += [value for name, value in names.copy().items() if name not in _IMPORT_STATE]
+    return found
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

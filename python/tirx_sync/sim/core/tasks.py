@@ -9,6 +9,7 @@ from pathlib import Path
 
 _TASKS = Path("/proc/self/task")
 _FUTEX = "202" if platform.machine() == "x86_64" else "98"  # The system call's number.
+_PRIVATE = 128  # FUTEX_PRIVATE_FLAG: no other process can wake the sleeper.
 _SWITCHES = re.compile(r"ctxt_switches:\s*(\d+)")
 
 
@@ -28,6 +29,12 @@ def blocked(task: int) -> int | None:
     switches = sum(map(int, _SWITCHES.findall(_read(task, "status"))))
     call = _read(task, "syscall").split()  # The number, and then the arguments.
     return switches if call[:1] == [_FUTEX] and call[4] == "0x0" else None
+
+
+def is_shared(task: int) -> bool:
+    """Whether it sleeps on a futex that another process may share, such as a semaphore's."""
+    call = _read(task, "syscall").split()
+    return call[:1] == [_FUTEX] and not int(call[2], 16) & _PRIVATE
 
 
 def _read(task: int, name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import multiprocessing
 import queue
 import threading
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ def find_wait(thread: threading.Thread, frame: FrameType) -> Blocked | None:
     if (objects := awaited_in_threading(frame)) is not None:
         return Blocked(frame, objects)
     if (switches := tasks.blocked(thread.native_id or 0)) is None:
+        return None
+    if tasks.is_shared(thread.native_id or 0) and multiprocessing.active_children():
         return None
     natives = tasks.all_ids() - {each.native_id for each in threading.enumerate()}
     if any(map(tasks.is_running, natives)):  # It may wait for a library's pool, such as OpenMP's.
