@@ -13,10 +13,11 @@ from typing import Any
 
 import wrapt
 
+from .._stand_in import stand_in
 from .settings import Settings
 
 _PYTHON = re.compile(r"\b(python[\d.]*|pytest|torchrun)(?![\w./-])")
-_ISOLATING = re.compile(r"-[bBdiOPqsSuv]*[EI][bBdEiIOPqsSuv]*")
+_ISOLATING = re.compile(r"-[bBdiOPqsSuv]*[EI][bBdEiIOPqsSuv]*[cm]?")
 _putenv = os.putenv
 
 
@@ -29,13 +30,15 @@ class Children:
 
     def install(self) -> None:
         wrapt.wrap_function_wrapper(subprocess.Popen, "__init__", self._open_process)
-        for name in "putenv", "unsetenv":
-            wrapt.wrap_function_wrapper(os, name, self._change_environment)
-        for name in "execv", "execve", "posix_spawn", "posix_spawnp":
-            wrapt.wrap_function_wrapper(os, name, self._execute)
-        wrapt.wrap_function_wrapper(os, "system", self._run_shell)
+        for names, replacement in (
+            (("putenv", "unsetenv"), self._change_environment),
+            (("execv", "execve", "posix_spawn", "posix_spawnp"), self._execute),
+            (("system",), self._run_shell),
+        ):
+            for name in names:
+                setattr(os, name, stand_in(getattr(os, name), replacement))
 
-    def _change_environment(self, change: Any, _module: object, args: Any, _kwargs: Any) -> None:
+    def _change_environment(self, change: Any, *args: Any) -> None:
         """Whatever the program does to ``os.environ``, its children inherit the run."""
         name, *value = map(os.fsdecode, args)
         if name in self._inherited_names:
@@ -46,19 +49,21 @@ class Children:
     def _open_process(self, start: Any, _process: object, args: Any, kwargs: Any) -> None:
         call = inspect.signature(start).bind(*args, **kwargs)
         given = call.arguments
+        if not isinstance(given["args"], str | bytes | os.PathLike):
+            given["args"] = list(given["args"])
         given["args"], given["env"] = self._joining(given["args"], given.get("env"))
         if _starts_python(given["args"]) and given.get("close_fds", True):
             given["pass_fds"] = (*given.get("pass_fds", ()), self._presence)
         with self._lending_presence(given["args"]):
             start(*call.args, **call.kwargs)
 
-    def _execute(self, execute: Any, _module: object, args: Any, kwargs: Any) -> Any:
+    def _execute(self, execute: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 3:  # The path, the arguments and an environment.
             args = args[0], *self._joining(*args[1:])
         with self._lending_presence(args[1] if len(args) > 1 else ()):
             return execute(*args, **kwargs)
 
-    def _run_shell(self, run: Any, _module: object, args: Any, kwargs: Any) -> Any:
+    def _run_shell(self, run: Any, *args: Any, **kwargs: Any) -> Any:
         with self._lending_presence([*args, *kwargs.values()]):
             return run(*args, **kwargs)
 
@@ -101,6 +106,7 @@ def _heeding_environment(command: Any) -> list[str] | None:
             rest = word.replace("E", "").replace("I", "sP" if sys.version_info >= (3, 11) else "s")
             words[index : index + 1] = [rest] if rest != "-" else []
             return _heeding_environment(words) or words
-        if not word.startswith("-") or word in ("-c", "-m", "--"):
+        is_value = words[index - 1] in ("-W", "-X")
+        if not is_value and (not word.startswith("-") or word in ("-c", "-m", "--")):
             break
     return None

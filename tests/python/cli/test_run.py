@@ -200,8 +200,10 @@ if __name__ == "__main__":
             for body in (
                 "os.environ.clear(); os.system(' '.join(LEAKING))",
                 "subprocess.run([sys.executable, '-u', '-I', LEAKING[1]])",
+                "subprocess.run(iter([sys.executable, '-X', 'utf8', '-I', LEAKING[1]]))",
             )
         ),
+        ("import pickle; pickle.loads(pickle.dumps(os.system))(' '.join(LEAKING))", 1, "1 error"),
         ("subprocess.Popen(LEAKING)", 1, "1 error"),
         ("subprocess.Popen(' '.join(LEAKING), shell=True)", 1, "1 error"),
         ("os.system(f'cd / && {sys.executable} {LEAKING[1]} &')", 1, "1 error"),
