@@ -89,6 +89,8 @@ def shared(tmp_path):
         "barrier": context.Barrier(2),
         "queue": context.Queue(),
         "pipe": context.Pipe(),
+        "other": context.Pipe(),
+        "simplex": context.Pipe(duplex=False),
         "value": context.Value("i"),
     }
 
@@ -109,6 +111,36 @@ def test_a_rank_may_wait_for_another_on_the_host(way, shared):
 )
 def test_a_wait_on_the_host_orders_only_what_the_peer_had_waited_for(way, synchronizes, shared):
     assert {f.rule for f in errors(2, "hand_over", way, shared, synchronizes)} == {"data-race"}
+
+
+@pytest.mark.parametrize(
+    "way", ["queue", "socket", "pipe and pipe", "pipe and other", "simplex and simplex"]
+)
+def test_a_message_orders_nothing_until_it_is_read(way, shared):
+    spawn(2, "tell_too_early", way, shared, 2)
+    assert {f.rule for f in errors(2, "tell_too_early", way, shared, 1)} == {"data-race"}
+
+
+def test_a_server_in_another_process_relays_what_ranks_have_waited_for():
+    with torch.multiprocessing.get_context("fork").Manager() as manager:
+        spawn(2, "tell_too_early", "manager", {"manager": manager.Queue()}, 2)
+
+
+def test_a_packages_own_lock_orders_no_ranks(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "progress_bar.py").write_text(
+        "import multiprocessing\nlock = multiprocessing.RLock()\ndef show():\n    with lock: pass\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    assert {finding.rule for finding in errors(2, "show_progress")} == {"data-race"}
+
+
+def test_each_rank_logs_for_itself():
+    spawn(2, "log_a_tensor")
+
+
+def test_the_standard_library_works_in_a_rank(tmp_path):
+    spawn(2, "use_the_standard_library", str(tmp_path))
 
 
 def test_a_wait_on_the_host_that_no_rank_ends_is_a_deadlock(shared):

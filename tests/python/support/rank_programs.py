@@ -1,10 +1,16 @@
 """One rank's part of each test in tests/python/ranks. All would run on a host with the GPUs."""
 
+import asyncio
 import fcntl
+import io
+import logging
 import os
+import pickle
 import runpy
 import select
+import shutil
 import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -206,6 +212,77 @@ def hand_over(rank, world, way, shared, synchronizes=True):
         peers = handle.get_buffer(1, x.shape, x.dtype).clone()
         assert way == "sleep" or not synchronizes or torch.equal(peers, part(1, 128) + 1)
     dist.barrier()
+
+
+def tell_too_early(rank, world, way, shared, read):
+    """Rank 1 sends before and after it waits for its buffer. Rank 0 reads ``read`` messages."""
+    if way == "socket":
+        server = socket.create_server(("127.0.0.1", 0))
+        dist.broadcast_object_list(address := [server.getsockname()])
+        end = socket.create_connection(address[0]) if rank else server.accept()[0]
+        sends, receives = [lambda: end.sendall(b"x")] * 2, [lambda: end.recv(1)] * 2
+    elif way in ("queue", "manager"):
+        sends, receives = [lambda: shared[way].put(1)] * 2, [shared[way].get] * 2
+    else:
+        pipes = [shared[name] for name in way.split(" and ")]
+        sends = [lambda pipe=pipe: pipe[1].send(1) for pipe in pipes]
+        receives = [pipe[0].recv for pipe in pipes]
+    x, handle = symmetric(rank)
+    if rank == 1:
+        sends[0]()
+        torch.cuda.synchronize()
+        sends[1]()
+    else:
+        for receive in receives[:read]:
+            receive()
+        handle.get_buffer(1, x.shape, x.dtype).clone()
+    dist.barrier()
+
+
+def show_progress(rank, world):
+    """Rank 0 reads after rank 1 has filled its buffer, but only a lock like tqdm's lies between."""
+    import progress_bar
+
+    x, handle = symmetric(rank)
+    torch.cuda.synchronize()
+    if rank == 0:
+        time.sleep(0.001)
+    progress_bar.show()
+    if rank == 0:
+        handle.get_buffer(1, x.shape, x.dtype).clone()
+    dist.barrier()
+
+
+def log_a_tensor(rank, world):
+    """Rank 0 waits inside the root's handlers for a collective, which rank 1 logs before."""
+    (log := logging.getLogger("trainer")).addHandler(logging.StreamHandler(text := io.StringIO()))
+    if rank == 1:
+        time.sleep(0.001)
+        logging.warning("joining")
+    dist.all_reduce(x := part(rank))
+    logging.warning("%s", x)
+    log.warning(rank)
+    logging.basicConfig(force=True)
+    dist.barrier()
+    assert text.getvalue() == f"{rank}\n"
+
+
+def use_the_standard_library(rank, world, folder):
+    late = ["sh", "-c", "sleep 0.1; echo late"]
+    with subprocess.Popen(late, stdout=subprocess.PIPE) as child:
+        assert os.read(child.stdout.fileno(), 9) == b"late\n"
+
+    async def run():
+        child = await asyncio.create_subprocess_exec(*late, stdout=subprocess.PIPE)
+        return await child.communicate()
+
+    assert asyncio.run(run())[0] == b"late\n"
+    (link := Path(folder, f"link{rank}")).symlink_to("nowhere")
+    copy = shutil.copy2(link, f"{link}.copy", follow_symlinks=False)
+    type("Files", (), {"remove": pickle.loads(pickle.dumps(os.remove))})().remove(copy)
+    type("Clock", (), {"sleep": time.sleep})().sleep(0)
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    assert sum(loader) == 6
 
 
 def send_a_tensor(rank, world, shared):

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 from unittest import mock
 
 from .... import rules
+from ...._stand_in import stand_in
 from ....diagnostics import Finding, Location, SyncError
 from ...core.reach import is_programs_own, stack_of
 from ..device import Host, Runtime, user_location
@@ -307,14 +308,10 @@ class Job:
     def _standing_in(self) -> Iterator[None]:
         """Give the calls that concern a whole process their meaning for one rank."""
 
-        def in_rank(replacement: Callable[..., Any], original: Any) -> Callable[..., Any]:
-            @functools.wraps(original)
-            def call(*args: Any, **kwargs: Any) -> Any:
-                if self.is_in_rank:
-                    return replacement(original, *args, **kwargs)
-                return original(*args, **kwargs)
-
-            return call
+        def in_rank(replacement: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self.is_in_rank:
+                return replacement(original, *args, **kwargs)
+            return original(*args, **kwargs)
 
         def start(original: Any, thread: threading.Thread) -> None:
             rank, run = self.rank, thread.run
@@ -345,8 +342,8 @@ class Job:
         ]
         with contextlib.ExitStack() as stack:
             for owner, name, replacement in replacements:
-                stand_in = in_rank(replacement, getattr(owner, name))
-                stack.enter_context(mock.patch.object(owner, name, stand_in))
+                ours = stand_in(getattr(owner, name), functools.partial(in_rank, replacement))
+                stack.enter_context(mock.patch.object(owner, name, ours))
             stack.enter_context(self._os_calls.standing_in())
             stack.enter_context(mock.patch.object(Job, "running", self))
             stack.enter_context(mock.patch.object(self.runtime.system, "on_stuck", self._on_stuck))

@@ -10,13 +10,16 @@ import builtins
 import contextlib
 import fcntl
 import functools
+import glob
 import io
 import os
+import pathlib
 import select
 import selectors
 import socket
 import stat
 import struct
+import subprocess
 import threading
 import time
 from collections import defaultdict
@@ -25,6 +28,9 @@ from multiprocessing import connection, queues, sharedctypes, synchronize
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
+from ...._stand_in import stand_in
+from . import messages
+from .messages import file_of
 from .waiting import Caller, Waiting
 
 if TYPE_CHECKING:
@@ -45,6 +51,7 @@ _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 class OsCalls:
     def __init__(self, waiting: Waiting) -> None:
         self._waiting, self._job = waiting, waiting.job
+        self._messages = messages.Messages(waiting)
         self._paths: set[tuple[Rank, str]] = set()  # That each rank has looked at.
         # For each file, the ranks that have locked it, each with its descriptor and its unlock.
         self._locks: dict[Hashable, dict[Rank, tuple[int, Callable[[], object]]]] = defaultdict(
@@ -55,8 +62,10 @@ class OsCalls:
     def standing_in(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for owner, name, replacement in self._replacements():
-                stand_in = self._in_rank(replacement, getattr(owner, name))
-                stack.enter_context(mock.patch.object(owner, name, stand_in))
+                ours = self._in_rank(replacement, getattr(owner, name))
+                stack.enter_context(mock.patch.object(owner, name, ours))
+                for holder in _holders_of(ours):
+                    stack.enter_context(mock.patch.object(holder, name, ours))
             for name, replacement in ("acquire", self._acquire), ("release", self._release):
                 method = self._in_rank(replacement, functools.partial(_call_semaphore, name))
                 for kind in _LOCKING:
@@ -70,7 +79,7 @@ class OsCalls:
         for file, holders in self._locks.items():
             if held := holders.pop(self._job.rank, None):
                 self._waiting.publish(file)
-                if _file_of(held[0]) == file:
+                if file_of(held[0]) == file:
                     held[1]()
 
     def _replacements(self) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
@@ -79,6 +88,10 @@ class OsCalls:
         yield threading.Thread, "join", self._join
         yield queues.Queue, "put", self._put
         yield queues.JoinableQueue, "put", self._put
+        yield queues.Queue, "get", self._get
+        yield queues.Queue, "empty", self._is_empty
+        yield subprocess.Popen, "__init__", self._start_process
+        yield os, "fork", self._fork
         yield connection.Connection, "_send", lambda send, end, data: send(end, data, os.write)
         yield connection.Connection, "_recv", lambda recv, end, size: recv(end, size, os.read)
         yield from ((socket.socket, name, self._receive) for name in _RECEIVING)
@@ -97,13 +110,23 @@ class OsCalls:
         yield from ((os, name, self._inspect) for name in ("access", "lstat", "stat", *_LISTING))
 
     def _in_rank(self, replacement: Callable[..., Any], original: Any) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self._job.is_in_rank and not Caller.find().is_self_contained:
                 return replacement(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        return call
+        return stand_in(original, call)
+
+    # A rank's own processes.
+
+    def _start_process(self, original: Any, process: Any, *args: Any, **kwargs: Any) -> None:
+        original(process, *args, **kwargs)
+        self._waiting.children.append(process.pid)
+
+    def _fork(self, original: Any) -> int:
+        if child := original():
+            self._waiting.children.append(child)
+        return child
 
     # A rank's own threads, which may in turn wait for another rank.
 
@@ -136,7 +159,8 @@ class OsCalls:
             what = f"its {type(lock).__name__}"
             if not self._waiting.until(lambda: not native._is_zero(), what, patience):
                 return False
-        self._waiting.learn(native)
+        if not Caller.find().is_package:  # Each process would have its own, as it has tqdm's.
+            self._waiting.learn(native)
         return True
 
     def _release(self, _original: Any, lock: Any) -> None:
@@ -146,19 +170,34 @@ class OsCalls:
 
     def _put(self, original: Any, queue: Any, *args: Any, **kwargs: Any) -> None:
         """The queue's own thread writes the item to its pipe."""
-        self._waiting.publish(_channel_of(pipe := queue._writer.fileno()))
+        self._messages.add(queue._sem, 1)
         original(queue, *args, **kwargs)
+        pipe = queue._writer.fileno()
         self._waiting.let_finish(queue._thread, lambda: _is_ready(pipe, select.POLLOUT))
 
+    def _get(self, original: Any, queue: Any, *args: Any, **kwargs: Any) -> Any:
+        item = original(queue, *args, **kwargs)
+        self._messages.take(queue._sem, queue.qsize())
+        return item
+
+    def _is_empty(self, original: Any, queue: Any) -> bool:
+        if not (is_empty := original(queue)):
+            self._messages.take(queue._sem, queue.qsize(), peeks=True)
+        return is_empty
+
     def _read(self, original: Any, descriptor: int, count: int) -> bytes:
-        if _can_block(descriptor):
-            self._await_descriptor(descriptor, select.POLLIN)
-        return original(descriptor, count)
+        if not _can_block(descriptor):
+            return original(descriptor, count)
+        self._await_descriptor(descriptor, select.POLLIN)
+        data = original(descriptor, count)
+        self._messages.receive(descriptor)
+        return data
 
     def _write(self, original: Any, descriptor: int, data: Any) -> int:
         if not _can_block(descriptor):
             return original(descriptor, data)
         rest = whole = memoryview(data).cast("B")
+        self._messages.send(descriptor, len(whole))
         while rest:
             self._await_descriptor(descriptor, select.POLLOUT)
             rest = rest[original(descriptor, rest[: select.PIPE_BUF]) :]
@@ -168,11 +207,19 @@ class OsCalls:
 
     def _receive(self, original: Any, end: socket.socket, *args: Any, **kwargs: Any) -> Any:
         self._await_descriptor(end.fileno(), select.POLLIN, end.gettimeout())
-        return original(end, *args, **kwargs)
+        result = original(end, *args, **kwargs)
+        self._messages.receive(end.fileno())
+        return result
 
-    def _transmit(self, original: Any, end: socket.socket, *args: Any) -> Any:
-        self._await_descriptor(end.fileno(), select.POLLOUT, end.gettimeout())
-        return original(end, *args)
+    def _transmit(self, original: Any, end: socket.socket, data: Any, *args: Any) -> Any:
+        if (descriptor := end.fileno()) >= 0:
+            self._await_descriptor(descriptor, select.POLLOUT, end.gettimeout())
+            is_list = original.__name__ == "sendmsg"
+            data = list(data) if is_list else data
+            size = sum(memoryview(each).nbytes for each in (data if is_list else [data]))
+            has_address = original.__name__ == "sendto" or len(args) == 3
+            self._messages.send(descriptor, size, args[-1] if has_address else None)
+        return original(end, data, *args)
 
     def _send_all(self, _original: Any, end: socket.socket, data: Any, flags: int = 0) -> None:
         rest = memoryview(data).cast("B")
@@ -197,7 +244,7 @@ class OsCalls:
 
     def _await_any(self, wanted: list[tuple[int, int]], timeout: float | None) -> bool:
         """``wanted`` has descriptors, each with its events. A peer's data is a signal."""
-        is_open = any(_is_open(descriptor) for descriptor, _ in wanted)
+        is_open = any(messages.is_open(descriptor) for descriptor, _ in wanted)
 
         def ready() -> list[int]:
             return [descriptor for descriptor, events in wanted if _is_ready(descriptor, events)]
@@ -205,7 +252,7 @@ class OsCalls:
         self._waiting.until(ready, "a message", timeout, is_open=lambda: is_open)
         for descriptor, events in wanted:
             if events & select.POLLIN and _is_ready(descriptor, select.POLLIN):
-                self._waiting.learn(_channel_of(descriptor))
+                self._messages.receive(descriptor, peeks=True)
         return bool(ready())
 
     def _await_descriptor(self, descriptor: int, event: int, timeout: float | None = None) -> None:
@@ -213,8 +260,6 @@ class OsCalls:
             return
         if not self._await_any([(descriptor, event)], timeout) and timeout:
             raise TimeoutError("timed out")
-        if event == select.POLLOUT:
-            self._waiting.publish(_channel_of(descriptor))
 
     # Locks on files.
 
@@ -236,7 +281,7 @@ class OsCalls:
 
     def _lock(self, given: Any, operation: int, apply: Callable[[int, int], object]) -> None:
         descriptor = _number(given)
-        file, rank = _file_of(descriptor), self._job.rank
+        file, rank = file_of(descriptor), self._job.rank
         holders, unlock = self._locks[file], functools.partial(apply, descriptor, fcntl.LOCK_UN)
         if operation & fcntl.LOCK_UN:
             self._waiting.publish(file)
@@ -250,7 +295,7 @@ class OsCalls:
                 apply(descriptor, operation | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
-            for other in [each for each, held in holders.items() if _file_of(held[0]) != file]:
+            for other in [each for each, held in holders.items() if file_of(held[0]) != file]:
                 self._waiting.publish(file, other)  # It has unlocked by closing the file.
                 del holders[other]
             holders[rank] = descriptor, unlock
@@ -312,6 +357,14 @@ class _Bound:
         vars(instance).update(acquire=native.acquire, release=native.release)
 
 
+def _holders_of(function: Any) -> Iterator[type]:
+    """The classes through which pathlib calls ``function`` in Python 3.10 and 3.13."""
+    for module, name in (pathlib, "_NormalAccessor"), (glob, "_StringGlobber"):
+        holder: Any = getattr(module, name, None)
+        if function == getattr(holder, function.__name__, None):
+            yield holder
+
+
 def _semaphore_of(lock: Any) -> Any:
     return _semaphore_of(lock._lock) if hasattr(lock, "_lock") else lock._semlock
 
@@ -340,25 +393,3 @@ def _is_ready(descriptor: int, event: int) -> bool:
 def _can_block(descriptor: int) -> bool:
     mode = os.fstat(descriptor).st_mode
     return (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)) and os.get_blocking(descriptor)
-
-
-def _file_of(descriptor: int) -> Hashable:
-    try:
-        status = os.fstat(descriptor)
-    except OSError:  # It has been closed.
-        return None
-    return status.st_dev, status.st_ino
-
-
-def _channel_of(descriptor: int) -> Hashable:
-    """A pipe's ends are one file. Sockets share a channel, since a server may relay messages."""
-    return "sockets" if stat.S_ISSOCK(os.fstat(descriptor).st_mode) else _file_of(descriptor)
-
-
-def _is_open(descriptor: int) -> bool:
-    """Whether its other end may be in another program: it is no pipe, and none of a pair."""
-    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-        return not os.readlink(f"/proc/self/fd/{descriptor}").startswith("pipe:")
-    with socket.socket(fileno=os.dup(descriptor)) as end, contextlib.suppress(OSError):
-        return bool(end.getsockname() or end.getpeername())
-    return True

@@ -43,13 +43,27 @@ def of_python() -> Iterator[Variable]:
     yield from (attribute(sys, name) for name in ("stdin", "stdout", "stderr", "excepthook"))
     yield from map(_descriptor, (1, 2))
     yield attribute(builtins, "print")
-    yield attribute(logging.root, "handlers", copy.copy)
+    yield attribute(logging.root, "handlers", lambda each: list(map(_with_own_lock, each)))
+    yield attribute(logging.root.manager, "loggerDict", _of_packages)
     yield Variable(lambda: logging.root.level, logging.root.setLevel)
     # An unseeded process draws numbers of its own.
     yield Variable(random.getstate, random.setstate, lambda _: random.Random().getstate())
     yield Variable(
         np.random.get_state, np.random.set_state, lambda _: np.random.RandomState().get_state()
     )
+
+
+def _with_own_lock(handler: logging.Handler) -> logging.Handler:
+    """A rank holds the lock while it waits for a tensor that it logs."""
+    (own := copy.copy(handler)).createLock()
+    vars(own)["close"] = own.flush  # The other ranks still write to its file.
+    return own
+
+
+def _of_packages(loggers: dict[str, Any]) -> dict[str, Any]:
+    """The loggers that installed packages hold. Each rank makes the program's own anew."""
+    modules = {name: sys.modules.get(name.partition(".")[0]) for name in loggers}
+    return {n: loggers[n] for n, m in modules.items() if m and not is_programs_own(vars(m))}
 
 
 def _set_environment(wanted: dict[bytes, bytes]) -> None:

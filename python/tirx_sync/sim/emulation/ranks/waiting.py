@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import multiprocessing
+import os
 import sys
 import threading
 import time
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.002
 # These wait only for their own threads and compilers, and are not safe to leave halfway.
 _SELF_CONTAINED = ("cutlass", "subprocess", "tirx_sync", "triton", "tvm", "tvm_ffi")
-_STAND_INS = (__name__, f"{__package__}.os_calls")
+_STAND_INS = (__name__, f"{__package__}.os_calls", "tirx_sync._stand_in")
 _FEEDER = "QueueFeederThread"  # It writes for every rank, as they share the queue.
 _sleep = time.sleep
 
@@ -50,13 +51,22 @@ class Caller(NamedTuple):
 
     @property
     def is_self_contained(self) -> bool:
-        if self.callee is not None and self.callee.f_code is Thread.run.__code__:
-            return threading.current_thread().name == _FEEDER  # The thread runs no other code.
+        if self._is_bare_thread:
+            return threading.current_thread().name == _FEEDER
         return reach.module_of(self.frame).partition(".")[0] in _SELF_CONTAINED
 
     @property
     def is_program(self) -> bool:
         return reach.is_programs_own(self.frame.f_globals)
+
+    @property
+    def is_package(self) -> bool:
+        return not (self.is_program or self._is_bare_thread)
+
+    @property
+    def _is_bare_thread(self) -> bool:
+        """Whether the thread runs only the standard library's code."""
+        return self.callee is not None and self.callee.f_code is Thread.run.__code__
 
     def describe(self, what: str) -> tuple[str, Location]:
         """What it waits for, as the class that it called if there is one, and its line."""
@@ -88,25 +98,34 @@ def _latched(condition: Callable[[], Any]) -> Callable[[], bool]:
     return check
 
 
+def _is_alive(child: int) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        return os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    return False
+
+
 class Waiting:
     """A rank's main thread gives up its turn to wait. The threads that it starts just wait.
 
     Attributes
     ----------
-    helpers
-        The threads that each rank has started.
+    helpers, children
+        The threads that each rank has started, and the ids of the ranks' processes.
     """
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.helpers: weakref.WeakKeyDictionary[Thread, Rank] = weakref.WeakKeyDictionary()
+        self.children: list[int] = []
         self._launcher = threading.current_thread()
         self._channels: dict[Hashable, dict[Rank, Launches]] = defaultdict(dict)
 
-    def publish(self, channel: Hashable, rank: Rank | None = None) -> None:
-        """A rank signals through a lock, a pipe or a file, after all that it has waited for."""
+    def publish(
+        self, channel: Hashable, rank: Rank | None = None, known: Launches | None = None
+    ) -> None:
+        """A rank signals after ``known``, which by default is all that it has waited for."""
         rank = rank or self.job.rank
-        self._channels[channel][rank] = rank.host.known()
+        self._channels[channel][rank] = rank.host.known() if known is None else known
 
     def learn(self, channel: Hashable) -> None:
         """The calling rank has received the channel's signals."""
@@ -193,7 +212,8 @@ class Waiting:
         # Twice, as one thread may wake another, and then block, in the middle of a pass.
         others = (each for _ in range(2) for each in threading.enumerate() if each not in ours)
         states = set(map(self._state, others))
-        return bool(states & {_State.BUSY, _State.TIMED} or multiprocessing.active_children())
+        has_child = multiprocessing.active_children() or any(map(_is_alive, self.children))
+        return bool(states & {_State.BUSY, _State.TIMED} or has_child)
 
     def _state(self, thread: Thread) -> _State:
         if isinstance(thread, threading._DummyThread) or thread not in threading.enumerate():
