@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -125,6 +126,30 @@ def test_a_peer_may_find_the_machine_by_a_route_that_the_collector_does_not_see(
     launch(machine, "meet", count, 2)
     threading.Thread(target=peer, args=[weak.get(route) or globals()[f"by_{route}"]]).start()
     assert rules(machine) == []
+
+
+def test_a_peer_may_find_the_machine_in_the_installed_package_that_uses_it(monkeypatch):
+    monkeypatch.setitem(
+        sys.modules, "kernel_library", library := types.ModuleType("kernel_library")
+    )
+    library.__file__ = "/lib/site-packages/kernel_library.py"
+    vars(library).update(machine=sim.Machine(2), count=ints(1), launch=launch, time=time)
+    source = """if True:
+        class Peer:
+            def run(self):
+                time.sleep(0.1)
+                self.meet(1)
+
+            def meet(self, gpu):
+                launch(machine, "meet", count, 2, gpu=gpu)
+
+        def finish():
+            return machine.synchronize()
+    """
+    exec(source, vars(library))
+    library.Peer().meet(0)
+    threading.Thread(target=library.Peer().run).start()
+    assert library.finish().findings == []
 
 
 def test_a_peer_may_wait_for_another_process():

@@ -11,7 +11,7 @@ from types import FrameType
 
 from ...diagnostics import Finding
 from . import threads
-from .reach import Reach, stack_of
+from .reach import Reach, calling_package, stack_of
 from .threads import Blocked
 
 _POLL_SECONDS = 0.01  # How often a waiter looks at the other threads.
@@ -104,7 +104,9 @@ class Callers:
         self, active: list[Thread], blocked: dict[Thread, Blocked], frames: dict[int, FrameType]
     ) -> Thread | None:
         """An active thread that can launch, or that can wake a chain of threads up to one."""
-        reaches = {each: Reach(stack_of(frames[each.ident or 0])) for each in [*active, *blocked]}
+        package = None if self.serves_packages else calling_package()  # It may be installed.
+        stacks = {each: stack_of(frames[each.ident or 0]) for each in [*active, *blocked]}
+        reaches = {each: Reach(stack, package) for each, stack in stacks.items()}
         self._users.update(each for each, reach in reaches.items() if self._can_launch(each, reach))
         needed = [thread for thread in reaches if thread in self._users]
         for thread in needed:  # The list grows.

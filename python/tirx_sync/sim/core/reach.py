@@ -67,10 +67,17 @@ def stack_of(frame: FrameType) -> list[FrameType]:
     return [each for each, _ in traceback.walk_stack(frame)]
 
 
+def calling_package() -> str | None:
+    """The package whose code has called into this one, on the calling thread."""
+    frames = (frame for frame in stack_of(sys._getframe()) if not is_standard(frame))
+    packages = (module_of(frame).partition(".")[0] for frame in frames)
+    return next((each for each in packages if each not in _GPU_LIBRARIES), None)
+
+
 class Reach:
     """All that references lead to from some frames' locals, and from the globals that code names.
 
-    It enters the program's own modules and classes, and no others.
+    It enters the program's own modules and classes, those of ``package``, and no others.
 
     Attributes
     ----------
@@ -82,7 +89,8 @@ class Reach:
         Whether such a function names an installed package, or one of its functions or classes.
     """
 
-    def __init__(self, frames: list[FrameType]) -> None:
+    def __init__(self, frames: list[FrameType], package: str | None = None) -> None:
+        self._package = package
         self.objects: dict[int, object] = {}
         self.has_own_code = self.names_package = False
         pending = [value for frame in frames for value in self._in_frame(frame)]
@@ -107,7 +115,7 @@ class Reach:
             held = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
             return held + self._globals(value.__code__, value.__globals__)
         if issubclass(kind, ModuleType | type):
-            if not _is_own(value):
+            if not (_is_own(value) or _package(value) == self._package):
                 return []
             names = [each for name, each in vars(value).copy().items() if name not in _IMPORT_STATE]
             return [*names, *(value.__bases__ if issubclass(kind, type) else ())]
