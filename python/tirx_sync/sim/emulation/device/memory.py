@@ -131,9 +131,8 @@ class Memory:
         # Finalizers append dropped blocks, and the addresses of deleted ones, without the lock.
         self.dropped: deque[Block] = deque()
         self.dead_addresses: deque[int] = deque()
-        self._pending_release: deque[tuple[Block, Launches]] = (
-            deque()
-        )  # With the work that may use each.
+        # Each dropped block, with the queued work that may still use it.
+        self._pending_release: deque[tuple[Block, Launches]] = deque()
         self._pending_bytes = 0
         self._addresses: list[int] = []  # Sorted.
         self._blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
