@@ -1,10 +1,15 @@
 // The functions through which a CUDA C++ program fills the CPU's log: those that -fsanitize=thread
 // makes its host code call, and wrappers of the C and C++ libraries' copies, locks and threads.
 #include <dlfcn.h>
+#include <printf.h>
 #include <tvm/ffi/function.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
 #include <map>
 #include <string>
 #include <utility>
@@ -132,10 +137,33 @@ constexpr Word kFiles = 1;  // One object stands for every pipe and socket.
 
 Word At(Word address) { return *reinterpret_cast<Word*>(address); }
 
+Word SizeOfText(Word address, Word most = -1) {
+  return address ? std::min<Word>(strnlen(reinterpret_cast<char*>(address), most) + 1, most) : 0;
+}
+
+template <size_t kIndex>
+Word ReadsText(const Call& c) { return c.Reads(c.a[kIndex], SizeOfText(c.a[kIndex]))(); }
+
+Word CopiesText(const Call& c) {
+  const Word size = SizeOfText(c.a[1]);
+  return c.Reads(c.a[1], size).Writes(c.a[0], size)();
+}
+
+Word PadsText(const Call& c) { return c.Reads(c.a[1], SizeOfText(c.a[1], c.a[2])).Writes(c.a[0], c.a[2])(); }
+
+// It reads up to the first difference.
+Word ComparesText(const Call& c) {
+  const auto *left = reinterpret_cast<char*>(c.a[0]), *right = reinterpret_cast<char*>(c.a[1]);
+  Word same = 0;
+  while (left[same] && left[same] == right[same]) ++same;
+  return c.Reads(c.a[0], same + 1).Reads(c.a[1], same + 1)();
+}
+
+Word Inserts(const Call& c) { return c.Reads(c.a[1], c.a[2])(); }
 Word Copies(const Call& c) { return c.Reads(c.a[1], c.a[2]).Writes(c.a[0], c.a[2])(); }
 Word Sets(const Call& c) { return c.Writes(c.a[0], c.a[2])(); }
 Word Compares(const Call& c) { return c.Reads(c.a[0], c.a[2]).Reads(c.a[1], c.a[2])(); }
-Word ReadsItems(const Call& c) { return c.Writes(c.a[0], c.a[1] * c.a[2])(); }
+Word FillsItems(const Call& c) { return c.Writes(c.a[0], c.a[1] * c.a[2])(); }
 Word WritesItems(const Call& c) { return c.Reads(c.a[0], c.a[1] * c.a[2])(); }
 Word Receives(const Call& c) { return c.Writes(c.a[1], c.a[2]).ThenAcquires(kFiles); }
 Word Sends(const Call& c) { return c.Reads(c.a[1], c.a[2]).Releases(kFiles)(); }
@@ -184,7 +212,11 @@ Word JoinsObject(const Call& c) {
 constexpr std::pair<const char*, Word (*)(const Call&)> kWrappers[] = {
     // clang-format off
     {"memcpy", Copies}, {"memmove", Copies}, {"memset", Sets}, {"memcmp", Compares},
-    {"fread", ReadsItems}, {"fwrite", WritesItems},
+    {"fread", FillsItems}, {"fwrite", WritesItems}, {"qsort", FillsItems},
+    {"strlen", ReadsText<0>}, {"puts", ReadsText<0>}, {"fputs", ReadsText<0>},
+    {"strcpy", CopiesText}, {"stpcpy", CopiesText}, {"strncpy", PadsText}, {"strcmp", ComparesText},
+    {"_ZStlsISt11char_traitsIcEERSt13basic_ostreamIcT_ES5_PKc", ReadsText<1>},
+    {"_ZSt16__ostream_insertIcSt11char_traitsIcEERSt13basic_ostreamIT_T0_ES6_PKS3_l", Inserts},
     {"read", Receives}, {"pread", Receives}, {"recv", Receives}, {"_ZNSi4readEPcl", Receives},
     {"write", Sends}, {"pwrite", Sends}, {"send", Sends}, {"_ZNSo5writeEPKcl", Sends},
     {"poll", AwaitsFile}, {"select", AwaitsFile}, {"epoll_wait", AwaitsFile},
@@ -219,10 +251,47 @@ Word Wrap(Word a, Word b, Word c, Word d, Word e, Word f) {
       {reinterpret_cast<decltype(Call::real)>(real), {a, b, c, d, e, f}, CALLER});
 }
 
+// With a precision, a string need not end, so only its first byte is known to be read.
+int Print(FILE* file, const char* format, va_list arguments, Word caller) {
+  std::array<int, 32> types;
+  const size_t count = std::min(parse_printf_format(format, types.size(), types.data()), types.size());
+  va_list rest;
+  va_copy(rest, arguments);
+  for (size_t i = 0; i < count; ++i) {
+    if (types[i] == (PA_DOUBLE | PA_FLAG_LONG_DOUBLE)) {
+      va_arg(rest, long double);
+    } else if ((types[i] & ~PA_FLAG_MASK) == PA_DOUBLE) {
+      va_arg(rest, double);
+    } else if (const Word word = va_arg(rest, Word); types[i] == PA_STRING) {
+      OnAccess({word, strchr(format, '.') ? 1 : SizeOfText(word), false, false, caller});
+    }
+  }
+  va_end(rest);
+  return vfprintf(file, format, arguments);
+}
+
+int Printf(const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  const int result = Print(stdout, format, arguments, CALLER);
+  va_end(arguments);
+  return result;
+}
+
+int Fprintf(FILE* file, const char* format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  const int result = Print(file, format, arguments, CALLER);
+  va_end(arguments);
+  return result;
+}
+
 template <size_t... kIndices>
 Hooks MakeHooks(std::index_sequence<kIndices...>) {
   Hooks hooks;
   (Add(hooks, kWrappers[kIndices].first, Wrap<kIndices>), ...);
+  Add(hooks, "printf", Printf);
+  Add(hooks, "fprintf", Fprintf);
   AddSize<uint8_t>(hooks);
   AddSize<uint16_t>(hooks);
   AddSize<uint32_t>(hooks);

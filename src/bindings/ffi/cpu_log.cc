@@ -1,5 +1,6 @@
 #include "bindings/ffi/cpu_log.h"
 
+#include <execinfo.h>
 #include <pthread.h>
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/function.h>
@@ -28,14 +29,22 @@ using Clock = std::map<int64_t, int64_t>;  // The latest mark of each thread.
 // A thread polls if it makes a strong access, or repeats a weak one this often.
 constexpr int kRepeatsInPoll = 16;
 constexpr size_t kMostRuns = 1 << 20;
+constexpr int kMostFrames = 32;
 
 // An event is a list of its kind, its thread, and what is named here.
 enum Kind {
-  kAccess,  // Instruction, write, strong, buffer, size of a run, and the packed offset of each run.
+  kAccess,  // Packed return addresses, write, strong, buffer, size of a run, each run's offset.
   kMark,    // Its number. Other threads may learn what this one has waited for so far.
   kLearn,   // Another thread, and one of its marks.
   kFork,    // The new thread, and the address of its code.
   kJoin,    // The thread that has ended.
+};
+
+// What one instruction has done to one buffer.
+struct Runs {
+  // The return addresses at its first access. The instruction itself may be in a library's header.
+  std::string stack;
+  std::vector<std::pair<uint64_t, uint64_t>> spans;  // The offsets at which each begins and ends.
 };
 
 struct Thread {
@@ -43,9 +52,8 @@ struct Thread {
   Clock clock = {};
   bool has_news = true;        // Whether it has done anything since its last mark.
   uint64_t last_volatile = 0;  // Its read came after the acquire, which is therefore repeated.
-  // By instruction, write, strong and buffer: the offsets at which each run begins and ends.
-  std::map<std::tuple<uint64_t, bool, bool, uint64_t>, std::vector<std::pair<uint64_t, uint64_t>>>
-      runs = {};
+  // By instruction, write, strong and buffer.
+  std::map<std::tuple<uint64_t, bool, bool, uint64_t>, Runs> runs = {};
 };
 
 struct Log {
@@ -67,13 +75,13 @@ struct Log {
   }
 
   void Flush(Thread& thread) {
-    for (const auto& [key, spans] : std::exchange(thread.runs, {})) {
+    for (const auto& [key, made] : std::exchange(thread.runs, {})) {
       std::map<uint64_t, std::string> starts;
-      for (const auto& [begin, end] : spans)
+      for (const auto& [begin, end] : made.spans)
         starts[end - begin].append(reinterpret_cast<const char*>(&begin), sizeof begin);
       const auto [instruction, write, strong, buffer] = key;
       for (auto& [size, packed] : starts) {
-        events.push_back(List{int(kAccess), thread.id, instruction, write, strong, buffer, size,
+        events.push_back(List{int(kAccess), thread.id, ffi::Bytes(made.stack), write, strong, buffer, size,
                               ffi::Bytes(std::move(packed))});
       }
     }
@@ -110,7 +118,11 @@ struct Log {
     if (buffer == buffers.begin() || (--buffer)->second <= access.address) return false;
     const uint64_t begin = std::max(access.address, buffer->first) - buffer->first;
     const uint64_t end = std::min(access.address + access.size, buffer->second) - buffer->first;
-    auto& spans = thread.runs[{access.instruction, access.write, access.strong, buffer->first}];
+    auto& [stack, spans] = thread.runs[{access.instruction, access.write, access.strong, buffer->first}];
+    if (spans.empty()) {
+      void* frames[kMostFrames];
+      stack.assign(reinterpret_cast<char*>(frames), backtrace(frames, kMostFrames) * sizeof *frames);
+    }
     thread.has_news = true;
     if (access.strong) repeats = kRepeatsInPoll;
     if (spans.empty() || begin > spans.back().second || end < spans.back().first) {

@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <cassert>
+#include <cstdio>
 #include <cstring>
+#include <iostream>
 #include <thread>
 
 constexpr int kCount = 16, kBytes = kCount * sizeof(int);
@@ -27,6 +29,8 @@ __global__ void from_two_threads(int* to) {
 __global__ void stuck(int* flag) {
   while (atomicAdd(flag, 0) != 7);  // deadlock
 }
+// It is never launched, and so excuses no race of the others.
+__global__ void raise_flag(volatile int* flag) { *flag = 1; }
 __global__ void after_reset(int* to) {
   *to = 0;  // out-of-bounds
 }
@@ -56,6 +60,20 @@ void Accesses() {
   for (int i = 0; i < 8; ++i) seen[1] += pinned[i];  // data-race
   memcpy(seen, pinned, kBytes);                      // data-race
   std::copy(pinned, pinned + kCount, own);           // data-race
+  cudaDeviceSynchronize();
+
+  fill<<<1, 1>>>(pinned + 5);
+  std::stable_sort(pinned, pinned + kCount);  // data-race
+  cudaDeviceSynchronize();
+
+  char *text = reinterpret_cast<char*>(pinned), *copy = reinterpret_cast<char*>(own);
+  *pinned = 1;
+  fill<<<1, 1>>>(pinned);
+  printf("%d %f %s", 1, 2.0, text);  // data-race
+  puts(text);                        // data-race
+  std::cout << text;                 // data-race
+  strcpy(copy, text);                // data-race
+  seen[4] = strcmp(text, copy);      // data-race
   cudaDeviceSynchronize();
 
   Node* node;

@@ -72,13 +72,16 @@ class HostLines:
         self._chains: dict[int, list[Location]] = {}
 
     def of_caller(self) -> Location | None:
-        frames = (ctypes.c_uint64 * _DEPTH)()
-        count = self._libc.backtrace(frames, _DEPTH)
-        # A return address may be the start of the next line.
-        return self._sources.best(where for at in frames[:count] for where in self._chain(at - 1))
+        return self.of_stack(self.stack(_DEPTH))
 
-    def of_instruction(self, address: int) -> Location | None:
-        return self._sources.best(self._chain(address))
+    def stack(self, depth: int) -> list[int]:
+        """The calling thread's return addresses, innermost first."""
+        frames = (ctypes.c_uint64 * depth)()
+        return frames[: self._libc.backtrace(frames, depth)]
+
+    def of_stack(self, stack: Iterable[int]) -> Location | None:
+        # A return address may be the start of the next line.
+        return self._sources.best(where for at in stack for where in self._chain(at - 1))
 
     def offset_of(self, address: int) -> int:
         """Where an address lies in the program's library, or zero."""

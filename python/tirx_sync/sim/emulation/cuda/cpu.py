@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ....diagnostics import Location, SyncError
@@ -73,11 +74,11 @@ class NativeCpu(Cpu):
         How many kernels that may exchange flags with the CPU have not been waited for.
     """
 
-    def __init__(self, runtime: Runtime, locate: Callable[[int], Location | None]) -> None:
+    def __init__(self, runtime: Runtime, locate: Callable[[Iterable[int]], Location | None]) -> None:
         super().__init__(runtime)
         self.entries: dict[int, int] = {}
         self.signalling = 0
-        self._locate = locate
+        self._locate = functools.cache(lambda packed: locate(memoryview(packed).cast("Q")))
         self._clocks: dict[int, int | None] = {0: None}
         self._marks: dict[tuple[int, int], Launches] = {}
         self._events: deque[Sequence[Any]] = deque()
@@ -154,7 +155,7 @@ class NativeCpu(Cpu):
                 Access(Pointer(buffer), 0, size, write=write, starts=bytes(starts))
                 for _, write, _, buffer, size, starts in runs
             ]
-            host.access(Origin("the program", self._locate(fields[0])), accesses)
+            host.access(Origin("the program", self._locate(bytes(fields[0]))), accesses)
 
     def _poll(self) -> None:
         with contextlib.suppress(SyncError):  # The sink has it.

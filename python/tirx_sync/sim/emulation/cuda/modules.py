@@ -17,6 +17,7 @@ from .images import Code
 Parse = Callable[[str], Program]
 
 _SYSTEM_SCOPE = re.compile(rb"\.sys\b|\.volatile\.(?!shared)")
+_FUNCTION = re.compile(rb"\.entry\s+([\w$]+)|\.func\b")
 
 
 class Module:
@@ -25,7 +26,7 @@ class Module:
     def __init__(self, codes: list[Code], arch: Arch, parse: Parse = Program) -> None:
         self.arch = arch
         self.handles: dict[str, int] = {}  # Of the kernels that have been asked for.
-        self.may_signal_cpu = False  # Whether `program` has accesses that the CPU may race with.
+        self._signalling: set[bytes | None] = set()  # Kernels. None stands for any other function.
         self._codes = codes
         self._parse = parse
 
@@ -41,6 +42,10 @@ class Module:
 
     def program_for(self, kernel: str) -> Program:
         return self.program
+
+    def may_signal_cpu(self, kernel: str) -> bool:
+        """Whether a kernel of `program` has accesses that the CPU may race with."""
+        return not self._signalling.isdisjoint((None, kernel.encode()))
 
     @functools.cached_property
     def program(self) -> Program:
@@ -72,7 +77,9 @@ class Module:
             )
         if code.compressed:
             raise _refusal("the binary's PTX is compressed", "Build it with nvcc --no-compress.")
-        self.may_signal_cpu = bool(_SYSTEM_SCOPE.search(code.text))
+        parts = _FUNCTION.split(code.text)
+        bodies = zip(parts[1::2], parts[2::2], strict=True)
+        self._signalling = {name for name, body in bodies if _SYSTEM_SCOPE.search(body)}
         program = self._parse(code.text.decode(errors="backslashreplace"))
         program.run_on(self.arch)
         return program

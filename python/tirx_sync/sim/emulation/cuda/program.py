@@ -50,7 +50,7 @@ class _Process(Client):
         self._sources = Sources(source)
         self.lines = HostLines(self._sources)
         session.locate = self.lines.of_caller
-        session.cpu = self._cpu = NativeCpu(session.runtime, self.lines.of_instruction)
+        session.cpu = self._cpu = NativeCpu(session.runtime, self.lines.of_stack)
         self._imports = set(elf.imports(image))
         self._knows_threads = not any(map(_THREAD_LIBRARY.match, self._imports))
         self._pid = os.getpid()

@@ -118,7 +118,7 @@ def _launch(
         message = finding.message.replace(kernel.name, program.short_name(kernel.name))
         located = dataclasses.replace(finding, message=message, location=_site(cuda))
         raise CudaError(status, message, located) from None
-    if kernel.module.may_signal_cpu:
+    if kernel.module.may_signal_cpu(kernel.name):
         cuda.cpu.expect_flags(queue)
 
 
