@@ -244,8 +244,9 @@ constexpr std::pair<const char*, Word (*)(const Call&)> kWrappers[] = {
     // clang-format on
 };
 
+// In a pointer to a member such as std::thread::join, an odd address would mean a virtual function.
 template <size_t kIndex>
-Word Wrap(Word a, Word b, Word c, Word d, Word e, Word f) {
+[[gnu::aligned(2)]] Word Wrap(Word a, Word b, Word c, Word d, Word e, Word f) {
   static void* const real = dlsym(RTLD_DEFAULT, kWrappers[kIndex].first);
   return kWrappers[kIndex].second(
       {reinterpret_cast<decltype(Call::real)>(real), {a, b, c, d, e, f}, CALLER});
