@@ -196,6 +196,20 @@ def test_a_kernel_may_take_freed_memory_through_a_table_of_pointers(records, rep
         clear_first[(1,)](table.fill_(fresh.data_ptr()))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "int16", "uint64"])
+def test_tvm_refuses_a_scalar_that_it_cannot_pass(dtype):
+    @T.prim_func
+    def store(A: T.Buffer((1,), dtype), value: getattr(T, dtype)):
+        T.device_entry()
+        T.cta_id([1])
+        T.thread_id([1])
+        A[0] = value
+
+    module = tvm.compile(store, target="cuda", tir_pipeline="tirx")
+    with pytest.raises(tvm.error.InternalError, match=f"Cannot handle {dtype} as device function"):
+        module(tvm.runtime.empty((1,), dtype, tvm.cuda(0)), 1)
+
+
 def test_tvm_and_torch_share_tensors_both_ways():
     theirs = tvm.runtime.empty((N,), "float32", tvm.cuda(0))
     compiled()(tvm.runtime.from_dlpack(ones()), theirs)
