@@ -31,6 +31,7 @@ void Add(Hooks& hooks, const std::string& name, auto* function) {
 
 template <Word kSize, bool kWrite>
 void Weak(Word address) {
+  if (kWrite) NoteWrite(address);
   if (MayBeWatched(address, kSize)) OnAccess({address, kSize, kWrite, false, CALLER});
 }
 
@@ -142,14 +143,18 @@ Word SizeOfText(Word address, Word most = -1) {
 }
 
 template <size_t kIndex>
-Word ReadsText(const Call& c) { return c.Reads(c.a[kIndex], SizeOfText(c.a[kIndex]))(); }
+Word ReadsText(const Call& c) {
+  return c.Reads(c.a[kIndex], SizeOfText(c.a[kIndex]))();
+}
 
 Word CopiesText(const Call& c) {
   const Word size = SizeOfText(c.a[1]);
   return c.Reads(c.a[1], size).Writes(c.a[0], size)();
 }
 
-Word PadsText(const Call& c) { return c.Reads(c.a[1], SizeOfText(c.a[1], c.a[2])).Writes(c.a[0], c.a[2])(); }
+Word PadsText(const Call& c) {
+  return c.Reads(c.a[1], SizeOfText(c.a[1], c.a[2])).Writes(c.a[0], c.a[2])();
+}
 
 // It reads up to the first difference.
 Word ComparesText(const Call& c) {
@@ -255,7 +260,8 @@ template <size_t kIndex>
 // With a precision, a string need not end, so only its first byte is known to be read.
 int Print(FILE* file, const char* format, va_list arguments, Word caller) {
   std::array<int, 32> types;
-  const size_t count = std::min(parse_printf_format(format, types.size(), types.data()), types.size());
+  const size_t count =
+      std::min(parse_printf_format(format, types.size(), types.data()), types.size());
   va_list rest;
   va_copy(rest, arguments);
   for (size_t i = 0; i < count; ++i) {

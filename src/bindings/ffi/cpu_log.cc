@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/function.h>
+#include <unwind.h>
 
 #include <algorithm>
 #include <deque>
@@ -18,7 +19,7 @@
 namespace sim::cpu {
 
 std::atomic<uint32_t> granules[1 << 16];
-std::atomic<bool> has_threads;
+std::atomic<bool> has_threads, has_written = true;
 
 namespace {
 
@@ -30,6 +31,14 @@ using Clock = std::map<int64_t, int64_t>;  // The latest mark of each thread.
 constexpr int kRepeatsInPoll = 16;
 constexpr size_t kMostRuns = 1 << 20;
 constexpr int kMostFrames = 32;
+
+// Those that a call preserves, by their numbers in DWARF.
+#ifdef __x86_64__
+constexpr int kSavedRegisters[] = {3, 6, 12, 13, 14, 15};
+#else  // AArch64.
+constexpr int kSavedRegisters[] = {19, 20, 21, 22, 23, 24, 25, 26, 27, 28,
+                                   29, 72, 73, 74, 75, 76, 77, 78, 79};
+#endif
 
 // An event is a list of its kind, its thread, and what is named here.
 enum Kind {
@@ -81,8 +90,8 @@ struct Log {
         starts[end - begin].append(reinterpret_cast<const char*>(&begin), sizeof begin);
       const auto [instruction, write, strong, buffer] = key;
       for (auto& [size, packed] : starts) {
-        events.push_back(List{int(kAccess), thread.id, ffi::Bytes(made.stack), write, strong, buffer, size,
-                              ffi::Bytes(std::move(packed))});
+        events.push_back(List{int(kAccess), thread.id, ffi::Bytes(made.stack), write, strong,
+                              buffer, size, ffi::Bytes(std::move(packed))});
       }
     }
   }
@@ -118,10 +127,12 @@ struct Log {
     if (buffer == buffers.begin() || (--buffer)->second <= access.address) return false;
     const uint64_t begin = std::max(access.address, buffer->first) - buffer->first;
     const uint64_t end = std::min(access.address + access.size, buffer->second) - buffer->first;
-    auto& [stack, spans] = thread.runs[{access.instruction, access.write, access.strong, buffer->first}];
+    auto& [stack, spans] =
+        thread.runs[{access.instruction, access.write, access.strong, buffer->first}];
     if (spans.empty()) {
       void* frames[kMostFrames];
-      stack.assign(reinterpret_cast<char*>(frames), backtrace(frames, kMostFrames) * sizeof *frames);
+      stack.assign(reinterpret_cast<char*>(frames),
+                   backtrace(frames, kMostFrames) * sizeof *frames);
     }
     thread.has_news = true;
     if (access.strong) repeats = kRepeatsInPoll;
@@ -141,6 +152,37 @@ Log& log = *new Log;  // It is never destroyed, since threads may run while the 
 std::atomic<bool> has_unawaited_work, has_forked;
 thread_local Thread* own;
 
+thread_local uint64_t stack_begin, stack_end;  // Known once the thread has polled.
+
+// A hash of the calling thread's registers and stack at `instruction`, which has called a hook.
+// It is zero if they are not known, as in a fiber.
+int64_t HashState(uint64_t instruction) {
+  if (pthread_attr_t attributes; !stack_end && !pthread_getattr_np(pthread_self(), &attributes)) {
+    void* begin;
+    size_t size;
+    pthread_attr_getstack(&attributes, &begin, &size);
+    pthread_attr_destroy(&attributes);
+    stack_end = (stack_begin = reinterpret_cast<uint64_t>(begin)) + size;
+  }
+  struct Search {
+    uint64_t return_address;
+    int64_t hash;
+  } search{instruction + 1, 0};
+  const auto visit = [](_Unwind_Context* frame, void* data) {
+    Search& search = *static_cast<Search*>(data);
+    if (_Unwind_GetIP(frame) != search.return_address) return _URC_NO_REASON;
+    if (const uint64_t top = _Unwind_GetCFA(frame); stack_begin <= top && top < stack_end) {
+      std::string state(reinterpret_cast<const char*>(top), stack_end - top);
+      for (const int number : kSavedRegisters)
+        state += std::to_string(_Unwind_GetGR(frame, number)) + ' ';
+      search.hash = std::hash<std::string>()(state) + search.return_address;
+    }
+    return _URC_END_OF_STACK;
+  };
+  _Unwind_Backtrace(visit, &search);
+  return search.hash;
+}
+
 // Holds the log for the calling thread.
 class Turn {
  public:
@@ -153,11 +195,12 @@ class Turn {
   }
 
   // Kernels run only when something waits for them, and a thread that polls may be doing so.
-  void EndAndPoll() {
+  void EndAndPoll(const Access& access) {
     const bool polls = log.has_queued_work && log.repeats == kRepeatsInPoll;
     if (!polls && log.runs < kMostRuns) return;
     lock_.unlock();
-    log.on_poll.value()();
+    const int64_t state = HashState(access.instruction);
+    log.on_poll.value()(has_written.exchange(false) ? 0 : state);
   }
 
  private:
@@ -207,12 +250,18 @@ List TakeEvents() {
 
 }  // namespace
 
+void NoteFirstWrite(uint64_t address) {
+  if (address < stack_begin || address >= stack_end) has_written = true;
+}
+
 void OnAccess(const Access& access) {
+  if (access.write) NoteWrite(access.address);
   if (!MayRace(access)) return;
-  if (Turn turn; log.Record(*own, access)) turn.EndAndPoll();
+  if (Turn turn; log.Record(*own, access)) turn.EndAndPoll(access);
 }
 
 void OnStrongAccess(const Access& access, const std::function<void()>& perform) {
+  if (access.write) NoteWrite(access.address);
   if (!has_threads && !MayRace(access)) return perform ? perform() : void();
   Turn turn;
   log.Acquire(*own, access.address);
@@ -224,7 +273,7 @@ void OnStrongAccess(const Access& access, const std::function<void()>& perform) 
   } else {
     own->last_volatile = access.address;
   }
-  if (recorded) turn.EndAndPoll();
+  if (recorded) turn.EndAndPoll(access);
 }
 
 void Release(uint64_t object) {

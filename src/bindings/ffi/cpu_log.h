@@ -26,6 +26,14 @@ inline bool MayBeWatched(uint64_t address, uint64_t size) {
          granules[uint16_t(first)].load(std::memory_order_relaxed);
 }
 
+// Whether the program has written anything since the last poll, but for the poller's stack.
+extern std::atomic<bool> has_written;
+void NoteFirstWrite(uint64_t address);
+
+inline void NoteWrite(uint64_t address) {
+  if (!has_written.load(std::memory_order_relaxed)) NoteFirstWrite(address);
+}
+
 void OnAccess(const Access& access);
 
 // A strong access acquires and releases its address, whatever its memory order. `perform` makes an

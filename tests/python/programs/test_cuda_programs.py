@@ -80,6 +80,15 @@ def test_each_fault_is_an_error_at_its_line_though_it_is_ignored(source, flags, 
 
 
 @needs_nvcc
+@pytest.mark.parametrize("level", ["-O0", "-O3"])
+def test_polling_stuck_kernels_is_a_deadlock_only_if_the_loop_cannot_end(level):
+    result = tirx_sync_run(f"--nvcc-flags={level}", "polling.cu", cwd=HERE)
+    assert (result.returncode, result.stdout) == (1, "1111"), result.stderr
+    assert re.search(r"polling.cu:14: error: .*\[deadlock\]", result.stderr, re.S), result.stderr
+    assert "would poll for ever at" in result.stderr and result.stderr.endswith(", 1 error\n")
+
+
+@needs_nvcc
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [

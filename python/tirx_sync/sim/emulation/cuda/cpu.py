@@ -17,6 +17,7 @@ from ...core.system import Launches
 from ..device import Access, Origin, Runtime, Stream
 
 _ACCESS, _MARK, _LEARN, _FORK, _JOIN = range(5)  # See src/bindings/ffi/cpu_log.cc.
+_MOST_STATES = 64  # How many polls one round of a loop may have.
 _SIGNALLING_MODULES = ("_thread", "_queue", "_socket", "socket")
 
 
@@ -72,12 +73,19 @@ class NativeCpu(Cpu):
         The code of each thread that the program has started and not joined.
     signalling
         How many kernels that may exchange flags with the CPU have not been waited for.
+    on_futile_poll
+        Is called when a thread polls and the kernels are stuck. It is told whether the thread has
+        been in that very state before, with no store and no call of CUDA since.
     """
 
-    def __init__(self, runtime: Runtime, locate: Callable[[Iterable[int]], Location | None]) -> None:
+    def __init__(
+        self, runtime: Runtime, locate: Callable[[Iterable[int]], Location | None]
+    ) -> None:
         super().__init__(runtime)
         self.entries: dict[int, int] = {}
         self.signalling = 0
+        self.on_futile_poll: Callable[[bool], object] = lambda repeated: None
+        self._states: deque[int] = deque(maxlen=_MOST_STATES)
         self._locate = functools.cache(lambda packed: locate(memoryview(packed).cast("Q")))
         self._clocks: dict[int, int | None] = {0: None}
         self._marks: dict[tuple[int, int], Launches] = {}
@@ -103,6 +111,10 @@ class NativeCpu(Cpu):
             self._uses_flags |= not stream.advance()  # It may wait for a store of any kind.
 
     def catch_up(self) -> None:
+        self._states.clear()
+        self._replay_log()
+
+    def _replay_log(self) -> None:
         thread = self._runtime.thread
         with self._runtime.lock:
             me, taken = core().cpu_take_events()
@@ -157,8 +169,14 @@ class NativeCpu(Cpu):
             ]
             host.access(Origin("the program", self._locate(bytes(fields[0]))), accesses)
 
-    def _poll(self) -> None:
-        with contextlib.suppress(SyncError):  # The sink has it.
-            self.catch_up()
-            self._runtime.advance()
+    def _poll(self, state: int) -> None:
+        """``state`` stands for the thread's stack and registers. It is zero after a store."""
+        with contextlib.suppress(SyncError), self._runtime.lock:  # The sink has the error.
+            self._replay_log()
+            is_stuck = not self._runtime.advance()
+            if not (state and is_stuck):
+                self._states.clear()
+            if is_stuck:
+                self.on_futile_poll(state in self._states)
+                self._states.append(state)
         self.resume()

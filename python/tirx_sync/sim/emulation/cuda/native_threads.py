@@ -47,8 +47,7 @@ class NativeThreads:
         self._waiting.add(me)
         try:
             while True:
-                others = tasks.all_ids() - self._pythons - self._waiting
-                threads = {task: tasks.blocked(task) for task in others}
+                threads = self.look(but=self._waiting)
                 is_quiet = None not in threads.values()
                 if is_quiet and (position, threads) == self._state:
                     self._confirmed.add(me)
@@ -66,6 +65,10 @@ class NativeThreads:
                     return None
         finally:
             self._waiting.remove(me)
+
+    def look(self, but: set[int]) -> dict[int, int | None]:
+        """``tasks.blocked`` of the program's threads."""
+        return {task: tasks.blocked(task) for task in tasks.all_ids() - self._pythons - but}
 
     def _tell(self, deadlock: Finding) -> None:
         self._polls += 1

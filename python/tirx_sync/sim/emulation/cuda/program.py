@@ -28,6 +28,7 @@ from .libraries import Client
 from .modules import Module
 from .native_threads import NativeThreads
 from .nvcc import Refusal, build
+from .polling import Polling
 from .session import Session
 from .signatures import Function
 
@@ -58,6 +59,8 @@ class _Process(Client):
         self._harmless: dict[int, bool] = {}  # By the code of a thread.
         threads = NativeThreads(session.runtime, lambda: self._cpu.signalling, self._are_bystanders)
         session.runtime.system.on_stuck = threads.await_launch
+        self._polling = Polling(session.runtime, self.lines, threads, self._imports)
+        self._cpu.on_futile_poll = self._end_if_hung
 
     def address_of(self, symbol: str) -> int | None:
         if symbol in self._imports:
@@ -100,6 +103,13 @@ class _Process(Client):
             self._harmless[entry] = not call_graph.may_call_cuda(self.lines.path, offset)
         harmless = all(map(self._harmless.get, self._cpu.entries.values()))
         return harmless and not self.session.host_functions.pending
+
+    def _end_if_hung(self, repeated: bool) -> None:
+        """The wait at the program's end then reports the deadlock."""
+        if self._polling.is_endless(repeated):
+            self.session.note(f"the CPU would poll for ever at {self.lines.of_caller()}")
+            self._destructors.clear()
+            self.exit(1)
 
     def exit(self, status: int) -> NoReturn:
         while self._destructors:
