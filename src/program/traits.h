@@ -74,6 +74,7 @@ struct Traits {
   bool shuffles = false;               // shfl. See program/shuffle.h.
   bool awaits_tensor_loads = false;    // tcgen05.wait::ld.
   bool counts = false;                 // An atomic add or inc.
+  bool converts_halves = false;        // A cvt with an element in each half of its result.
   uint8_t outcomes = 0;                // Of an integer comparison that combines with nothing.
   uint8_t cta_group = 1;               // Of a tcgen05 instruction.
   UpdateOp update = UpdateOp::kOther;

@@ -53,6 +53,8 @@ UnwrittenRegisters::Halves UnwrittenRegisters::OfResult(const Warp& warp, const 
           may_be(ops[1], row / 2) & may_be(ops[2], row % 2);
     return Both(gives[0] & gives[1]);
   }
+  if (inst.traits.converts_halves)
+    return ops.size() == 3 ? Pack(Either(Of(ops[2])), Either(Of(ops[1]))) : Of(ops[1]);
   const bool by_halves = (moves || Info(inst.type).count == 2) &&
                          std::ranges::all_of(ops, [&](auto& op) { return op.bits == ops[0].bits; });
   return by_halves ? OfSources(ops) : Both(Either(OfSources(ops)));
@@ -63,7 +65,11 @@ bool UnwrittenRegisters::Follow(const KernelFacts& facts, const Warp& warp, Mask
   const Mask undecided = inst.guarded ? lanes & Of(inst.guard) : 0;
   if (inst.guarded) lanes &= warp.Pred(inst.guard) | undecided;
   if (inst.traits.shuffles) return undecided;
-  const bool reads = undecided || Either(OfSources(inst.ops)) & lanes;
+  Halves sources = OfSources(inst.ops);
+  if (inst.traits.role == Role::kStore && inst.ops.size() == 2 &&
+      inst.ops[1].bits >= 2 * Bits(inst.type))
+    sources = Of(inst.ops[0]) | Mask(sources);  // It stores only the low half.
+  const bool reads = undecided || Either(sources) & lanes;
   const bool computes = reads && OnlyComputes(facts.kernel, inst);
   // A wgmma adds to its results if its one predicate holds.
   const bool accumulates = inst.traits.async == AsyncKind::kWgmma &&

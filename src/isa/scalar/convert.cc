@@ -302,6 +302,9 @@ void DecodeCvt(Decoder& d) {
   d.Dst(c.to, Fit::kWider);
   for (int i = 0; i < Info(c.to).count / Info(c.from).count; ++i) d.Src(c.from, Fit::kWider);
   if (c.stochastic) d.Src(kB32);
+  d.inst.traits.converts_halves = Info(c.to).count == 2 && !c.stochastic &&
+                                  d.inst.ops[0].bits == Bits(c.to) &&
+                                  d.inst.ops[1].bits == Bits(c.from);
   bool words = std::ranges::all_of(d.inst.ops, [](const Operand& op) { return op.bits <= 32; });
   if (IsFloat(c.from)) {
     d.inst.exec = IsFloat(c.to) ? FloatToFloat(d, c, words) : FloatToInteger(c, words);

@@ -205,6 +205,8 @@ def test_a_proof_says_so_if_it_needs_the_whole_grid_resident():
 
 ELECT = "elect.sync _|%p1, -1;"
 PAIR = "mov.b64 %d0, {%lane, %r5};"
+BYTES = ".reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %r5, %lane;"
+WIDEN = "cvt.rn.f16x2.e4m3x2 %r1, low; mov.b32 {low, high}, %r1;"
 COPY = "@%p1 ld.u32 %r1, [%memory]; @%p1 st.u32 [%memory+4], %r1;"
 INIT = "@%first mbarrier.init.shared.b64 [bars], 1; bar.sync 0;"
 
@@ -389,6 +391,10 @@ def test_one_lanes_arrival_keeps_no_block_alive_for_another_lanes_store(meet):
         ("setp.eq.u32 %p0, %r5, 3; and.pred %p0, %p0, %first; @%p0 trap;", True),
         (PAIR + "mov.b64 {%result, _}, %d0;", True),
         (PAIR + "mov.b64 {_, %result}, %d0;", False),
+        (BYTES + "@!%first st.b8 [%memory], low;", True),
+        (BYTES + "@!%first st.b16 [%memory], low;", False),
+        (BYTES + WIDEN + "cvt.u32.u16 %result, low;", True),
+        (BYTES + WIDEN + "cvt.u32.u16 %result, high;", False),
     ],
 )
 def test_a_register_that_only_thread_0_has_written_withholds_the_proof_if_used(use, proved):
