@@ -70,13 +70,17 @@ std::shared_ptr<const PollTest> PollTest::Next(const PollTest* last, const Warp&
     ++test->index_;
     return test;
   }
-  const Kernel& kernel = *warp.cta.launch.kernel;
-  const Await* await = FindAwait(kernel, inst);
-  if (!await || !ReturnsWhatItReads(inst)) return nullptr;
+  const Await* await = FindAwait(*warp.cta.launch.kernel, inst);
+  return await ? First(*await, warp, lane) : nullptr;
+}
+
+std::shared_ptr<const PollTest> PollTest::First(const Await& await, const Warp& warp, int lane) {
+  const Inst& inst = *await.polls[0].inst;
+  if (!ReturnsWhatItReads(inst)) return nullptr;
   auto test = std::make_shared<PollTest>();
-  test->kernel_ = &kernel;
-  test->await_ = await;
-  for (size_t i = 0; i < await->entries.size(); ++i) {
+  test->kernel_ = &*warp.cta.launch.kernel;
+  test->await_ = &await;
+  for (size_t i = 0; i < await.entries.size(); ++i) {
     const Operand& op = test->EntryRegister(i);
     test->entries_.push_back(op.bits == 1 ? warp.Pred(op) >> lane & 1 : warp.Get(op, lane));
   }

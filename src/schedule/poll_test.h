@@ -33,6 +33,8 @@ class PollTest {
   // Given the thread's test for its last poll, or null, the one for `inst`, which it runs next.
   static std::shared_ptr<const PollTest> Next(const PollTest* last, const Warp& warp, int lane,
                                               const Inst& inst);
+  // The one for the first poll of an attempt. Null if that does not return what it reads.
+  static std::shared_ptr<const PollTest> First(const Await& await, const Warp& warp, int lane);
   bool operator==(const PollTest&) const = default;
 
  private:

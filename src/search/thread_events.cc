@@ -165,6 +165,7 @@ void Threads::OnWeakAccess(const AccessEvent& event) {
 void Threads::OnAccess(const AccessEvent& event) {
   const Agent& agent = event.agent;
   const Ref& ref = event.ref;
+  if (has_polled_bytes_ && ref.space == Space::kShared) CheckPolledBytes(event);
   if (event.order.sem == Sem::kWeak ||
       (ref.space != Space::kGlobal && ref.space != Space::kShared)) {
     const WarpState& state = StateOf(agent.warp);
@@ -212,6 +213,7 @@ void Threads::OnBarrier(const BarrierEvent& event) {
     }
     const std::vector<Step> arrivals = barriers_.CompleteNamed(cta.name, event.id);
     VisitCta(event.warp.cta, arrivals.size());
+    FinishBroadcast(event.warp.cta, arrivals.size());
     cta.round = trace_.UnionOf(arrivals);
     if (event.counts_exits) trace_.Join(cta.round, cta.exited.Get());
   } else if (event.kind == BarrierEvent::kCluster) {

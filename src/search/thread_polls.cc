@@ -54,6 +54,7 @@ void Threads::PreparePoll(WarpState& state, int lane, const Inst& inst) {
   const bool blocks = inst.traits.role == Role::kMBarrier || tree_.Assumes(kPollsBlock);
   if (thread.test && (!blocks || !thread.test->blocks() || thread.test->AcquiresMidway()))
     thread.test.reset();
+  if (!thread.test) thread.test = StartBroadcast(state, lane, inst);
   if (thread.test && !state.tickets.empty())
     tickets_.OnWait(state.tickets, lane, thread.test, PolledPlace(thread).name());
   if (!(state.polling & Bit(lane))) thread.repetition.Clear();

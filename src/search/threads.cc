@@ -170,6 +170,8 @@ void Threads::RunThread(Actor& actor, bool settled) {
   const Mask lanes = thread.with;
   state.leaders &= ~lanes;
   Use use = UseOf(state, thread);
+  if (thread.test && FindBroadcast(state.grid.facts.kernel, inst))
+    state.cta.broadcasting = thread.test;
   use.newest_only = inst.traits.polls && ResumePolling(state, thread);
   trace_.Begin(actor, &inst, settled);
   locations_.Begin(warp, std::move(use));

@@ -68,6 +68,11 @@ struct CtaState {
   Step pair_permit = 0;                 // The last to give up the pair's.
   View round = {};                      // Of the named barrier that has just completed.
   Repetition repetition = {};
+  // The blocking poll whose result is on its way to the other threads, until the next barrier.
+  std::shared_ptr<const PollTest> broadcasting = {};
+  const Inst* broadcast_load = nullptr;  // Where they load it, until the barrier after that.
+  // The bytes of shared memory that still hold a polled value that counts as unused, and the poll.
+  std::map<const uint8_t*, const Inst*> polled_bytes = {};
 };
 
 struct WarpState {
@@ -175,6 +180,11 @@ class Threads : public Stepper {
   void VisitCta(const Cta& cta, size_t arrivals);
   void NoteWait(const Thread& thread, Step write);
 
+  // thread_broadcasts.cc
+  std::shared_ptr<const PollTest> StartBroadcast(WarpState& state, int lane, const Inst& poll);
+  void FinishBroadcast(Cta& cta, size_t arrivals);
+  void CheckPolledBytes(const AccessEvent& event);
+
   // thread_events.cc
   void Follow(const Warp& warp, Mask lanes, const View& view);
   void NoteRemoteStep(const Cta& cta, const Warp& accessor);
@@ -205,6 +215,8 @@ class Threads : public Stepper {
   std::vector<WarpState*> order_;
   WarpState* last_warp_ = nullptr;
   std::vector<Actor*> pending_;  // The parts of asynchronous operations.
+
+  bool has_polled_bytes_ = false;  // Some CTA has had any.
 
   const Actor* stepping_ = nullptr;
   bool wakes_in_order_ = true;  // Whether the step happens before the threads that it wakes.

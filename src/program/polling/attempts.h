@@ -32,6 +32,7 @@ class AttemptWalker {
   // goes on for a few instructions of any kind.
   Attempt Walk(uint32_t pc, SymbolicState state, bool past_effects = false);
   uint32_t ValueOf(const SymbolicState& state, const Operand& op);
+  void Compute(SymbolicState& state, const Inst& inst);
 
  private:
   struct Walker {
@@ -42,7 +43,6 @@ class AttemptWalker {
   std::optional<bool> Decide(uint32_t predicate, const Attempt::Path& path, uint32_t& open) const;
   uint32_t Expand(uint32_t term);
   bool Poll(Attempt& attempt, Attempt::Path& path, const Inst& inst);
-  void Compute(SymbolicState& state, const Inst& inst);
   std::optional<uint32_t> Advance(Attempt& attempt, Walker& walker, bool past_effects);
 
   const Kernel& kernel_;

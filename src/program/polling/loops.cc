@@ -11,6 +11,23 @@ namespace {
 // For `SinkFirstAttempts`: how far a load may move, and how many of a kernel's loads are tried.
 constexpr uint32_t kMaxDistance = 8, kMaxTrials = 16;
 
+// Whether `store` puts the result of `poll` in shared memory, under the same guard, and every
+// thread runs `load` of that size.
+bool SharesResult(const Inst& poll, const Inst& store, const Inst& load) {
+  const Operand& result = poll.ops[0];
+  auto moves = [&](const Inst& inst, Role role) {
+    return inst.traits.role == role && inst.space == Space::kShared &&
+           inst.order.sem == Sem::kWeak && inst.ops.size() == 2 && Bits(inst.type) == result.bits;
+  };
+  return (poll.traits.role == Role::kLoad || poll.traits.role == Role::kAtomic) &&
+         poll.ops[1].is_address && Bits(poll.type) == result.bits && result.bits <= 64 &&
+         moves(store, Role::kStore) && moves(load, Role::kLoad) &&
+         load.ops[0].bits == result.bits && store.ops[1].bank == Operand::kRegisters &&
+         store.ops[1].reg == result.reg && poll.guarded && store.guarded && !load.guarded &&
+         poll.guard.bank == store.guard.bank && poll.guard.reg == store.guard.reg &&
+         poll.guard.negated == store.guard.negated;
+}
+
 class AwaitFinder {
  public:
   AwaitFinder(const Kernel& kernel, Polling& polling, const std::vector<Position>& positions)
@@ -52,6 +69,56 @@ class AwaitFinder {
     return {};
   }
 
+  // The loop must be straight code, in which a failed attempt restores every live register.
+  std::optional<Broadcast> FindBroadcast(uint32_t pc) {
+    const std::vector<Inst>& code = kernel_.code;
+    const auto next = std::ranges::upper_bound(kernel_.branches, pc);
+    if (next == kernel_.branches.end()) return {};
+    const uint32_t last = *next;
+    const Inst& branch = code[last];
+    if (branch.traits.role != Role::kBranch || !branch.guarded) return {};
+    const uint32_t first = kernel_.targets[branch.mode][0];
+    if (first > pc || positions_[first].block != positions_[last].block) return {};
+
+    uint32_t at = pc + 1;
+    while (SetsScratchRegister(code[at], pc)) ++at;
+    if (at + 3 > last) return {};
+    const Inst &poll = code[pc], &store = code[at], &barrier = code[at + 1], &load = code[at + 2];
+    if (!SharesResult(poll, store, load) || !AwaitsWholeCta(barrier)) return {};
+
+    SymbolicState state = walker_.StateBefore(pc, LiveBefore(pc));
+    const End start = EndOf({{}, pc, state});
+    bool meets_again = false;  // Else the next attempt's store would race with this one's loads.
+    auto run = [&](uint32_t from, uint32_t to) {
+      for (const Inst& inst : std::span(code).subspan(from, to - from)) {
+        if (AwaitsWholeCta(inst)) {
+          meets_again = true;
+        } else if (!inst.guarded && OnlyComputes(kernel_, inst)) {
+          walker_.Compute(state, inst);
+        } else {
+          return false;
+        }
+      }
+      return true;
+    };
+    run(pc + 1, at);
+    state[poll.ops[0].reg] = polling_.terms.Unknown(poll);  // It differs between threads.
+    state[load.ops[0].reg] = polling_.terms.Loaded(0, 0);
+    if (!run(at + 3, last)) return {};
+    const uint32_t fails = walker_.ValueOf(state, branch.guard);
+    const bool value_unused = !Polls(EndOf({{}, last + 1, state}).second);
+    if (!run(first, pc) || !meets_again || EndOf({{}, pc, state}) != start) return {};
+    if (polling_.terms[fails].polls != 1) return {};
+
+    Await await{.polls = {{&poll, {{fails, false}}, value_unused}},
+                .entries = {},
+                .exact = true,
+                .blocks = true};
+    std::set<uint32_t> seen;
+    CollectEntries(fails, seen, await.entries);
+    return Broadcast{std::move(await), &store, &barrier, &load};
+  }
+
  private:
   // Where a path ends, and the values that are live there.
   using End = std::pair<uint32_t, std::vector<uint32_t>>;
@@ -60,6 +127,24 @@ class AwaitFinder {
   bool PollsInLoop(uint32_t pc) const {
     return pc < kernel_.code.size() && kernel_.code[pc].traits.polls &&
            positions_[pc].loop_first != positions_[pc].loop_last;
+  }
+
+  // Whether it sets a register that is dead at the poll at `pc`, and leaves the poll's result
+  // alone.
+  bool SetsScratchRegister(const Inst& inst, uint32_t pc) {
+    auto is_result = [&](const Operand& op) {
+      return op.bank == Operand::kRegisters && op.reg == kernel_.code[pc].ops[0].reg;
+    };
+    return inst.traits.role == Role::kMove && !inst.guarded && inst.ops.size() == 2 &&
+           OnlyComputes(kernel_, inst) && std::ranges::none_of(inst.ops, is_result) &&
+           !std::ranges::binary_search(LiveBefore(pc), inst.ops[0].reg);
+  }
+
+  // A `bar.sync` with no thread count.
+  bool AwaitsWholeCta(const Inst& inst) {
+    return inst.traits.role == Role::kBarrier && inst.traits.waits && !inst.guarded &&
+           inst.ops.size() == 2 && inst.ops[0].bank == Operand::kConstants &&
+           walker_.ValueOf({}, inst.ops[1]) == polling_.terms.Constant(0);
   }
 
   const std::vector<uint32_t>& LiveBefore(uint32_t pc) {
@@ -221,6 +306,8 @@ void FindPollingLoops(Kernel& kernel) {
   for (uint32_t pc : polls) {
     if (auto await = finder.FindAny(pc))
       polling->awaits.emplace(&kernel.code[pc], std::move(*await));
+    if (auto broadcast = finder.FindBroadcast(pc))
+      polling->broadcasts.emplace(&kernel.code[pc], std::move(*broadcast));
   }
 }
 
@@ -228,6 +315,12 @@ const Await* FindAwait(const Kernel& kernel, const Inst& poll) {
   if (!kernel.polling) return nullptr;
   const auto found = kernel.polling->awaits.find(&poll);
   return found == kernel.polling->awaits.end() ? nullptr : &found->second;
+}
+
+const Broadcast* FindBroadcast(const Kernel& kernel, const Inst& poll) {
+  if (!kernel.polling) return nullptr;
+  const auto found = kernel.polling->broadcasts.find(&poll);
+  return found == kernel.polling->broadcasts.end() ? nullptr : &found->second;
 }
 
 }  // namespace sim

@@ -28,12 +28,21 @@ struct Await {
   bool one_value = false;  // It is one load, and only one value ends it.
 };
 
+// A polling loop of a whole CTA, as Triton emits. One thread polls and stores what it has read to
+// shared memory. After a barrier, every thread loads that and tests it. Failed attempts change
+// nothing only if the threads agree on the address and the test, which the code does not show.
+struct Broadcast {
+  Await await;
+  const Inst *store, *barrier, *load;
+};
+
 struct Polling {
   explicit Polling(const Kernel& kernel) : liveness(kernel) {}
 
   Liveness liveness;
   Terms terms;
-  std::unordered_map<const Inst*, Await> awaits;  // By the first poll.
+  std::unordered_map<const Inst*, Await> awaits;          // By the first poll.
+  std::unordered_map<const Inst*, Broadcast> broadcasts;  // Likewise.
 };
 
 // Sets `Inst::synchronizes`, and `Inst::repeats_poll` on the backward branch of each polling loop.
@@ -42,5 +51,6 @@ void FindPollingLoops(Kernel& kernel);
 
 // The loop whose attempts begin with `poll`, or null.
 const Await* FindAwait(const Kernel& kernel, const Inst& poll);
+const Broadcast* FindBroadcast(const Kernel& kernel, const Inst& poll);
 
 }  // namespace sim
