@@ -25,6 +25,13 @@ struct Dependence {
   bool rounded = false;  // Floating-point arithmetic has combined the two.
 
   uint8_t symmetric() const { return kLaneBits & ~varies & ~(own ^ partner); }
+  // What it gives to an instruction whose operands vary in `bits`. A reduction that has crossed one
+  // of them is over, and is no partner to an input of its steps: `x / sum` is not symmetric.
+  Dependence Beside(uint8_t bits) const {
+    const uint8_t crossed = own & partner & ~varies;
+    if (!(crossed & bits)) return *this;
+    return {varies, uint8_t(own & ~crossed), uint8_t(partner & ~crossed), rounded};
+  }
   void Join(const Dependence& other) {
     varies |= other.varies;
     own |= other.own;
@@ -117,8 +124,10 @@ class Symmetry {
     const bool loads = inst.traits.role == Role::kLoad && inst.space != Space::kLocal;
     if (!loads && !OnlyComputes(kernel_, inst)) return {kLaneBits};
     Dependence result = inst.guarded ? Of(inst.guard) : Dependence{};
+    uint8_t varies = 0;
+    for (const Operand& op : inst.ops) varies |= op.written ? 0 : Of(op).varies;
     for (const Operand& op : inst.ops) {
-      if (!op.written) result.Join(Of(op));
+      if (!op.written) result.Join(Of(op).Beside(varies));
     }
     if (loads) return {uint8_t(kLaneBits & ~result.symmetric())};
     // A difference of the two inputs is no reduction until it is added to one, as in Welford's

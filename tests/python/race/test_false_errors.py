@@ -90,6 +90,9 @@ KERNELS = {
     "every lane stores what it has made of one sum": ({"block": 32}, BUTTERFLY + r"""
         sum += __shfl_xor_sync(~0u, sum, 1);
         ((float*)out)[0] = BROKEN ? sum + TID : sum * 3 + 1;"""),
+    "two lanes store one sum, and not their shares of it": ({"block": 32}, BUTTERFLY + r"""
+        sum += __shfl_xor_sync(~0u, sum, 1);
+        ((float*)out)[TID % 16] = BROKEN ? y / sum : 1 / sum;"""),
     "two lanes store their mean, and not their difference": ({"block": 2}, r"""
         float x = 1.f / (TID + 3 + data[TID]), delta = __shfl_xor_sync(3, x, 1) - x;
         ((float*)out)[0] = BROKEN ? delta : fmaf(delta, .4999999f, x);"""),
