@@ -93,6 +93,12 @@ KERNELS = {
     "two lanes store one sum, and not their shares of it": ({"block": 32}, BUTTERFLY + r"""
         sum += __shfl_xor_sync(~0u, sum, 1);
         ((float*)out)[TID % 16] = BROKEN ? y / sum : 1 / sum;"""),
+    "each warp copies one table, twice": ({}, r"""
+        __shared__ int table[32];
+        if (TID >= 32) __nanosleep(9999);
+        data[TID] = 1 + BROKEN * TID;
+        for (int i = 0; i < 2; ++i)
+          asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.wait_all;" :: "r"(SHARED(table + TID % 32)), "l"(data + TID) : "memory");"""),
     "two lanes store their mean, and not their difference": ({"block": 2}, r"""
         float x = 1.f / (TID + 3 + data[TID]), delta = __shfl_xor_sync(3, x, 1) - x;
         ((float*)out)[0] = BROKEN ? delta : fmaf(delta, .4999999f, x);"""),

@@ -338,7 +338,7 @@ template <bool kWrites>
                             CheckCell(open, event, piece, cell, first, last, written_strongly);
     if (!kWrites) return AddRead(open, cell.reads, entry, piece.lane);
     if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, piece.lane);
-    lists.Overwrite(cell, entry, changes(first, last) || IsCopied(cell));
+    lists.Overwrite(cell, entry, changes(first, last) || FollowsCopy(cell, record));
     if (piece.value) return;
     lists.Clear(cell.old_reads);
     lists.Clear(cell.old_writes);
@@ -404,8 +404,9 @@ template <bool kWrites>
         followed = cell->reads;
       if (kWrites && Follows(open, cell->writes, own) &&
           (cell->reads == followed || Follows(open, cell->reads, own))) {
-        world_.lists.Overwrite(*cell, entry,
-                               Differ(value, memory + distance, size) || IsCopied(*cell));
+        world_.lists.Overwrite(
+            *cell, entry,
+            Differ(value, memory + distance, size) || FollowsCopy(*cell, open.now.record));
         continue;
       }
       Cell* const end = cell + (size >> page.cell_bits);

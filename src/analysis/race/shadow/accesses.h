@@ -104,11 +104,16 @@ class Accesses {
   // In this function and the next two, all lanes of `piece` access the same bytes.
   template <bool kWrites>
   void AccessCells(Open& open, const AccessEvent& event, const Piece& piece);
-  // Whether asynchronous work wrote the cell. The next store then makes that write the old one even
-  // if the value stays, since a wait for the work does not order the accesses before it.
-  bool IsCopied(const Cell& cell) {
-    return !cell.writes.empty() &&
-           world_.records[world_.lists.Entries(cell.writes).back().record].async();
+  const Record* LastWrite(const Cell& cell) {
+    return cell.writes.empty() ? nullptr
+                               : &world_.records[world_.lists.Entries(cell.writes).back().record];
+  }
+  // Whether asynchronous work of another kind than `store` wrote the cell. That write then becomes
+  // the old one even if the value stays, since a wait for the work does not order the accesses
+  // before it. A copy that repeats a copy is no new value to a third one.
+  bool FollowsCopy(const Cell& cell, const Record& store) {
+    const Record* last = LastWrite(cell);
+    return last && last->async() && last->strand != store.strand;
   }
   // A copy ends the history of the locations in those bytes. This adds it to the cells' old
   // accesses, which a store that repeats the copy's value must still follow.
