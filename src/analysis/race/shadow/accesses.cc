@@ -338,10 +338,13 @@ template <bool kWrites>
                             CheckCell(open, event, piece, cell, first, last, written_strongly);
     if (!kWrites) return AddRead(open, cell.reads, entry, piece.lane);
     if (same_value || record.strong()) return Append(cell.writes, entry, nullptr, piece.lane);
-    lists.Overwrite(cell, entry, changes(first, last) || FollowsCopy(cell, record));
+    // The store under an mbarrier stays its old write, through each init and inval.
+    const bool sets_up = record.Is(Role::kMBarrier);
+    const bool again = sets_up && LastWrite(cell) && LastWrite(cell)->Is(Role::kMBarrier);
+    lists.Overwrite(cell, entry, !again && (changes(first, last) || FollowsCopy(cell, record)));
     if (piece.value) return;
     lists.Clear(cell.old_reads);
-    lists.Clear(cell.old_writes);
+    if (!sets_up) lists.Clear(cell.old_writes);
   });
   if (!kWrites || page.locations.empty()) return;
   if (record.async() && !record.strong() && piece.value) KeepStrongAccesses(page, begin, end);

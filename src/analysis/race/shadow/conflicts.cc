@@ -173,7 +173,11 @@ bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
         search->OnFollowsOneOfEqualStores();
       break;
     }
-    if (unsafe && StoresOneValue(Resolve(entry, unsafe, begin, end))) {
+    const Hazard hazard = unsafe ? Resolve(entry, unsafe, begin, end) : Hazard::kNone;
+    // An mbarrier's setup may go without a proxy fence, but the store that it overwrote may not.
+    if (hazard == Hazard::kProxyFence && world_.records[entry.record].Is(Role::kMBarrier))
+      CheckList(cell.old_writes, begin);
+    if (StoresOneValue(hazard)) {
       CheckList(cell.old_writes, begin);
       CheckList(cell.old_reads, begin);
       return true;
