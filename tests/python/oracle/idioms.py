@@ -127,8 +127,8 @@ class Idioms:
         execution = self._execution
         earlier = self._writes_before(read, write)
         latest = [a for a in earlier if not any(execution.base(a, b) for b in earlier)]
-        holds_it = any(_may_hold_one_value(e, write) for e in latest) or not (
-            latest or write.stored
+        holds_it = _may_hold_one_value(read, write) and (
+            any(_may_hold_one_value(e, write) for e in latest) or not (latest or write.stored)
         )
         return any(
             execution.base(other, read) or (holds_it and execution.base(read, other))
