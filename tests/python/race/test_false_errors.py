@@ -101,7 +101,7 @@ KERNELS = {
           asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.wait_all;" :: "r"(SHARED(table + TID % 32)), "l"(data + TID) : "memory");"""),
     "a store is fenced before an mbarrier overwrites it": ({"block": 1}, r"""
         __shared__ __align__(16) int tile[4];
-        PUT("st", tile, 1);
+        PUT("st", tile + 1, 1);
         if (!BROKEN) RUN("fence.proxy.async");
         ON("mbarrier.init.shared.b64 [%0], 1; mbarrier.inval.shared.b64 [%0]", tile);
         asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 16; cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" :: "l"(out), "r"(SHARED(tile)) : "memory");"""),

@@ -16,6 +16,12 @@ bool StoresOneValue(Hazard hazard) {
   return hazard == Hazard::kSameValue || hazard == Hazard::kSameReduction;
 }
 
+// Whether `hazard` is forgiven with the write `earlier`, but not with what that overwrote. An
+// mbarrier's setup may go without a proxy fence, and the store under it may not.
+bool NeedsOldAccesses(Hazard hazard, const Record& earlier) {
+  return StoresOneValue(hazard) || (hazard == Hazard::kProxyFence && earlier.Is(Role::kMBarrier));
+}
+
 // Counts the accesses of launches that ended before the launch of `now` began, which need no check.
 void SkipEnded(Records& records, Location& location, const Record& now) {
   if (std::exchange(location.ended_for, now.block->grid->number) == now.block->grid->number) return;
@@ -149,7 +155,7 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
     const bool own_lane =
         earlier.issuer == now->record.issuer && !now->record.collective && !now->op;
     if (hazard == Hazard::kUnordered ||
-        (!StoresOneValue(hazard) && !location && !acquired && !own_lane)) {
+        (!NeedsOldAccesses(hazard, earlier) && !location && !acquired && !own_lane)) {
       earlier.before_all |= lanes;
       open_.verdicts->past = nullptr;
     }
@@ -174,14 +180,10 @@ bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
       break;
     }
     const Hazard hazard = unsafe ? Resolve(entry, unsafe, begin, end) : Hazard::kNone;
-    // An mbarrier's setup may go without a proxy fence, but the store that it overwrote may not.
-    if (hazard == Hazard::kProxyFence && world_.records[entry.record].Is(Role::kMBarrier))
-      CheckList(cell.old_writes, begin);
-    if (StoresOneValue(hazard)) {
-      CheckList(cell.old_writes, begin);
-      CheckList(cell.old_reads, begin);
-      return true;
-    }
+    if (!NeedsOldAccesses(hazard, world_.records[entry.record])) continue;
+    CheckList(cell.old_writes, begin);
+    CheckList(cell.old_reads, begin);
+    if (StoresOneValue(hazard)) return true;
   }
   if (later.writes() && !cell.reads.empty()) CheckList(cell.reads, begin);
   return false;
