@@ -29,6 +29,8 @@ using Clock = std::map<int64_t, int64_t>;  // The latest mark of each thread.
 
 // A thread polls if it makes a strong access, or repeats a weak one this often.
 constexpr int kRepeatsInPoll = 16;
+// With no work queued, only this many polls in a row are worth a look for an endless loop.
+constexpr int kIdlePolls = 256;
 constexpr size_t kMostRuns = 1 << 20;
 constexpr int kMostFrames = 32;
 
@@ -74,7 +76,7 @@ struct Log {
   std::unordered_map<uint64_t, Clock> objects;
   ffi::Array<List> events;
   size_t runs = 0;
-  int repeats = 0, forked = 0;
+  int repeats = 0, strong_reads = 0, forked = 0;
   bool has_queued_work = false;
   ffi::Optional<ffi::Function> on_poll;
 
@@ -136,6 +138,7 @@ struct Log {
     }
     thread.has_news = true;
     if (access.strong) repeats = kRepeatsInPoll;
+    strong_reads += access.strong && !access.write;
     if (spans.empty() || begin > spans.back().second || end < spans.back().first) {
       spans.emplace_back(begin, end);
       ++runs;
@@ -196,7 +199,8 @@ class Turn {
 
   // Kernels run only when something waits for them, and a thread that polls may be doing so.
   void EndAndPoll(const Access& access) {
-    const bool polls = log.has_queued_work && log.repeats == kRepeatsInPoll;
+    const bool polls =
+        log.has_queued_work ? log.repeats == kRepeatsInPoll : log.strong_reads >= kIdlePolls;
     if (!polls && log.runs < kMostRuns) return;
     lock_.unlock();
     const int64_t state = HashState(access.instruction);
@@ -244,7 +248,7 @@ List TakeEvents() {
   if (std::exchange(log.runs, 0)) {
     for (Thread& thread : log.threads) log.Flush(thread);
   }
-  log.repeats = 0;
+  log.repeats = log.strong_reads = 0;
   return {own->id, std::exchange(log.events, {})};
 }
 

@@ -1,4 +1,4 @@
-// The CPU polls a kernel that waits for it. Each loop but the last gives up, and frees the kernel.
+// The CPU polls a kernel that waits for it. Only the first loop and the last are endless.
 #include <chrono>
 #include <cstdio>
 #include <cuda/std/atomic>
@@ -11,7 +11,7 @@ constexpr int kTries = 400;
 int *flags, tries;
 
 __global__ void reply(volatile int* flags) {
-  while (!flags[0]);  // deadlock
+  while (!flags[0]);
   flags[1] = 1;
 }
 
@@ -28,8 +28,13 @@ void Exchange(Wait wait) {
   printf("%d", flags[1]);
 }
 
-int main() {
+int main(int count, char**) {
   cudaMallocHost(&flags, 2 * sizeof *flags);
+  if (count > 1) {
+    Ask();
+    reply<<<1, 1>>>(flags);
+    while (static_cast<volatile int*>(flags)[1] != 2);  // The kernel ends, and has stored 1.
+  }
   Exchange([] { for (int i = 0; i < kTries && !HasReplied(); ++i); });
   Exchange([] { while (!HasReplied() && ++tries < kTries); });
   Exchange([] { for (const auto end = Clock::now() + 400ms; !HasReplied() && Clock::now() < end;); });

@@ -89,6 +89,13 @@ def test_polling_stuck_kernels_is_a_deadlock_only_if_the_loop_cannot_end(level):
 
 
 @needs_nvcc
+def test_polling_for_a_value_that_no_kernel_has_stored_is_a_deadlock():
+    result = tirx_sync_run("--nvcc-flags=-O3", "polling.cu", "wrong value", cwd=HERE)
+    assert result.returncode == 1, result.stderr
+    assert re.search(r"polling.cu:36: error: .*every kernel has ended \[deadlock\]", result.stderr)
+
+
+@needs_nvcc
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [

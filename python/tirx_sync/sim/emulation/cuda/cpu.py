@@ -74,8 +74,8 @@ class NativeCpu(Cpu):
     signalling
         How many kernels that may exchange flags with the CPU have not been waited for.
     on_futile_poll
-        Is called when a thread polls and the kernels are stuck. It is told whether the thread has
-        been in that very state before, with no store and no call of CUDA since.
+        Is called when a thread polls and the kernels are stuck or done. It is told whether the
+        thread has been in that very state before, with no store or call of CUDA since.
     """
 
     def __init__(
@@ -173,10 +173,9 @@ class NativeCpu(Cpu):
         """``state`` stands for the thread's stack and registers. It is zero after a store."""
         with contextlib.suppress(SyncError), self._runtime.lock:  # The sink has the error.
             self._replay_log()
-            is_stuck = not self._runtime.advance()
-            if not (state and is_stuck):
+            self._runtime.advance()
+            if not state:
                 self._states.clear()
-            if is_stuck:
-                self.on_futile_poll(state in self._states)
-                self._states.append(state)
+            self.on_futile_poll(state in self._states)
+            self._states.append(state)
         self.resume()

@@ -1,4 +1,4 @@
-"""Whether a thread that polls memory, while the kernels are stuck, will do so for ever."""
+"""Whether a thread that polls memory, while no kernel can go on, will do so for ever."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Polling:
 
     def is_endless(self, repeated: bool) -> bool:
         """For the calling thread. See ``NativeCpu.on_futile_poll``."""
-        self._polls += 1
+        self._polls = 0 if self._runtime.system.done() else self._polls + 1
         if self._polls == _POLLS_BEFORE_TELLING and self._runtime.log is not None:
             where = self._lines.of_caller()
             self._runtime.log.tell(f"the kernels are stuck while the CPU polls at {where}")

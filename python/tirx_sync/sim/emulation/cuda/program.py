@@ -105,11 +105,17 @@ class _Process(Client):
         return harmless and not self.session.host_functions.pending
 
     def _end_if_hung(self, repeated: bool) -> None:
-        """The wait at the program's end then reports the deadlock."""
-        if self._polling.is_endless(repeated):
-            self.session.note(f"the CPU would poll for ever at {self.lines.of_caller()}")
-            self._destructors.clear()
-            self.exit(1)
+        if not self._polling.is_endless(repeated):
+            return
+        runtime, where = self.session.runtime, self.lines.of_caller()
+        if runtime.system.done():
+            message = "the CPU polls for a value that nothing will store: every kernel has ended"
+            fix = "Check the value that the kernel stores, and the guards around that store."
+            runtime.report(rules.finding("deadlock", message, where, fix=fix))
+        else:  # The wait at the program's end reports the kernels.
+            self.session.note(f"the CPU would poll for ever at {where}")
+        self._destructors.clear()
+        self.exit(1)
 
     def exit(self, status: int) -> NoReturn:
         while self._destructors:
