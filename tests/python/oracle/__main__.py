@@ -38,7 +38,7 @@ def explain(program: Program, seed: int, mismatch: Mismatch) -> tuple[Program, s
     schedule, verdict = verdicts[program]
     kind, _, detail = verdict.mismatch
     found = sorted({f"{f.rule} at line {f.lines[0] + 1} ({f.severity})" for f in verdict.findings})
-    heading = f"== {kind}: shrunk from seed {seed}, on schedule {schedule}"
+    heading = f"== {kind}: shrunk, on schedule {schedule}"
     return program, f"{heading}\n{program}\n{detail}\nfindings: {', '.join(found) or 'none'}\n"
 
 
@@ -51,7 +51,8 @@ def check_detector(
     alike = Counter()
     for seed in seeds:
         program = generate(seed)
-        verdict = compare(program, seed)
+        schedule = seed if options.schedule is None else options.schedule
+        verdict = compare(program, schedule)
         if options.show:
             pairs = sorted({(race.first.line + 1, race.second.line + 1) for race in verdict.races})
             lines = [f"== seed {seed}", program, f"racing lines: {pairs}", *verdict.findings]
@@ -60,7 +61,7 @@ def check_detector(
             print(f"seed {seed}: {mismatch.kind}: {mismatch.signature}", flush=True)
             alike[mismatch[:2]] += 1
             if alike[mismatch[:2]] <= options.shrink:
-                show(*explain(program, seed, mismatch))
+                show(*explain(program, schedule, mismatch))
         yield "racy" if verdict.races else "sound" if verdict.judged else "not judged", mismatch
 
 
@@ -86,6 +87,7 @@ def main() -> int:
     parser.add_argument(
         "--verify", nargs="*", choices=proofs.FAMILIES, help="check the search, on these or on all"
     )
+    parser.add_argument("--schedule", type=int, help="of every program, in place of its own seed")
     parser.add_argument("--shrink", type=int, default=2, help="how many of each mismatch to print")
     parser.add_argument("--show", action="store_true", help="print every program and its findings")
     parser.add_argument("--ptx", action="store_true", help="print the PTX of what is printed")

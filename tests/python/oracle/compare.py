@@ -177,7 +177,8 @@ def _find_false(races: list[Race], findings: list[Claim]) -> Mismatch | None:
 
 def _find_missed(idioms: Idioms, races: list[Race], findings: list[Claim]) -> Mismatch | None:
     errors = [finding for finding in findings if finding.severity == "error"]
-    full = FINDINGS_PER_RULE in Counter((f.rule, f.severity) for f in findings).values()
+    counts = Counter((finding.rule, finding.severity) for finding in findings)
+    full = any(count >= FINDINGS_PER_RULE for count in counts.values())
     without_error = [] if full and errors else _unreported(races, errors)
     without_finding = set() if full or not without_error else set(_unreported(races, findings))
     missed = []

@@ -75,14 +75,19 @@ class Kernel:
     """The PTX of one launch. Each thread appends what it reads to its ``row`` words of the log.
 
     A poll logs each change of value, or without ``logs_attempts`` only the one that ends it.
+    With ``flags_apart``, the flags in global memory are in an array of their own.
     """
 
-    def __init__(self, program: Program, launch: int, row: int, logs_attempts: bool) -> None:
+    def __init__(
+        self, program: Program, launch: int, row: int, logs_attempts: bool, flags_apart: bool
+    ) -> None:
         self._program, self._index, self._launch = program, launch, program.launches[launch]
         self._code = {n: e for n, e in enumerate(program.code) if e.threads[0].launch == launch}
         self._registers = registers(program)
         self._labels, self._logs_attempts, self._arch = 0, logs_attempts, arch(program)
         pointers = [MULTICAST, *(f"replica{n}" for n in range(program.gpus))] * program.replicated
+        pointers += ["flags"] * flags_apart
+        self._flags = "flags" if flags_apart else "memory"
         parameters = "".join(f", .param .u64 {name}" for name in pointers)
         self._text = [_HEADER.replace("ARCH", self._arch).replace("POINTERS", parameters)]
         self._text += [f".reg .b64 %{name}; ld.param.u64 %{name}, [{name}];" for name in pointers]
@@ -250,7 +255,8 @@ class Kernel:
             raise NotImplementedError("the simulator has no virtual aliases")
         if address.cta is None:
             replica, offset = divmod(address.offset, MEMORY_BYTES)
-            base = f"%replica{replica - 1}" if replica else f"%{address.alias or 'memory'}"
+            array = address.alias or (self._flags if address.is_flag else "memory")
+            base = f"%replica{replica - 1}" if replica else f"%{array}"
             out += [f"mad.wide.s32 %a, %lane, {stride}, {base}"] if stride else []
             return "global", f"[{'%a' if stride else base}+{offset}]"
         base = "%shared"

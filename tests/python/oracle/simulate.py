@@ -13,20 +13,22 @@ from tirx_sync.diagnostics import Finding, SyncError
 
 from .emit import Kernel, arch, registers
 from .outcomes import Outcome
-from .program import MEMORY_BYTES, Program, Thread
+from .program import FLAGS, MEMORY_BYTES, Program, Thread
 
 
 class Launcher:
     """The PTX and the arrays of a program. Call it with a machine of ``options`` to queue it."""
 
-    def __init__(self, program: Program, *, logs_attempts: bool = True) -> None:
-        self.program = program
+    def __init__(
+        self, program: Program, *, logs_attempts: bool = True, flags_apart: bool = False
+    ) -> None:
+        self.program, self._flags_apart = program, flags_apart
         self.options = {"gpus": program.gpus, "arch": arch(program)}
         self.options |= {"resident_ctas": program.resident, "max_steps": 10**6}
         self._registers = registers(program)
         self._row = len(self._registers) + _longest_log(program)
         self.ptx = [
-            Kernel(program, index, self._row, logs_attempts).text
+            Kernel(program, index, self._row, logs_attempts, flags_apart).text
             for index in range(len(program.launches))
         ]
 
@@ -37,9 +39,11 @@ class Launcher:
         memory, *replicas = self.memories = [
             np.zeros(MEMORY_BYTES // 4, "uint32") for _ in range(count)
         ]
+        self._flags = np.zeros_like(memory) if self._flags_apart else memory
         for offset, value in program.initial:
-            memory[offset // 4] = value
+            (self._flags if offset >= FLAGS else memory)[offset // 4] = value
         pointers = replicas and [machine.multicast(replicas), *replicas]
+        pointers += [self._flags] * self._flags_apart
         awaited = {index for launch in program.launches for index in launch.after}
         self.logs, streams, events, reports = [], {}, {}, []
         for index, launch in enumerate(program.launches):
@@ -79,6 +83,7 @@ class Launcher:
         threads = self.program.positions
         final = {t: dict(zip(self._registers, self._words(t), strict=False)) for t in threads}
         words = np.concatenate(self.memories)
+        words[: self._flags.size] |= self._flags
         return Outcome.of(final, {4 * int(n): int(words[n]) for n in np.flatnonzero(words)})
 
 
@@ -94,7 +99,8 @@ class Run:
 
 def simulate(program: Program, seed: int) -> Run:
     """Run one schedule, with the race detector."""
-    launcher = Launcher(program)
+    # Schedule 0 puts off the atomics on an array that nothing else has touched.
+    launcher = Launcher(program, flags_apart=seed == 0)
     machine = sim.Machine(seed=seed, strict=False, **launcher.options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

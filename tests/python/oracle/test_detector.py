@@ -23,6 +23,13 @@ def test_every_race_has_a_finding_and_no_sound_program_has_one(batch):
     assert 0.35 < racy / len(seeds) < 0.65
 
 
+def test_the_default_schedule_too():
+    """It alone has no stale reads, and puts off atomics."""
+    for seed in range(PROGRAMS // 4):
+        mismatch = compare(generate(seed), 0).mismatch
+        assert not mismatch, f"`python -m oracle {seed} 1 --schedule 0` shrinks it"
+
+
 A, B, C = ((Thread(0, 0, cta, cta, warp, 0),) for cta, warp in [(0, 0), (1, 0), (1, 1)])
 
 
