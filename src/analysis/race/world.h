@@ -169,6 +169,8 @@ class World {
   uint64_t last_id = 0;        // Of a barrier or a location.
   uint64_t sweeps = 0;         // Each may reuse the numbers of records.
   std::function<void()> replay_deferred;  // Brings every warp's clocks up to date.
+  // Adds to `edges` the last atomic that releases that lane's access and has been put off, if any.
+  std::function<void(const Record&, int lane)> log_deferred_signal;
 
   CtaState& Of(const Cta& cta) {
     if (last_cta_key_ != &cta) SwitchTo(cta);

@@ -121,6 +121,14 @@ def test_a_launch_in_no_order_races_with_deferred_atomics():
         assert [rule for rule, _ in found] == ["data-race"]
 
 
+def test_a_race_is_explained_with_the_signal_that_was_put_off():
+    table = np.full((3, CTAS * THREADS), IDLE, "int32")
+    table[0, THREADS] = table[1, THREADS] = table[2, 3] = 0  # The second CTA runs first.
+    launches = [(["store", "release", "load"], table, 0)]
+    for deferred in True, False:
+        assert findings(launches, deferred) == [("data-race", "data-race/short-chain")]
+
+
 def test_deferred_atomics_keep_their_order_among_later_launches():
     rng, silent = np.random.default_rng(1), 0
     for _ in range(150):

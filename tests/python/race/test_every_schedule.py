@@ -195,6 +195,19 @@ def test_max_memory_covers_the_detectors_history(add):
     assert not sim.run_ptx(*arguments, grid=64, block=64, max_memory=4 << 20, detect=False).findings
 
 
+def test_barriers_after_an_atomic_take_no_memory_each():
+    ptx = compiled(r"""
+        __shared__ int turn;
+        if (TID == 0) atomicAdd(flag, 1);
+        for (int i = 0; i < 20000; ++i) {
+          if (TID == 0) turn = i;
+          __syncthreads(); out[TID] += turn; __syncthreads();
+        }""")
+    flag, out = np.zeros(1, "int32"), np.zeros(256, "int32")
+    report = sim.run_ptx(ptx, None, flag, out, 0, grid=1, block=256, max_memory=16 << 20)
+    assert not report.findings and (out == sum(range(20000))).all()
+
+
 def test_a_check_that_was_given_up_leaves_a_note():
     body = r"""
     if (TID == 64) PUT("red.relaxed.gpu.add", flag, 1);

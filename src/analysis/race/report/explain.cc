@@ -265,6 +265,7 @@ Explanation ExplainChain(World& world, const Record& earlier, Mask lanes, const 
                          int lane) {
   const Record& later = now.record;
   const int earlier_lane = EventOf(earlier, lanes).lane;
+  world.log_deferred_signal(earlier, earlier_lane);
   const Chain chain = world.edges.Trace(earlier, earlier_lane, later, lane);
   if (chain.arrives) return ExplainDefect(world, chain);
   if (const Rule* rule = HostRace(earlier, later)) return {rule};

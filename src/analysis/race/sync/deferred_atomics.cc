@@ -1,6 +1,7 @@
 #include "analysis/race/sync/deferred_atomics.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace sim::race {
 namespace {
@@ -31,6 +32,7 @@ DeferredAtomics::DeferredAtomics(World& world, Accesses& accesses,
                                  std::function<void()> check_memory)
     : world_(world), accesses_(accesses), check_memory_(std::move(check_memory)) {
   world.replay_deferred = [this] { Replay(); };
+  world.log_deferred_signal = [this](const Record& access, int lane) { LogSignal(access, lane); };
 }
 
 bool DeferredAtomics::DeferAccess(const AccessEvent& event) {
@@ -127,7 +129,8 @@ bool DeferredAtomics::Defer(const BarrierEvent& event) {
   };
   const bool completes = event.step == BarrierEvent::kComplete;
   if (event.kind != BarrierEvent::kCta || cta.block->grid->facts.has_arrival_without_wait() ||
-      (!completes && event.lanes != event.warp.live) || !std::ranges::all_of(cta.warps, is_whole)) {
+      (!completes && event.lanes != event.warp.live) || !std::ranges::all_of(cta.warps, is_whole) ||
+      IsFull()) {
     Replay();
     return false;
   }
@@ -185,6 +188,24 @@ bool DeferredAtomics::IsFull() const {
   const uint64_t bytes =
       steps_.size() * sizeof(Step) + places_.size() * sizeof(Places) + kept_warps_ * kKeptWarpBytes;
   return bytes > std::min(kMostDeferredBytes, world_.machine.config.max_memory / 4);
+}
+
+// A race is explained in the middle of an access, where there can be no replay. Its later warp
+// lacks no edge, so all that the explanation misses is that the earlier thread has signalled.
+void DeferredAtomics::LogSignal(const Record& access, int lane) {
+  auto next_places = places_.rbegin();
+  for (const Step& step : std::views::reverse(steps_)) {
+    const auto* atomic = std::get_if<Atomic>(&step.what);
+    if (!atomic && !std::holds_alternative<Overwrite>(step.what)) continue;
+    const Mask lanes = next_places++->lanes & (access.collective ? kAllLanes : Bit(lane));
+    if (!atomic || !lanes || step.warp->actor() != access.issuer) continue;
+    const WarpState& warp = *step.warp;
+    const Release release = warp.MakeRelease(warp.GroupOf(FirstLane(lanes)), atomic->inst->order,
+                                             {warp.actor(), step.time});
+    EdgeEnd end{EdgeEnd::kSignal, atomic->inst, warp.block, warp.index, lanes, step.time};
+    end.releases = ReleaseTimes(release.patterns);
+    if (end.releases[Scope::kCta] >= access.epoch.time) return world_.edges.Add(std::move(end));
+  }
 }
 
 [[gnu::noinline]] void DeferredAtomics::Replay() {

@@ -67,6 +67,7 @@ class DeferredAtomics {
   void AddStep(WarpState& warp, decltype(Step::what) what);
   void AddPlaces(const AccessEvent& event, BufferShadow& buffer);
   bool IsFull() const;
+  void LogSignal(const Record& access, int lane);
 
   void Replay();
   void RollBack(const Step& step);
