@@ -18,6 +18,14 @@ Value ValueOf(uint64_t word) {
   return value;
 }
 
+// Whether its scope leaves out some thread that can reach the memory.
+bool IsNarrow(const AccessEvent& event) {
+  const Cta* owner = event.ref.cta;
+  if (owner) return owner->cluster.ctas.size() > 1 && event.order.scope < Scope::kCluster;
+  const bool has_peers = event.agent.warp.machine.config.devices > 1;
+  return event.order.scope < (has_peers ? Scope::kSys : Scope::kGpu);
+}
+
 }  // namespace
 
 Locations::Location& Locations::At(const Place& place) {
@@ -151,6 +159,11 @@ void Locations::OnAccess(const Place& place, const AccessEvent& event) {
     const Place part{place.owner, place.address + done, size, place.storage + done};
     Location& location = At(part);
     location.accessed_at = trace_.now();
+    // The write of an atomic would cut a release sequence short for an access of narrow scope.
+    location.loaded_by_atomic |= use_.as_load;
+    location.has_narrow_access |= IsNarrow(event);
+    if (location.loaded_by_atomic && location.has_narrow_access)
+      tree_.Withdraw(kAcquiringUpdatesCommute);
     if (event.kind == AccessKind::kRead && !accesses_.empty() &&
         accesses_.back().location == &location) {
       continue;  // By another lane of a warp that loads as one.

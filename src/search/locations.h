@@ -103,6 +103,8 @@ class Locations {
     Batch* open = nullptr;   // The batch of the newest write, until a load reads that.
     bool irregular = false;  // It has mixed sizes or a reordered store, so no reduction applies.
     bool overtaken = false;  // A gap has been reported here.
+    bool loaded_by_atomic = false;  // See `Use::as_load`.
+    bool has_narrow_access = false;
     Step accessed_at = 0;
 
     size_t newest() const { return writes.size() - 1; }

@@ -126,6 +126,17 @@ def test_an_atomic_that_changes_nothing_still_races_as_a_write(poller):
     assert rules(verify(body, grid=2)) == ("faulty", ["data-race"])
 
 
+@pytest.mark.parametrize(("scope", "verdict"), [("gpu", "proved"), ("cta", "faulty")])
+def test_an_atomic_that_changes_nothing_hides_a_release_from_a_narrow_acquire(scope, verdict):
+    """Thread 32 reads what the other block's atomic wrote, and not what thread 0 did."""
+    send = "st.u32 [%memory+4], 1; st.release.gpu.u32 [%memory], 1;"
+    relay = until("atom.add.u32 %r0, [%memory], 0;", 1) + SIGNAL
+    receive = await_flag() + f"ld.acquire.{scope}.u32 %r1, [%memory]; ld.u32 %result, [%memory+4];"
+    body = only("eq %block, 0", only("eq %thread, 0", send) + only("eq %thread, 32", receive))
+    body += only("eq %block, 1", only("eq %thread, 0", relay))
+    assert verify(body, grid=2, block=33).verdict == verdict
+
+
 def test_an_atomic_whose_result_is_awaited_on_one_path_may_be_overtaken_on_the_other():
     body = "atom.add.u32 %r1, [%memory+4], 1;" + only("eq %block, 9", only("eq %r1, 7", "trap;"))
     body += TICKET + only("eq %result, 1", "atom.add.u32 %result, [%memory+4], 0;")
