@@ -292,8 +292,8 @@ class Execution : public Driver, public Strategy, private Observer {
       return !tree_->Asleep(actor.name);
     });
     if (actor) return actor;
-    threads_.UnblockAll();
     tree_->hung = !any;
+    threads_.UnblockAll();
     return nullptr;
   }
 

@@ -14,7 +14,8 @@ std::shared_ptr<const PollTest> Threads::StartBroadcast(WarpState& state, int la
   const Broadcast* broadcast = FindBroadcast(state.grid.facts.kernel, poll);
   // No other CTA may reach the shared word, and the poll must not read it.
   const bool blocks = broadcast && tree_.Assumes(kPollsBlock, warp.PcOf(poll)) &&
-                      warp.cta.cluster.ctas.size() == 1 && !PolledPlace(state.threads[lane]).owner;
+                      !state.cta.polls_every_attempt && warp.cta.cluster.ctas.size() == 1 &&
+                      !PolledPlace(state.threads[lane]).owner;
   return blocks ? PollTest::First(broadcast->await, warp, lane) : nullptr;
 }
 
@@ -26,7 +27,10 @@ void Threads::FinishBroadcast(Cta& cta, size_t arrivals) {
   if (!test) return;
   const Inst& poll = test->inst();
   const Broadcast& broadcast = *FindBroadcast(*cta.launch.kernel, poll);
-  auto withdraw = [&] { tree_.Withdraw(kPollsBlock, cta.warps[0]->PcOf(poll)); };
+  auto withdraw = [&] {
+    tree_.Withdraw(kPollsBlock, cta.warps[0]->PcOf(poll));
+    block.polls_every_attempt = true;  // Else a loop that never ends would not be seen to repeat.
+  };
   if (arrivals != cta.live_warps) return withdraw();
 
   std::vector<Agent> pollers;

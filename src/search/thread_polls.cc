@@ -122,6 +122,9 @@ void Threads::UnblockAll() {
     for (int lane : Lanes(state->leaders)) {
       Thread& thread = state->threads[lane];
       if (!thread.test || PollEnabled(thread)) continue;
+      // Its barrier has not checked it, so the other threads may leave the loop and end the wait.
+      if (tree_.hung && FindBroadcast(state->grid.facts.kernel, *thread.at))
+        tree_.Withdraw(kPollsBlock, state->warp.PcOf(*thread.at));
       const Place place = PolledPlace(thread);
       if (thread.at->traits.role != Role::kMBarrier) {
         locations_.Unblock(state->warp, place, thread.actor, thread.test);

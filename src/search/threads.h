@@ -71,6 +71,7 @@ struct CtaState {
   // The blocking poll whose result is on its way to the other threads, until the next barrier.
   std::shared_ptr<const PollTest> broadcasting = {};
   const Inst* broadcast_load = nullptr;  // Where they load it, until the barrier after that.
+  bool polls_every_attempt = false;      // A broadcast has failed its check in this execution.
   // The bytes of shared memory that still hold a polled value that counts as unused, and the poll.
   std::map<const uint8_t*, const Inst*> polled_bytes = {};
 };

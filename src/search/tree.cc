@@ -135,10 +135,11 @@ std::pair<std::string, uint64_t> Tree::MostBranches() const {
 
 bool Tree::Backtrack() {
   if (repeating()) Diverged();
-  if (std::exchange(hung, false)) gaps.insert("a wait that the search took for a hang has ended");
+  const bool wait_ended = std::exchange(hung, false);
   if (UpdateReductions()) {
     nodes_.clear();
   } else {
+    if (wait_ended) gaps.insert("a wait that the search took for a hang has ended");
     while (!nodes_.empty() && nodes_.back().exhausted()) nodes_.pop_back();
     if (nodes_.empty()) return false;
     Node& node = nodes_.back();

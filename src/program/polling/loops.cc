@@ -12,12 +12,16 @@ namespace {
 constexpr uint32_t kMaxDistance = 8, kMaxTrials = 16;
 
 // Whether `store` puts the result of `poll` in shared memory, under the same guard, and every
-// thread runs `load` of that size.
+// thread runs `load` of that size. Neither address may be that result.
 bool SharesResult(const Inst& poll, const Inst& store, const Inst& load) {
   const Operand& result = poll.ops[0];
+  auto points_at_result = [&](const Operand& op) {
+    return op.is_address && op.bank == Operand::kRegisters && op.reg == result.reg;
+  };
   auto moves = [&](const Inst& inst, Role role) {
     return inst.traits.role == role && inst.space == Space::kShared &&
-           inst.order.sem == Sem::kWeak && inst.ops.size() == 2 && Bits(inst.type) == result.bits;
+           inst.order.sem == Sem::kWeak && inst.ops.size() == 2 && Bits(inst.type) == result.bits &&
+           std::ranges::none_of(inst.ops, points_at_result);
   };
   return (poll.traits.role == Role::kLoad || poll.traits.role == Role::kAtomic) &&
          poll.ops[1].is_address && Bits(poll.type) == result.bits && result.bits <= 64 &&
@@ -85,19 +89,18 @@ class AwaitFinder {
     if (at + 3 > last) return {};
     const Inst &poll = code[pc], &store = code[at], &barrier = code[at + 1], &load = code[at + 2];
     if (!SharesResult(poll, store, load) || !AwaitsWholeCta(barrier)) return {};
+    // A barrier before the poll orders each store to the word. Without it, the attempt that passes
+    // could acquire an order that one that fails lacks.
+    if (std::none_of(&code[first], &poll, [&](const Inst& inst) { return AwaitsWholeCta(inst); }))
+      return {};
 
     SymbolicState state = walker_.StateBefore(pc, LiveBefore(pc));
     const End start = EndOf({{}, pc, state});
-    bool meets_again = false;  // Else the next attempt's store would race with this one's loads.
     auto run = [&](uint32_t from, uint32_t to) {
       for (const Inst& inst : std::span(code).subspan(from, to - from)) {
-        if (AwaitsWholeCta(inst)) {
-          meets_again = true;
-        } else if (!inst.guarded && OnlyComputes(kernel_, inst)) {
-          walker_.Compute(state, inst);
-        } else {
-          return false;
-        }
+        if (AwaitsWholeCta(inst)) continue;
+        if (inst.guarded || !OnlyComputes(kernel_, inst)) return false;
+        walker_.Compute(state, inst);
       }
       return true;
     };
@@ -107,7 +110,7 @@ class AwaitFinder {
     if (!run(at + 3, last)) return {};
     const uint32_t fails = walker_.ValueOf(state, branch.guard);
     const bool value_unused = !Polls(EndOf({{}, last + 1, state}).second);
-    if (!run(first, pc) || !meets_again || EndOf({{}, pc, state}) != start) return {};
+    if (!run(first, pc) || EndOf({{}, pc, state}) != start) return {};
     if (polling_.terms[fails].polls != 1) return {};
 
     Await await{.polls = {{&poll, {{fails, false}}, value_unused}},

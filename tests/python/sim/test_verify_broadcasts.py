@@ -58,10 +58,10 @@ def test_a_grid_barrier_in_triton_is_one_wait(arrive, poll, verdict):
     assert report.verdict == verdict, report
 
 
-def await_together(count="1", polls="%first", top="bar.sync 0;"):
+def await_together(count="1", polls="%first", top="bar.sync 0;", bottom=""):
     return f"""{{ again: {top} mov.u32 %r1, 0; @{polls} ld.acquire.gpu.u32 %r1, [%memory+8];
     @{polls} st.shared.u32 [words], %r1; bar.sync 0; ld.shared.u32 %r2, [words];
-    setp.lt.u32 %p0, %r2, {count}; @%p0 bra again; }}"""
+    {bottom} setp.lt.u32 %p0, %r2, {count}; @%p0 bra again; }}"""
 
 
 def search(waiter, signals=1, check=lambda results, memory: True):
@@ -92,5 +92,32 @@ def test_a_fault_that_only_a_failed_attempt_shows_is_found(waiter):
     assert search(waiter).verdict == "faulty"
 
 
+@pytest.mark.parametrize(
+    ("top", "bottom", "verdict"), [("bar.sync 0;", "", "proved"), ("", "bar.sync 0;", "faulty")]
+)
+def test_a_failed_attempt_does_not_acquire_the_shared_word(top, bottom, verdict):
+    """Only the attempt that passes follows thread 32's store, unless a barrier comes first."""
+    body = only("eq %thread, 32", "st.shared.u32 [words], 1;" + SIGNAL)
+    assert verify(body + await_together(top=top, bottom=bottom), block=33).verdict == verdict
+
+
+def test_a_failed_attempt_stores_elsewhere_if_the_value_is_the_address():
+    send = "mov.u32 %r1, words; @%first st.release.gpu.u32 [%memory+8], %r1;"
+    wait = await_together().replace("st.shared.u32 [words]", "st.shared.u32 [%r1]")
+    body = only("eq %block, 0", send) + only("eq %block, 1", wait)
+    assert rules(verify(body, grid=2, block=2)) == ("faulty", ["out-of-bounds"])
+
+
+def test_a_warp_that_leaves_after_a_failed_attempt_may_end_the_wait():
+    body = "xor.b32 %r3, %warp, 1;" + await_together(count="%r3") + only("eq %warp, 1", SIGNAL)
+    assert verify(body, block=33).verdict == "proved"
+
+
 def test_a_block_that_waits_in_vain_hangs():
     assert rules(search(await_together(count="2"))) == ("faulty", ["deadlock"])
+
+
+def test_a_poller_that_passes_and_loads_another_word_hangs():
+    body = f"@%first st.shared.u32 [words+4], 0; @%first {SIGNAL}"
+    body += await_together().replace("%r2, [words]", "%r2, [words+4]")
+    assert rules(verify(body, block=2, max_steps=5000)) == ("faulty", ["deadlock"])
