@@ -81,3 +81,4 @@ def test_a_failure_after_a_stale_read_names_the_read_the_write_and_the_fence():
     assert finding.rule == "assertion-failed"
     for part in "case.cu:3 read an old value", "missing st.relaxed", "release fence", "rarely":
         assert part in finding.message
+    assert "release fence" in finding.fix

@@ -56,7 +56,7 @@ class Reporter:
         self.notes: list[str] = []
         self.languages: dict[str, Language] = {}
         self._handle, self._detect, self._ignore = handle, detect, ignore
-        self._stale_reads: list[str] = []
+        self._stale_reads: list[tuple[str, str]] = []  # Each with its fix.
         self._steps = 0
 
     def unpack(self, packed: Sequence[Any]) -> Result:
@@ -103,10 +103,11 @@ class Reporter:
             return failure
         lines = [
             failure.message,
-            *self._stale_reads,
+            *(text for text, _ in self._stale_reads),
             "The PTX memory model allows such a read, though hardware may show it rarely.",
         ]
-        return dataclasses.replace(failure, message="\n  ".join(lines))
+        fix = f"{self._stale_reads[0][1]} If that is not the cause: {failure.fix}"
+        return dataclasses.replace(failure, message="\n  ".join(lines), fix=fix)
 
     def _sort(
         self, flagged: Iterable[Sequence[Any]], report: Report

@@ -130,11 +130,11 @@ class Fact:
         _, message, fix = catalogue.CAUSES[self.kind]
         return self._fill(message), self._fill(fix)
 
-    def stale_read(self) -> str:
+    def stale_read(self) -> tuple[str, str]:
         """For a load that missed a write or a store that came late: why, and what forbids it."""
         lead = catalogue.LATE_STORE if self.fields["writes"] else catalogue.STALE_READ
         reason, fix = catalogue.CONFLICTS[self.kind]
-        return self._fill(f"{lead}{reason}. {fix}".removesuffix("."))
+        return self._fill(f"{lead}{reason}. {fix}".removesuffix(".")), self._fill(fix)
 
     def _in(self, space: str) -> bool:
         return self.fields.get("space") == space
