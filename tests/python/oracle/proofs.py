@@ -47,6 +47,7 @@ class Case(NamedTuple):
     enumerated: int = 40
     may_be_undecided: bool = False  # For a reason that the manual gives, such as an idiom.
     can_hang: Callable[[], bool] | None = None  # A judge in place of enumeration.
+    twin: Case | None = None  # The same program, spelled so that one reduction does not apply.
 
 
 class Result(NamedTuple):
@@ -94,6 +95,16 @@ def _trade(seed: int) -> Case:
     return case._replace(searched=30, may_be_undecided=True, can_hang=trade.can_hang)
 
 
+def _broadcasts(seed: int) -> Case:
+    """A guarded instruction, even one with no effect, makes the search try every attempt."""
+    ptx, *launch = snippets.random_broadcasts(seed)
+    case, twin = (
+        _of_snippet(lambda _, text=text: (text, *launch), seed)
+        for text in (ptx, ptx.replace("again:", "again: @%first mov.u32 %r7, 0;"))
+    )
+    return case._replace(enumerated=20, twin=twin)
+
+
 def _litmus(seed: int) -> Case:
     """Most such programs race. With every access at system scope, none does."""
     program = generate_small(seed)
@@ -109,6 +120,7 @@ FAMILIES: dict[str, Callable[[int], Case]] = {
     "loops": functools.partial(_of_snippet, snippets.random_kernel),
     "counters": functools.partial(_of_snippet, snippets.random_counters),
     "votes": functools.partial(_of_snippet, snippets.random_meetings),
+    "broadcasts": _broadcasts,
     "multimem loops": functools.partial(_of_snippet, snippets.random_multimem),
     "updates": functools.partial(_of_snippet, snippets.random_updates),
     "elections": lambda seed: _of_snippet(snippets.random_elections, seed)._replace(
@@ -166,12 +178,16 @@ def compare_search(case: Case, seed: int) -> tuple[str, Mismatch | None]:
         judges["reference"] = lambda: Result("faulty" if hangs() else "at most", ours.outcomes)
     elif ours.verdict != "faulty" or not case.small:  # The reference confirms a fault faster.
         judges["enumeration"] = lambda: search(case, reduces=False)
+    if twin := case.twin:
+        judges["twin"] = lambda: search(twin, reduces=True)
     if ours.verdict != "faulty":
         judges["explore"] = lambda: sample(case, seed)
     if case.small:
         judges["reference"] = lambda: reference(case.small)
     if ours.verdict == "inconclusive" and (
-        case.may_be_undecided or ours.report.executions == case.searched
+        case.may_be_undecided
+        or ours.report.executions == case.searched
+        or (twin and judges["twin"]().verdict == "inconclusive")
     ):
         return ours.verdict, None
     if ours.verdict == "inconclusive" or (ours.verdict == "overtaken" and _is_plain(case.small)):

@@ -178,6 +178,81 @@ def meeting_statement(rng):
     )
 
 
+def broadcast_loop(rng, last, signals):
+    """One thread polls for its block, as in Triton. Now and then a part is moved or broken."""
+
+    def mostly(usual, *others):
+        return rng.choice(others) if rng.random() < 0.05 else usual
+
+    word = f"[%memory+{mostly(0, 4)}]"  # Nothing signals at 4.
+    poll = rng.choice(
+        [
+            *[f"ld.acquire.gpu.u32 %r1, {word};"] * 4,
+            f"ld.relaxed.gpu.u32 %r1, {word};",
+            f"atom.acq_rel.gpu.add.u32 %r1, {word}, 0;",
+            f"atom.acquire.gpu.cas.b32 %r1, {word}, {rng.randint(0, 1)}, {rng.randint(1, 2)};",
+            f"atom.acq_rel.gpu.exch.b32 %r1, {word}, {rng.randint(0, 1)};",
+        ]
+    )
+    # %r3 is what the thread waits for, %r4 counts attempts, and %r5 is where the thread loads.
+    before = f"mov.u32 %r3, {rng.choice([1, signals])}; mov.u32 %r4, 0; mov.u32 %r5, words;"
+    before += mostly("", "@!%first mov.u32 %r3, 0;", "@!%first add.u32 %r5, %r5, 4;")
+    before += f"setp.{mostly('eq.u32 %p1, %thread, 0', 'le.u32 %p1, %thread, 1')};"
+    before += mostly("", f"setp.eq.u32 %p1, %thread, {last};")
+    top, bottom = rng.choice([("bar.sync 0;", "")] * 10 + [("", "bar.sync 0;")] * 3 + [("", "")])
+    inside = mostly("", "min.u32 %r4, %r4, 1; add.u32 %r4, %r4, 1;", "st.u32 [%slot], %r4;")
+    attempt = f"""{top} mov.u32 %r1, 0; @%p1 {poll} @%p1 st.shared.u32 [words], %r1;
+    bar.sync 0; ld.shared.u32 %r0, [%r5]; {inside} {bottom}"""
+    after = rng.choice(
+        [
+            *[""] * 4,
+            KEEP,
+            "mov.u32 %r0, %r1;" + KEEP,
+            "ld.shared.u32 %r0, [words];" + KEEP,
+            "fence.acq_rel.gpu;",
+        ]
+    )
+    after += "mov.u32 %r0, %r4;" + KEEP
+    return before + until(attempt, f"{mostly('ge', 'eq')}.u32 %p0, %r0, %r3;") + after
+
+
+def signal_statement(rng):
+    """For one thread: it may use global memory or the shared word, and then it signals."""
+    access = rng.choice(
+        [
+            *[""] * 3,
+            *["st.u32 [%memory+16], 1;"] * 2,
+            "st.shared.u32 [words], 1;",
+            "ld.shared.u32 %r0, [words];" + KEEP,
+        ]
+    )
+    sem = rng.choice(["release"] * 5 + ["relaxed"])
+    signal = rng.choice(["red.{}.gpu.add.u32 {}, 1;"] * 3 + ["st.{}.gpu.u32 {}, 2;"])
+    return access + signal.format(sem, "[%memory]")
+
+
+def random_broadcasts(seed):
+    """Two blocks of one warp or two, of which the first or both wait as a whole."""
+    rng = random.Random(seed)
+    last, signals = rng.choice([1, 1, 32]), rng.choices([0, 1, 1], k=rng.choice([1, 2, 2]))
+    body = "@%first st.shared.v2.u32 [words], {0, 0}; bar.sync 0;"
+    for who in range(2):
+        lines = ""
+        for _ in range(signals.count(who)):
+            thread = rng.choice([0, last])
+            leaves = "exit;" * (thread and rng.random() < 0.1)
+            lines += only(f"eq %thread, {thread}", signal_statement(rng) + leaves)
+        if not who or rng.random() < 0.25:
+            lines += broadcast_loop(rng, last, len(signals))
+            read = "ld.u32 %r0, [%memory+16];" + KEEP
+            lines += only(
+                f"eq %thread, {rng.choice([0, last])}",
+                rng.choice(["", read, read, signal_statement(rng)]),
+            )
+        body += only(f"eq %block, {who}", lines)
+    return source(body), (2, last + 1), {"max_steps": 5000}
+
+
 def barrier_statement(rng):
     bar, parity = f"bars+{rng.choice([0, 0, 8])}", rng.choice([0, 0, 0, 1])
     test = f"mbarrier.test_wait.parity.shared.b64 %p0, [{bar}], {parity}; selp.u32 %r0, 1, 2, %p0;"

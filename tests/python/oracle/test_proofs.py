@@ -20,7 +20,7 @@ from oracle.proofs import FAMILIES, compare_search, of_program, search
 SCALE = 30 if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else 1
 PROGRAMS = {"litmus": 60, "launches": 100, "multimem": 40, "chains": 250, "loops": 100}
 PROGRAMS |= {"counters": 25, "votes": 25, "multimem loops": 40}
-PROGRAMS |= {"updates": 60, "elections": 60, "registers": 40}
+PROGRAMS |= {"updates": 60, "elections": 60, "registers": 40, "broadcasts": 80}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -32,6 +32,14 @@ def test_no_other_judge_contradicts_the_verdict_or_the_outcomes(family):
         verdicts[verdict] += 1
     assert verdicts["proved"] > verdicts.total() // 10
     assert family == "multimem" or verdicts["faulty"] > verdicts.total() // 20
+
+
+def test_the_search_takes_generated_broadcasts_for_waits_and_their_twins_for_loops():
+    shorter = 0
+    for case in map(FAMILIES["broadcasts"], range(40)):
+        ours, twin = (search(each, reduces=True) for each in (case, case.twin))
+        shorter += ours.verdict == "proved" and ours.report.executions < twin.report.executions
+    assert shorter >= 5
 
 
 def test_updates_of_different_scopes_do_not_commute():
