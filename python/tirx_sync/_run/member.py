@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import contextlib
 import dataclasses
@@ -12,6 +13,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType, TracebackType
@@ -42,6 +44,8 @@ _CLIENTS = (
 # The emulation imports these, so it cannot be loaded while one of them is half imported.
 _FOUNDATIONS = ("cuda.bindings.runtime", "torch", "tvm_ffi", "tirx_sync.sim")
 _LIBRARIES = ("cutlass", "runpy", "threading", "tirx_sync", "torch", "triton", "tvm", "tvm_ffi")
+# The simulator cannot be entered twice, so a SIGTERM that interrupts it is sent again later.
+_POSTPONEMENTS, _POSTPONEMENT_SECONDS = 100, 0.01
 
 current: Member | None = None
 
@@ -83,6 +87,7 @@ class Member:
         self.sink.tester = settings.tester
         self.sink.on_busy = self._outlast_termination
         self._inherits_queue = self._leaving = False
+        self._postponements_left = _POSTPONEMENTS
         self._imported: set[str] = set()
         self._waiting: list[str] = []
         # The leader waits until no process holds this lock.
@@ -234,12 +239,23 @@ class Member:
             signal.signal(signal.SIGTERM, self._terminate if busy else signal.SIG_DFL)
 
     def _terminate(self, number: int, frame: FrameType | None) -> None:
+        callers = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
+        interrupts_us = any(name.startswith("tirx_sync.") for name in callers)
+        if interrupts_us and not self._leaving and self._postponements_left:
+            self._postponements_left -= 1
+            # The interrupted code may hold the locks that threading.Thread takes.
+            _thread.start_new_thread(_signal_soon, (number,))
+            return
         signal.signal(number, signal.SIG_DFL)
         if self._leaving:  # A pool tells a worker to exit, and then terminates it as well.
             return
-        callers = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
         try:
-            if not any(name.startswith("tirx_sync.") for name in callers):
+            if not interrupts_us:
                 self._leave()
         finally:
             signal.raise_signal(number)
+
+
+def _signal_soon(number: int) -> None:
+    time.sleep(_POSTPONEMENT_SECONDS)
+    signal.pthread_kill(threading.main_thread().ident or 0, number)

@@ -187,6 +187,28 @@ if __name__ == "__main__":
     assert result.stderr.endswith("4 launches on a simulated sm_100a, 5 errors\n")
 
 
+def test_a_child_that_is_terminated_inside_the_simulator_is_still_checked(tmp_path):
+    (tmp_path / "program.py").write_text(
+        """
+import multiprocessing, os, signal, time, torch
+
+def work():
+    x = torch.zeros(4, device="cuda")
+    with torch.cuda.Stream():
+        x.neg_()
+    exec("os.kill(os.getpid(), signal.SIGTERM)", globals() | {"__name__": "tirx_sync.sim"})
+    time.sleep(60)
+
+(child := multiprocessing.get_context("fork").Process(target=work)).start()
+child.join()
+assert child.exitcode == -signal.SIGTERM
+"""
+    )
+    result = tirx_sync_run("program.py", cwd=tmp_path)
+    assert re.findall(r"\[([a-z-]+)\]$", result.stderr, re.MULTILINE) == ["data-race"]
+    assert result.returncode == 1 and "AssertionError" not in result.stderr
+
+
 @pytest.mark.parametrize(
     ("body", "status", "last_line"),
     [
@@ -198,6 +220,7 @@ if __name__ == "__main__":
         *(
             pytest.param(body, 1, "1 error", marks=NEEDS_NO_PATH)
             for body in (
+                "os.posix_spawn(sys.executable, LEAKING, {})",
                 "os.environ.clear(); os.system(' '.join(LEAKING))",
                 "subprocess.run([sys.executable, '-u', '-I', LEAKING[1]])",
                 "subprocess.run(iter([sys.executable, '-X', 'utf8', '-I', LEAKING[1]]))",
@@ -207,7 +230,6 @@ if __name__ == "__main__":
         ("subprocess.Popen(LEAKING)", 1, "1 error"),
         ("subprocess.Popen(' '.join(LEAKING), shell=True)", 1, "1 error"),
         ("os.system(f'cd / && {sys.executable} {LEAKING[1]} &')", 1, "1 error"),
-        ("os.posix_spawn(sys.executable, LEAKING, {})", 1, "1 error"),
         ("import threading; threading.Thread(target=raise_leak).start()", 1, "1 error"),
         ("import atexit; atexit.register(raise_leak)", 1, "1 error"),
         ("with sink.collect(): leak(); os._exit(0)", 1, "1 error"),
