@@ -123,6 +123,33 @@ class LaneLiveness {
            (inst.traits.role == Role::kLoad || inst.traits.role == Role::kStore);
   }
 
+  std::optional<uint64_t> ConstantAddress(const Operand& op) {
+    const auto row = constants_.ValueOf(op);
+    if (!row || std::ranges::count(*row, (*row)[0]) != kWarpSize) return std::nullopt;
+    return (*row)[0] + op.displacement;
+  }
+
+  // Whether it is a function's store through an argument that points to its caller's local memory.
+  // Arguments lie in local memory too, and a store to a computed address is taken to miss them.
+  bool StoresToCallersVariable(const Inst& inst) {
+    if (inst.traits.role != Role::kStore || inst.space != Space::kGeneric) return false;
+    const auto is_local = [](const Inst& each, Role role) {
+      return each.traits.role == role && each.space == Space::kLocal && each.ops.size() == 2;
+    };
+    const Inst* load = constants_.DefinitionOf(inst.ops[0]);
+    if (!load || !is_local(*load, Role::kLoad)) return false;
+    const auto argument = ConstantAddress(load->ops[1]);
+    bool is_passed = false;
+    for (const Inst& store : kernel_.code) {
+      if (!argument || !is_local(store, Role::kStore) || ConstantAddress(store.ops[0]) != argument)
+        continue;
+      const auto pointer = ConstantAddress(store.ops[1]);
+      if (!pointer || *pointer - kLocalWindow >= kWindowSize) return false;
+      is_passed = true;
+    }
+    return is_passed;
+  }
+
   // Returns the lanes that give or get a `wanted` result.
   Mask VisitCollective(const Inst& inst, Mask wanted) {
     if (!wanted) return 0;
@@ -151,7 +178,7 @@ class LaneLiveness {
       effects = wanted;  // A call copies its arguments.
       for (uint32_t dependent : control.dependents[pc]) effects |= effects_[dependent];
       UseSources(inst, guard_matters = effects &= reach_[pc]);
-    } else if (IsPrivate(inst)) {
+    } else if (IsPrivate(inst) || (!strict_ && StoresToCallersVariable(inst))) {
       const bool writes_state = inst.traits.role != Role::kLoad;
       effects = guard_matters = wanted | (writes_state ? runs & private_live_ : 0);
       UseSources(inst, effects);

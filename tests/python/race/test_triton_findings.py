@@ -203,6 +203,7 @@ def column_dots(a, b, out):
 
 
 def test_replicas_pass_their_roundings_of_one_sum_through_stmatrix():
+    pytest.importorskip("triton", "3.8", reason="Triton 3.6 does not use stmatrix here")
     a, b = np.random.default_rng(3).normal(size=(2, 4, 16)).astype("float32")
     with simulate("sm_90a") as gpu:
         out = np.zeros(16, "float32")
