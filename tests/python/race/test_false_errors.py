@@ -78,6 +78,11 @@ KERNELS = {
         if (__shfl_sync(~0u, v, 0) == 0) v += __shfl_xor_sync(~0u, v, 1);
         if (TID < 32) PUT("st", data + TID, 0);
         if (TID < 32 + BROKEN) out[TID] = v;"""),
+    "a function returns a replica's value through a pointer": ({}, r"""
+        struct F { static __device__ __noinline__ void f(int v, int* to) { asm volatile("st.b32 [%0], %1;" :: "l"(to), "r"(v) : "memory"); } };
+        int mine = 0;
+        F::f(GET("ld", data), BROKEN ? out + TID : &mine);
+        if (TID == 0) PUT("st", data, mine + 1);"""),
     "a replica's value passes through a function": ({}, r"""
         struct F { static __device__ __noinline__ void f(int v, int* to) { if (v == 0 && (BROKEN || TID == 0)) *to = 1; } };
         F::f(GET("ld", data), data + TID);"""),
