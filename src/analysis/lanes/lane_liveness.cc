@@ -27,6 +27,8 @@ class LaneLiveness {
         live_(kernel_.registers.size()) {
     for (size_t i = 0; i < kernel_.branches.size(); ++i)
       targets_[kernel_.branches[i]] = kernel_.targets[i];
+    for (const Inst& inst : kernel_.code)
+      stores_to_caller_.push_back(StoresToCallersVariable(inst));
     FindReach();
   }
 
@@ -129,21 +131,31 @@ class LaneLiveness {
     return (*row)[0] + op.displacement;
   }
 
+  // Whether `load` reads a function's argument. Those lie in local memory, outside its variables.
+  bool LoadsArgument(const Inst& load) {
+    if (load.traits.role != Role::kLoad || load.space != Space::kLocal || load.ops.size() != 2)
+      return false;
+    const auto address = ConstantAddress(load.ops[1]);
+    return address && std::ranges::none_of(kernel_.local_addresses, [&](const auto& use) {
+             return *address - use.second.offset < use.second.variable->size;
+           });
+  }
+
   // Whether it is a function's store through an argument that points to its caller's local memory.
-  // Arguments lie in local memory too, and a store to a computed address is taken to miss them.
   bool StoresToCallersVariable(const Inst& inst) {
     if (inst.traits.role != Role::kStore || inst.space != Space::kGeneric) return false;
-    const auto is_local = [](const Inst& each, Role role) {
-      return each.traits.role == role && each.space == Space::kLocal && each.ops.size() == 2;
-    };
     const Inst* load = constants_.DefinitionOf(inst.ops[0]);
-    if (!load || !is_local(*load, Role::kLoad)) return false;
-    const auto argument = ConstantAddress(load->ops[1]);
+    if (!load || !LoadsArgument(*load)) return false;
+    const uint64_t argument = *ConstantAddress(load->ops[1]);
     bool is_passed = false;
     for (const Inst& store : kernel_.code) {
-      if (!argument || !is_local(store, Role::kStore) || ConstantAddress(store.ops[0]) != argument)
+      if (store.traits.role != Role::kStore || store.space != Space::kLocal) continue;
+      const auto address = ConstantAddress(store.ops[0]);
+      const uint64_t most_bytes = sizeof argument * (store.ops.size() - 1);
+      if (store.ops.size() == 2 ? address != argument
+                                : !address || argument - *address >= most_bytes)
         continue;
-      const auto pointer = ConstantAddress(store.ops[1]);
+      const auto pointer = store.ops.size() == 2 ? ConstantAddress(store.ops[1]) : std::nullopt;
       if (!pointer || *pointer - kLocalWindow >= kWindowSize) return false;
       is_passed = true;
     }
@@ -178,7 +190,7 @@ class LaneLiveness {
       effects = wanted;  // A call copies its arguments.
       for (uint32_t dependent : control.dependents[pc]) effects |= effects_[dependent];
       UseSources(inst, guard_matters = effects &= reach_[pc]);
-    } else if (IsPrivate(inst) || (!strict_ && StoresToCallersVariable(inst))) {
+    } else if (IsPrivate(inst) || (!strict_ && stores_to_caller_[pc])) {
       const bool writes_state = inst.traits.role != Role::kLoad;
       effects = guard_matters = wanted | (writes_state ? runs & private_live_ : 0);
       UseSources(inst, effects);
@@ -219,8 +231,9 @@ class LaneLiveness {
   std::vector<Mask>
       live_in_block_;       // Of its results, by the uses that no other definition reaches.
   std::vector<Mask> live_;  // By register.
-  Mask private_live_ = 0;   // Local memory and the carry flag count as one register.
-  uint32_t pc_ = 0;         // Of the instruction that is visited.
+  std::vector<bool> stores_to_caller_;  // By instruction.
+  Mask private_live_ = 0;               // Local memory and the carry flag count as one register.
+  uint32_t pc_ = 0;                     // Of the instruction that is visited.
   bool strict_ = false, changed_ = false;
 };
 

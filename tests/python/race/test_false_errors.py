@@ -83,6 +83,15 @@ KERNELS = {
         int mine = 0;
         F::f(GET("ld", data), BROKEN ? out + TID : &mine);
         if (TID == 0) PUT("st", data, mine + 1);"""),
+    "a replica's value is stored through a local table of pointers": ({}, r"""
+        int mine, *table[2];
+        asm volatile("" :: "l"(table), "l"(&mine) : "memory");
+        table[0] = &mine;
+        table[broken] = out + TID;
+        asm volatile("" ::: "memory");
+        if (TID == 0) PUT("st", data, 1);
+        if (!BROKEN) __syncthreads();
+        PUT("st", table[0], GET("ld", data));"""),
     "a replica's value passes through a function": ({}, r"""
         struct F { static __device__ __noinline__ void f(int v, int* to) { if (v == 0 && (BROKEN || TID == 0)) *to = 1; } };
         F::f(GET("ld", data), data + TID);"""),
