@@ -86,7 +86,7 @@ class Member:
         )
         self.sink.tester = settings.tester
         self.sink.on_busy = self._outlast_termination
-        self._inherits_queue = self._leaving = False
+        self._inherits_queue = self._leaving = self._is_terminated = False
         self._postponements_left = _POSTPONEMENTS
         self._imported: set[str] = set()
         self._waiting: list[str] = []
@@ -208,6 +208,7 @@ class Member:
 
     def _forked(self) -> None:
         self.sink.forked()
+        self._is_terminated = False
         self.sink.tester, self._inherits_queue = self.settings.tester, True
         self._outlast_termination(False)
 
@@ -220,6 +221,10 @@ class Member:
         except BaseException:
             self.sink.journal.append(busy=1)
             raise
+        if self._is_terminated:
+            with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
 
     def _after_finishing(self, exit: Callable[[int], Any]) -> Any:
         def finish_and_exit(status: int) -> None:
@@ -243,6 +248,7 @@ class Member:
         interrupts_us = any(name.startswith("tirx_sync.") for name in callers)
         if interrupts_us and not self._leaving and self._postponements_left:
             self._postponements_left -= 1
+            self._is_terminated = True
             # The interrupted code may hold the locks that threading.Thread takes.
             _thread.start_new_thread(_signal_soon, (number,))
             return

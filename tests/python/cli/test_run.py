@@ -187,21 +187,22 @@ if __name__ == "__main__":
     assert result.stderr.endswith("4 launches on a simulated sm_100a, 5 errors\n")
 
 
-def test_a_child_that_is_terminated_inside_the_simulator_is_still_checked(tmp_path):
+def test_a_child_that_is_terminated_inside_the_simulator_is_checked_and_ends(tmp_path):
     (tmp_path / "program.py").write_text(
         """
 import multiprocessing, os, signal, time, torch
 
-def work():
+def work(then):
     x = torch.zeros(4, device="cuda")
     with torch.cuda.Stream():
         x.neg_()
     exec("os.kill(os.getpid(), signal.SIGTERM)", globals() | {"__name__": "tirx_sync.sim"})
-    time.sleep(60)
+    then()
 
-(child := multiprocessing.get_context("fork").Process(target=work)).start()
-child.join()
-assert child.exitcode == -signal.SIGTERM
+for then in lambda: time.sleep(60), lambda: os.execv("/bin/true", ["true"]), lambda: None:
+    (child := multiprocessing.get_context("fork").Process(target=work, args=[then])).start()
+    child.join()
+    assert child.exitcode == -signal.SIGTERM
 """
     )
     result = tirx_sync_run("program.py", cwd=tmp_path)
