@@ -31,7 +31,7 @@ void Add(Hooks& hooks, const std::string& name, auto* function) {
 
 template <Word kSize, bool kWrite>
 void Weak(Word address) {
-  if (kWrite) NoteWrite(address);
+  kWrite ? NoteWrite(address) : NoteRead(address, kSize);
   if (MayBeWatched(address, kSize)) OnAccess({address, kSize, kWrite, false, CALLER});
 }
 

@@ -155,6 +155,7 @@ Log& log = *new Log;  // It is never destroyed, since threads may run while the 
 std::atomic<bool> has_unawaited_work, has_forked;
 thread_local Thread* own;
 
+thread_local uint64_t reads_since_poll;        // A hash of their values.
 thread_local uint64_t stack_begin, stack_end;  // Known once the thread has polled.
 
 // A hash of the calling thread's registers and stack at `instruction`, which has called a hook.
@@ -204,7 +205,8 @@ class Turn {
     if (!polls && log.runs < kMostRuns) return;
     lock_.unlock();
     const int64_t state = HashState(access.instruction);
-    log.on_poll.value()(has_written.exchange(false) ? 0 : state);
+    const uint64_t reads = std::exchange(reads_since_poll, 0);
+    log.on_poll.value()(has_written.exchange(false) || !state ? 0 : int64_t(state ^ reads));
   }
 
  private:
@@ -253,6 +255,10 @@ List TakeEvents() {
 }
 
 }  // namespace
+
+void HashRead(uint64_t address, uint64_t size) {
+  reads_since_poll += std::hash<std::string_view>()({reinterpret_cast<const char*>(address), size});
+}
 
 void NoteFirstWrite(uint64_t address) {
   if (address < stack_begin || address >= stack_end) has_written = true;

@@ -34,6 +34,13 @@ inline void NoteWrite(uint64_t address) {
   if (!has_written.load(std::memory_order_relaxed)) NoteFirstWrite(address);
 }
 
+// GCC leaves some stores uninstrumented, so what a polling loop reads is part of its state too.
+void HashRead(uint64_t address, uint64_t size);
+
+inline void NoteRead(uint64_t address, uint64_t size) {
+  if (!has_written.load(std::memory_order_relaxed)) HashRead(address, size);
+}
+
 void OnAccess(const Access& access);
 
 // A strong access acquires and releases its address, whatever its memory order. `perform` makes an

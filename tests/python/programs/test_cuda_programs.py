@@ -89,6 +89,13 @@ def test_polling_stuck_kernels_is_a_deadlock_only_if_the_loop_cannot_end(level):
 
 
 @needs_nvcc
+@pytest.mark.parametrize("flags", ["-O0", "-DSIGNAL"])
+def test_a_kernels_time_out_a_signal_or_a_count_in_a_struct_ends_the_polling(flags):
+    result = tirx_sync_run(f"--nvcc-flags={flags}", "polling_ends.cu", cwd=HERE)
+    assert (result.returncode, result.stdout) == (0, "done\n"), result.stderr
+
+
+@needs_nvcc
 def test_polling_for_a_value_that_no_kernel_has_stored_is_a_deadlock():
     result = tirx_sync_run("--nvcc-flags=-O3", "polling.cu", "wrong value", cwd=HERE)
     assert result.returncode == 1, result.stderr

@@ -12,7 +12,9 @@ from .cpp_lines import HostLines
 from .native_threads import NativeThreads
 
 # With these, a signal or another process may end a loop.
-_INTERRUPTS = re.compile(r"(u?alarm|setitimer|timer_create|fork|mmap(64)?|shmat)$")
+_INTERRUPTS = re.compile(
+    r"((__sysv_)?signal|sigaction|u?alarm|setitimer|timer_create|fork|mmap(64)?|shmat)$"
+)
 _DEPTH = 256
 _REPEATS = 100  # Between two looks at the other threads.
 _POLLS_BEFORE_TELLING = 5000
@@ -44,6 +46,7 @@ class Polling:
         before, self._others = self._others, (others := self._threads.look(but={me}))
         if None in others.values() or others != before:
             return False
+        self._repeats = 0
         stack = self._lines.stack(_DEPTH)
         returns = tuple(filter(None, map(self._lines.offset_of, stack)))
         return len(stack) < _DEPTH and call_graph.loops_are_closed(self._lines.path, returns)

@@ -112,7 +112,10 @@ class _Process(Client):
             message = "the CPU polls for a value that nothing will store: every kernel has ended"
             fix = "Check the value that the kernel stores, and the guards around that store."
             runtime.report(rules.finding("deadlock", message, where, fix=fix))
-        else:  # The wait at the program's end reports the kernels.
+        else:
+            with contextlib.suppress(SyncError):  # The sink has the kernels' deadlock.
+                runtime.run(runtime.system.record(), order=False)
+                return  # They were waiting for their clock.
             self.session.note(f"the CPU would poll for ever at {where}")
         self._destructors.clear()
         self.exit(1)
