@@ -16,6 +16,8 @@ class Chip:
         What the blocks that are resident on one SM share.
     shared_per_block
         The most static and dynamic shared memory that a block can opt in to.
+    oversized_shared
+        The same for a launch that allows oversized shared memory, by CuTe DSL's table, or 0.
     reserved_shared
         What the driver adds to each block's shared memory.
     suffixes
@@ -34,6 +36,7 @@ class Chip:
     threads_per_block: int = 1024
     static_shared: int = 48 << 10
     registers_per_sm: int = 1 << 16
+    oversized_shared: int = 0
 
 
 _K = 1024
@@ -61,7 +64,7 @@ CHIPS = {
     100: Chip(228 * _K, 227 * _K, _K, 2048, 32, "af", sm_count=148),
     101: Chip(228 * _K, 227 * _K, _K, 1536, 24, "af", sm_count=148),
     103: Chip(228 * _K, 227 * _K, _K, 2048, 32, "af", sm_count=148),
-    107: Chip(228 * _K, 227 * _K, _K, 1024, 16, "af", sm_count=148),
+    107: Chip(228 * _K, 227 * _K, _K, 1024, 16, "af", sm_count=148, oversized_shared=327 * _K),
     110: Chip(228 * _K, 227 * _K, _K, 1536, 24, "af", sm_count=148),
     120: Chip(100 * _K, 99 * _K, _K, 1536, 24, "af"),
     121: Chip(100 * _K, 99 * _K, _K, 1536, 24, "af"),

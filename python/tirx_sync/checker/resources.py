@@ -21,7 +21,10 @@ def too_much_shared_memory(kernel: Kernel) -> Iterator[Fault]:
     if shared.dynamic and static + shared.dynamic > limit:
         parts = f" ({shared.dynamic} dynamic, {static} static)" if static else ""
         needs = f"{static + shared.dynamic} bytes of shared memory{parts}"
-        yield Fault(shared, f"a block needs {needs}, and {kernel.arch} allows {limit}")
+        message = f"a block needs {needs}, and {kernel.arch} allows {limit}"
+        if may_fit := static + shared.dynamic <= kernel.arch.chip.oversized_shared:
+            message += " unless the launch allows oversized shared memory"
+        yield Fault(shared, message, downgraded=may_fit)
 
 
 @rule("setmaxnreg", fix="Lower a count, so that the threads' registers fit together.")

@@ -31,6 +31,12 @@ def test_a_block_may_have_the_chips_shared_memory_and_no_byte_more(arch, kib):
     expect(pooled(kib * KIB + 1), "shared-memory-limit", f"allows {kib * KIB}", arch=arch, on="ool")
 
 
+@pytest.mark.parametrize(("kib", "severity"), [(228, "warning"), (327, "warning"), (328, "error")])
+def test_oversized_shared_memory_is_a_warning_where_a_launch_can_allow_it(kib, severity):
+    (finding,) = tirx_sync.check(pooled(kib * KIB), "sm_107a")
+    assert (finding.rule, finding.severity) == ("shared-memory-limit", severity)
+
+
 def test_static_shared_memory_counts_too():
     expect(pooled(200 * KIB, 27 * KIB), None)
     expect(pooled(200 * KIB, 28 * KIB), "shared-memory-limit", f"{28 * KIB} static")
