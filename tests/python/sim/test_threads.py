@@ -1,5 +1,6 @@
 """One machine, used from a thread for each rank."""
 
+import functools
 import multiprocessing
 import os
 import subprocess
@@ -8,6 +9,7 @@ import threading
 import time
 import types
 import weakref
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -190,6 +192,29 @@ def test_a_deadlock_waits_for_a_timer_that_wakes_a_peer_and_for_no_other(kind):
     finally:
         bystander.cancel()
         gate.release()
+
+
+@pytest.mark.parametrize("way", ["join", "future"])
+@pytest.mark.parametrize("timeout, expected", [(0.3, []), (60, ["deadlock"])])
+def test_a_short_time_out_expires_and_a_long_one_is_a_safety_net(way, timeout, expected):
+    machine, count, found = sim.Machine(2), ints(1), []
+
+    def first():
+        launch(machine, "meet", count, 2)
+        found.append(rules(machine))
+
+    with ThreadPoolExecutor(1) as pool:
+        if way == "join":
+            (thread := threading.Thread(target=first)).start()
+            wait_for_first = thread.join
+        else:
+            wait_for_first = functools.partial(futures.wait, [pool.submit(first)])
+        wait_for_first(timeout)
+        if not found:
+            launch(machine, "meet", count, 2, gpu=1)
+            assert rules(machine) == []
+        wait_for_first()
+    assert found == [expected]
 
 
 def test_a_rank_that_waits_on_the_host_for_a_stuck_one_is_a_deadlock():

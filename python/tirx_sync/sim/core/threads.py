@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import multiprocessing
 import queue
 import threading
@@ -15,6 +16,9 @@ from .reach import THREAD_MODULES, Reach, module_of, stack_of
 
 # Those that are written in C, and so leave no frame of their own.
 _BARE_LOCKS = (type(threading.Lock()), type(threading.RLock()), queue.SimpleQueue)
+
+# A wait for other threads with a time-out this long is not meant to expire.
+_SAFETY_NET_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -51,18 +55,24 @@ def awaited_in_threading(frame: FrameType) -> list[object] | None:
     function, names = frame.f_code.co_name, frame.f_locals
     if function == "wait" and isinstance(condition := names.get("self"), threading.Condition):
         unsignalled = names.get("waiter") in vars(condition)["_waiters"]
-        endless = names["timeout"] is None or _awaits_threads(frame)
+        timeout = names["timeout"]
+        endless = timeout is None or (_is_safety_net(timeout) and _awaits_threads(frame))
         return [condition] if unsignalled and endless else None
     if function in ("join", "_wait_for_tstate_lock"):
-        return [names["self"]] if names["self"] in threading.enumerate() else None
+        endless = names["timeout"] in (None, -1) or _is_safety_net(names["timeout"])
+        return [names["self"]] if endless and names["self"] in threading.enumerate() else None
     if function == "_worker":  # Of a pool.
         is_idle = names["work_queue"].empty() and "work_item" not in names
         return [names["work_queue"]] if is_idle else None
     return [] if function == "_shutdown" else None
 
 
+def _is_safety_net(timeout: float) -> bool:
+    return math.ceil(timeout) >= _SAFETY_NET_SECONDS  # A barrier passes on the time that is left.
+
+
 def _awaits_threads(frame: FrameType) -> bool:
-    """A time-out on a future or a barrier is a safety net. Any other may be a timer."""
+    """Whether it waits on a future or a barrier. Any other timed wait may be a timer."""
     inside = itertools.takewhile(lambda f: module_of(f).startswith(THREAD_MODULES), stack_of(frame))
     return any(
         module_of(each) != "threading" or isinstance(each.f_locals.get("self"), threading.Barrier)
