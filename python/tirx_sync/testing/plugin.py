@@ -125,6 +125,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 
+@pytest.hookimpl(trylast=True)  # Syrupy deletes the snapshots of tests that it never saw.
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if config.getoption("tirx_gpu"):
         others = [item for item in items if not item.get_closest_marker("requires_gpu")]

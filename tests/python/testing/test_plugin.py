@@ -67,6 +67,21 @@ def test_the_gpu_option_selects_the_marked_tests(run):
     run("", [H100], "--tirx-gpu").assert_outcomes(passed=1, deselected=1)
 
 
+def test_the_gpu_option_keeps_the_snapshots_of_the_other_tests(pytester, monkeypatch):
+    pytest.importorskip("syrupy")
+    monkeypatch.setattr(gpu, "visible", lambda: [H100])
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    pytester.makepyfile(
+        "import pytest\n@pytest.mark.requires_gpu\n"
+        "def test_marked(snapshot): assert 1 == snapshot\n"
+        "def test_plain(snapshot): assert 2 == snapshot"
+    )
+    options = "-psyrupy", "-ptirx_sync.testing.plugin", "--snapshot-update"
+    pytester.runpytest(*options).assert_outcomes(passed=2)
+    pytester.runpytest(*options, "--tirx-gpu").assert_outcomes(passed=1, deselected=1)
+    assert "test_plain" in next(pytester.path.glob("__snapshots__/*")).read_text()
+
+
 def test_the_gpu_option_fails_with_no_gpu(run):
     result = run("", [], "--tirx-gpu")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
