@@ -11,13 +11,10 @@ import argparse
 import statistics
 import sys
 from collections.abc import Callable
-from unittest import mock
 
 import torch
 
 from tirx_sync import kernels
-from tirx_sync.kernels.gemm import plans
-from tirx_sync.kernels.gemm.tiling import BLACKWELL, HOPPER
 
 TUNED = [
     *((4096, 4096, 4096), (8192, 8192, 8192), (2048, 2048, 2048), (8192, 8192, 512)),
@@ -91,18 +88,12 @@ def compare(gemm: Callable[..., torch.Tensor], m: int, n: int, k: int, dtype: to
     return ratios
 
 
-def rank_plans(gemm: Callable[..., torch.Tensor], m: int, n: int, k: int, count: int) -> None:
-    """Time the plans that the model likes best, beside what it expects of them."""
-    product, family = plans.Product(m, n, k, 2), HOPPER if gemm is kernels.gemm_sm90 else BLACKWELL
-    A, weights = operands(m, n, k, torch.bfloat16)
-    ranked = sorted(
-        (plans.estimate(product, plan), i, plan)
-        for i, plan in enumerate(plans.candidates(family, product, plans.Options()))
-    )
-    for expected, _, plan in ranked[:count]:
-        with mock.patch.object(plans, "choose", return_value=plans.with_slots(product, plan)):
-            (measured,) = microseconds([lambda B: gemm(A, B)], weights)
-        print(f"{measured:.1f} us, {expected / 1000:.1f} expected:", plan.tiling[1:], plan[1:4])
+def gemm_of_this_gpu() -> Callable[..., torch.Tensor]:
+    major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
+    if (gemm := {9: kernels.gemm_sm90, 10: kernels.gemm_sm100}.get(major)) is None:
+        sys.exit("needs a Hopper or Blackwell GPU")
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    return gemm
 
 
 def main() -> None:
@@ -111,18 +102,8 @@ def main() -> None:
     parser.add_argument(
         "--dtype", default="bfloat16", choices=["bfloat16", "float16", "float8_e4m3fn"]
     )
-    parser.add_argument("--plans", type=int, metavar="N", help="time each shape's N best plans")
-    arguments = parser.parse_args()
-    major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 0
-    if (gemm := {9: kernels.gemm_sm90, 10: kernels.gemm_sm100}.get(major)) is None:
-        sys.exit("needs a Hopper or Blackwell GPU")
-    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    arguments, gemm = parser.parse_args(), gemm_of_this_gpu()
     given = [tuple(map(int, shape.split("x"))) for shape in arguments.shapes]
-    if arguments.plans:
-        for shape in given or TUNED:
-            print(*shape, sep=" x ")
-            rank_plans(gemm, *shape, arguments.plans)
-        return
     for shapes in [given] if given else [TUNED, OTHERS, SLOWEST]:
         print(f"| M x N x K | {gemm.__name__}, us | torch, us | Ratio | Apart |\n{'|---' * 5}|")
         ratios = [compare(gemm, *shape, getattr(torch, arguments.dtype)) for shape in shapes]

@@ -53,7 +53,7 @@ class Plan(NamedTuple):
 class Costs(NamedTuple):
     """In nanoseconds, fitted to the times of plans on an H200. A span is 128 bytes of a row.
 
-    ``benchmarks/gemm.py --plans`` times those that the model ranks first.
+    ``benchmarks/gemm_fit.py`` times plans on a GPU, and fits these again.
     """
 
     launch: float = 1400
