@@ -103,7 +103,7 @@ def assert_both_sides(output):
     assert "rank 1 called all_reduce on 1023 float32" in output
 
 
-@pytest.mark.requires_gpu("sm_90", count=2)  # Two traps on one GPU hang: see two_traps.cu.
+@pytest.mark.requires_gpu("sm_90", count=2)  # Two traps at once on one GPU may hang.
 def test_ranks_that_disagree_trap_with_both_sides():
     assert_both_sides(under_torchrun("disagree"))
 
