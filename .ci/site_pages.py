@@ -52,6 +52,9 @@ RESULTS = {
 RESULT = "::: {}.{}\n    options:\n      show_root_full_path: false"
 INTRINSICS = """# tirx_sync.ptx
 
+[Intrinsics](../intrinsics.md) has the conventions that these calls share, and lists
+[TVM 0.26's spellings](../intrinsics.md#tvm-026s-spellings) beside the ones to prefer.
+
 ::: tirx_sync.ptx
     options:
       show_root_heading: false

@@ -28,6 +28,8 @@ def atom_scalar(address: Expr, value: Expr, *, sem: Literal['', 'relaxed', 'acqu
 
     It needs sm_70 or later.
 
+    This is TVM 0.26's spelling. Prefer ``atom``.
+
     Examples
     --------
     >>> ticket: T.uint32 = T.ptx.atom_scalar(counter.ptr_to([0]), 1, op="add", ptx_type="u32")
@@ -149,7 +151,7 @@ class cp_async:
 
         @staticmethod
         def s2c(dst_ptr: Expr, src_ptr: Expr, size: Expr, mbar: Expr, *, pred: Expr = None) -> Expr:
-            """Another name for ``cp_async_bulk_s2s_cluster``.
+            """TVM 0.26's name for ``cp_async_bulk_s2s_cluster``. Prefer that one.
 
             It needs sm_90 or later.
 
@@ -250,6 +252,8 @@ class cp_async:
 
         It needs sm_80 or later.
 
+        This is TVM 0.26's spelling. Prefer ``cp_async``.
+
         The offsets count elements of ``dtype``, or bytes without one.
 
         Examples
@@ -277,6 +281,8 @@ class cp_async:
                 """Arrive on ``bar`` once this thread's earlier copies are done.
 
                 It needs sm_80 or later.
+
+                This is TVM 0.26's spelling. Prefer ``cp_async.mbarrier.arrive(bar, noinc=True)``.
 
                 Examples
                 --------
@@ -449,6 +455,8 @@ def ld_global_acquire(res: Expr, addr: Expr) -> Expr:
 
     It needs sm_70 or later.
 
+    This is TVM 0.26's spelling. Prefer ``ld_acquire``.
+
     Examples
     --------
     >>> T.ptx.ld_global_acquire(state[0], lock.ptr_to([0]))
@@ -617,6 +625,8 @@ class mbarrier:
 
         It needs sm_90 or later.
 
+        This is TVM 0.26's spelling. Prefer ``mbarrier.wait``.
+
         Examples
         --------
         >>> T.ptx.mbarrier.try_wait(bar.ptr_to([0]), 0)
@@ -627,6 +637,8 @@ class mbarrier:
         """As ``try_wait``, and acquire what other CTAs released at cluster scope.
 
         It needs sm_90 or later.
+
+        This is TVM 0.26's spelling. Prefer ``mbarrier.wait(..., scope="cluster")``.
 
         Examples
         --------
@@ -661,6 +673,8 @@ def mbarrier_test_wait_parity(barrier: Expr, phase: Expr, *, sem: Literal['', 'a
     """What ``mbarrier.test_wait`` would leave in its ``dst``, as a uint32 expression.
 
     It needs sm_80 or later.
+
+    This is TVM 0.26's spelling. Prefer ``mbarrier.test_wait``.
 
     Examples
     --------
@@ -738,6 +752,8 @@ def red_scalar(address: Expr, value: Expr, *, sem: Literal['', 'relaxed', 'relea
     """``T.ptx.red`` with its PTX type spelled out. It defaults to relaxed, within the GPU.
 
     It needs sm_70 or later.
+
+    This is TVM 0.26's spelling. Prefer ``red``.
 
     Examples
     --------

@@ -132,7 +132,7 @@ def s2s_cluster(
 
 @intrinsic("cp_async.bulk.s2c", needs=SM90)
 def s2c(dst_ptr: Expr, src_ptr: Expr, size: Expr, mbar: Expr, *, pred: Expr = None) -> Code:
-    """Another name for ``cp_async_bulk_s2s_cluster``.
+    """TVM 0.26's name for ``cp_async_bulk_s2s_cluster``. Prefer that one.
 
     Examples
     --------

@@ -65,6 +65,8 @@ def cp_async(
 def legacy(*args: Expr, dtype: str | None = None) -> Code:
     """``cp_async`` for ``([dtype,] dst_ptr, dst_offset, src_ptr, src_offset, cp_size)``.
 
+    This is TVM 0.26's spelling. Prefer ``cp_async``.
+
     The offsets count elements of ``dtype``, or bytes without one.
 
     Examples
@@ -124,6 +126,8 @@ def arrive(bar: Expr, noinc: bool = False, space: Space = "shared") -> Code:
 @intrinsic("cp_async.mbarrier.arrive.noinc", needs=SM80)
 def arrive_noinc(bar: Expr, space: Space = "shared::cta") -> Code:
     """Arrive on ``bar`` once this thread's earlier copies are done.
+
+    This is TVM 0.26's spelling. Prefer ``cp_async.mbarrier.arrive(bar, noinc=True)``.
 
     Examples
     --------

@@ -152,6 +152,8 @@ def ld_mmio(
 def ld_global_acquire(res: Expr, addr: Expr) -> Code:
     """Load an integer of 32 or 64 bits into the local ``res``, and acquire within the GPU.
 
+    This is TVM 0.26's spelling. Prefer ``ld_acquire``.
+
     Examples
     --------
     >>> T.ptx.ld_global_acquire(state[0], lock.ptr_to([0]))

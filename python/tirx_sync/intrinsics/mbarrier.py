@@ -258,6 +258,8 @@ def wait_relaxed(bar: Expr, phase: Expr) -> Code:
 def try_wait(bar: Expr, phase: Expr) -> Code:
     """Repeat PTX's ``try_wait`` until the phase of parity ``phase`` is complete.
 
+    This is TVM 0.26's spelling. Prefer ``mbarrier.wait``.
+
     Examples
     --------
     >>> T.ptx.mbarrier.try_wait(bar.ptr_to([0]), 0)
@@ -268,6 +270,8 @@ def try_wait(bar: Expr, phase: Expr) -> Code:
 @intrinsic("mbarrier.try_wait_acquire_cluster", needs=SM90)
 def try_wait_acquire_cluster(bar: Expr, phase: Expr) -> Code:
     """As ``try_wait``, and acquire what other CTAs released at cluster scope.
+
+    This is TVM 0.26's spelling. Prefer ``mbarrier.wait(..., scope="cluster")``.
 
     Examples
     --------
@@ -326,6 +330,8 @@ def test_wait_parity(
     space: Literal["shared", "shared::cta"] = "shared::cta",
 ) -> Code:
     """What ``mbarrier.test_wait`` would leave in its ``dst``, as a uint32 expression.
+
+    This is TVM 0.26's spelling. Prefer ``mbarrier.test_wait``.
 
     Examples
     --------

@@ -205,6 +205,8 @@ def red_scalar(
 ) -> Code:
     """``T.ptx.red`` with its PTX type spelled out. It defaults to relaxed, within the GPU.
 
+    This is TVM 0.26's spelling. Prefer ``red``.
+
     Examples
     --------
     >>> T.ptx.red_scalar(count.ptr_to([0]), 1, sem="release", op="add", ptx_type="u32")
@@ -230,6 +232,8 @@ def atom_scalar(
     cache_policy: Expr = None,
 ) -> Code:
     """As ``red_scalar``, and give the old value.
+
+    This is TVM 0.26's spelling. Prefer ``atom``.
 
     Examples
     --------
