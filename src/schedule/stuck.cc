@@ -93,8 +93,8 @@ void AddOthers(std::vector<Waiter>& waiters, const std::vector<Warp*>& warps) {
 void FailDeadlocked(const std::vector<Warp*>& warps, std::vector<Waiter> waiters) {
   AddOthers(waiters, warps);
   // Whoever waits for such a warp is stuck because of it.
-  std::ranges::stable_partition(waiters,
-                                [](const Waiter& w) { return WaitsForResource(w.inst->traits); });
+  std::stable_partition(waiters.begin(), waiters.end(),
+                        [](const Waiter& w) { return WaitsForResource(w.inst->traits); });
   const Launch& launch = waiters.at(0).warp->cta.launch;
   Fields fields{{"kernel", launch.kernel->name()}};
   for (const auto& other : launch.machine.launches) {
@@ -115,7 +115,8 @@ void FailDeadlocked(const std::vector<Warp*>& warps, std::vector<Waiter> waiters
 void FailStepLimit(const Machine& machine, const std::vector<Warp*>& warps) {
   std::vector<Waiter> waiters;
   AddOthers(waiters, warps);
-  std::ranges::stable_partition(waiters, [](const Waiter& w) { return w.what == "running"; });
+  std::stable_partition(waiters.begin(), waiters.end(),
+                        [](const Waiter& w) { return w.what == "running"; });
   Stop("step-limit", {{"limit", machine.config.max_steps}}, waiters);
 }
 

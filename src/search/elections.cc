@@ -1,7 +1,6 @@
 #include "search/elections.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 namespace sim::search {
@@ -52,7 +51,7 @@ class ControlFlow {
   }
 
   size_t size() const { return starts_.size() - 1; }
-  auto Code(size_t block) const { return std::views::iota(starts_[block], starts_[block + 1]); }
+  uint32_t Start(size_t block) const { return starts_[block]; }
   const std::vector<size_t>& Successors(size_t block) const { return successors_[block]; }
 
   // The instructions that run or not as the one at `pc` decides.
@@ -120,7 +119,7 @@ struct Dependence {
     for (bool changed = true; std::exchange(changed, false);) {
       for (size_t block = 0; block < flow.size(); ++block) {
         std::set<uint32_t> elected = on_entry[block];
-        for (uint32_t pc : flow.Code(block)) {
+        for (uint32_t pc = flow.Start(block); pc < flow.Start(block + 1); ++pc) {
           const Inst& inst = kernel.code[pc];
           const bool reads = std::ranges::any_of(
               Sources(inst), [&](uint32_t reg) { return elected.contains(reg); });

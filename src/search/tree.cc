@@ -1,7 +1,6 @@
 #include "search/tree.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include "base/finding.h"
@@ -78,7 +77,8 @@ std::vector<uint8_t> Tree::Recording() const {
   Put(bytes, exceptions_);
   Put(bytes, swaps_);
   uint32_t last = 0;
-  for (const Node& node : nodes_ | std::views::take(depth_)) {
+  for (size_t i = 0; i < std::min<size_t>(depth_, nodes_.size()); ++i) {
+    const Node& node = nodes_[i];
     if (node.options) {
       Put(bytes, uint64_t{node.taken} * kTags + kChoice);
       continue;

@@ -1,7 +1,5 @@
 #include "analysis/race/model.h"
 
-#include <ranges>
-
 namespace sim::race {
 namespace {
 
@@ -258,12 +256,14 @@ Hazard ClassifyObservers(Records& records, const Location& location, const Stron
       if (hazard == Hazard::kNone) return;
     }
   };
-  for (const StrongAccess& update : std::views::reverse(location.writes)) {
+  for (auto it = location.writes.rbegin(); it != location.writes.rend(); ++it) {
+    const StrongAccess& update = *it;
     if (hazard == Hazard::kNone || update.version < write.version) break;
     if (any_order && update.version - write.version <= update.commuting) break;
     if (records[update.record].updates()) consider(update);
   }
-  for (const StrongAccess& read : std::views::reverse(location.reads)) {
+  for (auto it = location.reads.rbegin(); it != location.reads.rend(); ++it) {
+    const StrongAccess& read = *it;
     if (hazard == Hazard::kNone || read.newest < write.version) break;
     consider(read);
   }

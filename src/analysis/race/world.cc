@@ -100,8 +100,8 @@ const Past* World::EndOf(uint64_t launch) const {
 
 void World::Start(Cta& cta) {
   const LaunchState& launch = launches_.at(cta.launch.id);
-  auto state =
-      std::make_unique<CtaState>(cta, Counted<Block>({launch.grid, cta.id, cta.cluster.index}));
+  auto state = std::unique_ptr<CtaState>(
+      new CtaState{cta, Counted<Block>({launch.grid, cta.id, cta.cluster.index})});
   for (size_t i = 0; i < cta.warps.size(); ++i) {
     const WarpState& warp = *state->warps.emplace_back(
         std::make_unique<WarpState>(*state, i, state->block, actors, launch.start));

@@ -33,7 +33,7 @@ Word Enter(Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word 
 
 template <size_t... kIndices>
 constexpr auto EntryPoints(std::index_sequence<kIndices...>) {
-  return std::array{&Enter<kIndices>...};
+  return std::array<decltype(&Enter<0>), sizeof...(kIndices)>{&Enter<kIndices>...};
 }
 
 // The address of a new C function, which gives `handler` the address of its arguments.

@@ -11,7 +11,7 @@
 namespace sim {
 namespace {
 
-constexpr int kN = WarpProduct::kN, kMaxM = WarpProduct::kMaxM, kMaxDoubles = 16;
+constexpr int kMaxM = WarpProduct::kMaxM, kMaxDoubles = 16;
 
 void LoadFactor(const Warp& warp, const Operand* regs, const Element& element, int rows, int k,
                 float* to) {

@@ -195,9 +195,10 @@ class AwaitFinder {
     std::set<uint32_t> conditions, seen;
     for (const auto& [term, holds] : successes.begin()->first) {
       const uint64_t polls = polling_.terms[term].polls;
-      const bool always = std::ranges::all_of(successes, [&](const auto& success) {
-        return success.first.contains(term) && success.first.at(term) == holds;
-      });
+      const bool always =
+          std::ranges::all_of(successes, [term = term, holds = holds](const auto& success) {
+            return success.first.contains(term) && success.first.at(term) == holds;
+          });
       if (!always || !std::has_single_bit(polls)) continue;
       await.polls[std::countr_zero(polls)].conditions.push_back({term, holds});
       conditions.insert(term);

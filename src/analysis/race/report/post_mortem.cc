@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <ranges>
 
 #include "analysis/lanes/lane_liveness.h"
 #include "analysis/race/world.h"
@@ -182,7 +181,9 @@ class PostMortem {
     for (const auto& [key, signals] : SignalsByPhase(&BarrierStep::ordered_phase)) {
       const uint64_t arrivals = signals.Sum(kArrive), count = signals[0]->count;
       const bool extra_bytes = arrivals == count && signals.Sum(kBytes) > signals.Sum(kExpect);
-      const auto awaits = [&](const Step& s) { return s.waits() && s.barrier == key.second; };
+      const auto awaits = [barrier = key.second](const Step& s) {
+        return s.waits() && s.barrier == barrier;
+      };
       if ((arrivals <= count && !extra_bytes) || !Any(awaits) || SecondRound(signals)) continue;
       return extra_bytes ? WrongBytes(signals, key.first) : WrongCount(signals, key.first);
     }
@@ -381,10 +382,11 @@ class PostMortem {
   // An awaited phase lacks arrivals or bytes, and no thread is left that could bring them.
   Cause MissingSignals() const {
     for (const auto& [key, signals] : SignalsByPhase(&BarrierStep::phase)) {
-      const auto awaits = [&](const Step& s) {
+      const auto awaits = [&, &key = key](const Step& s) {
         return std::pair(s.phase, s.barrier) == key && IsStuck(s);
       };
-      const auto could_signal = [&](Warp& warp, const WarpRef& who, const Path& path) {
+      const auto could_signal = [&, &signals = signals](Warp& warp, const WarpRef& who,
+                                                        const Path& path) {
         return std::ranges::none_of(signals, [&](const Step* s) { return s->By(who); }) &&
                CanReach(warp, path, signals);
       };

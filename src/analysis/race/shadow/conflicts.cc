@@ -1,7 +1,5 @@
 #include "analysis/race/shadow/conflicts.h"
 
-#include <ranges>
-
 #include "analysis/race/report/explain.h"
 #include "machine/stepper.h"
 
@@ -166,12 +164,13 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
 bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
   const Record& later = open_.now.record;
   const std::span<const Entry> writes = world_.lists.Entries(cell.writes);
-  for (const Entry& entry : std::views::reverse(writes)) {
+  for (auto it = writes.rbegin(); it != writes.rend(); ++it) {
+    const Entry& entry = *it;
     const Mask unsafe = Unsafe(entry);
     // Plain stores share a list only if they store one value, so a read needs to follow just one.
     if (!later.writes() && (cell.writes.is_long() || unsafe) &&
         IsPlainStore(world_.records[entry.record]) &&
-        std::ranges::any_of(std::views::reverse(writes), [&](const Entry& other) {
+        std::any_of(writes.rbegin(), writes.rend(), [&](const Entry& other) {
           return IsPlainStore(world_.records[other.record]) && Unsafe(other) != other.lanes;
         })) {
       Stepper* search = world_.machine.stepper;

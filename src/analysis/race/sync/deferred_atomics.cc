@@ -1,7 +1,6 @@
 #include "analysis/race/sync/deferred_atomics.h"
 
 #include <algorithm>
-#include <ranges>
 
 namespace sim::race {
 namespace {
@@ -194,7 +193,8 @@ bool DeferredAtomics::IsFull() const {
 // lacks no edge, so all that the explanation misses is that the earlier thread has signalled.
 void DeferredAtomics::LogSignal(const Record& access, int lane) {
   auto next_places = places_.rbegin();
-  for (const Step& step : std::views::reverse(steps_)) {
+  for (auto it = steps_.rbegin(); it != steps_.rend(); ++it) {
+    const Step& step = *it;
     const auto* atomic = std::get_if<Atomic>(&step.what);
     if (!atomic && !std::holds_alternative<Overwrite>(step.what)) continue;
     const Mask lanes = next_places++->lanes & (access.collective ? kAllLanes : Bit(lane));

@@ -1,7 +1,5 @@
 #include "analysis/race/sync/flags.h"
 
-#include <ranges>
-
 #include "analysis/race/report/explain.h"
 #include "analysis/race/sync/sequences.h"
 
@@ -61,8 +59,8 @@ void CheckPoll(World& world, const Location& location, const Record& read) {
   if (reset == world.unpolled_resets.end() || !read.block->grid->facts.Polls(*read.inst)) return;
   auto [at, fields] = std::move(world.unpolled_resets.extract(reset).mapped());
   if (!world.Fresh(kLostCount, *at.inst)) return;
-  std::erase_if(world.machine.findings, [&](const Finding& finding) {
-    return finding.idiom == kResetBesideCount.idiom && finding.inst == at.inst;
+  std::erase_if(world.machine.findings, [inst = at.inst](const Finding& finding) {
+    return finding.idiom == kResetBesideCount.idiom && finding.inst == inst;
   });
   world.Report(kLostCount, at, std::move(fields));
 }

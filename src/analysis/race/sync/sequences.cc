@@ -1,7 +1,5 @@
 #include "analysis/race/sync/sequences.h"
 
-#include <ranges>
-
 namespace sim::race {
 namespace {
 

@@ -82,7 +82,8 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Page& pa
     Conflicts conflicts(world_, open, event.agent.lane, page, first, ref,
                         event.value ? event.value + (first - begin) : nullptr);
     conflicts.acquired = acquired;
-    written |= conflicts.CheckCells(last) | conflicts.CheckLocations(last);
+    written |= conflicts.CheckCells(last);
+    written |= conflicts.CheckLocations(last);
   };
   const bool reads = !record.writes() || record.updates();
   const bool acquires = reads && Acquires(record.order.sem);

@@ -1,7 +1,5 @@
 #include "analysis/race/sync/weak_memory.h"
 
-#include <ranges>
-
 #include "analysis/race/report/explain.h"
 #include "analysis/race/sync/sequences.h"
 #include "program/polling/loops.h"
@@ -26,7 +24,8 @@ uint32_t UnknownWrites(Records& records, const Location& location, const Current
     const StrongAccess& write = location.writes[location.writes.size() - 1 - depth];
     if (visible(write) || !ScopesMeet(records[write.record], now.record)) break;
   }
-  for (const StrongAccess& read : std::views::reverse(location.reads)) {
+  for (auto it = location.reads.rbegin(); it != location.reads.rend(); ++it) {
+    const StrongAccess& read = *it;
     if (!depth || read.newest <= location.version - depth) break;
     if (reads_left-- == 0) return location.version - read.newest;
     if (read.version > location.version - depth && visible(read))
@@ -74,7 +73,8 @@ void InsertStore(Records& records, Location& location, uint32_t depth, Entry ent
   UpdateSequences(records, location, space);
   const Version version = location.version - depth + 1;
   for (Vector<StrongAccess>* accesses : {&location.writes, &location.reads}) {
-    for (StrongAccess& access : std::views::reverse(*accesses)) {
+    for (auto it = accesses->rbegin(); it != accesses->rend(); ++it) {
+      StrongAccess& access = *it;
       if (access.newest < version) break;
       for (Version* number : {&access.head, &access.version, &access.newest})
         *number += *number >= version;
