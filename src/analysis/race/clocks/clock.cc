@@ -18,8 +18,23 @@ uint64_t FreshId() {
 
 }  // namespace
 
+inline bool Clock::Versions::Find(uint64_t version) {
+  for (size_t i = 0; version && i < latest_.size(); ++i) {
+    if (latest_[i] != version) continue;
+    for (; i > 0; --i) std::swap(latest_[i], latest_[i - 1]);
+    return true;
+  }
+  return false;
+}
+
+inline void Clock::Versions::Add(uint64_t version) { latest_ = {version, latest_[0], latest_[1]}; }
+
+inline uint64_t Clock::VersionOf(Node& node) {
+  if (!node.version) node.version = FreshId();
+  return node.version;
+}
+
 Clock::Node& Clock::Mutable(Counted<Node>& node, int level) {
-  if (node && !node.unique()) node.Mutable().id = 0;
   Node& own = node.Mutable();
   own.contained_in = {};
   own.version = 0;
@@ -101,7 +116,7 @@ inline bool Clock::HasNewer(const Node& a, const Node& b, int slot) {
 bool Clock::HasNewer(Counted<Node>& a, Counted<Node>& b, int level) {
   if (!a || a == b) return false;
   if (!b) return true;
-  if (b->id && (a->contained_in[0] == b->id || a->contained_in[1] == b->id)) return false;
+  if (b->contains.Find(a->version) || a->contained_in.Find(b->version)) return false;
   for (int i = 0; i < kFan; ++i) {
     if (level > 0 ? a->child[i] != b->child[i] && HasNewer(a->child[i], b->child[i], level - 1)
                   : HasNewer(*a, *b, i)) {
@@ -112,8 +127,8 @@ bool Clock::HasNewer(Counted<Node>& a, Counted<Node>& b, int level) {
     a.owners() < b.owners() ? a = b : b = a;
     return false;
   }
-  if (!b->id) b->id = FreshId();
-  a->contained_in = {b->id, a->contained_in[0]};
+  b->contains.Add(VersionOf(*a));
+  a->contained_in.Add(VersionOf(*b));
   return false;
 }
 
@@ -132,8 +147,7 @@ int Clock::JoinNodes(Counted<Node>& into, Counted<Node>& from, int level) {
   if (!HasNewer(from, into, level)) return 0;
   // Only a node that stays as it is, because others share it, can come to the same join again.
   const bool may_recur = level > 0 && !into.unique() && !from->is_joined;
-  if (may_recur && !into->version) into->version = FreshId();
-  const uint64_t version = into->version;
+  const uint64_t version = may_recur ? VersionOf(*into) : 0;
   Node& node = Mutable(into, level);
   int merged = 1;
   for (int i = 0; i < kFan; ++i) {

@@ -43,28 +43,39 @@ class Clock {
     std::array<Time, kWarpSize> lane{};
     Time latest = 0;
   };
+  // The most recently used come first.
+  class Versions {
+   public:
+    bool Find(uint64_t version);
+    void Add(uint64_t version);
+
+   private:
+    std::array<uint64_t, 3> latest_{};
+  };
   // A radix tree over actors. The lowest level uses `all_lanes` and `per_lane`; the others,
   // `child`.
   struct Node {
-    std::array<Counted<Node>, kFan> child;
-    std::array<Time, kFan> all_lanes{};  // The time known of every lane.
-    std::array<Counted<LaneTimes>, kFan> per_lane;
-    // A cache of comparisons: the ids of nodes that are known to contain this one. A node keeps its
-    // id only while it gains events, so the entries stay true. Without this cache, each arrival at
-    // a grid's barrier would compare the whole grid.
-    uint64_t id = 0;
-    std::array<uint64_t, 2> contained_in{};
+    // Names the node's present contents in the caches below. It is drawn when first needed.
+    uint64_t version = 0;
+    // A cache of comparisons, without which each arrival at a grid's barrier would compare the
+    // whole grid. Both nodes keep the result, since either may meet many others. A node only ever
+    // gains events, so `contains` stays true of it and of its copies.
+    Versions contains, contained_in;
+    uint8_t level = 0;
+    // A cached result caches no join itself, so that an old node keeps few others alive.
+    bool is_joined = false;
     // A cache of joins: `joined` is this node joined with the one whose `version` was
     // `joined_with`. Without this cache, a barrier after an acquire of many counters would merge
     // all of their past writers.
-    uint64_t version = 0, joined_with = 0;
+    uint64_t joined_with = 0;
     Counted<Node> joined;
-    // A cached result caches no join itself, so that an old node keeps few others alive.
-    bool is_joined = false;
-    int level = 0;
+    std::array<Counted<Node>, kFan> child;
+    std::array<Time, kFan> all_lanes{};  // The time known of every lane.
+    std::array<Counted<LaneTimes>, kFan> per_lane;
   };
 
   static int Slot(Actor actor, int level) { return actor >> (level * kFanBits) & (kFan - 1); }
+  static uint64_t VersionOf(Node& node);
   // Whether `a` may hold an event that `b` lacks.
   static bool HasNewer(const Node& a, const Node& b, int slot);
   // The same for whole subtrees. Nodes that it finds equal are replaced by one shared node.

@@ -48,7 +48,7 @@ template <class T>
 class Counted {
  public:
   Counted() = default;
-  explicit Counted(T value) : box_(new Box{{}, std::move(value), 1}) {
+  explicit Counted(T value) : box_(new Box{{}, 1, std::move(value)}) {
     allocated_bytes += sizeof(Box) + kHeapOverhead;
   }
   Counted(const Counted& other) : box_(other.box_) {
@@ -82,8 +82,8 @@ class Counted {
 
  private:
   struct Box : Pooled {
-    T value;
     uint32_t owners;
+    T value;
   };
   [[gnu::noinline]] static void Destroy(Box* box) {
     allocated_bytes -= sizeof(Box) + kHeapOverhead;
