@@ -137,7 +137,7 @@ bool MBarrierTest(const Agent& agent, Mask lanes, const Ref& ref, uint32_t parit
   const bool passed = barrier && (barrier->phase & 1) != parity;
   Notify(agent, lanes, ref, passed ? MBarrierEvent::kWaitPassed : MBarrierEvent::kWaitFailed,
          parity, barrier ? *barrier : MBarrier{}, agent.inst.order);
-  if (!passed) agent.warp.NotePoll(ref.storage(), 8);
+  if (!passed) agent.warp.polls.NotePoll(ref.storage(), 8);
   return passed;
 }
 

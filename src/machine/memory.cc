@@ -243,10 +243,10 @@ uint8_t* detail::Access(const Agent& agent, const Ref& ref, uint64_t size, Acces
   const AccessEvent event{agent, ref, size, kind, order, static_cast<const uint8_t*>(value),
                           spread};
   if (kind == AccessKind::kWrite || kind == AccessKind::kReduce) {
-    if (agent.warp.has_polled() && ref.space != Space::kLocal && event.Changes())
-      agent.warp.NoteWrite();
+    if (agent.warp.polls.has_polled() && ref.space != Space::kLocal && event.Changes())
+      agent.warp.polls.NoteWrite();
   } else if (order.sem != Sem::kWeak && !agent.op) {
-    agent.warp.NotePoll(ref.storage(), size);
+    agent.warp.polls.NoteRead(agent, ref.storage(), size);
   }
   machine.observers.Notify(&Observer::OnAccess, event);
   uint8_t* stale_bytes = order.sem == Sem::kWeak ? nullptr : machine.observers.TakeStaleBytes();

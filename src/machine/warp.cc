@@ -12,7 +12,6 @@ namespace {
 // The path with the lowest program counter runs first, so that paths meet again where they join.
 // The others get a turn after this many instructions.
 constexpr uint64_t kStarvationLimit = 4096;
-constexpr size_t kMaxPolls = 4096;
 constexpr size_t kRowAlignment = 64;
 constexpr size_t kLookAhead = 3;            // In instructions.
 constexpr uint32_t kMostPrefetched = 2048;  // Bytes of registers.
@@ -27,11 +26,6 @@ std::unique_ptr<uint8_t[]> Poisoned(size_t size) {
 
 uint8_t* AlignRows(uint8_t* bytes) {
   return reinterpret_cast<uint8_t*>(AlignUp(reinterpret_cast<uintptr_t>(bytes), kRowAlignment));
-}
-
-uint64_t Peek(const uint8_t* data, uint64_t size) {
-  if (size >= 8) return Load<uint64_t>(data);
-  return size >= 4 ? Load<uint32_t>(data) : size >= 2 ? Load<uint16_t>(data) : *data;
 }
 
 uint64_t ValueOf(const Preset& preset, const Warp& warp, int lane) {
@@ -112,7 +106,8 @@ void Warp::Jump(Mask lanes, uint32_t pc) {
   if (pc < pc_) {
     if (machine.probe) {
       machine.probe->OnLoop(*this, lanes, pc_ - 1);
-    } else if (code_[pc_ - 1].repeats_poll && !machine.stepper && !polls_.empty() && ShouldPark()) {
+    } else if (code_[pc_ - 1].repeats_poll && !machine.stepper && polls.has_polled() &&
+               polls.ShouldPark(*this)) {
       return Move({pc, lanes, {&kParked}, &code_[pc_ - 1]});
     }
   }
@@ -205,28 +200,8 @@ void Warp::Sleep(uint32_t nanoseconds) {
   stop_ = 0;
 }
 
-void Warp::NotePoll(const uint8_t* data, uint64_t size) {
-  if (!polls_.empty() && polls_.back().data == data) return;
-  for (uint64_t at = 0; at < size && polls_.size() < kMaxPolls; at += 8) {
-    polls_.push_back({data + at, size - at, Peek(data + at, size - at)});
-  }
-}
-
-bool Warp::ShouldPark() {
-  const bool repeated = polls_ == previous_polls_ && polls_.size() < kMaxPolls;
-  if (repeated) watched_.insert(watched_.end(), polls_.begin(), polls_.end());
-  polls_.swap(previous_polls_);
-  polls_.clear();
-  return repeated;
-}
-
-bool Warp::PolledValueChanged() const {
-  return std::ranges::any_of(
-      watched_, [](const Poll& poll) { return Peek(poll.data, poll.size) != poll.value; });
-}
-
 void Warp::Unpark() {
-  watched_.clear();
+  polls.Clear();
   Wake(&kParked);
 }
 

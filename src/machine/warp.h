@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "machine/poll_watch.h"
 #include "program/instruction.h"
 
 namespace sim {
@@ -81,6 +82,7 @@ class Warp {
   const int index;  // In the CTA. Lane l is thread `32 * index + l`.
   Mask live;        // Lanes that exist and have not exited.
   Extensions state;
+  PollWatch polls;
 
   // Rows of operands. Only the low `op.bits` bits of a narrow operand's word are meaningful.
   template <class T>
@@ -136,12 +138,6 @@ class Warp {
   // Ends the warp's turn, and lets about `nanoseconds` pass before its next.
   void Sleep(uint32_t nanoseconds);
 
-  // Lanes that go round a polling loop twice, read the same values and change nothing are parked
-  // until one of those values changes or nothing else can run. This only saves time.
-  void NotePoll(const uint8_t* data, uint64_t size);
-  bool has_polled() const { return !polls_.empty(); }
-  void NoteWrite() { polls_.clear(); }
-
   // For the scheduler.
   uint32_t stall = 0;      // How many of its turns to skip.
   bool suspended = false;  // Set when a turn ends in `Preemption::kSuspend`.
@@ -151,8 +147,7 @@ class Warp {
   void PrefetchState() const;
   bool ready() const { return ready_ != 0; }
   uint64_t steps_since_wait() const { return steps_since_wait_; }
-  bool parked() const { return !watched_.empty(); }
-  bool PolledValueChanged() const;
+  bool parked() const { return polls.parked(); }
   void Unpark();
   const std::vector<Path>& paths() const { return paths_; }
 
@@ -166,17 +161,10 @@ class Warp {
   void Compute(const Kernel& kernel, const Inst& inst, uint64_t* values);
 
  private:
-  struct Poll {
-    const uint8_t* data;
-    uint64_t size, value;
-    bool operator==(const Poll&) const = default;
-  };
-
   void Remove(Mask lanes);
   void Add(const Path& path);
   void Move(const Path& to);
   bool SwitchPath(Mask preferred);
-  bool ShouldPark();
   bool Admit(const Inst& inst, bool first_of_turn);
   void Diverge(const Inst& inst);
 
@@ -194,7 +182,6 @@ class Warp {
   uint64_t wake_time_ = 0;
   uint64_t steps_since_wait_ = 0;
   std::vector<Path> paths_;
-  std::vector<Poll> polls_, previous_polls_, watched_;
   std::unique_ptr<uint8_t[]> registers_;
   std::unique_ptr<uint8_t[]> local_;
   uint32_t local_bytes_;

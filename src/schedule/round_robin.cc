@@ -16,9 +16,10 @@ struct Slot {
   uint32_t stall = 0;
   Cluster* cluster = nullptr;
   std::vector<Warp*> warps = {};
-  // While `Cluster::woken` is clear, only a change in what these poll can give an idle slot work.
+  // While `Cluster::woken` is clear, only a word that its parked warps watch can give an idle slot
+  // work. Each round looks at every idle slot, so it keeps a copy of them.
   bool idle = false;
-  std::vector<Warp*> parked = {};
+  std::vector<PolledWord> watched = {};
 };
 
 struct Grid {
@@ -35,6 +36,16 @@ void Fill(Slot& slot, Cluster& cluster) {
   for (auto& cta : cluster.ctas) {
     for (auto& warp : cta->warps) slot.warps.push_back(warp.get());
   }
+}
+
+void CopyWatched(Slot& slot) {
+  slot.watched.clear();
+  for (const Warp* warp : slot.warps)
+    std::ranges::copy(warp->polls.watched(), std::back_inserter(slot.watched));
+}
+
+bool SurelySleeps(const Slot& slot) {
+  return slot.idle && !slot.cluster->woken && std::ranges::all_of(slot.watched, &PolledWord::Fails);
 }
 
 class RoundRobin : public TimeSharing {
@@ -101,9 +112,11 @@ class RoundRobin : public TimeSharing {
 
   Progress RunGrid(Grid& grid) {
     Launch& launch = *grid.launch;
-    const Progress progress =
-        Round(grid.slots, Choice::kClusterStall, [&](Slot& slot) { return RunSlot(launch, slot); });
-    if (launch.unstarted.empty()) {
+    const Progress progress = Round(grid.slots, Choice::kClusterStall, [&](Slot& slot) {
+      return SurelySleeps(slot) ? kIdle : RunSlot(launch, slot);
+    });
+    // Closing the gaps only once an eighth of the slots are empty keeps the cost of each constant.
+    if (launch.unstarted.empty() && grid.slots.size() - launch.resident > grid.slots.size() / 8) {
       std::erase_if(grid.slots, [](const Slot& slot) { return !slot.cluster; });
     }
     if (progress == kIdle && distributor_.MayStart(launch)) {
@@ -116,7 +129,7 @@ class RoundRobin : public TimeSharing {
     return kRan;
   }
 
-  Progress RunSlot(Launch& launch, Slot& slot) {
+  [[gnu::noinline]] Progress RunSlot(Launch& launch, Slot& slot) {
     Progress progress = kIdle;
     if (!slot.cluster) {
       if (!distributor_.MayStart(launch)) return kIdle;
@@ -125,7 +138,8 @@ class RoundRobin : public TimeSharing {
     }
     Cluster& cluster = *slot.cluster;
     if (slot.idle && !cluster.woken &&
-        std::ranges::none_of(slot.parked, &Warp::PolledValueChanged)) {
+        std::ranges::none_of(slot.warps, [](Warp* warp) { return warp->polls.MayEnd(*warp); })) {
+      CopyWatched(slot);
       return kIdle;
     }
     // With so many clusters, this one has left the host's caches since its last turn.
@@ -159,8 +173,7 @@ class RoundRobin : public TimeSharing {
       progress = std::max(progress, round);
     }
     cluster.woken = false;
-    slot.parked.clear();
-    std::ranges::copy_if(slot.warps, std::back_inserter(slot.parked), &Warp::parked);
+    if (slot.idle) CopyWatched(slot);
     if (!WorkDistributor::MayRetire(cluster)) return progress;
     distributor_.Retire(cluster);
     slot = {slot.stall};

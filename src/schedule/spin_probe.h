@@ -11,7 +11,7 @@
 #include <unordered_map>
 
 #include "machine/observer.h"
-#include "schedule/poll_test.h"
+#include "machine/poll_test.h"
 #include "schedule/stuck.h"
 
 namespace sim {

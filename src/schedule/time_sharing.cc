@@ -12,7 +12,7 @@ constexpr uint32_t kLongestTurn = 1024;
 
 Progress TimeSharing::RunWarp(Warp& warp) {
   const bool was_parked = warp.parked();
-  if (was_parked && warp.PolledValueChanged()) warp.Unpark();
+  if (was_parked && warp.polls.MayEnd(warp)) warp.Unpark();
   if (!warp.ready()) return kIdle;
   const uint64_t before = machine_.steps;
   uint32_t turn = machine_.Choose(Choice::kWarpTurn, kLongestTurn + 1);

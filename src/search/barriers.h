@@ -4,7 +4,7 @@
 #include <map>
 
 #include "machine/observer.h"
-#include "schedule/poll_test.h"
+#include "machine/poll_test.h"
 #include "search/trace.h"
 
 namespace sim::search {

@@ -13,7 +13,7 @@
 #include <unordered_map>
 
 #include "machine/machine.h"
-#include "schedule/poll_test.h"
+#include "machine/poll_test.h"
 #include "search/batch.h"
 #include "search/kernel_facts.h"
 

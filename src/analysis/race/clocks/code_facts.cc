@@ -6,7 +6,7 @@
 #include "analysis/lanes/thread_constants.h"
 #include "analysis/race/clocks/causality.h"
 #include "machine/machine.h"
-#include "schedule/poll_test.h"
+#include "machine/poll_test.h"
 
 namespace sim::race {
 

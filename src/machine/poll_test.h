@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "machine/warp.h"
 #include "program/polling/loops.h"
@@ -22,6 +23,9 @@ class PollTest {
   bool Passes(Warp& any_warp, const uint8_t* bytes, uint32_t results = ~0u) const;
   // Also true where the attempt would fail, but its atomic would change the value.
   bool PassesOrWrites(Warp& any_warp, const uint8_t* bytes) const;
+  // For `bytes` on which `PassesOrWrites` is false: a range of values around them on which it is
+  // false too. Empty unless the attempt fails by a plain comparison of what it reads.
+  std::optional<ValueRange> FailingAround(Warp& any_warp, const uint8_t* bytes) const;
   // Such as "3 or more", for a poll that fails on `bytes`. Empty if no passing value is found.
   std::string DescribeAwaited(Warp& any_warp, const uint8_t* bytes, uint32_t result) const;
 
@@ -35,9 +39,12 @@ class PollTest {
                                               const Inst& inst);
   // The one for the first poll of an attempt. Null if that does not return what it reads.
   static std::shared_ptr<const PollTest> First(const Await& await, const Warp& warp, int lane);
+  // Whether that thread is about to run the same poll, with the same test.
+  bool IsAlsoFor(const Agent& agent) const;
   bool operator==(const PollTest&) const = default;
 
  private:
+  uint64_t ReadEntry(size_t index, const Warp& warp, int lane) const;
   uint64_t Evaluate(Warp& any_warp, uint32_t term, const uint8_t* bytes) const;
   void CollectFixed(Warp& any_warp, uint32_t term, std::vector<uint64_t>& values) const;
 

@@ -1,4 +1,4 @@
-#include "schedule/poll_test.h"
+#include "machine/poll_test.h"
 
 #include <algorithm>
 
@@ -80,15 +80,26 @@ std::shared_ptr<const PollTest> PollTest::First(const Await& await, const Warp& 
   auto test = std::make_shared<PollTest>();
   test->kernel_ = &*warp.cta.launch.kernel;
   test->await_ = &await;
-  for (size_t i = 0; i < await.entries.size(); ++i) {
-    const Operand& op = test->EntryRegister(i);
-    test->entries_.push_back(op.bits == 1 ? warp.Pred(op) >> lane & 1 : warp.Get(op, lane));
-  }
+  for (size_t i = 0; i < await.entries.size(); ++i)
+    test->entries_.push_back(test->ReadEntry(i, warp, lane));
   if (inst.traits.role == Role::kAtomic) {
     test->operand_ = warp.Get(inst.ops[2], lane);
     test->changes_nothing_ = ChangesNothing(warp, lane, inst);
   }
   return test;
+}
+
+bool PollTest::IsAlsoFor(const Agent& agent) const {
+  if (&agent.inst != &inst() || agent.inst.traits.role == Role::kAtomic) return false;
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    if (entries_[i] != ReadEntry(i, agent.warp, agent.lane)) return false;
+  }
+  return true;
+}
+
+uint64_t PollTest::ReadEntry(size_t index, const Warp& warp, int lane) const {
+  const Operand& op = EntryRegister(index);
+  return op.bits == 1 ? warp.Pred(op) >> lane & 1 : warp.Get(op, lane);
 }
 
 const Operand& PollTest::EntryRegister(size_t index) const {
@@ -160,6 +171,34 @@ bool PollTest::PassesOrWrites(Warp& any_warp, const uint8_t* bytes) const {
     default:
       return operand_;
   }
+}
+
+std::optional<ValueRange> PollTest::FailingAround(Warp& any_warp, const uint8_t* bytes) const {
+  const Inst& poll = inst();
+  const Terms& terms = kernel_->polling->terms;
+  const bool swaps = poll.traits.role == Role::kAtomic && !changes_nothing_;
+  if (swaps && poll.traits.update != UpdateOp::kCompareAndSwap) return {};
+  if (std::ranges::count_if(poll.ops, &Operand::written) != 1) return {};
+  for (const Await::Condition& condition : await_->polls[index_].conditions) {
+    const Term& test = terms[condition.term];
+    if (test.kind != Term::kCompare || Bits(test.type) != Bits(poll.type)) continue;
+    const int loaded = terms[test.args[1]].kind == Term::kLoaded;
+    if (terms[test.args[loaded]].kind != Term::kLoaded || terms[test.args[!loaded]].polls) continue;
+    if (bool(Evaluate(any_warp, condition.term, bytes)) == condition.holds) continue;
+    // The outcome changes only at the other operand, and where the type's values wrap round.
+    const unsigned bits = Bits(poll.type);
+    const uint64_t all = LowBits(bits), value = Element(poll, bytes, 0);
+    const uint64_t fixed = Evaluate(any_warp, test.args[!loaded], nullptr) & all;
+    const uint64_t least = IsSigned(test.type) ? uint64_t{1} << (bits - 1) : 0;
+    uint64_t low = value < least ? 0 : least, high = value < least ? least - 1 : all;
+    for (const uint64_t bound : {fixed, swaps ? operand_ & all : fixed}) {
+      if (bound == value) return {};
+      if (bound < value) low = std::max(low, bound + 1);
+      if (bound > value) high = std::min(high, bound - 1);
+    }
+    return ValueRange{low, high - low};
+  }
+  return {};
 }
 
 void PollTest::CollectFixed(Warp& any_warp, uint32_t id, std::vector<uint64_t>& values) const {
