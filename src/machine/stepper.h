@@ -21,6 +21,8 @@ class Stepper : public StepObserver {
   virtual uint32_t CommutingWrites() const = 0;
   // An access to `ref` would race, had two such atomics come in the other order.
   virtual void OnOrderedByCommutingWrite(const Ref& ref) = 0;
+  // The running store is in no order with an earlier one, and stores the same value.
+  virtual void OnEqualStores() = 0;
   // A read follows one of several plain stores of one value, and races with another.
   virtual void OnFollowsOneOfEqualStores() = 0;
   // Whether the running atomic, which changes no value, is to enter the history as a load.

@@ -112,8 +112,11 @@ void Barriers::OnMBarrier(Name cta, const MBarrierEvent& event, const PollTest* 
     // What such an arrival does depends on the count that it finds.
     if (event.agent.inst.traits.update == UpdateOp::kExchange) tree_.Withdraw(kArrivalsCommute);
   }
+  if (event.barrier.pending) return;
+  // With more bytes than it expects, the phase could have completed on some of them.
+  if (event.barrier.tx < 0) tree_.Withdraw(kArrivalsCommute);
   // If no arrival follows an expect_tx, the phase could have completed before it.
-  if (event.barrier.pending || round.expects.empty()) return;
+  if (round.expects.empty()) return;
   const View arrivals = trace_.UnionOf(round.arrivals);
   for (Step expect : round.expects) {
     const bool followed =

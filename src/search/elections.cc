@@ -149,11 +149,31 @@ struct Dependence {
   }
 };
 
+// The loads whose results may reach `registers` through arithmetic.
+std::vector<uint32_t> LoadsBehind(const Kernel& kernel, std::set<uint32_t> registers) {
+  auto feeds = [&](const Inst& inst) {
+    return std::ranges::any_of(inst.ops,
+                               [&](auto& op) { return op.written && registers.contains(op.reg); });
+  };
+  for (size_t known = 0; std::exchange(known, registers.size()) != registers.size();) {
+    for (const Inst& inst : std::views::reverse(kernel.code)) {
+      if (feeds(inst) && OnlyComputes(kernel, inst))
+        std::ranges::copy(Sources(inst), std::inserter(registers, registers.end()));
+    }
+  }
+  std::vector<uint32_t> loads;
+  for (uint32_t pc = 0; pc < kernel.code.size(); ++pc) {
+    if (kernel.code[pc].traits.role == Role::kLoad && feeds(kernel.code[pc])) loads.push_back(pc);
+  }
+  return loads;
+}
+
 }  // namespace
 
 ElectedCode::ElectedCode(KernelFacts& facts) : inputs_(facts.kernel.code.size()) {
   const Kernel& kernel = facts.kernel;
   const Dependence depends(kernel);
+  std::set<uint32_t> leaders_inputs;
   for (uint32_t pc = 0; pc < kernel.code.size(); ++pc) {
     const Inst& inst = kernel.code[pc];
     const auto reader = depends.readers.find(pc);
@@ -179,6 +199,11 @@ ElectedCode::ElectedCode(KernelFacts& facts) : inputs_(facts.kernel.code.size())
       std::erase_if(inputs, [&](uint32_t reg) { return reader->second.first.contains(reg); });
     }
     inputs_[pc].emplace(inputs.begin(), inputs.end());
+    if (reads) leaders_inputs.merge(inputs);
+  }
+  // A load whose value only the leader uses races only in that lane, so its address matters too.
+  for (uint32_t pc : LoadsBehind(kernel, std::move(leaders_inputs))) {
+    if (!inputs_[pc] && !depends.controlled[pc]) inputs_[pc] = Sources(kernel.code[pc]);
   }
 }
 

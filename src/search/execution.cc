@@ -63,9 +63,6 @@ class Execution : public Driver, public Strategy, private Observer {
       const bool settles = !actor && (first || plan.settles);
       if (settles && !Settle()) break;
       if (settles && done()) {
-        if (!machine_.launches.empty()) {
-          tree_->assumptions.insert("the host does not look at what unfinished launches access");
-        }
         handed_over_ = false;
         return;
       }
@@ -98,7 +95,8 @@ class Execution : public Driver, public Strategy, private Observer {
   // The starts and retirements on one GPU that are steps.
   struct Gpu {
     Step last = 0, last_start = 0;
-    std::vector<const Launch*> had_room = {};  // Just before `last`.
+    // The launches that could not start just before `last`. One that is queued later is not listed.
+    std::vector<uint64_t> lacked_room = {};
   };
 
   void OnIdle() override { grids_.OnIdle(); }
@@ -301,7 +299,7 @@ class Execution : public Driver, public Strategy, private Observer {
   void UseGpu(int device, const Launch* launch) {
     Gpu& gpu = gpus_[device];
     trace_.AddToFootprint({kFirstGpuName + device, 0, 1, true});
-    if (launch && !std::ranges::count(gpu.had_room, launch)) {
+    if (launch && std::ranges::count(gpu.lacked_room, launch->id)) {
       trace_.Needs(gpu.last);
       trace_.Races(gpu.last_start);
     } else {
@@ -309,10 +307,10 @@ class Execution : public Driver, public Strategy, private Observer {
     }
     gpu.last = trace_.now();
     if (launch) gpu.last_start = gpu.last;
-    gpu.had_room.clear();
+    gpu.lacked_room.clear();
     for (const auto& other : machine_.launches) {
-      if (other->device == device && distributor_->MayStart(*other))
-        gpu.had_room.push_back(other.get());
+      if (other->device == device && !distributor_->MayStart(*other))
+        gpu.lacked_room.push_back(other->id);
     }
     // This step may cancel, or take the room of, a start that would then never show its race.
     for (const Actor* actor : dispatching_) {

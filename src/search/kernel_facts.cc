@@ -39,9 +39,10 @@ KernelFacts::KernelFacts(const Kernel& kernel)
   bool reads_clock = false;
   for (const Inst& inst : kernel.code) {
     const Role role = inst.traits.role;
-    has_acquire_fence |=
-        role == Role::kFence && inst.order.sem != Sem::kWeak && inst.order.sem != Sem::kRelease;
-    has_seq_cst_fence |= role == Role::kFence && inst.order.sem == Sem::kSeqCst;
+    const Sem sem = inst.order.sem;
+    acquires |= (role == Role::kFence || (inst.traits.polls && role != Role::kMBarrier)) &&
+                (sem == Sem::kAcquire || sem == Sem::kAcqRel || sem == Sem::kSeqCst);
+    has_seq_cst_fence |= role == Role::kFence && sem == Sem::kSeqCst;
     reads_clock |= role == Role::kReadClock;
     allocates_tmem |= role == Role::kTensorAlloc;
     cancels_clusters |= role == Role::kCancel;

@@ -33,7 +33,9 @@ class KernelFacts {
   // Whether all that `inst` decides is how long an empty loop or a sleep lasts.
   bool OnlyDelays(const Inst& inst) const;
 
-  bool has_acquire_fence = false, has_seq_cst_fence = false;
+  // It has a fence or an access to memory that acquires, and so may any relaxed read before that.
+  bool acquires = false;
+  bool has_seq_cst_fence = false;
   std::vector<uint32_t> unwritten;  // The registers that some path reads before it writes them.
   bool clock_only_delays = true;    // Its clocks decide only how long some empty loops run.
   bool allocates_tmem = false;

@@ -216,8 +216,9 @@ void Locations::Load(const Access& access) {
     return;
   }
   const size_t read = location.newest() - seen.age;
-  const bool only_tests =
-      use_.value_unused && !seen.out_of_order && Passes(use_, location.writes[read].value);
+  // A compare-and-swap that has failed could write, had it read another value.
+  const bool only_tests = use_.value_unused && (!use_.write || use_.as_load) &&
+                          !seen.out_of_order && Passes(use_, location.writes[read].value);
   // A load that only tests its value would gain nothing but order from a later batch.
   for (size_t i = only_tests ? read : location.newest(); i > seen.floor;
        i = location.First(i) - 1) {
@@ -354,7 +355,6 @@ void Locations::Store(const Access& access, const Value& value, AccessedRange& r
 bool Locations::End() {
   bool changed = false;
   commuting_writes_ = 0;
-  use_.as_load = false;
   for (const Access& access : accesses_) {
     const Place& place = access.place;
     AccessedRange range{place.owner, place.address, place.address + place.size,
@@ -372,6 +372,7 @@ bool Locations::End() {
     }
     trace_.AddToFootprint(range);
   }
+  use_.as_load = false;
   return changed;
 }
 

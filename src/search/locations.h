@@ -17,7 +17,7 @@ namespace sim::search {
 struct Use {
   std::shared_ptr<const PollTest> test = {};  // Null unless it is part of a blocking wait.
   bool value_unused = false;                  // Apart from whether it passes `test`.
-  bool may_acquire = true;                    // By its own semantics, or through a later fence.
+  bool may_acquire = true;                    // By itself, or through a later fence or acquire.
   bool newest_only = false;     // The thread has spun, and by fairness now sees the newest value.
   const Inst* write = nullptr;  // Set for a store, an atomic or a reduction.
   std::optional<Update> update = {};

@@ -77,10 +77,12 @@ void Grids::CheckCapacity(size_t number) {
 
 void Grids::AddNewLaunches(const Machine& machine, const WorkDistributor& distributor) {
   const size_t known = grids_.size();
+  const bool assumed_no_fence = known > first_ && !has_seq_cst_fence_;
   for (const auto& launch : machine.launches) {
     if (!Find(launch->id)) Add(*launch, distributor);
   }
   if (known == grids_.size()) return;
+  if (assumed_no_fence && has_seq_cst_fence_) tree_.Withdraw(kNoLaterFence);
   for (size_t i = first_; i < grids_.size(); ++i) CheckCapacity(i);
   // Grids that overlap, directly or through others, take room from one another.
   std::vector<bool> grouped(grids_.size());
@@ -128,6 +130,7 @@ void Grids::OnIdle() {
   for (; first_ < grids_.size(); ++first_) all.Add(trace_, grids_[first_].end.Get());
   before_all_ = all.Get();
   chain_ends_.clear();
+  has_seq_cst_fence_ = false;
 }
 
 }  // namespace sim::search

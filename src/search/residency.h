@@ -64,7 +64,12 @@ class Grids {
   Grid& Named(Name name) { return grids_[(name >> Grid::kNameShift) - 1]; }
   // What every launch queued from now on follows.
   const View& before_all() const { return before_all_; }
-  bool has_seq_cst_fence() const { return has_seq_cst_fence_; }  // In any kernel so far.
+  // Whether any kernel has a fence.sc, between the host's last wait for all launches and its next.
+  // The answer covers those that are not yet queued: if one proves it wrong, the search starts
+  // over.
+  bool may_have_seq_cst_fence() const {
+    return has_seq_cst_fence_ || !tree_.Assumes(kNoLaterFence);
+  }
 
  private:
   struct Code {

@@ -142,12 +142,11 @@ Use Threads::UseOf(WarpState& state, const Thread& thread) {
   Use use{thread.test};
   use.value_unused =
       thread.test ? thread.test->value_unused() : !traits.polls || facts.ResultUnused(inst);
-  use.may_acquire =
-      inst.order.sem == Sem::kAcquire || inst.order.sem == Sem::kAcqRel || facts.has_acquire_fence;
+  use.may_order_fences = grids_.may_have_seq_cst_fence();
+  use.may_acquire = facts.acquires || use.may_order_fences;
   use.replicated = inst.order.proxy == Proxy::kAlias;
   if (traits.polls && traits.role != Role::kAtomic) return use;
   use.write = &inst;
-  use.may_order_fences = grids_.has_seq_cst_fence();
   // An atomic of narrower scope may also cut a release sequence short.
   use.as_load = traits.polls && (thread.test || !use.value_unused) &&
                 ChangesNothing(state.warp, thread.actor.lane, inst) &&

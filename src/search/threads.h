@@ -130,6 +130,7 @@ class Threads : public Stepper {
   void OnAcquireOrdersItself() override;
   uint32_t CommutingWrites() const override { return locations_.commuting_writes(); }
   void OnOrderedByCommutingWrite(const Ref& ref) override;
+  void OnEqualStores() override { tickets_.OnEqualStores(); }
   void OnFollowsOneOfEqualStores() override { elections_.TryAllLanes(); }
   bool AtomicRunsAsLoad() const override { return locations_.as_load(); }
   void OnStep(const Warp& warp, Mask lanes, uint32_t pc) override;

@@ -1,6 +1,7 @@
 #include "search/tickets.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "program/shuffle.h"
 
@@ -68,6 +69,8 @@ void Tickets::Use(Expression expression) {
 
 // An expression depends on one ticket. If an instruction combines two, the older counts as used.
 void Tickets::Compute(Registers& registers, const Warp& warp, int lane, const Inst& inst) {
+  // The predicate also decides whether a load of the other operands counts as a read.
+  if (inst.traits.role == Role::kSelect) Use(Held(registers, inst.ops[3], lane));
   std::optional<uint32_t> ticket;
   for (const Operand& op : inst.ops) {
     if (const Expression held = op.written ? 0 : Held(registers, op, lane)) {
@@ -115,12 +118,17 @@ void Tickets::MoveWord(Registers& registers, const Warp& warp, int lane, const I
   const auto word = words.find(address);
   const bool whole = word != words.end() && word->second.size == size;
   if (!whole) UseWords(warp.cta, address, size);
-  if (loads) return Hold(registers, data, lane, whole ? word->second.expression : 0);
-  if (const Expression held = Held(registers, data, lane)) {
-    words[address] = {size, Add({nodes_[held].ticket, nullptr, Bits(inst.type), {{held, 0}}})};
-  } else if (whole) {
-    words.erase(word);
-  }
+  const Expression present = whole ? word->second.expression : 0;
+  if (loads) return Hold(registers, data, lane, present);
+  const Expression held = Held(registers, data, lane);
+  const Expression stored =
+      held ? Add({nodes_[held].ticket, nullptr, Bits(inst.type), {{held, 0}}}) : 0;
+  if (stored != present) exchanged_.insert(exchanged_.end(), {present, stored});
+  stored ? void(words[address] = {size, stored}) : void(words.erase(address));
+}
+
+void Tickets::OnEqualStores() {
+  for (Expression expression : std::exchange(exchanged_, {})) Use(expression);
 }
 
 void Tickets::OnSharedAccess(const Inst& inst, const Cta& cta, uint64_t address, uint64_t size) {
@@ -132,6 +140,7 @@ void Tickets::OnStep(Registers& registers, const KernelFacts& facts, const Warp&
   auto is_held = [&](const Operand& op) {
     return op.bank == Operand::kRegisters && registers.contains(op.reg);
   };
+  exchanged_.clear();
   const bool touches =
       (inst.guarded && is_held(inst.guard)) || std::ranges::any_of(inst.ops, is_held);
   if (!touches && !(MovesWord(inst) && shared_.contains(&warp.cta))) return;

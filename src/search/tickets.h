@@ -48,6 +48,8 @@ class Tickets {
               Name location);
   // Any access to `size` bytes of shared memory, which `inst` makes.
   void OnSharedAccess(const Inst& inst, const Cta& cta, uint64_t address, uint64_t size);
+  // The running store would race, but that it leaves the value that it finds.
+  void OnEqualStores();
   void Forget(const Cta& cta) { shared_.erase(&cta); }
 
   // Learns from the batches, or checks them. `any_warp` only evaluates instructions.
@@ -109,6 +111,8 @@ class Tickets {
   std::vector<Node> nodes_;
   std::vector<Ticket> tickets_;
   std::unordered_map<const Cta*, std::map<uint64_t, Word>> shared_;
+  std::vector<Expression>
+      exchanged_;  // What the running store takes from `shared_`, and puts there.
   std::unordered_map<Name, std::set<uint64_t>> values_;  // The values that each location can hold.
   // For each wait, given its entries, a number for the set of values that it accepts.
   std::map<std::tuple<const Inst*, Name, std::vector<uint64_t>>, uint64_t> accepted_;

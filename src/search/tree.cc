@@ -95,7 +95,7 @@ void Tree::Diverged() {
     Reject("invalid-launch/seed",
            "this seed records an execution of other launches or other inputs");
   }
-  gaps.insert("the scenario does not repeat itself under the same choices");
+  diverged_ = true;
   nodes_.resize(depth_);
   branch_.reset();
 }
@@ -136,7 +136,10 @@ std::pair<std::string, uint64_t> Tree::MostBranches() const {
 bool Tree::Backtrack() {
   if (repeating()) Diverged();
   const bool wait_ended = std::exchange(hung, false);
-  if (UpdateReductions()) {
+  const bool starts_over = UpdateReductions();
+  if (starts_over) gaps.clear();
+  if (diverged_) gaps.insert("the scenario does not repeat itself under the same choices");
+  if (starts_over) {
     nodes_.clear();
   } else {
     if (wait_ended) gaps.insert("a wait that the search took for a hang has ended");

@@ -46,6 +46,7 @@ enum Reduction : uint32_t {
   // Commuting atomics do not acquire from one another, so one execution has the races of every
   // order. A recording turns this off, so that it replays an execution that the model allows.
   kLeastAcquired = 1 << 10,
+  kNoLaterFence = 1 << 11,  // See `Grids::may_have_seq_cst_fence`.
 };
 
 class Tree {
@@ -78,7 +79,7 @@ class Tree {
   }
   std::set<Swap> found_swaps;
 
-  std::set<std::string> gaps;         // Why the search may have missed an execution.
+  std::set<std::string> gaps;  // Why the search, since it last started over, may miss an execution.
   std::set<std::string> assumptions;  // Those that only some programs need.
   bool blocked_pair = false, found_race = false;
   // Of this execution: whether no process was enabled when the scheduler took it over, and whether
@@ -161,7 +162,7 @@ class Tree {
   std::set<std::pair<uint64_t, Name>> exceptions_, new_exceptions_;
   std::set<Swap> swaps_;
   std::map<std::string, uint64_t> branches_;  // By what caused them.
-  bool scripted_ = false, learning_ = false;
+  bool scripted_ = false, learning_ = false, diverged_ = false;
 };
 
 }  // namespace sim::search

@@ -140,7 +140,8 @@ void CtaBarrier(Warp& warp, const Inst& inst, Mask lanes) {
   NamedBarriers& state = warp.cta.state.Get<NamedBarriers>();
   NamedBarrier& barrier = state.barriers[id];
   CheckArrival(agent, barrier, id, count);
-  barrier.expected = count;
+  // If only some warps give the count, it holds in whichever order they arrive.
+  barrier.expected = barrier.arrived ? std::max(barrier.expected, count) : count;
   barrier.arrived += kWarpSize;
   barrier.warps |= Bit(warp.index);
   for (const Party& party : parties) {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 from unittest import mock
@@ -89,6 +90,23 @@ def _of_snippet(make: Callable, seed: int) -> Case:
     return Case(ptx, scenario, options, enumerated=100)
 
 
+def _relays(seed: int) -> Case:
+    launches = snippets.random_relays(seed)
+
+    def scenario(machine: sim.Machine) -> Hashable:
+        results, memory = np.zeros((len(launches), 1), "uint32"), np.zeros(2, "uint32")
+        streams = [machine.stream() for _ in range(3)]
+        for result, (ptx, stream, waits) in zip(results, launches, strict=True):
+            machine.launch_ptx(ptx, result, memory, grid=1, block=1, stream=streams[stream])
+            if waits:
+                streams[stream].synchronize()
+        machine.synchronize()
+        return results.tobytes(), memory.tobytes()
+
+    text = "\n".join(f"// stream {s}, waited for: {w}\n{ptx}" for ptx, s, w in launches)
+    return Case(text, scenario, {}, enumerated=100)
+
+
 def _trade(seed: int) -> Case:
     trade = generate_trade(seed)
     case = _of_snippet(lambda _: (trade.ptx, (1, 32 * sum(WARPS)), {"arch": "sm_90a"}), seed)
@@ -114,7 +132,7 @@ def _litmus(seed: int) -> Case:
 
 FAMILIES: dict[str, Callable[[int], Case]] = {
     "litmus": _litmus,
-    "launches": lambda seed: of_program(generate_launches(seed)),
+    "launches": lambda seed: of_program(generate_launches(seed)) if seed % 5 else _relays(seed),
     "multimem": lambda seed: of_program(generate_multimem(seed)),
     "chains": lambda seed: of_program(generate(seed), small=False),
     "loops": functools.partial(_of_snippet, snippets.random_kernel),
@@ -136,10 +154,12 @@ def search(case: Case, *, reduces: bool) -> Result:
     with mock.patch.multiple(verification, _SAMPLES=0, _REDUCES=reduces):
         report = sim.verify(
             lambda machine: found.add(case.scenario(machine)),
+            max_seconds=math.inf,
             schedules=case.searched if reduces else case.enumerated,
             **case.options | _OPTIONS,
         )
-    gaps = [note for note in report.notes if not note.startswith(_REMARKS)]
+    notes = [note for note in report.notes if not getattr(note, "survives_proof", False)]
+    gaps = [note for note in notes if not note.startswith(_REMARKS)]
     if report.verdict == "inconclusive" and all("may take effect before" in gap for gap in gaps):
         return Result("overtaken", found, report)
     return Result(report.verdict, found, report)

@@ -116,6 +116,48 @@ def random_updates(seed):
     return source(body), (count, 1), {}
 
 
+def relay_statement(rng):
+    """It reads the flag, or changes it, or both. What it reads is often unused."""
+    value, other = rng.randint(1, 2), rng.randint(0, 2)
+    sem = rng.choice(["relaxed"] * 4 + ["acquire"])
+    op = rng.choice(["add.u32"] * 4 + ["exch.b32", "max.u32", "or.b32", "inc.u32"])
+    load = f"ld.{sem}.gpu.u32 %r0, [%memory];"
+    update = f"atom.{sem}.gpu.{op} %r0, [%memory], {rng.choice([value] * 4 + [0])};"
+    swap = f"atom.{sem}.gpu.cas.b32 %r0, [%memory], {other}, {value};"
+    poll = until(rng.choice([load, load, load, swap]), "ne.u32 %p0, %r0, 0;")
+    read = rng.choice([load, update, update, swap, poll, poll])
+    return rng.choice(
+        [
+            *[read] * 5,
+            read + KEEP,
+            read + only(f"eq %r0, {other}", "mov.u32 %result, 1;"),
+            f"red.add.u32 [%memory], {value};",
+            f"st.relaxed.gpu.u32 [%memory], {value};",
+        ]
+    )
+
+
+def random_relays(seed):
+    """Kernels of one thread, each with its stream and whether the host then waits for that.
+
+    The first writes a word and sets a flag. The last reads the word, and often has the only fence.
+    """
+    rng = random.Random(seed)
+    order = rng.choice(["", "", ".relaxed.gpu"])
+    signal = rng.choice(["red.{}.gpu.add.u32 [%memory], 1;", "st.{}.gpu.u32 [%memory], 1;"])
+    signal = rng.choice(
+        [signal.format("release")] * 2 + ["fence.sc.gpu;" + signal.format("relaxed")]
+    )
+    launches = [(f"st{order}.u32 [%memory+4], 1;" + signal, 0, False)]
+    for stream in [2] * (rng.random() < 0.6) + [1]:
+        body = "".join(relay_statement(rng) for _ in range(rng.choice([1, 1, 2])))
+        launches.append((body, stream, stream == 1 and rng.random() < 0.7))
+    rng.shuffle(launches)
+    acquire = rng.choice(["fence.sc.gpu;"] * 3 + ["", relay_statement(rng) + "fence.acq_rel.gpu;"])
+    launches.append((acquire + f"ld{order}.u32 %result, [%memory+4];", 1, False))
+    return [(source(body), stream, waits) for body, stream, waits in launches]
+
+
 def election_statement(rng, lanes):
     """%p1 holds in the elected lane, and %d0 points to a word of the lane's own."""
     lane, word = rng.randrange(lanes), rng.choice(["[%memory]", "[%memory]", "[%d0]"])

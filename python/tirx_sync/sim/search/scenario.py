@@ -71,6 +71,8 @@ class Scenario:
             raise TypeError(f"{name} takes no strict: it returns every finding, and raises none")
         self.ignore = rules.validate(options.get("ignore"))
         self._func, self._gpus, self._options = func, gpus, {**options, "ignore": self.ignore}
+        # Whether the host has gone on, in some run, without waiting for every launch.
+        self.leaves_launches = False
         self._arguments = Arguments(args)
         self._requirement = results.Requirement(deterministic, args)
 
@@ -99,6 +101,7 @@ class Scenario:
                 Report([system.reporter.blame_stale_reads(_describe(failure, run.seed))])
             )
             return run
+        self.leaves_launches |= machine.left_launches
         if not system.launches:
             raise ValueError("nothing was launched on the Machine that the function was given")
         run.stale_reads = system.reporter.blame_stale_reads(Finding("", "error", "")).message
@@ -119,6 +122,7 @@ class _QuietMachine(Machine):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.reports: list[Report] = []
+        self.left_launches = False
         self._on_drop.detach()
 
     def _finish(self, until: Launches | None) -> Report:
@@ -126,6 +130,7 @@ class _QuietMachine(Machine):
         self.reports.append(report)
         if fault is not None:
             raise _Stopped
+        self.left_launches |= self._system.has_history
         return report
 
 

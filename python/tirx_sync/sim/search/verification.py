@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _UNDECIDED = (*LIMITS, "unsupported")
 _SAMPLES = 100  # Random schedules. Where the search is long, they reach its far corners first.
 _EXECUTIONS_PER_SAMPLE = 8
+_FUTILE_SHARE = 20  # With no proof in reach, the search looks for faults for max_seconds over this.
 _REDUCES = True  # Tests turn it off, to compare the search with plain enumeration.
 
 _ASSUMPTIONS = (
@@ -33,6 +34,7 @@ _ASSUMPTIONS = (
     "executed, and a vector is read whole",
     "every thread that can run does so in the end, and a block starts if there is room for it",
 )
+_HOST_ASSUMPTION = "the host does not touch the memory of launches that it has not waited for"
 
 
 def verify(
@@ -60,7 +62,8 @@ def verify(
     schedules
         The most executions to search.
     max_seconds
-        The most CPU time to search for. The execution under way is finished.
+        The most CPU time to search for. The execution under way is finished. Once a proof is ruled
+        out, the search looks for a fault for a twentieth of this time.
     seed, jobs
         As for :func:`explore`, for the random schedules that accompany the search, and that follow
         one which proves nothing. The search itself takes no seed, and one core.
@@ -88,18 +91,24 @@ def verify(
     search, meter = _Search(scenario, range(seed, seed + _SAMPLES)), Meter(schedules, progress)
 
     search.sample(2)
-    deadline = time.process_time() + max_seconds
+    start = provable_until = time.process_time()
     while not search.stopped and search.execute():
+        now = time.process_time()
+        if search.verdict() == "proved":
+            provable_until = now
         if search.executions == schedules:
             search.give_up(f"schedules={schedules}")
             break
-        if time.process_time() > deadline:
+        if now > start + max_seconds:
             search.give_up(f"max_seconds={max_seconds}")
+            break
+        if now > provable_until + max_seconds / _FUTILE_SHARE:
             break
         if search.executions % _EXECUTIONS_PER_SAMPLE == 0:
             search.sample(1)
         meter.update(search.executions, f"searched {search.executions} executions", last=False)
-    if search.verdict() == "inconclusive":
+    # The search cannot see the host's reads. Schedules that hold a launch back show an early one.
+    if search.verdict() == "inconclusive" or scenario.leaves_launches:
         search.sample(min(schedules, _SAMPLES), jobs, until=time.monotonic() + max_seconds / 4)
 
     report = search.report(arch)
@@ -193,6 +202,7 @@ class _Search:
             report.notes = list(dict.fromkeys([*self._gaps, *gaps, *report.notes]))
         elif verdict == "proved":
             assumptions[:0] = [text.format(arch=arch) for text in _ASSUMPTIONS]
+            assumptions += [_HOST_ASSUMPTION] * self._scenario.leaves_launches
             assumptions += [
                 f"nothing reads {name}, whose contents varied" for name in self._varying
             ]

@@ -137,8 +137,10 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
     unsafe &= ~lanes;
     if (hazard == Hazard::kUnordered && !location)
       hazard = ClassifyThroughAtomic(earlier, lanes, *now, begin);
-    if (hazard == Hazard::kUnordered && StoresSameValue(earlier, begin, end))
+    if (hazard == Hazard::kUnordered && StoresSameValue(earlier, begin, end)) {
       hazard = Hazard::kSameValue;
+      if (Stepper* search = world_.machine.stepper) search->OnEqualStores();
+    }
     // The rows of one stmatrix are ordered only as a converged warp, and may be replicas too.
     if ((hazard == Hazard::kUnordered || hazard == Hazard::kConvergedWarp) &&
         StoresSameReduction(earlier, begin, end))
