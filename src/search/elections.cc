@@ -1,6 +1,7 @@
 #include "search/elections.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 namespace sim::search {
