@@ -134,6 +134,12 @@ void Threads::OnAcquireOrdersItself() {
     tree_.Withdraw(kPollsBlock);
 }
 
+// The read is excused only because the stores are in no order, so more order could make it race.
+void Threads::OnFollowsOneOfEqualStores() {
+  elections_.TryAllLanes();
+  tree_.Withdraw(kLessOrderRacesMore);
+}
+
 void Threads::OnOrderedByCommutingWrite(const Ref& ref) {
   locations_.WithdrawBatches(PlaceOf(ref, 1));
 }

@@ -142,6 +142,7 @@ Use Threads::UseOf(WarpState& state, const Thread& thread) {
   Use use{thread.test};
   use.value_unused =
       thread.test ? thread.test->value_unused() : !traits.polls || facts.ResultUnused(inst);
+  use.value_unused &= traits.role != Role::kLoad || tree_.Assumes(kUnusedLoadsReadOldest);
   use.may_order_fences = grids_.may_have_seq_cst_fence();
   use.may_acquire = facts.acquires || use.may_order_fences;
   use.replicated = inst.order.proxy == Proxy::kAlias;

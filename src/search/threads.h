@@ -131,7 +131,7 @@ class Threads : public Stepper {
   uint32_t CommutingWrites() const override { return locations_.commuting_writes(); }
   void OnOrderedByCommutingWrite(const Ref& ref) override;
   void OnEqualStores() override { tickets_.OnEqualStores(); }
-  void OnFollowsOneOfEqualStores() override { elections_.TryAllLanes(); }
+  void OnFollowsOneOfEqualStores() override;
   bool AtomicRunsAsLoad() const override { return locations_.as_load(); }
   void OnStep(const Warp& warp, Mask lanes, uint32_t pc) override;
   void OnLoop(const Warp&, Mask, uint32_t) override {}

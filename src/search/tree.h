@@ -46,7 +46,10 @@ enum Reduction : uint32_t {
   // Commuting atomics do not acquire from one another, so one execution has the races of every
   // order. A recording turns this off, so that it replays an execution that the model allows.
   kLeastAcquired = 1 << 10,
-  kNoLaterFence = 1 << 11,  // See `Grids::may_have_seq_cst_fence`.
+  kNoLaterFence = 1 << 11,           // See `Grids::may_have_seq_cst_fence`.
+  kUnusedLoadsReadOldest = 1 << 12,  // A load whose result is dead acquires as little as it can.
+  // These leave out executions that only order more, and so should have no other races.
+  kLessOrderRacesMore = kPollsBlock | kAcquiringUpdatesCommute | kUnusedLoadsReadOldest,
 };
 
 class Tree {
