@@ -206,14 +206,17 @@ void DecodeMinOrMax(Decoder& d, Type type) {
   if (type == kF32 && d.More()) {
     TakeFlag(d, true, "abs", kAbsolute);
     d.Src(type);
-    d.inst.exec = Elementwise<3, F32>(d, [](Mode m, float a, float b, float c) {
-      return Extremum<kMaximum>(m, Extremum<kMaximum>(m, a, b), c);
-    });
+    d.inst.exec = Elementwise<3, F32>(
+        d, [](Mode m, float a, float b, float c) __attribute__((always_inline)) {
+          return Extremum<kMaximum>(m, Extremum<kMaximum>(m, a, b), c);
+        });
     return;
   }
   if (TakeFlag(d, type != kF64, "xorsign", kXorSign | kAbsolute)) d.Expect("abs");
   d.inst.exec = ForElement(type, [&]<class E>(E) {
-    return Elementwise<2, E>(d, [](Mode m, auto a, auto b) { return Extremum<kMaximum>(m, a, b); });
+    return Elementwise<2, E>(d, [](Mode m, auto a, auto b) __attribute__((always_inline)) {
+      return Extremum<kMaximum>(m, a, b);
+    });
   });
 }
 
