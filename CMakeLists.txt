@@ -14,6 +14,8 @@ include(cmake/Library.cmake)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER core_sources EXCLUDE REGEX "/src/bindings/tvm/[^/]*$")
 tirx_sync_add_library(tirx_sync_sim ${core_sources})
+find_package(Threads REQUIRED)
+target_link_libraries(tirx_sync_sim PRIVATE Threads::Threads)
 # As one unit, the race detector compiles faster and its hot path is inlined across its files.
 file(GLOB_RECURSE race_sources src/analysis/race/*.cc)
 set_source_files_properties(${race_sources} PROPERTIES UNITY_GROUP race)

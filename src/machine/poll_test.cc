@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "machine/backlog.h"
 #include "machine/machine.h"
 
 namespace sim {
@@ -99,6 +100,7 @@ bool PollTest::IsAlsoFor(const Agent& agent) const {
 
 uint64_t PollTest::ReadEntry(size_t index, const Warp& warp, int lane) const {
   const Operand& op = EntryRegister(index);
+  AwaitRegister(warp, op);
   return op.bits == 1 ? warp.Pred(op) >> lane & 1 : warp.Get(op, lane);
 }
 

@@ -8,7 +8,22 @@ Tmem::Units Tmem::UnitsOf(uint32_t column, uint32_t columns) {
   return LowBits((column + columns + 31) / 32) & ~LowBits(column / 32);
 }
 
+// A cluster's state is destroyed before its CTAs, so no task outlives the cells.
+void Tmem::AddToBacklog(const CtaGroup& group, uint32_t column, uint32_t columns,
+                        std::unique_ptr<const Backlog::Task> task, uint64_t multiply_adds) {
+  for (Cta* cta : group) Of(*cta).in_backlog_ |= UnitsOf(column, columns);
+  Cta& first = *group.ctas[0];
+  first.cluster.state.Get<Backlog>().Add(first.machine, std::move(task), multiply_adds);
+}
+
+void Tmem::AwaitBacklog(Cta& cta, Units units) {
+  if (!(units & in_backlog_)) return;
+  cta.cluster.state.Get<Backlog>().Finish();
+  in_backlog_ = 0;
+}
+
 void Tmem::Reserve(const Agent& agent, Cta& cta, const Block& block) {
+  AwaitBacklog(cta, UnitsOf(block.column, block.columns));
   if (!cells_) cells_ = std::make_unique_for_overwrite<uint32_t[]>(kTmemLanes * kTmemColumns);
   for (uint32_t lane = 0; lane < kTmemLanes; ++lane) {
     std::memset(&cells_[lane * kTmemColumns + block.column], kPoison, 4 * block.columns);
@@ -56,7 +71,7 @@ void Tmem::OnCtaExit(Cta& cta) {
                                           " columns of TMEM, from column ", block.column)}})};
 }
 
-TmemColumns::TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns)
+TmemColumns::TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns, When when)
     : agent_(agent), cta_(&cta), column_(column), columns_(columns) {
   Tmem& tmem = Tmem::Of(cta);
   cells_ = tmem.cells_.get();
@@ -73,6 +88,7 @@ TmemColumns::TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t
   if (units & tmem.freed_) {
     Flag(agent, "tmem-free-under-access", Str(range(), " were already freed"));
   }
+  if (when == kNow) tmem.AwaitBacklog(cta, units);
 }
 
 Ref TmemColumns::At(uint32_t lane) const {

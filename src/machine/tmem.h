@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "machine/backlog.h"
 #include "machine/machine.h"
 #include "program/decoder.h"
 
@@ -20,6 +21,8 @@ struct TmemAddress {
   TmemAddress() = default;
   explicit TmemAddress(uint64_t bits) : lane(bits >> 16 & 0xFFFF), column(bits & 0xFFFF) {}
 };
+
+struct CtaGroup;
 
 // The columns of its SM's tensor memory that one CTA holds.
 class Tmem : public Extension {
@@ -39,6 +42,9 @@ class Tmem : public Extension {
   void Reserve(const Agent& agent, Cta& cta, const Block& block);
   // Their contents stay until they are reserved again.
   void Release(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns, bool exclusive);
+  // Has `task` update these columns in each CTA of `group`, before they are next used.
+  static void AddToBacklog(const CtaGroup& group, uint32_t column, uint32_t columns,
+                           std::unique_ptr<const Backlog::Task> task, uint64_t multiply_adds);
   // What it keeps others from allocating.
   Units taken() const;
   void OnCtaExit(Cta& cta) override;
@@ -57,23 +63,28 @@ class Tmem : public Extension {
 
  private:
   friend class TmemColumns;
+  void AwaitBacklog(Cta& cta, Units units);
+
   Units held_ = 0, freed_ = 0;
+  Units in_backlog_ = 0;  // Those that the cluster's backlog may still change.
   std::unique_ptr<uint32_t[]> cells_;
 };
 
 // A checked range of columns, through which an instruction reaches single lanes.
 class TmemColumns {
  public:
-  TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns);
+  // `kLater` does not wait for the backlog, and serves only `UpdateLater`.
+  enum When { kNow, kLater };
+
+  TmemColumns(const Agent& agent, Cta& cta, uint32_t column, uint32_t columns, When when = kNow);
   void Read(uint32_t lane, void* to) const { sim::Read(agent_, At(lane), to, 4 * columns_); }
   void Write(uint32_t lane, const void* from) const {
     sim::Write(agent_, At(lane), from, 4 * columns_);
   }
-  // Calls `modify(cells)` on the range in `lane`. With `kWrite`, it must not use their old values.
-  template <class Modify>
-  void Update(uint32_t lane, AccessKind kind, Modify modify) const {
-    sim::Update(agent_, At(lane), 4 * columns_, kind, {},
-                [&](uint8_t* bytes) { modify(reinterpret_cast<uint32_t*>(bytes)); });
+  // Tells the observers of an update of `lane`, and returns the cells for a task of the backlog to
+  // change. With `kWrite`, it must not use their old values.
+  uint32_t* UpdateLater(uint32_t lane, AccessKind kind) const {
+    return reinterpret_cast<uint32_t*>(detail::Access(agent_, At(lane), 4 * columns_, kind, {}));
   }
 
  private:

@@ -79,7 +79,8 @@ Warp::Warp(Cta& cta, int index)
   Add({0, live, {}, code_});
 }
 
-Warp::~Warp() = default;
+// Its backlog must end before its registers do.
+Warp::~Warp() { state = {}; }
 
 void Warp::Remove(Mask lanes) {
   switch_pc_ = 0;

@@ -3,6 +3,7 @@
 #include <span>
 #include <utility>
 
+#include "machine/backlog.h"
 #include "program/decoder.h"
 #include "program/kernel.h"
 
@@ -27,6 +28,7 @@ void RunWork(Warp& warp, const Inst& inst, Mask) {
   const HostWork* work = warp.cta.launch.work.get();
   if (!work) Fail({warp, 0, inst}, "invalid-ptx", "this is not an instruction");
   const Agent agent{warp, 0, *work->inst};
+  StopWorkers(warp.machine);
   for (const HostAccess& access : work->run()) {
     Allocation* buffer = warp.machine.memory.Find(access.address);
     if (!buffer) continue;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "machine/backlog.h"
 #include "schedule/spin_probe.h"
 #include "schedule/stuck.h"
 #include "schedule/time_sharing.h"
@@ -17,6 +18,7 @@ constexpr uint64_t kMaxTimeSkip = uint64_t{1} << 42;  // Over an hour.
 }  // namespace
 
 void Scheduler::Run(std::span<const uint64_t> until, const std::function<void()>& poll) {
+  const WorkerScope workers(machine_);
   distributor_.Refresh();
   first_step_ = last_unpark_ = machine_.steps;
   const std::function<void()> check_limits = [&] { CheckLimits(poll); };
@@ -108,6 +110,7 @@ void Scheduler::CheckLimits(const std::function<void()>& poll) {
     FailStepLimit(machine_, LiveWarps());
   }
   if (++checks_ % 64 || std::chrono::steady_clock::now() < next_poll_) return;
+  StopWorkers(machine_);
   poll();
   next_poll_ = std::chrono::steady_clock::now() + std::chrono::milliseconds(50);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "machine/backlog.h"
 #include "machine/machine.h"
 #include "program/kernel.h"
 #include "schedule/sampler.h"
@@ -25,6 +26,7 @@ bool AlwaysSteers(const Inst& inst) {
 uint64_t Mix(uint64_t hash, uint64_t value) { return Random(hash ^ value).Next(); }
 
 uint64_t MixLane(uint64_t hash, const Warp& warp, const Operand& op, int lane) {
+  AwaitRegister(warp, op);
   if (op.bits == 1) return Mix(hash, warp.Pred(op) >> lane & 1);
   if (op.bits > 64) hash = Mix(hash, warp.U64(op)[kWarpSize + lane]);
   return Mix(hash, warp.Get(op, lane));

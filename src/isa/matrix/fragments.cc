@@ -9,8 +9,8 @@
 namespace sim {
 namespace {
 
-Quad* QuadsOf(const Warp& warp, const Operand& reg) {
-  return reinterpret_cast<Quad*>(warp.U32(reg));
+Quad* QuadsOf(const OperandRows& warp, const Operand& reg) {
+  return reinterpret_cast<Quad*>(warp.Of(reg));
 }
 
 // Each 4-bit code of the metadata picks two of four places. A tf32 element fills two places, and a
@@ -40,7 +40,7 @@ void GatherFactor(const Warp& warp, const Operand* regs, int rows, int bytes, ui
 }
 
 // A lane holds two adjacent columns of every eight: in two registers, or in the halves of one.
-void GatherAccumulators(const Warp& warp, const Operand* regs, const Element& element, int rows,
+void GatherAccumulators(OperandRows warp, const Operand* regs, const Element& element, int rows,
                         int n, uint32_t* to) {
   const bool halves = element.bits == 16;
   for (int column = 0; column < n; column += 8) {
@@ -57,7 +57,7 @@ void GatherAccumulators(const Warp& warp, const Operand* regs, const Element& el
   }
 }
 
-void ScatterAccumulators(const Warp& warp, const Operand* regs, const Element& element, int rows,
+void ScatterAccumulators(OperandRows warp, const Operand* regs, const Element& element, int rows,
                          int n, const uint32_t* from) {
   const bool halves = element.bits == 16;
   for (int column = 0; column < n; column += 8) {

@@ -16,10 +16,22 @@ int FragmentRegisters(const Element& element, int count);
 void GatherFactor(const Warp& warp, const Operand* regs, int rows, int bytes, uint8_t* to,
                   int word = 4);
 
+// Where a warp's operands lie. Unlike the warp, it may be used on any thread.
+class OperandRows {
+ public:
+  OperandRows(const Warp& warp)
+      : banks_{warp.Row<uint8_t>(Operand{.bank = Operand::kRegisters}),
+               warp.Row<uint8_t>(Operand{.bank = Operand::kConstants})} {}
+  uint8_t* Of(const Operand& op) const { return banks_[op.bank] + op.offset; }
+
+ private:
+  uint8_t* banks_[2];
+};
+
 // Accumulators, as `rows` rows of `n` words with one element in each.
-void GatherAccumulators(const Warp& warp, const Operand* regs, const Element& element, int rows,
+void GatherAccumulators(OperandRows warp, const Operand* regs, const Element& element, int rows,
                         int n, uint32_t* to);
-void ScatterAccumulators(const Warp& warp, const Operand* regs, const Element& element, int rows,
+void ScatterAccumulators(OperandRows warp, const Operand* regs, const Element& element, int rows,
                          int n, const uint32_t* from);
 
 // Which rows of B the stored elements of a sparse A multiply.

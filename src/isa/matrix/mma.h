@@ -1,9 +1,9 @@
-// One tcgen05.mma, from its issue to its result.
+// One tcgen05.mma, from its issue until it has read its operands.
 #pragma once
 
 #include <array>
 
-#include "isa/matrix/mma_descriptor.h"
+#include "isa/matrix/mma_product.h"
 #include "isa/shared_tile.h"
 #include "machine/tmem.h"
 
@@ -31,23 +31,15 @@ class Mma : public AsyncOp {
   void Complete() override;
 
  private:
-  static constexpr uint32_t kMaxK = 128, kMaxN = 256, kMaxScales = 6;
-  struct Scratch;
-
   TmemAddress TakeAddress(MmaOperand operand, const char* name, uint32_t lane) const;
   SharedTile Locate(MmaOperand operand, const MmaInput& input, uint32_t first, uint32_t rows,
                     uint32_t k) const;
-  void ReadTile(const Cta& cta, const SharedTile& tile, const MmaInput& input, Scratch& s) const;
-  void LoadB(Scratch& s) const;
-  void LoadSharedA(const Cta& cta, Scratch& s) const;
-  void LoadTmemA(Cta& cta, uint32_t lane, float* row) const;
-  void LoadScales(Cta& cta, TmemAddress address, uint32_t id, uint32_t lane, uint32_t group,
+  std::unique_ptr<uint8_t[]> ReadTile(const Cta& cta, const SharedTile& tile) const;
+  void ReadScales(Cta& cta, TmemAddress address, uint32_t id, uint32_t lane, uint32_t group,
                   uint32_t groups, float* scales, uint32_t pitch) const;
-  void SelectRowsOfB(Cta& cta, uint32_t lane, const float* b, const float** rows) const;
-  void ScaledProduct(Cta& cta, uint32_t lane, const float* a, const float* const* b,
-                     Scratch& s) const;
-  void WriteRow(const TmemColumns& d, uint32_t lane, const float* sums) const;
-  void Compute(int member, Scratch& s) const;
+  void ReadScales(Cta& cta, uint32_t lane, MmaProduct::Part& part) const;
+  uint64_t ReadMetadata(Cta& cta, uint32_t lane) const;
+  void ReadRows(int member, MmaProduct::Part& part) const;
 
   const MmaForm& form_;
   CtaGroup group_;

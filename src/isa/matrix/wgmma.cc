@@ -1,4 +1,5 @@
-// wgmma.mma_async. Each warp computes its own 16 rows, in place, when the work completes.
+// wgmma.mma_async. Each warp computes its own 16 rows, in place, from what it reads when the work
+// completes.
 #include "isa/matrix/wgmma.h"
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include "isa/matrix/fragments.h"
 #include "isa/matrix/mma_math.h"
 #include "isa/shared_tile.h"
+#include "machine/backlog.h"
 #include "program/linker.h"
 
 namespace sim {
@@ -58,6 +60,8 @@ class Product {
     }
   }
 
+  uint64_t multiply_adds() const { return kRows * form_.n * form_.k; }
+
   // Whether `next` adds to the same accumulators, which can then stay out of the registers.
   bool Feeds(const Product& next) const {
     return next.keep_d_ && form_.arithmetic.d == next.form_.arithmetic.d &&
@@ -67,7 +71,7 @@ class Product {
 
   // `shared` has the bytes of its chunks. Returns their end. `fed` and `feeds` are what `Feeds`
   // says of the product before and of the one after.
-  const uint8_t* Compute(const Warp& warp, const uint8_t* shared, bool fed, bool feeds) const {
+  const uint8_t* Compute(OperandRows warp, const uint8_t* shared, bool fed, bool feeds) const {
     static thread_local const auto scratch = std::make_unique_for_overwrite<Scratch>();
     Scratch& s = *scratch;
     const Arithmetic& arithmetic = form_.arithmetic;
@@ -109,6 +113,27 @@ class Product {
   std::unique_ptr<Sparsity> sparsity_;
 };
 
+// The arithmetic of a chain.
+struct Products : Backlog::Task {
+  Products(const Warp& warp, std::vector<Product> list, size_t shared_bytes)
+      : warp(warp),
+        list(std::move(list)),
+        shared(std::make_unique_for_overwrite<uint8_t[]>(shared_bytes)) {}
+
+  void Run() const override {
+    const uint8_t* next = shared.get();
+    bool fed = false;
+    for (size_t i = 0; i < list.size(); ++i) {
+      const bool feeds = i + 1 < list.size() && list[i].Feeds(list[i + 1]);
+      next = list[i].Compute(warp, next, std::exchange(fed, feeds), feeds);
+    }
+  }
+
+  const OperandRows warp;
+  const std::vector<Product> list;
+  const std::unique_ptr<uint8_t[]> shared;  // The chunks of each in turn.
+};
+
 // Consecutive wgmmas that no synchronization separates. One step along K reads a short piece of
 // every row, and a chain whole rows, which the race detector checks much faster.
 class Chain : public AsyncOp {
@@ -125,15 +150,14 @@ class Chain : public AsyncOp {
 
   void Complete() override {
     if (Chain*& latest = warp.state.Get<Latest>().unfinished; latest == this) latest = nullptr;
-    static thread_local std::vector<uint8_t> bytes;
-    bytes.resize(std::max<size_t>(bytes.size(), tile_.bytes()));
-    tile_.Read(agent(), warp.cta, bytes.data());
-    const uint8_t* next = bytes.data();
-    bool fed = false;
-    for (size_t i = 0; i < products_.size(); ++i) {
-      const bool feeds = i + 1 < products_.size() && products_[i].Feeds(products_[i + 1]);
-      next = products_[i].Compute(warp, next, std::exchange(fed, feeds), feeds);
-    }
+    uint64_t multiply_adds = 0;
+    for (const Product& product : products_) multiply_adds += product.multiply_adds();
+    auto task = std::make_unique<Products>(warp, std::move(products_), tile_.bytes());
+    tile_.Read(agent(), warp.cta, task->shared.get());
+    Backlog& backlog = warp.state.Get<Backlog>();
+    backlog.Add(warp.machine, std::move(task), multiply_adds);
+    // Lanes that are blocked in such a use will go on with it, and not wait for the backlog again.
+    if (warp.state.Get<WgmmaProgress>().touched_in_flight) backlog.Finish();
   }
 
  private:
@@ -141,8 +165,8 @@ class Chain : public AsyncOp {
   SharedTile tile_;
 };
 
-// Sets `Inst::mode` in each wgmma that may join the chain of the one before it. Findings name a
-// chain's first wgmma, so all must come from one line of the user's source.
+// Sets `kJoinsChain`. Findings name a chain's first wgmma, so all must come from one line of the
+// user's source.
 void FindChains(Kernel& kernel) {
   const std::vector<Position> positions = Positions(kernel);
   const Origin* previous = nullptr;
@@ -151,7 +175,9 @@ void FindChains(Kernel& kernel) {
     if (pc && positions[pc].block != positions[pc - 1].block) previous = nullptr;
     if (inst.traits.async == AsyncKind::kWgmma) {
       const Origin& origin = *inst.origin;
-      inst.mode = previous && previous->line == origin.line && previous->file == origin.file;
+      if (previous && previous->line == origin.line && previous->file == origin.file) {
+        inst.mode |= kJoinsChain;
+      }
       previous = inst.guarded || !origin.line ? nullptr : &origin;
     } else if (inst.traits.role == Role::kBarrier || inst.ops.empty() || !inst.ops[0].written ||
                std::ranges::any_of(inst.ops, &Operand::is_address)) {
@@ -162,6 +188,7 @@ void FindChains(Kernel& kernel) {
 
 void Issue(Warp& warp, const Inst& inst, Mask lanes) {
   if (!WholeWarp(warp, inst, lanes)) return;
+  if (inst.mode & kReadsAccumulator) warp.state.Get<Backlog>().Finish();
   WarpgroupStep step{&inst};
   if (!inst.Attached<WgmmaForm>().a_registers) {
     step.a_descriptor = Descriptor(warp, inst, kDescriptorA);
@@ -180,7 +207,7 @@ void Issue(Warp& warp, const Inst& inst, Mask lanes) {
   progress.last_wgmma = &inst;
   progress.last_group = progress.commits + 1;
   Chain*& latest = warp.state.Get<Chain::Latest>().unfinished;
-  if (inst.mode && latest) return latest->Add(step);
+  if (inst.mode & kJoinsChain && latest) return latest->Add(step);
   auto chain = std::make_unique<Chain>(warp, inst);
   chain->Add(step);
   latest = chain.get();

@@ -29,6 +29,12 @@ struct WgmmaForm {
   }
 };
 
+// The bits of a wgmma.mma_async's `Inst::mode`.
+enum WgmmaFlag : uint32_t {
+  kJoinsChain = 1,        // It may complete together with the one before it.
+  kReadsAccumulator = 2,  // An operand other than D is some wgmma's D.
+};
+
 // What the four warps of a warpgroup must agree on, for each wgmma instruction in turn.
 struct WarpgroupStep {
   const Inst* inst;
@@ -47,12 +53,14 @@ struct WgmmaProgress : Extension {
   const Inst* last_wgmma = nullptr;
   uint32_t last_group = 0;          // Of `last_wgmma`, counted from one.
   bool waited_since_fence = false;  // Whether it has passed a wait since its last fence.
+  bool touched_in_flight = false;   // Whether it has used a register before that one's wait.
 };
 
 // Checks the registers of a wgmma that `warp` issues, and holds them until its wait.
 void ClaimRegisters(Warp& warp, const Inst& inst);
 
-// Makes each instruction that names a wgmma's register, or a copy of one, check it first.
+// Makes each instruction that names a wgmma's register, or a copy of one, check it first. One that
+// names an accumulator then waits for the warp's backlog.
 void WatchWgmmaRegisters(Kernel& kernel);
 
 }  // namespace sim

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "isa/matrix/wgmma.h"
+#include "machine/backlog.h"
 #include "machine/machine.h"
 #include "program/kernel.h"
 
@@ -142,8 +143,9 @@ class Checker {
     if (!IsWatchable(to) || to.bits != 32) return false;
     const State& state = StateOf(to);
     if (IsWatchable(from) && StateOf(from).write.fences >= state.fences) return false;
-    return state.wgmma && !state.accumulates &&
-           !std::memcmp(agent_.warp.U32(to), agent_.warp.U32(from), kRowBytes);
+    if (!state.wgmma || state.accumulates) return false;
+    for (const Operand* op : {&to, &from}) AwaitRegister(agent_.warp, *op);
+    return !std::memcmp(agent_.warp.U32(to), agent_.warp.U32(from), kRowBytes);
   }
 
   void Copy(std::span<const Operand> results, std::span<const Operand> sources) {
@@ -181,6 +183,7 @@ class Checker {
   }
 
   [[gnu::noinline]] void FlagInFlight(const State& state, const char* verb) const {
+    progress_.touched_in_flight = true;
     Flag(agent_, "wgmma-wait", InFlightMessage(state, verb));
   }
 
@@ -195,15 +198,30 @@ class Checker {
   }
 
   const Agent agent_;
-  const WgmmaProgress& progress_;
+  WgmmaProgress& progress_;
   std::vector<State>& states_;
   const Access now_;
 };
 
-template <void (Checker::*kCheck)()>
+template <void (Checker::*kCheck)(), bool kNamesAccumulator>
 void CheckThenRun(Warp& warp, const Inst& inst, Mask lanes) {
   (Checker(warp, inst, lanes).*kCheck)();
+  if (kNamesAccumulator) warp.state.Get<Backlog>().Finish();
   inst.wrapped(warp, inst, lanes);
+}
+
+template <void (Checker::*kCheck)()>
+Handler Checked(bool names_accumulator) {
+  return names_accumulator ? CheckThenRun<kCheck, true> : CheckThenRun<kCheck, false>;
+}
+
+std::vector<bool> FindAccumulators(const Kernel& kernel) {
+  std::vector<bool> accumulators(kernel.registers.size());
+  for (const Inst& inst : kernel.code) {
+    if (!IsWgmma(inst)) continue;
+    for (const Operand& op : inst.Attached<WgmmaForm>().D(inst)) accumulators[op.reg] = true;
+  }
+  return accumulators;
 }
 
 // The registers of every wgmma, and all that moves connect with them.
@@ -243,11 +261,19 @@ void ClaimRegisters(Warp& warp, const Inst& inst) { Checker(warp, inst, kAllLane
 void WatchWgmmaRegisters(Kernel& kernel) {
   const std::vector<bool> watched = FindWatched(kernel);
   auto is_watched = [&](const Operand& op) { return IsWatchable(op) && watched[op.reg]; };
+  const std::vector<bool> accumulators = FindAccumulators(kernel);
+  auto is_accumulator = [&](const Operand& op) { return IsWatchable(op) && accumulators[op.reg]; };
   for (Inst& inst : kernel.code) {
-    if (IsWgmma(inst) || std::ranges::none_of(inst.ops, is_watched)) continue;
-    inst.wrapped = inst.exec;
-    inst.exec = inst.traits.role == Role::kMove ? CheckThenRun<&Checker::CheckMove>
-                                                : CheckThenRun<&Checker::CheckOrdinary>;
+    if (IsWgmma(inst)) {
+      const auto sources = std::span(inst.ops).subspan(inst.Attached<WgmmaForm>().d_registers);
+      if (std::ranges::any_of(sources, is_accumulator)) inst.mode |= kReadsAccumulator;
+    } else if (std::ranges::any_of(inst.ops, is_watched)) {
+      const bool names_accumulator = std::ranges::any_of(inst.ops, is_accumulator);
+      inst.wrapped = inst.exec;
+      inst.exec = inst.traits.role == Role::kMove
+                      ? Checked<&Checker::CheckMove>(names_accumulator)
+                      : Checked<&Checker::CheckOrdinary>(names_accumulator);
+    }
   }
 }
 
