@@ -2,26 +2,40 @@
 
 #include <algorithm>
 
+#include "base/simd.h"
+
 namespace sim {
 namespace {
 
 // A descriptor's address arithmetic wraps at 256 KiB.
 constexpr uint32_t kDescriptorMask = 0x3FFFF;
 
+// `to[i * chunks + j]` is the address of chunk `j` of row `i`.
+[[gnu::always_inline]] inline void Locate(const uint32_t* __restrict row_starts, size_t rows,
+                                          const uint32_t* __restrict columns, size_t chunks,
+                                          Swizzle swizzle, uint32_t* __restrict to) {
+  if (chunks == 2) {  // One step along K, which vectorizes only across rows.
+    for (size_t i = 0; i < rows; ++i) {
+      to[2 * i] = row_starts[i] + columns[0], to[2 * i + 1] = row_starts[i] + columns[1];
+    }
+  } else {
+    for (size_t i = 0; i < rows; ++i) {
+      for (size_t j = 0; j < chunks; ++j) to[i * chunks + j] = row_starts[i] + columns[j];
+    }
+  }
+  for (size_t i = 0; i < rows * chunks; ++i) to[i] = swizzle(to[i]) & kDescriptorMask;
+}
+
 // The tile whose chunk `j` of row `i` lies at `row_start(i) + column(j)`, before the swizzle.
 template <class Column, class RowStart>
 SharedTile MakeTile(uint32_t rows, uint32_t chunks, Swizzle swizzle, Column column,
                     RowStart row_start) {
+  std::vector<uint32_t> offsets(rows + chunks);
+  uint32_t *const row_starts = offsets.data(), *const columns = row_starts + rows;
+  for (uint32_t i = 0; i < rows; ++i) row_starts[i] = row_start(i);
+  for (uint32_t j = 0; j < chunks; ++j) columns[j] = column(j);
   SharedTile tile{std::vector<uint32_t>(rows * chunks)};
-  uint32_t* const first = tile.chunks.data();
-  for (uint32_t j = 0; j < chunks; ++j) first[j] = column(j);
-  // The first row holds the columns, so it is filled last.
-  for (uint32_t i = rows; i-- > 0;) {
-    const uint32_t start = row_start(i);
-    uint32_t* const row = first + i * chunks;
-    for (size_t j = 0; j < chunks; ++j) row[j] = first[j] + start;
-  }
-  for (uint32_t& address : tile.chunks) address = swizzle(address) & kDescriptorMask;
+  Vectorized<Locate>()(row_starts, rows, columns, chunks, swizzle, tile.chunks.data());
   return tile;
 }
 
@@ -77,9 +91,10 @@ SharedTile MatrixDescriptor::KMajor(const Agent& agent, uint32_t first_row, uint
         start_ + (j * kChunk & (span - 1)) + (j * kChunk >> std::countr_zero(span)) * leading_;
     return absolute_leading_ && address / 128 != start_ / 128 ? leading_ + address % 128 : address;
   };
-  return MakeTile(rows, chunks, swizzle_, column, [=](uint32_t i) {
-    return (first_row + i) % 8 * span + (first_row + i) / 8 * stride;
-  });
+  return MakeTile(rows, chunks, swizzle_, column,
+                  [=, span_bits = std::countr_zero(span)](uint32_t i) {
+                    return ((first_row + i) % 8 << span_bits) + (first_row + i) / 8 * stride;
+                  });
 }
 
 SharedTile MatrixDescriptor::MNMajor(uint32_t rows, uint32_t chunks, uint32_t first_chunk) const {

@@ -3,7 +3,6 @@
 #include <array>
 
 #include "base/numeric.h"
-#include "base/simd.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -122,15 +121,10 @@ void Transpose(const float* from, size_t rows, size_t columns, float* to, size_t
       const auto in = [&](size_t row) -> Quad {
         return *reinterpret_cast<const Quad*>(from + (i + row) * columns + j);
       };
-      const Quad a = Pick<0, 4, 1, 5>(in(0), in(2)), b = Pick<0, 4, 1, 5>(in(1), in(3));
-      const Quad c = Pick<2, 6, 3, 7>(in(0), in(2)), d = Pick<2, 6, 3, 7>(in(1), in(3));
       const auto out = [&](size_t row, Quad quad) {
         *reinterpret_cast<Quad*>(to + (j + row) * pitch + i) = quad;
       };
-      out(0, Pick<0, 4, 1, 5>(a, b));
-      out(1, Pick<2, 6, 3, 7>(a, b));
-      out(2, Pick<0, 4, 1, 5>(c, d));
-      out(3, Pick<2, 6, 3, 7>(c, d));
+      TransposeQuads(in, out);
     }
   }
 }

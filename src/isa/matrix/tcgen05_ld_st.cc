@@ -3,11 +3,14 @@
 
 #include "base/numeric.h"
 #include "isa/issue.h"
+#include "isa/matrix/mma_math.h"
 #include "machine/tmem.h"
 #include "program/linker.h"
 
 namespace sim {
 namespace {
+
+constexpr uint32_t kMaxRegisters = 128;
 
 enum Shape { k32x32b, k16x32bx2, k16x64b, k16x128b, k16x256b };
 
@@ -62,6 +65,19 @@ uint32_t FirstTmemLane(const Agent& agent, TmemAddress address, uint32_t lanes) 
   return first;
 }
 
+// Moves four words of four lanes of .32x32b, where each thread's registers are one lane's words.
+void MoveBlock(AccessKind kind, uint32_t* const* regs, uint32_t thread,
+               uint32_t (*cells)[kMaxRegisters], uint32_t word) {
+  Quad *of_registers[4], *of_lanes[4];
+  for (int i = 0; i < 4; ++i) {
+    of_registers[i] = reinterpret_cast<Quad*>(regs[word + i] + thread);
+    of_lanes[i] = reinterpret_cast<Quad*>(cells[i] + word);
+  }
+  Quad* const* from = kind == AccessKind::kRead ? of_lanes : of_registers;
+  Quad* const* to = kind == AccessKind::kRead ? of_registers : of_lanes;
+  TransposeQuads([&](int i) -> Quad { return *from[i]; }, [&](int i, Quad quad) { *to[i] = quad; });
+}
+
 // Calls `move(register, cells)` for each register of each thread. `regs` are the data operands.
 template <class Move>
 void ForEachWord(Warp& warp, const Inst& inst, const Operand& taddr, const Operand* regs,
@@ -70,8 +86,20 @@ void ForEachWord(Warp& warp, const Inst& inst, const Operand& taddr, const Opera
   Agent agent{warp, 0, inst};
   TmemAddress address(UniformValue(agent, taddr, "the TMEM address"));
   uint32_t first = FirstTmemLane(agent, address, f.lanes), step = f.packed ? 2 : 1;
-  uint32_t* rows[128];
+  uint32_t* rows[kMaxRegisters];
   for (uint32_t i = 0; i < f.registers; ++i) rows[i] = warp.U32(regs[i]);
+  if (f.shape == k32x32b && !f.packed && f.words >= 4) {
+    TmemColumns columns(agent, warp.cta, address.column, f.words);
+    for (uint32_t thread = 0; thread < kWarpSize; thread += 4) {
+      uint32_t cells[4][kMaxRegisters];
+      for (int i = 0; kind == AccessKind::kRead && i < 4; ++i)
+        columns.Read(first + thread + i, cells[i]);
+      for (uint32_t word = 0; word < f.words; word += 4) MoveBlock(kind, rows, thread, cells, word);
+      for (int i = 0; kind == AccessKind::kWrite && i < 4; ++i)
+        columns.Write(first + thread + i, cells[i]);
+    }
+    return;
+  }
   const Slot* slot = f.slots.data();
   for (uint32_t half = 0; half < f.halves; ++half) {
     TmemColumns columns(agent, warp.cta, address.column + half * f.split, f.words * step);
@@ -183,7 +211,7 @@ Fragment TakeFragment(Decoder& d, std::string_view packing) {
   auto shape = Shape(d.ExpectOneOf({"32x32b", "16x32bx2", "16x64b", "16x128b", "16x256b"}));
   uint32_t repeat = 1 << d.ExpectOneOf({"x1", "x2", "x4", "x8", "x16", "x32", "x64", "x128"});
   Fragment f{shape, repeat << std::max(shape - k16x64b, 0), d.Accept(packing)};
-  if (f.registers > 128)
+  if (f.registers > kMaxRegisters)
     d.Refuse(Str("it would move ", f.registers, " registers; 128 is the most"));
   f.lanes = shape == k32x32b ? 32 : 16;
   f.halves = shape == k16x32bx2 ? 2 : 1;
