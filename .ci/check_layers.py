@@ -14,6 +14,7 @@ FORBIDDEN = (
     (r"\bstorage\(\)|\bdetail::Access", ("isa",), "an instruction uses Read, Write and Update"),
     (r"\bopcode(\.\w+\(| [=!]=)", LAYERS[3:], "after decoding, ask the instruction's traits"),
     (r"\bRandom\b", ("machine", "isa", "analysis"), "a choice goes through Machine::Choose"),
+    (r"\bviews::", LAYERS, "Clang 14 cannot compile libstdc++'s views"),
 )
 
 

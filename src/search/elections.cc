@@ -1,7 +1,6 @@
 #include "search/elections.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 namespace sim::search {
@@ -157,7 +156,8 @@ std::vector<uint32_t> LoadsBehind(const Kernel& kernel, std::set<uint32_t> regis
                                [&](auto& op) { return op.written && registers.contains(op.reg); });
   };
   for (size_t known = 0; std::exchange(known, registers.size()) != registers.size();) {
-    for (const Inst& inst : std::views::reverse(kernel.code)) {
+    for (size_t pc = kernel.code.size(); pc-- > 0;) {
+      const Inst& inst = kernel.code[pc];
       if (feeds(inst) && OnlyComputes(kernel, inst))
         std::ranges::copy(Sources(inst), std::inserter(registers, registers.end()));
     }
