@@ -142,6 +142,14 @@ def test_a_read_of_two_equal_stores_races_only_if_they_are_in_order(look):
     assert rules(verify(body, grid=2)) == RACE
 
 
+def test_a_narrow_poll_races_until_it_acquires_from_a_thread_that_saw_the_write():
+    relay = POLL + "st.release.sys.u32 [%memory], 2;"
+    narrow = "spin: ld.acquire.cta.u32 %r0, [%memory]; setp.ne.u32 %p0, %r0, 2; @%p0 bra spin;"
+    body = only("eq %block, 0", only("eq %thread, 0", relay) + only("eq %thread, 1", narrow))
+    body += only("eq %block, 1", "@%first st.relaxed.sys.u32 [%memory], 1;")
+    assert rules(verify(body, grid=2, block=2)) == ("faulty", ["narrow-scope"])
+
+
 # Barriers
 
 

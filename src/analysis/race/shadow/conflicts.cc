@@ -122,21 +122,25 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
     acquiring->groups = {&*group, 1};
     now = &*acquiring;
   }
+  // Narrows `lanes` to those that share the verdict.
+  auto judge = [&](Mask& lanes, const Current& later) {
+    const Hazard hazard = Classify(earlier, lanes, later, lane_);
+    if (hazard != Hazard::kNone && location) {
+      const auto& write = static_cast<const StrongAccess&>(entry);
+      return ApplyObservers(hazard, *location, write, lanes, later, begin);
+    }
+    return hazard == Hazard::kUnordered ? ClassifyThroughAtomic(earlier, lanes, later, begin)
+                                        : hazard;
+  };
   Hazard worst = Hazard::kNone;
   while (unsafe) {
     Mask lanes = unsafe;
-    Hazard hazard = Classify(earlier, lanes, *now, lane_);
+    Hazard hazard = judge(lanes, *now);
+    unsafe &= ~lanes;
     if (Stepper* search = acquired ? world_.machine.stepper : nullptr) {
       Mask same = lanes;
-      if (Classify(earlier, same, open_.now, lane_) != hazard) search->OnAcquireOrdersItself();
+      if (judge(same, open_.now) != hazard) search->OnAcquireOrdersItself();
     }
-    if (hazard != Hazard::kNone && location) {
-      const auto& write = static_cast<const StrongAccess&>(entry);
-      hazard = ApplyObservers(hazard, *location, write, lanes, *now, begin);
-    }
-    unsafe &= ~lanes;
-    if (hazard == Hazard::kUnordered && !location)
-      hazard = ClassifyThroughAtomic(earlier, lanes, *now, begin);
     if (hazard == Hazard::kUnordered && StoresSameValue(earlier, begin, end)) {
       hazard = Hazard::kSameValue;
       if (Stepper* search = world_.machine.stepper) search->OnEqualStores();
