@@ -6,6 +6,7 @@
 #include <cfenv>
 #include <condition_variable>
 #include <cstdlib>
+#include <ctime>
 #include <deque>
 #include <mutex>
 #include <system_error>
@@ -24,18 +25,37 @@ constexpr uint64_t kBatch = 1 << 22;     // What must be queued for each worker 
 constexpr uint64_t kMostBatches = 8;     // For each thread. It bounds the operands' copies.
 constexpr uint64_t kTaskOverhead = 1 << 14;
 
-// The simulating thread cannot keep more than seven workers busy.
-const int kMostThreads = [] {
+constexpr long kMostThreads = 8;  // The simulating thread cannot keep more workers busy.
+
+// The number in OMP_NUM_THREADS, or zero.
+const long kAskedThreads = [] {
   const char* value = std::getenv("OMP_NUM_THREADS");
-  const long asked = value ? std::strtol(value, nullptr, 10) : 0;
-  return int(asked > 0 && asked < 8 ? asked : 8);
+  return value ? std::max(std::strtol(value, nullptr, 10), 0L) : 0;
 }();
+
+double Seconds(clockid_t clock) {
+  timespec now;
+  clock_gettime(clock, &now);
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+// The share of the time for which the calling thread has had a core, since its last call.
+class CoreShare {
+ public:
+  double Take() {
+    const double cpu = Seconds(CLOCK_THREAD_CPUTIME_ID), wall = Seconds(CLOCK_MONOTONIC);
+    return (cpu - std::exchange(cpu_, cpu)) / (wall - std::exchange(wall_, wall));
+  }
+
+ private:
+  double cpu_ = 0, wall_ = 0;
+};
 
 size_t SpareCores() {
   cpu_set_t cores;
   // The call fails only on a host with more cores than the set holds.
   const int count = sched_getaffinity(0, sizeof cores, &cores) ? CPU_SETSIZE : CPU_COUNT(&cores);
-  return std::min(count, kMostThreads) - 1;
+  return std::min<long>({count, kMostThreads, kAskedThreads ? kAskedThreads : count}) - 1;
 }
 
 }  // namespace
@@ -47,11 +67,12 @@ class Workers : public Extension {
 
   static Workers& Of(Machine& machine) { return machine.state.Get<Workers>(); }
 
-  void BeginRun() { run_cost_ = most_workers_ = 0; }
+  void BeginRun() { run_cost_ = most_workers_ = 0, next_review_ = kLargeRun; }
 
   // Counts a task toward the run's size, and returns whether it should be queued.
   bool Admit(uint64_t cost) {
-    if (run_cost_ < kLargeRun && (run_cost_ += cost) >= kLargeRun) most_workers_ = SpareCores();
+    if (!run_cost_) core_share_.Take();
+    if ((run_cost_ += cost) >= next_review_) Review();
     return most_workers_;
   }
 
@@ -97,6 +118,14 @@ class Workers : public Extension {
   }
 
  private:
+  // On a busy host, this thread would only wait for workers that have no core. So it does without
+  // them while it is short of a core itself, unless the user has given a number.
+  void Review() {
+    const bool busy = core_share_.Take() < 0.75 && !kAskedThreads;
+    most_workers_ = busy ? 0 : SpareCores();
+    next_review_ = run_cost_ + (busy ? 8 : 2) * kLargeRun;
+  }
+
   bool StartThread() {
     try {
       threads_.emplace_back([this] { Work(); });
@@ -140,7 +169,8 @@ class Workers : public Extension {
   }
 
   // The simulating thread's own.
-  uint64_t run_cost_ = 0;
+  uint64_t run_cost_ = 0, next_review_ = 0;
+  CoreShare core_share_;
   size_t most_workers_ = 0;
   std::vector<std::thread> threads_;
 

@@ -16,17 +16,17 @@ IDLE = 1e-3  # CPU seconds of other threads. The arithmetic takes over 20 times 
 UPSETS = ["in_a_child sm_90a", "after_a_fault sm_100a", "threads_in_a_signal_handler sm_90a"]
 
 
-def run(*scenarios, **environment):
-    inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    environment |= {"OPENBLAS_NUM_THREADS": "1"}
+def run(*scenarios, threads):
+    """With a number of threads given, the workers run however busy the host is."""
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, SCRIPT, *scenarios]
-    output = subprocess.check_output(command, env=inherited | environment, timeout=600)
+    output = subprocess.check_output(command, env=environment, timeout=600)
     return json.loads(output.splitlines()[-1])
 
 
 def test_workers_give_the_result_of_one_core_and_outlive_no_run():
     plain = [f"{name} {arch}" for name in ("on_one_core", "multiply") for arch in ARCHS]
-    results = run(*plain, *UPSETS, "small sm_100a", "two_at_once sm_90a")
+    results = run(*plain, *UPSETS, "small sm_100a", "two_at_once sm_90a", threads=4)
     alone = {arch: results[f"on_one_core {arch}"] for arch in ARCHS}
     for result in *alone.values(), results["small sm_100a"]:
         assert result["error"] < 0.01 and result["run"][2] == []
@@ -40,5 +40,5 @@ def test_workers_give_the_result_of_one_core_and_outlive_no_run():
 
 
 def test_omp_num_threads_caps_the_workers():
-    (result,) = run("multiply sm_90a", OMP_NUM_THREADS="1").values()
+    (result,) = run("multiply sm_90a", threads=1).values()
     assert result["error"] < 0.01 and result["on other threads"] < IDLE
