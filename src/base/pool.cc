@@ -1,5 +1,6 @@
 #include "base/pool.h"
 
+#include <iterator>
 #include <new>
 #include <utility>
 
@@ -20,7 +21,8 @@ struct Block {
 // It has no destructor, since blocks may come back after its thread's destructors have run.
 struct Pool {
   Block* free[kLargest / kStep + 1];
-  size_t room;  // For more bytes. Zero before `Keeper` begins and after it ends.
+  size_t room;       // For more bytes. Zero before `Keeper` begins and after it ends.
+  size_t shrinking;  // The list that `MakeRoom` takes from.
 };
 thread_local constinit Pool pool{};
 
@@ -36,6 +38,18 @@ struct Keeper {
 
 size_t StepsOf(size_t size) { return (size + kStep - 1) / kStep; }
 
+// Frees one block, going through the sizes in turn. Without this, a pool that is full of sizes
+// which are no longer asked for would have no room for those that are.
+void MakeRoom(Pool& own) {
+  Block*& list = own.free[own.shrinking];
+  if (list) {
+    ::operator delete(std::exchange(list, list->next));
+    own.room += own.shrinking * kStep;
+  } else {
+    own.shrinking = (own.shrinking + 1) % std::size(own.free);
+  }
+}
+
 }  // namespace
 
 void* TakeBlock(size_t size) {
@@ -48,6 +62,7 @@ void* TakeBlock(size_t size) {
     return block;
   }
   static thread_local const Keeper keeper;
+  if (own.room + 1 <= kMostKept / 8) MakeRoom(own);
   return ::operator new(steps * kStep);
 }
 
