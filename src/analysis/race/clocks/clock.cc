@@ -1,196 +1,129 @@
 #include "analysis/race/clocks/clock.h"
 
 #include <algorithm>
-#include <atomic>
 
 namespace sim::race {
 namespace {
 
-constexpr int kCostlyJoin = 4;  // In nodes merged.
-
-uint64_t FreshId() {
-  constexpr uint64_t kBatch = 1 << 20;  // Each host thread draws this many at a time.
-  static std::atomic<uint64_t> batches;
-  static thread_local uint64_t last = 0;
-  if (last % kBatch == 0) last = ++batches * kBatch;
-  return last++;
-}
+// How many listed events a clock takes along with a newer tree. Its own must still fit beside them.
+constexpr uint32_t kMostForeign = 4;
 
 }  // namespace
 
-inline bool Clock::Versions::Find(uint64_t version) {
-  for (size_t i = 0; version && i < latest_.size(); ++i) {
-    if (latest_[i] != version) continue;
-    for (; i > 0; --i) std::swap(latest_[i], latest_[i - 1]);
+inline Mask Clock::State::Lanes(Epoch epoch) const {
+  Mask lanes = 0;
+  for (const Recent& event : recent()) {
+    if (event.epoch.actor != epoch.actor || event.epoch.time < epoch.time) continue;
+    if ((lanes |= event.lanes) == kAllLanes) return lanes;
+  }
+  return lanes | tree.Lanes(epoch);
+}
+
+Mask Clock::Lanes(Epoch epoch) const { return state_ ? state_->Lanes(epoch) : 0; }
+
+bool Clock::State::HasRecentOf(const State& other) const {
+  for (uint32_t i = 0; i < other.count; ++i) {
+    if (!Has(other.list[i], i)) return false;
+  }
+  return true;
+}
+
+inline bool Clock::State::Has(const Recent& event, uint32_t hint) const {
+  const Recent& likely = list[hint];
+  if (hint < count && likely.epoch.actor == event.epoch.actor &&
+      likely.epoch.time >= event.epoch.time && !(event.lanes & ~likely.lanes)) {
     return true;
   }
-  return false;
+  return !(event.lanes & ~Lanes(event.epoch));
 }
 
-inline void Clock::Versions::Add(uint64_t version) { latest_ = {version, latest_[0], latest_[1]}; }
-
-inline uint64_t Clock::VersionOf(Node& node) {
-  if (!node.version) node.version = FreshId();
-  return node.version;
+uint64_t Clock::State::Version() {
+  if (!version) version = FreshVersion();
+  return version;
 }
 
-Clock::Node& Clock::Mutable(Counted<Node>& node, int level) {
-  Node& own = node.Mutable();
-  own.contained_in = {};
+bool Clock::State::AddToList(const Recent& event) {
+  const auto is_covered = [&](const Recent& old) {
+    return old.epoch.actor == event.epoch.actor && old.epoch.time <= event.epoch.time &&
+           (old.epoch.time == event.epoch.time || !(old.lanes & ~event.lanes));
+  };
+  const auto end = list.begin() + count, place = std::find_if(list.begin(), end, is_covered);
+  if (place == list.end()) return false;
+  const bool merges = place != end && place->epoch.time == event.epoch.time;
+  *place = {event.epoch, event.lanes | (merges ? place->lanes : 0)};
+  count += place == end;
+  return true;
+}
+
+void Clock::State::Flush() {
+  for (const Recent& event : recent()) tree.Raise(event.epoch, event.lanes);
+  count = 0;
+}
+
+Clock::State& Clock::Mutable() {
+  if (state_ && !state_.unique()) {
+    const uint64_t original = state_->Version();
+    state_.Mutable().contains = original;
+  }
+  State& own = state_.Mutable();
   own.version = 0;
-  own.joined = {};
-  own.is_joined = false;
-  own.level = level;
   return own;
-}
-
-Mask Clock::Lanes(Epoch epoch) const {
-  if (!root_ || !Covers(epoch.actor)) return 0;
-  const Node* node = &*root_;
-  for (int level = node->level; level > 0; --level) {
-    const Counted<Node>& child = node->child[Slot(epoch.actor, level)];
-    if (!child) return 0;
-    node = &*child;
-  }
-  int slot = Slot(epoch.actor, 0);
-  if (node->all_lanes[slot] >= epoch.time) return kAllLanes;
-  const Counted<LaneTimes>& per_lane = node->per_lane[slot];
-  if (!per_lane || per_lane->latest < epoch.time) return 0;
-  Mask lanes = 0;
-  for (int lane = 0; lane < kWarpSize; ++lane) {
-    lanes |= Mask{per_lane->lane[lane] >= epoch.time} << lane;
-  }
-  return lanes;
 }
 
 void Clock::Raise(Epoch epoch, Mask lanes) {
   if (!(lanes & ~Lanes(epoch))) return;
-  if (!root_) Mutable(root_, std::max<int>(std::bit_width(epoch.actor) - 1, 0) / kFanBits);
-  while (!Covers(epoch.actor)) Grow();
-  Node* node = &Mutable(root_, root_->level);
-  for (int level = node->level; level > 0; --level) {
-    node = &Mutable(node->child[Slot(epoch.actor, level)], level - 1);
-  }
-  int slot = Slot(epoch.actor, 0);
-  if (lanes == kAllLanes) {
-    node->all_lanes[slot] = epoch.time;
-    if (node->per_lane[slot] && node->per_lane[slot]->latest <= epoch.time)
-      node->per_lane[slot] = {};
-    return;
-  }
-  LaneTimes& per_lane = node->per_lane[slot].Mutable();
-  for (int lane : sim::Lanes(lanes))
-    per_lane.lane[lane] = std::max(per_lane.lane[lane], epoch.time);
-  per_lane.latest = std::max(per_lane.latest, epoch.time);
+  State& own = Mutable();
+  while (!own.AddToList({epoch, lanes})) own.Flush();
 }
 
-void Clock::Grow() {
-  Node parent;
-  parent.level = root_->level + 1;
-  parent.child[0] = std::move(root_);
-  root_ = Counted<Node>(std::move(parent));
-}
-
-void Clock::JoinTrees(const Clock& other) {
-  if (!root_) {
-    *this = other;
-    return;
-  }
-  const int top = other.root_->level;
-  while (root_->level < top) Grow();
-  Counted<Node>* node = &root_;
-  for (int level = root_->level; level > top; --level) node = &Mutable(*node, level).child[0];
-  JoinNodes(*node, other.root_, top);
-}
-
-inline bool Clock::HasNewer(const Node& a, const Node& b, int slot) {
-  if (a.all_lanes[slot] > b.all_lanes[slot]) return true;
-  const Counted<LaneTimes>&mine = a.per_lane[slot], &theirs = b.per_lane[slot];
-  if (!mine || mine == theirs || mine->latest <= b.all_lanes[slot]) return false;
-  if (!theirs || mine->latest > theirs->latest) return true;
-  int later = 0;
-  for (int i = 0; i < kWarpSize; ++i) later |= mine->lane[i] > theirs->lane[i];
-  return later;
-}
-
-bool Clock::HasNewer(Counted<Node>& a, Counted<Node>& b, int level) {
-  if (!a || a == b) return false;
-  if (!b) return true;
-  if (b->contains.Find(a->version) || a->contained_in.Find(b->version)) return false;
-  for (int i = 0; i < kFan; ++i) {
-    if (level > 0 ? a->child[i] != b->child[i] && HasNewer(a->child[i], b->child[i], level - 1)
-                  : HasNewer(*a, *b, i)) {
-      return true;
+bool Clock::JoinList(const State& other) {
+  for (uint32_t i = 0; i < other.count; ++i) {
+    if (state_->Has(other.list[i], i)) continue;
+    State& own = Mutable();
+    while (!own.AddToList(other.list[i])) {
+      if (own.tree == other.tree) return false;
+      own.Flush();
     }
   }
-  if (a->child == b->child && a->all_lanes == b->all_lanes && a->per_lane == b->per_lane) {
-    a.owners() < b.owners() ? a = b : b = a;
-    return false;
-  }
-  b->contains.Add(VersionOf(*a));
-  a->contained_in.Add(VersionOf(*b));
-  return false;
+  return true;
 }
 
-// Where `from` contains `into`, the result is `from`'s own node. Clocks that are joined thus come
-// to share their trees, and later joins end at the first equal pointer.
-int Clock::JoinNodes(Counted<Node>& into, Counted<Node>& from, int level) {
-  if (!from || into == from) return 0;
-  if (into && from->joined && from->joined_with == into->version) {
-    into = from->joined;
-    return 1;
-  }
-  if (!HasNewer(into, from, level)) {
-    into = from;
-    return 0;
-  }
-  if (!HasNewer(from, into, level)) return 0;
-  // Only a node that stays as it is, because others share it, can come to the same join again.
-  const bool may_recur = level > 0 && !into.unique() && !from->is_joined;
-  const uint64_t version = may_recur ? VersionOf(*into) : 0;
-  Node& node = Mutable(into, level);
-  int merged = 1;
-  for (int i = 0; i < kFan; ++i) {
-    if (level > 0) {
-      merged += JoinNodes(node.child[i], from->child[i], level - 1);
-    } else if (!HasNewer(node, *from, i)) {
-      node.all_lanes[i] = from->all_lanes[i];
-      node.per_lane[i] = from->per_lane[i];
-    } else if (HasNewer(*from, node, i)) {
-      node.all_lanes[i] = std::max(node.all_lanes[i], from->all_lanes[i]);
-      if (!from->per_lane[i]) continue;
-      const LaneTimes& theirs = *from->per_lane[i];
-      LaneTimes& mine = node.per_lane[i].Mutable();
-      for (int j = 0; j < kWarpSize; ++j) mine.lane[j] = std::max(mine.lane[j], theirs.lane[j]);
-      mine.latest = std::max(mine.latest, theirs.latest);
-    }
-  }
-  if (may_recur && merged >= kCostlyJoin) {
-    node.is_joined = true;
-    from->joined = into;
-    from->joined_with = version;
-  }
-  return merged;
+bool Clock::Adopt(const Counted<State>& other) {
+  if (!other->tree.Contains(state_->tree) || !other->HasRecentOf(*state_)) return false;
+  if (!state_.unique()) other->contains = state_->Version();
+  state_ = other;
+  return true;
 }
 
-Actor Actors::Take(Time& time) {
-  if (free_.empty()) {
-    slots_.emplace_back();
-    return static_cast<Actor>(slots_.size() - 1);
-  }
-  Actor actor = free_.back();
-  free_.pop_back();
-  slots_[actor].state = State::kActive;
-  time = std::max(time, slots_[actor].last + 1);
-  return actor;
+void Clock::JoinTree(const ClockTree& tree) {
+  State& own = Mutable();
+  own.tree.Join(tree);
+  const auto is_in_tree = [&](const Recent& event) {
+    return !(event.lanes & ~own.tree.Lanes(event.epoch));
+  };
+  const auto first = own.list.begin();
+  own.count = std::remove_if(first, first + own.count, is_in_tree) - first;
 }
 
-void Actors::Reclaim(const std::vector<bool>& named) {
-  for (Actor actor = static_cast<Actor>(slots_.size()); actor-- > 0;) {
-    if (slots_[actor].state != State::kRetired || named[actor]) continue;
-    slots_[actor].state = State::kFree;
-    free_.push_back(actor);
+void Clock::JoinStates(const Counted<State>& other) {
+  if (!state_ || (state_->version && other->contains == state_->version)) {
+    state_ = other;
+    return;
   }
+  if (other->version && state_->contains == other->version) return;
+  if (!state_->tree.Contains(other->tree)) {
+    // News from afar goes into the sender's tree, which all who receive it then share.
+    if (other->count > kMostForeign) other->Flush();
+    if (Adopt(other)) return;
+    JoinTree(other->tree);
+  } else if (state_->tree == other->tree && Adopt(other)) {
+    return;
+  }
+  if (!JoinList(*other)) {
+    other->Flush();
+    JoinTree(other->tree);
+  }
+  state_->contains = other->Version();
 }
 
 }  // namespace sim::race

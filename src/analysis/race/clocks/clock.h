@@ -1,25 +1,14 @@
-// Vector clocks that share their structure, so that a copy is free and a join costs what differs.
+// A vector clock: a tree that many clocks share, and a short list of the events that it lacks.
+//
+// Most edges stay within a CTA and change only the list, so their cost does not depend on how many
+// other warps the tree knows of.
 #pragma once
 
-#include <array>
-#include <vector>
+#include <span>
 
-#include "analysis/race/clocks/counted.h"
-#include "base/base.h"
+#include "analysis/race/clocks/clock_tree.h"
 
 namespace sim::race {
-
-// A sequence of events with 32 lanes: a warp, one of its queues of asynchronous work, a single
-// asynchronous operation, or the end of a launch. An actor's events are numbered by a rising
-// `Time`, from 1.
-using Actor = uint32_t;
-using Time = uint32_t;
-
-// As in FastTrack: one event, as its actor and that actor's time.
-struct Epoch {
-  Actor actor = 0;
-  Time time = 0;
-};
 
 // For each lane of each actor, the latest event known to have happened.
 class Clock {
@@ -28,93 +17,48 @@ class Clock {
   Mask Lanes(Epoch epoch) const;
   bool Has(Epoch epoch) const { return Lanes(epoch) != 0; }
   void Raise(Epoch epoch, Mask lanes = kAllLanes);
+  // Where `other` is seen to contain this clock, the two become equal.
   void Join(const Clock& other) {
-    if (other.root_ && root_ != other.root_) JoinTrees(other);
+    if (other.state_ && state_ != other.state_) JoinStates(other.state_);
   }
-  explicit operator bool() const { return static_cast<bool>(root_); }
-  // True only of clocks that share their whole tree.
+  explicit operator bool() const { return static_cast<bool>(state_); }
+  // True only of clocks that share their whole state.
   bool operator==(const Clock&) const = default;
 
  private:
-  static constexpr int kFanBits = 3;
-  static constexpr int kFan = 1 << kFanBits;
-
-  struct LaneTimes {
-    std::array<Time, kWarpSize> lane{};
-    Time latest = 0;
+  struct Recent {
+    Epoch epoch;
+    Mask lanes;
   };
-  // The most recently used come first.
-  class Versions {
-   public:
-    bool Find(uint64_t version);
-    void Add(uint64_t version);
+  struct State {
+    ClockTree tree;
+    // A cache: `version` names the present events, and `contains` those of some other state.
+    uint64_t version = 0, contains = 0;
+    uint32_t count = 0;
+    std::array<Recent, 16> list{};
 
-   private:
-    std::array<uint64_t, 3> latest_{};
-  };
-  // A radix tree over actors. The lowest level uses `all_lanes` and `per_lane`; the others,
-  // `child`.
-  struct Node {
-    // Names the node's present contents in the caches below. It is drawn when first needed.
-    uint64_t version = 0;
-    // A cache of comparisons, without which each arrival at a grid's barrier would compare the
-    // whole grid. Both nodes keep the result, since either may meet many others. A node only ever
-    // gains events, so `contains` stays true of it and of its copies.
-    Versions contains, contained_in;
-    uint8_t level = 0;
-    // A cached result caches no join itself, so that an old node keeps few others alive.
-    bool is_joined = false;
-    // A cache of joins: `joined` is this node joined with the one whose `version` was
-    // `joined_with`. Without this cache, a barrier after an acquire of many counters would merge
-    // all of their past writers.
-    uint64_t joined_with = 0;
-    Counted<Node> joined;
-    std::array<Counted<Node>, kFan> child;
-    std::array<Time, kFan> all_lanes{};  // The time known of every lane.
-    std::array<Counted<LaneTimes>, kFan> per_lane;
+    std::span<const Recent> recent() const { return {list.data(), count}; }
+    Mask Lanes(Epoch epoch) const;
+    // `hint` is its index in its own list. Lists that were copied from one keep their order.
+    bool Has(const Recent& event, uint32_t hint) const;
+    bool HasRecentOf(const State& other) const;
+    uint64_t Version();
+    // Returns false if the list has no room.
+    bool AddToList(const Recent& event);
+    // Moves the list into the tree. That changes no event, so a shared state may do it too.
+    void Flush();
   };
 
-  static int Slot(Actor actor, int level) { return actor >> (level * kFanBits) & (kFan - 1); }
-  static uint64_t VersionOf(Node& node);
-  // Whether `a` may hold an event that `b` lacks.
-  static bool HasNewer(const Node& a, const Node& b, int slot);
-  // The same for whole subtrees. Nodes that it finds equal are replaced by one shared node.
-  static bool HasNewer(Counted<Node>& a, Counted<Node>& b, int level);
-  static Node& Mutable(Counted<Node>& node, int level);
-  // Joins `from` into `into`. Returns how many nodes it had to merge.
-  static int JoinNodes(Counted<Node>& into, Counted<Node>& from, int level);
-  bool Covers(Actor actor) const { return uint64_t{actor} >> ((root_->level + 1) * kFanBits) == 0; }
-  void Grow();
-  void JoinTrees(const Clock& other);
+  State& Mutable();
+  void JoinStates(const Counted<State>& other);
+  // Becomes `other`, if that is seen to contain this clock.
+  bool Adopt(const Counted<State>& other);
+  void JoinTree(const ClockTree& tree);
+  // Adds the list of `other`, whose tree this one's contains. It stops and returns false if the
+  // list fills up while the two share a tree: flushing `other` then keeps it shared.
+  bool JoinList(const State& other);
 
-  mutable Counted<Node> root_;  // A join may replace a node with an equal one.
-};
-
-// Actor 0 has no events of its own; see `ExecutionOrder`.
-constexpr Actor kFirstActor = 1;
-
-// Allocates actors, and reuses those that no record refers to, so that clocks do not grow with the
-// grid. A number's next holder starts at a later time, so old entries do not cover its events.
-class Actors {
- public:
-  Actors() : slots_(kFirstActor) {}
-
-  // Raises `time` past every event of the number's earlier holders.
-  Actor Take(Time& time);
-  // The actor's last event was at `time`.
-  void Retire(Actor actor, Time time) { slots_[actor] = {time, State::kRetired}; }
-  // Frees each retired actor that no record refers to, which `named` says.
-  void Reclaim(const std::vector<bool>& named);
-  size_t size() const { return slots_.size(); }
-
- private:
-  enum class State : uint8_t { kActive, kRetired, kFree };
-  struct Slot {
-    Time last = 0;
-    State state = State::kActive;
-  };
-  Vector<Slot> slots_;
-  Vector<Actor> free_;
+  Counted<State> state_;
 };
 
 }  // namespace sim::race
