@@ -1,11 +1,12 @@
 """What race detection costs: each kernel's time with it over its time without, and its memory.
 
-A time is the best CPU time of three. Memory is how far the peak resident size of a new process
-rises during the launch.
+A time is the least CPU time of several runs. Memory is how far the peak resident size of a new
+process rises during the launch. Kernels' names as arguments select their rows of the growth table.
 """
 
 import multiprocessing
 import resource
+import sys
 import time
 import timeit
 import warnings
@@ -86,6 +87,28 @@ KERNEL grid_barrier(int* a, int* b, int n) {
     }
     __syncthreads();
   }
+}
+KERNEL fenced_barrier(int* a, int* b, int n) {
+  FOR(round, n) {
+    b[(GID + round * 256) % (gridDim.x * 256)] += 1;
+    __syncthreads();
+    if (TID == 0) {
+      __threadfence();
+      atomicAdd(a, 1);
+      while (atomicAdd(a, 0) < (round + 1) * gridDim.x) {}
+      __threadfence();
+    }
+    __syncthreads();
+  }
+}
+KERNEL turnstile(int* a, int* b, int) {
+  if (TID == 0) {
+    while (acquire(a) != blockIdx.x) {}
+  }
+  __syncthreads();
+  b[TID] += 1;
+  __syncthreads();
+  if (TID == 0) signal(a);
 }
 KERNEL spin_lock(int* a, int* b, int) {
   if (TID == 0) {
@@ -175,9 +198,12 @@ GROWTH = [
     ("many_counters", (200, 0), (2000, 0)),
     ("grid_barrier", (13, 40), (130, 40)),
     ("grid_barrier", (100, 10), (1000, 10)),
+    ("fenced_barrier", (100, 10), (1000, 10)),
+    ("turnstile", (100, 0), (1000, 0)),
     ("grid_barrier", (16, 400), (16, 4000)),
     ("mbarrier_ring", (16, 200), (16, 2000)),
 ]
+ALL_RESIDENT = {"grid_barrier", "fenced_barrier", "turnstile"}
 
 
 def launch(ptx: str, name: str, grid: int, n: int, **options: object) -> None:
@@ -195,16 +221,19 @@ def compare(name: str, run: Callable[..., object]) -> None:
 
 
 def seconds_and_mib(ptx: str, name: str, grid: int, n: int) -> tuple[float, float]:
-    resident = grid if name == "grid_barrier" else 16
+    resident = grid if name in ALL_RESIDENT else 16
     run = partial(launch, ptx, name, grid, n, resident_ctas=resident)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds = min(timeit.repeat(run, timer=time.process_time, repeat=3, number=1))
+    seconds = min(timeit.repeat(run, timer=time.process_time, repeat=7, number=1))
     return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
 def main() -> None:
     ptx = nvidia.compile_ptx(SOURCE, "sm_100a")
+    selected = sys.argv[1:]
     for name, *cases in GROWTH:
+        if selected and name not in selected:
+            continue
         with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
             (time0, mib0), (time1, mib1) = (
                 pool.apply(seconds_and_mib, (ptx, name, *case)) for case in cases
@@ -214,6 +243,8 @@ def main() -> None:
             f"{mib0:.0f} to {mib1:.0f} MiB",
             flush=True,
         )
+    if selected:
+        return
     for name, case in KERNELS.items():
         compare(name, partial(launch, ptx, name, *case))
     warnings.simplefilter("ignore", SyncWarning)  # Triton leaves out fences that the ISA asks for.
