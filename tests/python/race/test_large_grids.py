@@ -21,8 +21,13 @@ ARRIVE_AND_POLL = {
 
 
 def rotate(barrier, late_thread, seed):
-    """Each round, a CTA adds one to the next CTA's row. One thread does so late in round 1."""
+    """Each round, a CTA adds one to the next CTA's row. One thread does so late in round 1.
+
+    With a late thread each round has its own counter. Otherwise a poll could see an arrival of the
+    next round, and so order the late access.
+    """
     arrive, poll, fence = ARRIVE_AND_POLL[barrier]
+    own_counters = late_thread >= 0
     add = "ld.global.u32 %value, [%at]; add.u32 %value, %value, 1; st.global.u32 [%at], %value;"
     ptx = f""".version 8.0\n.target sm_90\n.address_size 64
     .visible .entry k(.param .u64 counter, .param .u64 rows) {{
@@ -38,7 +43,7 @@ def rotate(barrier, late_thread, seed):
         @%late bra ARRIVE;
         {add}
       ARRIVE:
-        add.u32 %round, %round, 1; mul.lo.u32 %goal, %round, {CTAS};
+        add.u32 %round, %round, 1; mul.lo.u32 %goal, {1 if own_counters else "%round"}, {CTAS};
         bar.sync 0; setp.ne.u32 %p, %t, 0; @%p bra LEAVE;
         {arrive}
       POLL:
@@ -47,12 +52,16 @@ def rotate(barrier, late_thread, seed):
         bar.sync 0; @!%late bra NEXT;
         {add}
       NEXT:
+        add.u64 %counter, %counter, {4 * own_counters};
         setp.lt.u32 %p, %round, {ROUNDS}; @%p bra ROUND; ret; }}"""
     rows = np.zeros(CTAS * THREADS, np.uint32)
-    report = sim.run_ptx(ptx, np.zeros(1, np.uint32), rows, grid=CTAS, block=THREADS, seed=seed)
+    report = sim.run_ptx(
+        ptx, np.zeros(ROUNDS, np.uint32), rows, grid=CTAS, block=THREADS, seed=seed, strict=False
+    )
     return rows, report.findings
 
 
+@pytest.mark.filterwarnings("ignore::tirx_sync.SyncWarning")
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("barrier", ARRIVE_AND_POLL)
 def test_a_grid_barrier_orders_what_precedes_it_and_nothing_else(barrier, seed):
