@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "analysis/lanes/arguments.h"
 #include "analysis/lanes/control_dependence.h"
 #include "analysis/lanes/thread_constants.h"
 #include "machine/machine.h"
@@ -28,7 +29,7 @@ class LaneLiveness {
     for (size_t i = 0; i < kernel_.branches.size(); ++i)
       targets_[kernel_.branches[i]] = kernel_.targets[i];
     for (const Inst& inst : kernel_.code)
-      stores_to_caller_.push_back(StoresToCallersVariable(inst));
+      stores_to_caller_.push_back(StoresToCallersVariable(kernel_, constants_, inst));
     FindReach();
   }
 
@@ -123,43 +124,6 @@ class LaneLiveness {
                                  [&](auto& op) { return op.is_address && IsInVariable(op); });
     return inst.space == Space::kLocal &&
            (inst.traits.role == Role::kLoad || inst.traits.role == Role::kStore);
-  }
-
-  std::optional<uint64_t> ConstantAddress(const Operand& op) {
-    const auto row = constants_.ValueOf(op);
-    if (!row || std::ranges::count(*row, (*row)[0]) != kWarpSize) return std::nullopt;
-    return (*row)[0] + op.displacement;
-  }
-
-  // Whether `load` reads a function's argument. Those lie in local memory, outside its variables.
-  bool LoadsArgument(const Inst& load) {
-    if (load.traits.role != Role::kLoad || load.space != Space::kLocal || load.ops.size() != 2)
-      return false;
-    const auto address = ConstantAddress(load.ops[1]);
-    return address && std::ranges::none_of(kernel_.local_addresses, [&](const auto& use) {
-             return *address - use.second.offset < use.second.variable->size;
-           });
-  }
-
-  // Whether it is a function's store through an argument that points to its caller's local memory.
-  bool StoresToCallersVariable(const Inst& inst) {
-    if (inst.traits.role != Role::kStore || inst.space != Space::kGeneric) return false;
-    const Inst* load = constants_.DefinitionOf(inst.ops[0]);
-    if (!load || !LoadsArgument(*load)) return false;
-    const uint64_t argument = *ConstantAddress(load->ops[1]);
-    bool is_passed = false;
-    for (const Inst& store : kernel_.code) {
-      if (store.traits.role != Role::kStore || store.space != Space::kLocal) continue;
-      const auto address = ConstantAddress(store.ops[0]);
-      const uint64_t most_bytes = sizeof argument * (store.ops.size() - 1);
-      if (store.ops.size() == 2 ? address != argument
-                                : !address || argument - *address >= most_bytes)
-        continue;
-      const auto pointer = store.ops.size() == 2 ? ConstantAddress(store.ops[1]) : std::nullopt;
-      if (!pointer || *pointer - kLocalWindow >= kWindowSize) return false;
-      is_passed = true;
-    }
-    return is_passed;
   }
 
   // Returns the lanes that give or get a `wanted` result.
