@@ -148,9 +148,10 @@ class VariableCheck : public Observer {
     const auto& [warp, first, inst, op] = event.agent;
     const bool reads = event.kind == AccessKind::kRead;
     // A copy has the address of its destination first, and then that of its source.
-    const Variable* variable = Find(event.agent, event.ref, /*position=*/op && reads);
+    const bool copies = op || inst.order.proxy == Proxy::kTensorMap;
+    const Variable* variable = Find(event.agent, event.ref, /*position=*/copies && reads);
     if (!variable) return;
-    const uint64_t size = reads && !op ? last_->provenance.BytesNeeded(inst) : event.size;
+    const uint64_t size = reads && !copies ? last_->provenance.BytesNeeded(inst) : event.size;
     if (event.spread && event.ref.space == Space::kShared) {
       const auto [low, high] = event.spread->Hull(size);
       if (variable->Holds(event.ref.address + low, high - low)) return;

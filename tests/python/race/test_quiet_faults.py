@@ -55,6 +55,10 @@ FAULTS = {
         next[broken] = 1; ON("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async; mbarrier.arrive.expect_tx.shared.b64 _, [%0], 16", &bar);
         asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 16, [%2];" :: "r"(SHARED(stages[1 + broken])), "l"(data), "r"(SHARED(&bar)) : "memory");
         PHASE("", &bar, 0); out[0] = next[broken];"""),
+    "a tensor map is copied from past its array": ("out-of-bounds", "offset 128 are outside shared maps", {"block": 32}, r"""
+        __shared__ __align__(128) int maps[48], next[32];
+        PUT("st", maps + TID, 0); PUT("st", next + TID, 0); __syncwarp();
+        asm volatile("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;" :: "l"(data), "r"(SHARED(maps + 32 * broken)) : "memory");"""),
     "a vector's last element lies past its array": ("out-of-bounds", "outside shared three", {"block": 1}, r"""
         __shared__ __align__(16) int three[3]; __shared__ int next; int4 v;
         for (int i = 0; i < 3; ++i) PUT("st", three + i, i);
