@@ -3,6 +3,10 @@
 // A butterfly of shuffles leaves a sum in every lane. If the compiler fuses a product into the
 // first addition, or the combination is not symmetric, the lanes round differently. Triton then
 // lets all of them store to one place.
+//
+// The code shows that a plain sum is one, however much its terms cancel. Any other combination,
+// such as Welford's, looks like a lane's share or a weighted mean, so its values must also be
+// close.
 #pragma once
 
 #include <vector>
@@ -19,9 +23,15 @@ class Reductions {
   bool IsAnotherRounding(Warp& warp, const Inst& store, std::span<const uint8_t> stored,
                          const uint8_t* present);
 
+  // What the code shows of a register.
+  struct Rounding {
+    uint8_t lane_bits;  // Those of the lane's index on which only its rounding may depend.
+    bool is_certain;
+    Type element;
+  };
+
  private:
-  // For each register, the bits of the lane's index on which only its rounding depends.
-  std::vector<uint8_t> symmetric_;
+  std::vector<Rounding> registers_;
 };
 
 }  // namespace sim

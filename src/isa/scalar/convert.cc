@@ -299,6 +299,7 @@ Type TakeConvertedType(Decoder& d) {
 void DecodeCvt(Decoder& d) {
   Conversion c{TakeConvertedType(d), TakeConvertedType(d)};
   IsBasic(c.to) && IsBasic(c.from) ? TakeBasicModifiers(d, c) : TakePackedModifiers(d, c);
+  d.inst.type = Info(c.to).element;
   d.Dst(c.to, Fit::kWider);
   for (int i = 0; i < Info(c.to).count / Info(c.from).count; ++i) d.Src(c.from, Fit::kWider);
   if (c.stochastic) d.Src(kB32);
