@@ -122,6 +122,29 @@ KERNELS = {
     "two lanes store their mean, and not their difference": ({"block": 2}, r"""
         float x = 1.f / (TID + 3 + data[TID]), delta = __shfl_xor_sync(3, x, 1) - x;
         ((float*)out)[0] = BROKEN ? delta : fmaf(delta, .4999999f, x);"""),
+    "two lanes store their sum, and not their shares after one step": ({"block": 32}, r"""
+        float x = TID + 3 + data[TID], sum = x + __shfl_xor_sync(~0u, x, 1);
+        ((float*)out)[TID / 2] = (BROKEN ? x : 1) / sum;"""),
+    "two lanes store their sum, and not their whole percentages": ({"block": 32}, r"""
+        float x = TID + 3 + data[TID], sum = x + __shfl_xor_sync(~0u, x, 1);
+        out[TID / 2] = 100 * (BROKEN ? x : 1) / sum;"""),
+    "two lanes store a mean that cancels, and not a blend": ({"block": 32}, r"""
+        float x = (TID & 1 ? -1.f : 1.000001f) / (3 + TID / 2 + data[TID]);
+        ((float*)out)[TID / 2] = fmaf(__shfl_xor_sync(~0u, x, 1) - x, BROKEN ? .25f : .4999999f, x);"""),
+    "two lanes store a large sum that cancels, and not a weighted one": ({"block": 32}, r"""
+        float x = 1e9f / (3 + data[TID]), y = (TID & 1 ? -1.f : 1.f) / (7 + data[TID]), product;
+        asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(x), "f"(y));
+        ((float*)out)[TID / 2] = fmaf(BROKEN ? product : x, BROKEN ? 2 : y, __shfl_xor_sync(~0u, product, 1));"""),
+    "warps repeat a copy that they know of through an mbarrier": ({"block": 96}, r"""
+        __shared__ int word; __shared__ long bar;
+        if (TID == 0) { ON("mbarrier.init.shared.b64 [%0], 1", &bar); data[0] = 7; }
+        __syncthreads();
+        #define COPY asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(SHARED(&word)), "l"(data) : "memory")
+        if (TID == 0) { PUT("st", &word, 1); COPY; ON("cp.async.mbarrier.arrive.noinc.shared.b64 [%0]", &bar); }
+        if (TID == 32 || TID == 64 && !BROKEN) PHASE("", &bar, 0);
+        if (TID == 64) __nanosleep(99999);
+        if (TID == 32 || TID == 64) COPY;
+        RUN("cp.async.wait_all");"""),
     "one thread releases a stage for its warpgroup": ({"block": 160}, FIRST_OF_A_WARPGROUP),
     "a relaxed count is reset, and nothing waits for it": ({}, r"""
         if (TID == 0) PUT("st.relaxed.gpu", flag, 1);
@@ -143,6 +166,24 @@ def test_the_roundings_of_one_sum_are_a_note_and_no_proof():
     shape, body = KERNELS["every lane stores its rounding of one sum"]
     (report,) = reports(body.replace("BROKEN", "0"), seeds=1, **shape)
     assert any("apart from its rounding" in obstacle for obstacle in report.obstacles())
+
+
+@pytest.mark.parametrize(
+    "write, use, rules",
+    [
+        ("s.c = 2", "out[TID] = v.a + v.b + v.c", []),
+        ("", "out[TID] = v.a + v.b + v.c", ["poison-read"]),
+        ("s.c = 2", "((S*)out)[TID] = v", ["poison-read"]),
+        ("s.c = 2", "S& to = ((S*)out)[TID]; to.a = v.a; to.b = v.b; to.c = v.c", []),
+        ("memset(&s, 0, sizeof s)", "((S*)out)[TID] = v", []),
+    ],
+)
+def test_the_padding_of_a_struct_is_poison_only_if_it_goes_somewhere(write, use, rules):
+    body = f"""struct alignas(16) S {{ float a, b, c; }}; __shared__ S all[64]; S& s = all[TID];
+    {write}; s.a = TID; s.b = 1; __syncthreads();
+    S v = all[TID ^ 1]; {use};"""
+    (report,) = reports(body, seeds=1)
+    assert [finding.rule for finding in report.findings] == rules
 
 
 def test_a_value_that_is_only_an_address_is_a_note_and_no_proof():

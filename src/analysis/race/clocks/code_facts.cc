@@ -43,6 +43,13 @@ bool CodeFacts::UsesResult(const Inst& inst) const {
   return std::ranges::any_of(inst.ops, [&](auto& op) { return op.written && reads_[op.reg]; });
 }
 
+bool CodeFacts::DropsBytes(const Inst& inst, uint32_t offset, uint32_t size) const {
+  if (inst.traits.role != Role::kLoad || !UsesResult(inst)) return false;
+  const uint32_t first = offset / Bytes(inst.type), last = (offset + size - 1) / Bytes(inst.type);
+  return std::none_of(&inst.ops[first], &inst.ops[last] + 1,
+                      [&](const Operand& op) { return IsRegister(op) && reads_[op.reg]; });
+}
+
 bool CodeFacts::AwaitsOneValue(const Inst& load) const {
   const Await* await = FindAwait(kernel, load);
   return await && await->one_value;

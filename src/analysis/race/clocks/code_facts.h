@@ -25,6 +25,8 @@ class CodeFacts {
   }  // Such as bar.arrive.
   Scope narrowest_access() const { return narrowest_access_; }
   bool UsesResult(const Inst& inst) const;
+  // Whether it loads a vector, and no instruction takes the elements that hold those of its bytes.
+  bool DropsBytes(const Inst& inst, uint32_t offset, uint32_t size) const;
   // Whether it is the test of a loop that only one value ends.
   bool AwaitsOneValue(const Inst& load) const;
 

@@ -257,8 +257,10 @@ void Accesses::CheckPoison(const AccessEvent& event, const Ref& ref, uint32_t si
     const uint64_t offset = ref.address - buffer->address;
     if (bytes != written_.end() && offset < bytes->second.size() && bytes->second[offset]) return;
   }
-  if (!world_.Fresh(kPoisonRead, event.agent.inst)) return;
   const Current& now = open_[event.kind != AccessKind::kRead]->now;
+  const CodeFacts& facts = now.record.block->grid->facts;
+  if (facts.DropsBytes(event.agent.inst, ref.address - event.ref.address, size)) return;
+  if (!world_.Fresh(kPoisonRead, event.agent.inst)) return;
   const Event read = Source{event.agent, *now.warp, now.op}.Now();
   world_.Report(kPoisonRead, read, {{"place", Describe(ref)}});
 }

@@ -108,13 +108,17 @@ class Accesses {
     return cell.writes.empty() ? nullptr
                                : &world_.records[world_.lists.Entries(cell.writes).back().record];
   }
-  // Whether asynchronous work of another kind than `store` wrote the cell. That write then becomes
-  // the old one even if the value stays, since a wait for the work does not order the accesses
-  // before it. A copy that repeats a copy is no new value to a third one.
-  bool FollowsCopy(const Cell& cell, const Record& store) {
-    const Record* last = LastWrite(cell);
-    return last && last->async() && last->strand != store.strand;
+  // Enters a plain store. A wait for a copy does not order the accesses before it, so a copy under
+  // a store of another kind becomes the old write even if the value stays. A copy under one of its
+  // own kind is no new value to a third, and is kept beside the old accesses.
+  void Overwrite(Cell& cell, Entry entry, const Record& store, bool changes) {
+    if (const Record* last = changes ? nullptr : LastWrite(cell); last && last->async()) {
+      changes = last->strand != store.strand;
+      if (!changes) KeepRepeatedCopy(cell);
+    }
+    world_.lists.Overwrite(cell, entry, changes);
   }
+  void KeepRepeatedCopy(Cell& cell);
   // A copy ends the history of the locations in those bytes. This adds it to the cells' old
   // accesses, which a store that repeats the copy's value must still follow.
   void KeepStrongAccesses(Page& page, uint32_t begin, uint32_t end);

@@ -121,7 +121,7 @@ template <bool kWrites>
     // The store under an mbarrier stays its old write, through each init and inval.
     const bool sets_up = record.Is(Role::kMBarrier);
     const bool again = sets_up && LastWrite(cell) && LastWrite(cell)->Is(Role::kMBarrier);
-    lists.Overwrite(cell, entry, !again && (changes(first, last) || FollowsCopy(cell, record)));
+    Overwrite(cell, entry, record, !again && changes(first, last));
     if (piece.value) return;
     lists.Clear(cell.old_reads);
     if (!sets_up) lists.Clear(cell.old_writes);
@@ -129,6 +129,17 @@ template <bool kWrites>
   if (!kWrites || page.locations.empty()) return;
   if (record.async() && !record.strong() && piece.value) KeepStrongAccesses(page, begin, end);
   strong_.Overwrite(page, begin, end, record, changes(begin, end));
+}
+
+// Only the latest is kept, so that a tile which is always refilled with one value does not grow.
+[[gnu::noinline]] void Accesses::KeepRepeatedCopy(Cell& cell) {
+  if (cell.old_writes.empty() && cell.old_reads.empty()) return;
+  Lists& lists = world_.lists;
+  const Entry copy = lists.Entries(cell.writes).back();
+  List& old = cell.old_reads;
+  if (old.empty() || !world_.records[lists.Entries(old).back().record].is_copy_write())
+    return Append(old, copy, nullptr, 0);
+  (old.is_long() ? lists.Own(old) : old) = copy;
 }
 
 [[gnu::noinline]] void Accesses::KeepStrongAccesses(Page& page, uint32_t begin, uint32_t end) {
@@ -187,9 +198,7 @@ template <bool kWrites>
         followed = cell->reads;
       if (kWrites && Follows(open, cell->writes, own) &&
           (cell->reads == followed || Follows(open, cell->reads, own))) {
-        world_.lists.Overwrite(
-            *cell, entry,
-            Differ(value, memory + distance, size) || FollowsCopy(*cell, open.now.record));
+        Overwrite(*cell, entry, open.now.record, Differ(value, memory + distance, size));
         continue;
       }
       Cell* const end = cell + (size >> page.cell_bits);

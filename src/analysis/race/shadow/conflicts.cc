@@ -74,10 +74,28 @@ bool Conflicts::StoresSameReduction(const Record& earlier, uint32_t begin, uint3
       {value_ + (begin - begin_), end - begin}, ref_.storage() + (begin - begin_));
 }
 
+// Whether this acquire synchronizes with a multimem.red that has observed `write`. No clock shows
+// that, since such a release holds only on the GPU whose part is read.
+bool Conflicts::AcquiresMultimemObserver(const Location& location,
+                                         const StrongAccess& write) const {
+  if (!acquired || writes_so_far.data() != location.writes.data() ||
+      writes_so_far.back().head > write.version)
+    return false;
+  for (const StrongAccess& update : std::views::reverse(writes_so_far)) {
+    if (update.version <= write.version) break;
+    const Record& record = world_.records[update.record];
+    if (record.order.proxy == Proxy::kAlias && Releases(record.order.sem) &&
+        ScopesMeet(record, open_.now.record))
+      return true;
+  }
+  return false;
+}
+
 // `hazard`, or the lesser one that the observers of `write` leave.
 Hazard Conflicts::ApplyObservers(Hazard hazard, const Location& location, const StrongAccess& write,
                                  Mask lanes, const Current& now, uint32_t at) {
   auto classify = [&](bool any_order) {
+    if (!any_order && AcquiresMultimemObserver(location, write)) return Hazard::kNone;
     return std::min(
         hazard, ClassifyObservers(world_.records, location, write, lanes, now, lane_, any_order));
   };
@@ -186,12 +204,27 @@ bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
     }
     const Hazard hazard = unsafe ? Resolve(entry, unsafe, begin, end) : Hazard::kNone;
     if (!NeedsOldAccesses(hazard, world_.records[entry.record])) continue;
-    CheckList(cell.old_writes, begin);
-    CheckList(cell.old_reads, begin);
+    CheckOldAccesses(cell, begin);
     if (StoresOneValue(hazard)) return true;
   }
   if (later.writes() && !cell.reads.empty()) CheckList(cell.reads, begin);
   return false;
+}
+
+// Whatever follows a copy of the present value follows what that copy overwrote (ISA 8.9.6).
+void Conflicts::CheckOldAccesses(const Cell& cell, uint32_t at) {
+  const auto is_copy = [&](const Entry& entry) {
+    return world_.records[entry.record].is_copy_write();
+  };
+  for (const List* list : {&cell.writes, &cell.old_reads}) {
+    for (const Entry& entry : std::views::reverse(world_.lists.Entries(*list))) {
+      if (is_copy(entry) && Unsafe(entry) != entry.lanes) return;
+    }
+  }
+  CheckList(cell.old_writes, at);
+  for (const Entry& entry : world_.lists.Entries(cell.old_reads)) {
+    if (const Mask unsafe = is_copy(entry) ? 0 : Unsafe(entry)) Resolve(entry, unsafe, at, at);
+  }
 }
 
 void Conflicts::CheckList(const List& list, uint32_t at) {

@@ -64,8 +64,10 @@ class Conflicts {
         ref_(ref),
         value_(value) {}
 
-  // For an acquire: the release sequence that it reads, and so follows (ISA 8.9.4).
+  // For an acquire: the release sequence that it reads, and so follows (ISA 8.9.4), and the writes
+  // of its location up to the one that it reads.
   const ReleaseSequence* acquired = nullptr;
+  std::span<const StrongAccess> writes_so_far;
 
   // `cell` stands for the bytes from `begin` to `end`. Returns whether the access is one of several
   // stores in no order that leave the same value.
@@ -80,10 +82,12 @@ class Conflicts {
   }
   bool StoresSameValue(const Record& earlier, uint32_t begin, uint32_t end) const;
   bool StoresSameReduction(const Record& earlier, uint32_t begin, uint32_t end) const;
+  void CheckOldAccesses(const Cell& cell, uint32_t at);
   void CheckList(const List& list, uint32_t at);
   void CheckLocation(Location& location);
   Hazard ApplyObservers(Hazard hazard, const Location& location, const StrongAccess& write,
                         Mask lanes, const Current& now, uint32_t at);
+  bool AcquiresMultimemObserver(const Location& location, const StrongAccess& write) const;
   Hazard ClassifyThroughAtomic(const Record& store, Mask lanes, const Current& now, uint32_t at);
   // Returns the worst hazard. From `begin` to `end`, memory holds what `entry` stored. `location`
   // is that of a strong write.

@@ -258,9 +258,8 @@ void Accesses::ReplayLog(Page& page) {
       const Entry entry{run.record, record.collective ? kAllLanes : lanes};
       const uint32_t begin = run.offset + part * run.stride;
       page.UpdateCells(world_.lists, begin, begin + run.size, [&](Cell& cell, uint32_t, uint32_t) {
-        record.writes()
-            ? world_.lists.Overwrite(cell, entry, run.changed & lanes || FollowsCopy(cell, record))
-            : Append(cell.reads, entry, nullptr, 0);
+        record.writes() ? Overwrite(cell, entry, record, run.changed & lanes)
+                        : Append(cell.reads, entry, nullptr, 0);
       });
     }
   }

@@ -35,6 +35,7 @@ struct Record {
   bool strong() const { return order.sem != Sem::kWeak; }
   bool async() const { return strand != Strand::kThread; }
   bool writes() const { return kind != AccessKind::kRead; }
+  bool is_copy_write() const { return async() && kind == AccessKind::kWrite && !strong(); }
   bool updates() const { return kind == AccessKind::kAtomic || kind == AccessKind::kReduce; }
 };
 

@@ -21,7 +21,7 @@ struct List : Entry {
 struct Cell {
   List writes, reads;
   // The accesses to the previous value. A store that repeats the present value is harmless only if
-  // it follows these.
+  // it follows these, or the copy of that value which `Accesses::Overwrite` adds to `old_reads`.
   List old_writes, old_reads;
 
   std::array<List*, 4> lists() { return {&writes, &reads, &old_writes, &old_reads}; }

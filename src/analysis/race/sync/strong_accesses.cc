@@ -82,6 +82,10 @@ bool StrongAccesses::Access(OpenAccess& open, const AccessEvent& event, Page& pa
     Conflicts conflicts(world_, open, event.agent.lane, page, first, ref,
                         event.value ? event.value + (first - begin) : nullptr);
     conflicts.acquired = acquired;
+    if (acquired) {
+      const auto& all = elements[(first - begin) / size]->writes;
+      conflicts.writes_so_far = std::span(all).first(all.size() - observed);
+    }
     written |= conflicts.CheckCells(last);
     written |= conflicts.CheckLocations(last);
   };
