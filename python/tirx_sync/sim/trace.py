@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,14 @@ from ..diagnostics import Finding
 
 _WAIT, _SIGNAL, _ASYNC = range(3)
 _CATEGORIES = ("wait", "signal", "async")
-_LAYOUT = struct.Struct("=2Q7I3B?")  # `Timeline::Span` in src/analysis/timeline/timeline.h.
+_UPDATE = re.compile(r"(atom|red|multimem\.red)\.(?!async)")
+_LAYOUT = struct.Struct("=3Q7I3B?")  # `Timeline::Span` in src/analysis/timeline/timeline.h.
 
 
 class _Span(NamedTuple):
     start: int
     end: int
+    found: int
     x: int
     y: int
     z: int
@@ -61,10 +64,14 @@ class Timeline:
         with open(path, "w", encoding="utf-8") as file:
             json.dump(trace, file)
 
-    def _events(self) -> Iterator[dict[str, Any]]:
+    def unpack(self) -> tuple[list[_Span], list[str]]:
+        """The spans in the order in which they began, and the names that they index."""
         names = [bytes(name).decode(errors="backslashreplace") for name in self.names]
+        return [_Span(*fields) for fields in _LAYOUT.iter_unpack(self.spans)], names
+
+    def _events(self) -> Iterator[dict[str, Any]]:
+        spans, names = self.unpack()
         tracks = _Tracks()
-        spans = [_Span(*fields) for fields in _LAYOUT.iter_unpack(self.spans)]
         for span in spans:
             opcode, _, place = names[span.inst].partition(" ")
             end = self.end if span.unfinished else span.end
@@ -73,6 +80,8 @@ class Timeline:
                 details["on"] = names[span.target]
             if opcode.startswith(("bar", "mbarrier")) or span.phase:
                 details["phase"] = span.phase
+            if span.kind == _SIGNAL and _UPDATE.match(opcode):
+                details["found"] = f"{span.found:#x}"
             event = {
                 "name": f"{opcode} (unfinished)" if span.unfinished else opcode,
                 "cat": _CATEGORIES[span.kind],

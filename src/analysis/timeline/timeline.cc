@@ -1,5 +1,7 @@
 #include "analysis/timeline/timeline.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "machine/machine.h"
@@ -76,6 +78,7 @@ Timeline::Span& Timeline::Add(Warp& warp, Mask lanes, const Inst& inst, Kind kin
   uint64_t now = warp.machine.steps;
   return spans_.emplace_back(Span{now,
                                   now,
+                                  0,
                                   {cta.id.x, cta.id.y, cta.id.z},
                                   name->second,
                                   0,
@@ -110,15 +113,21 @@ uint32_t Timeline::NameOf(const Ref& ref) {
   return name->second;
 }
 
-// Polls of a flag make one span, from the first to the last.
+// Polls of a flag make one span, from the first to the last. So do the lanes that signal in one
+// step, but a multimem signal has a span for each lane and GPU.
 void Timeline::OnAccess(const AccessEvent& event) {
   const Agent& agent = event.agent;
   if (event.order.sem == Sem::kWeak || agent.op || !(event.ref.cta || event.ref.allocation)) return;
   bool polls = event.kind == AccessKind::kRead;
   Span* span = Last(agent.warp, agent.inst);
-  if (!span || (!polls && span->lanes >= Bit(agent.lane))) {
+  const bool joins =
+      span && (polls || (span->lanes < Bit(agent.lane) && span->end == agent.warp.machine.steps &&
+                         event.order.proxy != Proxy::kAlias));
+  if (!joins) {
     span = &Note(agent.warp, 0, agent.inst, polls ? kWait : kSignal);
     span->object = NameOf(event.ref);
+    if (!polls && event.kind != AccessKind::kWrite)
+      std::memcpy(&span->found, event.ref.storage(), std::min(event.size, sizeof span->found));
     if (polls || event.kind == AccessKind::kAtomic) NotePoll(agent.warp.state.Get<LastSpan>());
   }
   span->lanes |= Bit(agent.lane);

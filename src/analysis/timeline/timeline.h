@@ -16,6 +16,7 @@ class Timeline : public Observer {
   // sim/trace.py unpacks this layout. Times count warp instructions.
   struct Span {
     uint64_t start, end;
+    uint64_t found;  // Of an atom or a red: the first 8 bytes that its first lane found there.
     uint32_t block[3];
     uint32_t inst, object;  // Indices into `Result::names`.
     uint32_t phase;
@@ -24,7 +25,7 @@ class Timeline : public Observer {
     Kind kind;
     bool open;  // It has not ended.
   };
-  static_assert(sizeof(Span) == 48);
+  static_assert(sizeof(Span) == 56);
 
   struct Result {
     std::string spans;

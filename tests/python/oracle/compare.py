@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .events import Event
 from .idioms import Idioms
 from .model import Execution, Race, overlap
-from .program import Program, Thread
+from .program import Program
 from .replay import replay, with_forced_fence_order
 from .simulate import Run, simulate
 from .tensor_memory import ExecutionOrder, tensor_races
@@ -22,7 +22,7 @@ RACE_RULES |= {"tcgen05-wait", "tcgen05-fence", "tmem-free-under-access"}
 # Faults of a protocol that the memory model does not speak of, and that these programs may have.
 OTHER_RULES = {"exited-cta", "lost-signal", "overtaken-wait", "poison-read"}
 FINDINGS_PER_RULE = 8
-_GUESSES = 64
+_ACCESSES = ("ld", "st", "poll", "atom.add", "atom.exch", "atom.cas", "red.add")
 
 KINDS = {
     "missed": "a race, and nothing said, or only warnings and notes where no idiom applies",
@@ -87,11 +87,8 @@ def compare(program: Program, seed: int) -> Verdict:
         if findings[0].rule == "mbarrier-overwritten":
             if program.code[findings[0].lines[0]].op == "mbarrier.init":
                 return Verdict([], findings, judged=False)
-        # Two stores to a flag that nothing orders may take effect in the order that hangs.
-        if findings[0].rule == "deadlock" and "overwritten by the earlier" in findings[0].message:
-            return Verdict([], findings, judged=False)
         if findings[0].rule == "deadlock" and can_miss_its_value(program, findings[0].lines):
-            return Verdict([], findings)
+            return Verdict([], findings, judged=False)
         # An access to tensor memory that races with its dealloc can stop the run too.
         if findings[0].rule in ("tmem-use-after-free", "tmem-free-under-access"):
             return Verdict([], findings, judged=False)
@@ -99,31 +96,43 @@ def compare(program: Program, seed: int) -> Verdict:
     # The reference would judge the order of launches that did not run.
     if any(getattr(note, "kind", "") == "note/early-trigger" for note in run.notes):
         return Verdict([], findings, judged=False)
-    verdict = _judge(program, replay(program, run.launcher.log), findings)
-    if verdict.mismatch and sum(len(e.threads) for e in program.code if e.op == "red.add"):
-        for guess in range(1, _GUESSES):
-            other = _judge(program, replay(program, run.launcher.log, guess), findings)
-            if not other.mismatch:
-                return other
-    return verdict
+    return _judge(program, replay(program, run.launcher.log, run.found), findings)
+
+
+def _without_waiting(program: Program) -> Execution:
+    """The execution with the writes in the order of the code, and each poll passing at once.
+
+    No other load finds anything.
+    """
+    logs, found, memory = defaultdict(list), defaultdict(list), Counter()
+    for _, each in program.unrolled:
+        for thread in each.threads if each.op in _ACCESSES else ():
+            value, word = each.value << thread.lane * each.by_lane, each.address.word
+            if each.op == "poll":
+                passes = memory[word] & each.other >= value
+                logs[thread].append(memory[word] if passes else value)
+            elif each.op == "red.add":
+                found[thread] += [memory[word]] * (program.gpus if each.address.alias else 1)
+            elif each.op != "st":
+                logs[thread] += [0 if each.op == "ld" else memory[word]] * each.vector
+            if each.op not in ("ld", "poll", "atom.cas"):
+                memory[word] = value + memory[word] * each.op.endswith(".add")
+    return replay(program, logs.__getitem__, found)
 
 
 def can_miss_its_value(program: Program, lines: Sequence[int]) -> bool:
     """Whether a store can replace what a poll at one of ``lines`` waits for, before it has looked.
 
     A hang leaves no whole execution, so this judges the one in which each poll passes at once.
+    The store need not run later: one outside causality order may come last in coherence order.
     """
-
-    def ideal_log(thread: Thread) -> Iterator[int]:
-        for _, each in (program.unrolled[at] for at in program.positions[thread]):
-            if each.address and each.op in ("ld", "poll", "atom.add", "atom.exch", "atom.cas"):
-                yield from [each.value * (each.op == "poll")] * each.vector
-
-    execution = replay(program, lambda thread: list(ideal_log(thread)))
+    execution = _without_waiting(program)
     polls = [event for event in execution.events if event.reads and not event.asynchronous]
     polls = [event for event in polls if program.code[event.line].op == "poll"]
     writes = [event for event in execution.events if event.writes]
-    unexplained = {poll.location for poll in polls if poll not in execution.reads_from}
+    unexplained = {
+        poll.location for poll in polls if poll.scope >= 0 and poll not in execution.reads_from
+    }
     if any(write.location in unexplained for write in writes):
         return False  # The execution would lack that poll's edges.
     order = ExecutionOrder(execution.graph, execution.reads_from)
@@ -139,7 +148,9 @@ def can_miss_its_value(program: Program, lines: Sequence[int]) -> bool:
         for awaited, store in itertools.permutations(
             (write for write in writes if write.location[:2] == read.location[:2]), 2
         )
-        if awaited.stored == read.loaded and store.kind == "st" and order.base(awaited, store)
+        if awaited.stored == read.loaded
+        and store.kind == "st"
+        and not execution.causes(store, awaited)
     )
 
 

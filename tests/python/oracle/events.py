@@ -166,8 +166,7 @@ class Trace:
         if operation == "cas":
             event.writes = event.loaded == self._value(each.other)
         if event.writes:
-            # A run does not tell what a reduction read. ``stored`` is then its operand.
-            base = event.loaded or 0 if operation == "add" else 0
+            base = event.loaded if operation == "add" else 0
             value = self._value(each.value) << (self.thread.lane if each.by_lane else 0)
             event.stored = (base + value) % (1 << 8 * each.size)
             if operation in ("add", "cas"):

@@ -7,24 +7,25 @@ that takes additions, each write has a bit of its own. A load may have read any 
 from __future__ import annotations
 
 import functools
-import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from .events import Event, Graph, Trace
 from .model import Execution, morally_strong, overlap
 from .program import MEMORY_BYTES, MULTICAST, Program, Thread
 
 
-def replay(program: Program, log: Callable[[Thread], Sequence[int]], guess: int = 0) -> Execution:
-    """An execution in which each thread reads its ``log``.
+def replay(
+    program: Program, log: Callable[[Thread], Sequence[int]], found: Mapping[Thread, Sequence[int]]
+) -> Execution:
+    """The execution in which each thread reads its ``log``, and its reductions what they ``found``.
 
-    Nothing shows the order of reductions between two reads, so each ``guess`` picks one that fits.
     Weak reads are left out of reads-from: they observe no other thread's write.
     """
     traces = []
     for thread in program.positions:
-        traces.append(Trace(program, thread, functools.partial(_read, iter(log(thread)))))
+        read = functools.partial(_read, iter(log(thread)), iter(found.get(thread, ())))
+        traces.append(Trace(program, thread, read))
     graph = Graph(program, traces)
     places = defaultdict(list)
     for event in sorted(graph.events, key=lambda event: event.position):
@@ -35,9 +36,7 @@ def replay(program: Program, log: Callable[[Thread], Sequence[int]], guess: int 
         event for event in graph.events if event.writes and event.kind in ("copy", "mbarrier")
     ]
     reads_from: dict[Event, Event | None] = {}
-    rng = random.Random(guess) if guess else None
     for events in places.values():
-        _place_reductions(events, rng)
         writers = {event.stored: event for event in events if event.writes}
         if not any(overlap(events[0], write) for write in opaque):
             writers.setdefault(0, None)
@@ -46,47 +45,12 @@ def replay(program: Program, log: Callable[[Thread], Sequence[int]], guess: int 
     return Execution(graph, reads_from)
 
 
-def _read(log: Iterator[int], event: Event) -> int | None:
-    """A reduction logs nothing, and a load through the multicast address one sum."""
-    if event.kind == "red" or (event.alias == MULTICAST and event.location[1] >= 2 * MEMORY_BYTES):
-        return None
+def _read(log: Iterator[int], found: Iterator[int], event: Event) -> int | None:
+    if event.kind == "red":
+        return next(found)
+    if event.alias == MULTICAST and event.location[1] >= 2 * MEMORY_BYTES:
+        return None  # A load through the multicast address logs one sum.
     return next(log)
-
-
-def _place_reductions(events: list[Event], rng: random.Random | None) -> None:
-    """Give each reduction a value to have read. Until then, ``stored`` is its own bit."""
-    reductions = [event for event in events if event.kind == "red"]
-    if not reductions:
-        return
-    if rng:
-        # Each thread keeps its own order, and may run a round ahead of another, or several.
-        spread, times, clocks = rng.choice([0.1, 1, 10]), {}, defaultdict(rng.random)
-        for event in reductions:
-            times[event] = clocks[event.thread] = clocks[event.thread] + rng.random() / spread
-        reductions.sort(key=times.get)
-    known = {0} | {event.stored for event in events if event.writes and event.kind != "red"}
-    seen = {event.loaded for event in events if event.reads and event.kind != "red"}
-    for target in sorted(seen - known, key=int.bit_count):
-        value = max((value for value in known if value & target == value), key=int.bit_count)
-        for event in reductions:
-            if event.loaded is None and event.stored & target:
-                event.loaded, value = value, value + event.stored
-                event.stored = value
-        known.add(value)
-    # Those that nothing saw come last, after the writes of earlier lines or after them all.
-    for event in reductions:
-        if event.loaded is None:
-            taken = {other.loaded for other in events if other.reads and other.writes}
-            ends = [
-                other
-                for other in events
-                if other.writes and other.stored not in taken
-                if other.loaded is not None or not other.reads
-            ]
-            earlier = [other.stored for other in ends if other.position <= event.position]
-            choices = [0] * (0 not in taken or not ends) + [other.stored for other in ends]
-            event.loaded = rng.choice(choices) if rng else (earlier or choices)[-1]
-            event.stored += event.loaded
 
 
 def with_forced_fence_order(execution: Execution) -> Execution:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,12 +89,16 @@ class Launcher:
 
 @dataclass
 class Run:
-    """If it has not ``finished``, the one finding is what stopped it."""
+    """If it has not ``finished``, the one finding is what stopped it.
+
+    ``found`` has, for each thread, what its reductions found in memory.
+    """
 
     launcher: Launcher
     findings: list[Finding]
     notes: list[str]
     finished: bool
+    found: dict[Thread, list[int]]
 
 
 def simulate(program: Program, seed: int) -> Run:
@@ -107,10 +111,32 @@ def simulate(program: Program, seed: int) -> Run:
         try:
             reports = [*launcher(machine), machine.synchronize()]
         except SyncError as error:
-            return Run(launcher, list(error.findings[-1:]), [], False)
+            return Run(launcher, list(error.findings[-1:]), [], False, {})
     listed = [finding for report in reports for finding in report.findings]
     findings = [finding for cause in listed for finding in (cause, *cause.effects)]
-    return Run(launcher, findings, [note for report in reports for note in report.notes], True)
+    notes = [note for report in reports for note in report.notes]
+    return Run(launcher, findings, notes, True, _found_by_reductions(program, reports))
+
+
+def _found_by_reductions(program: Program, reports: list[sim.Report]) -> dict[Thread, list[int]]:
+    """A ``red`` returns nothing to log, but the timeline has what its first lane found."""
+    rounds, found = defaultdict(list), defaultdict(list)
+    for line, each in program.unrolled:
+        if each.op == "red.add":
+            for thread in each.threads:
+                copies = program.gpus if each.address.alias else 1
+                rounds[line, thread.cta, thread.warp, thread.lane] += [(thread, each)] * copies
+    for report in reports if rounds else ():
+        spans, names = report._timeline.unpack()
+        for span in spans:
+            if not names[span.inst].startswith(("red.", "multimem.red.")):
+                continue
+            line, value = int(names[span.inst].rpartition(":")[2]) - 1, span.found
+            for lane in (lane for lane in range(32) if span.lanes >> lane & 1):
+                thread, each = rounds[line, span.x, span.warp, lane].pop(0)
+                found[thread].append(value)
+                value = (value + (each.value << lane * each.by_lane)) % 256**each.size
+    return found
 
 
 def _longest_log(program: Program) -> int:

@@ -6,7 +6,16 @@ import pytest
 
 from oracle.compare import can_miss_its_value, compare
 from oracle.generate import generate
-from oracle.program import FLAGS, MBARRIERS, Address, Instruction, Launch, Program, Thread
+from oracle.program import (
+    FLAGS,
+    MBARRIERS,
+    MULTICAST,
+    Address,
+    Instruction,
+    Launch,
+    Program,
+    Thread,
+)
 
 BATCHES = 8
 PROGRAMS = 100_000 if os.environ.get("TIRX_SYNC_EXHAUSTIVE") else 3200
@@ -110,6 +119,48 @@ def test_a_hang_is_no_mismatch_only_if_a_store_can_overtake_a_poll(answers):
         *reply * answers,
     )
     assert can_miss_its_value(Program((Launch(ctas=2),), code), [1]) != answers
+
+
+@pytest.mark.parametrize(("sem", "can_hang"), [("", True), ("relaxed", False)])
+def test_a_weak_poll_does_not_order_the_store_after_it(sem, can_hang):
+    flag = Address(FLAGS)
+    code = (
+        Instruction("st", A, flag, "relaxed", "gpu", 2),
+        Instruction("poll", B, flag, sem, sem and "gpu", 2, 2),
+        Instruction("st", B, flag, "relaxed", "gpu", 4),
+        Instruction("poll", C, flag, "relaxed", "gpu", 4, 4),
+    )
+    assert can_miss_its_value(Program((Launch(ctas=2, warps=2),), code), [3]) == can_hang
+
+
+@pytest.mark.parametrize(("sem", "severities"), [("release", set()), ("relaxed", {"error"})])
+def test_an_acquire_follows_what_a_multimem_release_has_observed(sem, severities):
+    flag, done = Address(FLAGS, alias=MULTICAST), Address(FLAGS + 8)
+    first, second, reader = (Thread(g, g, 0, 0, w, 0) for g, w in [(0, 0), (0, 1), (1, 0)])
+    code = (
+        Instruction("red.add", (first,), flag, "relaxed", "cta", 1),
+        Instruction("st", (first,), done, "relaxed", "sys", 1),
+        Instruction("poll", (second,), done, "relaxed", "sys", 1, 1),
+        Instruction("red.add", (second,), flag, sem, "sys", 2),
+        Instruction("st", (second,), done, "relaxed", "sys", 2),
+        Instruction("poll", (reader,), done, "relaxed", "sys", 2, 2),
+        Instruction("ld", (reader,), flag.on(1), "acquire", "sys"),
+    )
+    verdict = compare(Program((Launch(warps=2), Launch(gpu=1)), code), 0)
+    assert not verdict.mismatch and {f.severity for f in verdict.findings} == severities
+
+
+@pytest.mark.parametrize(("sem", "can_hang"), [("relaxed", True), ("release", False)])
+def test_a_relaxed_signal_does_not_order_two_stores_to_a_flag(sem, can_hang):
+    flag, signal = Address(FLAGS), Address(FLAGS + 8)
+    code = (
+        Instruction("st", A, flag, "relaxed", "gpu", 1),
+        Instruction("st", A, signal, sem, "gpu", 1),
+        Instruction("poll", B, signal, "acquire", "gpu", 1, 1),
+        Instruction("st", B, flag, "relaxed", "gpu", 2),
+        Instruction("poll", C, flag, "relaxed", "gpu", 2, 2),
+    )
+    assert can_miss_its_value(Program((Launch(ctas=2, warps=2),), code), [4]) == can_hang
 
 
 def test_a_thread_may_be_rounds_ahead_with_its_reductions():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from tvm.script import tirx as T
 
+from support.cuda_switch import reports
 from tirx_sync import sim
 
 LOAD = "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
@@ -54,6 +55,13 @@ def test_a_trace_holds_every_wait_arrival_and_copy(tmp_path):
     assert all("full" in a["on"] and a["source"].startswith("test_trace.py:") for a in arrivals)
     processes = {event["args"]["name"] for event in events if event["name"] == "process_name"}
     assert processes == {"GPU 0, block (0, 0, 0)", "GPU 0, block (1, 0, 0)"}
+
+
+def test_an_update_shows_what_its_first_lane_found(tmp_path):
+    (report,) = reports('PUT("red.relaxed.gpu.add", flag, 3);', block=96, seeds=1)
+    events = trace_of(report, tmp_path)["traceEvents"]
+    found = [int(event["args"]["found"], 16) for event in events if event["name"].startswith("red")]
+    assert found == [0, 3 * 32, 3 * 64]
 
 
 def test_the_spans_of_one_row_do_not_overlap(tmp_path):
