@@ -32,8 +32,8 @@ class RaceDetector : public Detector {
   uint64_t bytes() const override { return std::max<int64_t>(bytes_, 0); }
   uint8_t* TakeStaleBytes() override { return parts_->accesses.TakeStaleBytes(); }
   std::vector<Finding> TakeStaleReads() override { return stale_.Take(); }
-  void OnFault(const Finding& fault) override {
-    if (parts_) parts_->world.causes.OnFault(fault);
+  void OnFault(const Finding& fault, bool may_resume) override {
+    if (parts_) parts_->world.causes.OnFault(fault, may_resume);
   }
 
   void MarkWritten(const Allocation& buffer, uint64_t offset, uint64_t size) override {

@@ -14,7 +14,7 @@ namespace sim::race {
 class Detector : public Observer {
  public:
   // `fault` has stopped the run, whose CTAs are still there. Adds its cause, if that can be told.
-  virtual void OnFault(const Finding& fault) = 0;
+  virtual void OnFault(const Finding& fault, bool may_resume) = 0;
   // Describes the stale reads since the last call, the likeliest cause of a failure first.
   virtual std::vector<Finding> TakeStaleReads() = 0;
   // For a buffer that began as poison: which bytes the host or a kernel has written.

@@ -160,7 +160,7 @@ ffi::Optional<List> Run(void* machine, Integers event, ffi::Optional<ffi::Functi
     system.Run(ToEvent(event), poll);
     return std::nullopt;
   } catch (const Fault& fault) {
-    if (system.detector) system.detector->OnFault(fault.finding);
+    if (system.detector) system.detector->OnFault(fault.finding, /*may_resume=*/!skips_time);
     return ToResult(system, fault.finding);
   } catch (const std::bad_alloc&) {
     return ToResult(system, {"memory-limit/host"});

@@ -66,7 +66,7 @@ if (TID == 128) for (int k = 0; k < 12; ++k) { int s = k % 2, lap = k / 2 % 2;
   LOAD(a[s], 1024, full + s);
   LOAD(b[s], 256, full + s); }
 if (TID == 160) for (int tile = 0; tile < 3; ++tile) {
-  if (!BUG(7)) WAIT(&drained, BUG(8) ? 1 : tile % 2 ^ 1);  // 7 8
+  if (!BUG(7)) WAIT(&drained, BUG(8) ? 1 : tile % 2 ^ !BUG(16));  // 7 8 16
   for (int k = 0; k < 4; ++k) { int s = k % 2;
     WAIT(full + s, BUG(9) ? 0 : k / 2); AFTER;  // 9
     if (BUG(10) && k == 3) COMMIT(&ready);  // 10
@@ -139,6 +139,7 @@ BUGS = {
     ("blackwell", 13): "no thread (waits|has waited) on .*shared ready",
     ("blackwell", 14): "wait at LINE .* shared ready",
     ("blackwell", 15): "arrival on shared drained.* at LINE comes before the access",
+    ("blackwell", 16): "first wait of the producer, at LINE, is for parity 0 of shared drained",
     ("multicast", 1): "shared empty.* has a count of 2, ",
     ("multicast", 2): "shared empty.* has a count of 3, ",
     ("multicast", 3): "shared empty.* has a count of 8, but 4 arrive",
@@ -186,6 +187,16 @@ def test_a_race_in_an_epilogue_names_the_wait_or_the_barrier_that_falls_short(bu
     assert not any(report.findings for report in reports(EPILOGUE, block=128, seeds=4))
     for report in reports(EPILOGUE, bug, block=128, seeds=4):
         assert re.search(names, errors(report)[0].message), report
+
+
+def test_a_missing_barrier_after_the_inits_is_one_error():
+    body, shape = KERNELS["multicast"]
+    body = body.replace('RUN("fence.proxy.async"); CLUSTER_SYNC;', "if (TID) __nanosleep(9999);")
+    (report,) = reports(
+        body.replace("full + s, 1);", 'full + s, 1); RUN("fence.proxy.async");'), seeds=1, **shape
+    )
+    (race,) = [finding for finding in errors(report) if finding.rule == "mbarrier-init-race"]
+    assert race.effects
 
 
 def test_a_budget_of_registers_is_given_in_numbers():

@@ -50,9 +50,7 @@ _UNFINISHED = (
     "the earlier one is asynchronous, and not known to be complete"
     "[ at {wait}, the last wait of {this_thread}]" + _IN_FLIGHT
 )
-_COMPLETE = (
-    "Complete the earlier access first: tcgen05.wait::ld, wait::st, or a commit that is waited for."
-)
+_COMPLETE = "Complete the earlier access first: {tensor_waits}, or a commit that is waited for."
 _PROXY = Words(
     "no fence.proxy.async lies between the two proxies",
     "Put {proxy_fence} after the ordinary accesses, before the barrier that hands them over.",
@@ -109,11 +107,11 @@ CONFLICTS = {
     "data-race/unfinished-source": Words(
         _UNFINISHED,
         "If the copy should see this write, put a barrier before the copy. Otherwise wait for the "
-        "copy, with cp.async.bulk.wait_group.read or on its mbarrier, and then synchronize."),
+        "copy, with {source_wait} or on its mbarrier, and then synchronize."),
     "data-race/unfinished-store": Words(
         _UNFINISHED,
-        "Wait for its group with cp.async.bulk.wait_group, and then synchronize. The .read form "
-        "waits only until the source has been read."),
+        "Wait for its group with {store_wait}, and then synchronize. The .read form waits only "
+        "until the source has been read."),
     "data-race/issued-first": Words(
         "this one is asynchronous and was issued first, and nothing waits for it in between"
         + _IN_FLIGHT,
@@ -167,10 +165,10 @@ CONFLICTS = {
         "Use a coherent load: {coherent_load}."),
     "tcgen05-fence/before": Words(
         "no tcgen05.fence::before_thread_sync follows the earlier one",
-        "Put tcgen05.fence::before_thread_sync before the barrier or arrival."),
+        "Put {fence_before} before the barrier or arrival."),
     "tcgen05-fence/after": Words(
         "no tcgen05.fence::after_thread_sync follows the wait between them",
-        "Put tcgen05.fence::after_thread_sync after the barrier or wait."),
+        "Put {fence_after} after the barrier or wait."),
     "tcgen05-wait/unfinished": Words("no {wait} completes the earlier one first", _COMPLETE),
     "tcgen05-wait/result-used": Words(
         "no tcgen05.wait::ld completes the earlier one, and the use of its result orders no memory "
@@ -212,7 +210,8 @@ _WHOLE_WARPGROUP = "Guard it by the warpgroup's index alone, so that all 128 thr
 FINDINGS = {
     "poison-read": Words(
         "{access} reads {place}, which nothing has written",
-        "Write the memory first, or wait for the work that writes it."),
+        "Write the memory first, or wait for the work that writes it. If these bytes are a "
+        "struct's padding, copy its members one by one, or clear the struct first."),
     "data-race/mbarrier-in-use": Words(
         "{access} writes {place}, which {other} uses as an mbarrier: no barrier orders them",
         "Put a barrier between every thread's last use of the mbarrier and its reuse."),
@@ -261,7 +260,7 @@ FINDINGS = {
         "End the kernel with {cluster_barrier}, or wait for every remote arrival."),
     "exited-cta/bulk-store": Words(
         "{access} reads shared memory, and nothing keeps its CTA from exiting first",
-        "Put cp.async.bulk.commit_group and wait_group.read before the exit."),
+        "Put {last_wait} before the exit."),
     "cta-pair-cluster": Words(USUAL, "Launch the kernel in clusters of an even size."),
     "tmem-free-before-peer/unordered": Words(
         "{access} frees the pair's columns in no order with {other}",
@@ -382,7 +381,7 @@ CAUSES = {
         "Start a producer with parity 1, which a new mbarrier passes at once."),
     "cause/no-signal": Cause(
         "deadlock",
-        "nothing has ever arrived on {place}[ or {others}]",
+        "nothing has ever arrived on {place} (awaited at {line})[ or {others}]",
         "Add the arrival or the commit that the wait lacks, or check its guard and its mbarrier."),
 }  # fmt: skip
 

@@ -45,7 +45,26 @@ def fold(
         result[lead] = _explained(related[lead], cause, tuple(effects.values()))
         for index in effects:
             result[index] = None
+    _fold_repeats(result, [kernel for _, kernel in findings], fault)
     return result
+
+
+def _fold_repeats(result: list[Finding | None], kernels: list[str], fault: Finding | None) -> None:
+    """One barrier mends each use of a new mbarrier, and both directions of a race of two lines."""
+    firsts: dict[object, int] = {}
+    for index, finding in enumerate(result):
+        if finding is None or finding is fault or finding.location is None:
+            continue
+        if finding.rule == "data-race" and "other_line" in finding.fields:
+            lines = frozenset([finding.fields["line"], finding.fields["other_line"]])
+        elif finding.rule == "mbarrier-init-race":
+            lines = frozenset()
+        else:
+            continue
+        first = firsts.setdefault((kernels[index], finding.rule, finding.severity, lines), index)
+        if first != index and (lead := result[first]):
+            result[first] = dataclasses.replace(lead, effects=(*lead.effects, finding))
+            result[index] = None
 
 
 def _may_follow(finding: Finding) -> bool:
@@ -56,6 +75,8 @@ def _may_follow(finding: Finding) -> bool:
 def _explained(lead: Finding, cause: Fact, effects: tuple[Finding, ...]) -> Finding:
     text, fix = cause.cause()
     location = lead.location
+    if cause.kind == "cause/early-signal" and lead.rule == "tcgen05-wait":
+        fix = f"{fix} {lead.fix}"
     if lead.rule == "deadlock":
         headline, _, waiters = lead.message.partition(":\n")
         message = f"{headline}, since {text}:\n{waiters}"

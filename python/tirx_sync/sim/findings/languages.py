@@ -20,6 +20,12 @@ _PTX = {
     "alias_fence": "fence.proxy.alias",
     "grid_wait": "griddepcontrol.wait",
     "coherent_load": "drop .nc",
+    "source_wait": "cp.async.bulk.wait_group.read",
+    "store_wait": "cp.async.bulk.wait_group",
+    "last_wait": "cp.async.bulk.commit_group and wait_group.read",
+    "tensor_waits": "tcgen05.wait::ld, wait::st",
+    "fence_before": "tcgen05.fence::before_thread_sync",
+    "fence_after": "tcgen05.fence::after_thread_sync",
 }
 _TRITON = {
     "warp_barrier": "tl.debug_barrier()",
@@ -44,6 +50,12 @@ SPELLINGS: dict[Language, dict[str, str]] = {
         "proxy_fence": "T.ptx.fence.proxy_async(space)",
         "alias_fence": "T.ptx.fence.proxy_alias()",
         "coherent_load": "TVM marks every pointer __restrict__, so load with T.ptx.ld",
+        "source_wait": "T.ptx.cp_async.bulk.wait_group(0)",
+        "store_wait": "T.ptx.cp_async.bulk.wait_group(0, read=False)",
+        "last_wait": "T.ptx.cp_async.bulk.commit_group() and wait_group(0)",
+        "tensor_waits": "T.ptx.tcgen05.wait.ld(), wait.st()",
+        "fence_before": "T.ptx.tcgen05.fence.before_thread_sync()",
+        "fence_after": "T.ptx.tcgen05.fence.after_thread_sync()",
     },
     "cuda": _PTX
     | {
@@ -67,6 +79,13 @@ SPELLINGS: dict[Language, dict[str, str]] = {
         "cta_barrier": "gl.barrier()",
         "cluster_barrier": "gl.barrier(cluster=True)",
         "proxy_fence": "fence_async_shared()",
+        "global_proxy_fence": "fence.proxy.async, in gl.inline_asm_elementwise,",
+        "release": 'a gl.atomic_* with sem="release"',
+        "acquire": 'a gl.atomic_* with sem="acquire"',
+        "fence": "fence.acq_rel.gpu in gl.inline_asm_elementwise",
+        "source_wait": "tma.store_wait(0)",
+        "store_wait": "tma.store_wait(0, read_only=False)",
+        "last_wait": "tma.store_wait(0)",
     },
     "cute": _PTX
     | {
@@ -74,7 +93,15 @@ SPELLINGS: dict[Language, dict[str, str]] = {
         "cta_barrier": "cute.arch.sync_threads()",
         "cluster_barrier": "cute.arch.cluster_arrive() and cluster_wait()",
         "fence": "cute.arch.fence_acq_rel_gpu()",
-        "proxy_fence": "cute.arch.fence_proxy",
+        "system_fence": "cute.arch.fence_acq_rel_sys()",
+        "release": 'sem="release"',
+        "acquire": 'sem="acquire"',
+        "proxy_fence": 'cute.arch.fence_proxy("async")',
+        "alias_fence": 'cute.arch.fence_proxy("alias")',
+        "source_wait": "cute.arch.cp_async_bulk_wait_group(0, read=True)",
+        "store_wait": "cute.arch.cp_async_bulk_wait_group(0)",
+        "last_wait": "cute.arch.cp_async_bulk_commit_group() and cp_async_bulk_wait_group(0)",
+        "tensor_waits": "cute.arch.fence_view_async_tmem_load(), fence_view_async_tmem_store()",
         "grid_wait": "cute.arch.griddepcontrol_wait()",
     },
 }

@@ -147,6 +147,8 @@ class Fact:
             words["between_roles"] = catalogue.BETWEEN_ROLES
         if self.fields.get("needed") == ".sys":
             words["fence"] = words["system_fence"]
+        if self._in("global"):
+            words["proxy_fence"] = words.get("global_proxy_fence", words["proxy_fence"])
         if span := self.fields.get("span") or self.fields.get("gap"):
             words["order"] = _format(catalogue.ORDER[str(span)], words)
         return _format(text, words)

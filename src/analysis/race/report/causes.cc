@@ -60,7 +60,7 @@ void Causes::OnPhaseError(const Block& block, int warp) {
   if (Collects(block) && !errors_.phase_error) errors_.phase_error = {&block, warp};
 }
 
-void Causes::OnFault(const Finding& fault) {
+void Causes::OnFault(const Finding& fault, bool may_resume) {
   const std::string_view rule = RuleOf(fault.kind);
   const bool deadlock = rule == "deadlock", surplus = rule == "mbarrier-surplus-arrival";
   for (const auto& [cta, state] : world_.ctas) {
@@ -70,7 +70,7 @@ void Causes::OnFault(const Finding& fault) {
     }
     if (surplus) OnPhaseError(*state->block, fault.site->warp);
     // One fault in a kernel's code usually stops all of its clusters.
-    if (errors_.cluster || Collects(*state->block)) {
+    if (errors_.cluster || (!(deadlock && may_resume) && Collects(*state->block))) {
       errors_.deadlock = deadlock;
       errors_.stopped = surplus;
     }

@@ -72,7 +72,8 @@ class Causes {
   void OnPhaseError(const Block& block, int warp);
   // Any other error that a broken pipeline can lead to. It points to no warp.
   void OnError(const Block& block) { Collects(block); }
-  void OnFault(const Finding& fault);
+  // With `may_resume`, a deadlock is not reported yet, and its cause must wait for that.
+  void OnFault(const Finding& fault, bool may_resume);
   // Must precede the retirement of the cluster's CTAs.
   void OnRetire(const Cluster& cluster) {
     if (errors_.cluster == &cluster) Diagnose();

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "analysis/lanes/lane_liveness.h"
+#include "analysis/lanes/reachability.h"
 #include "analysis/race/world.h"
 #include "machine/places.h"
 
@@ -14,6 +14,14 @@ using enum BarrierStep::Kind;
 using Cause = std::optional<Finding>;
 
 constexpr size_t kMostBarriersNamed = 3;
+
+bool Never(const Inst&) { return false; }
+
+// A barrier with no count of threads. Gluon's warps change their roles only across one.
+bool JoinsWholeCta(const Warp& warp, const Inst& inst) {
+  return inst.traits.role == Role::kBarrier && inst.traits.waits && inst.ops.size() == 2 &&
+         inst.ops[1].bank != Operand::kRegisters && warp.Get(inst.ops[1], 0) == 0;
+}
 
 struct Step : BarrierStep {
   Cta* owner;
@@ -54,25 +62,16 @@ bool SameSourceLine(const Inst& a, const Inst& b) {
   return a.form == b.form && a.origin->line == b.origin->line && a.origin->file == b.origin->file;
 }
 
-// Whether the lanes of `path` can come to an instruction of `signals`.
-bool CanReach(Warp& warp, const Path& path, const PhaseSignals& signals) {
-  const Kernel& kernel = *warp.cta.launch.kernel;
-  const std::vector<Mask> reach = ReachingLanes(warp);
-  std::vector<bool> seen(kernel.code.size());
-  for (std::vector<uint32_t> work{path.pc}; !work.empty();) {
-    const uint32_t pc = work.back();
-    work.pop_back();
-    if (pc >= seen.size() || seen[pc] || !(reach[pc] & path.lanes)) continue;
-    seen[pc] = true;
-    const Inst& inst = kernel.code[pc];
-    if (std::ranges::any_of(signals, [&](const Step* s) { return SameSourceLine(*s->inst, inst); }))
-      return true;
-    const Role role = inst.traits.role;
-    if (inst.guarded || (role != Role::kBranch && role != Role::kExit)) work.push_back(pc + 1);
-    if (Jumps(kernel, inst))
-      work.insert(work.end(), kernel.targets[inst.mode].begin(), kernel.targets[inst.mode].end());
-  }
-  return false;
+// Whether the lanes of `path` can come to an instruction of `signals`, past none that `blocks`.
+bool CanReach(Warp& warp, const Path& path, const PhaseSignals& signals,
+              const InstTest& blocks = Never) {
+  return Reaches(
+      warp, path.lanes, path.pc,
+      [&](const Inst& inst) {
+        return std::ranges::any_of(signals,
+                                   [&](const Step* s) { return SameSourceLine(*s->inst, inst); });
+      },
+      blocks);
 }
 
 Finding At(const Step& step, const char* kind, Fields fields = {}) {
@@ -387,8 +386,10 @@ class PostMortem {
       };
       const auto could_signal = [&, &signals = signals](Warp& warp, const WarpRef& who,
                                                         const Path& path) {
+        // The stuck warps will never come to a barrier of the whole CTA.
+        const auto blocks = [&](const Inst& inst) { return JoinsWholeCta(warp, inst); };
         return std::ranges::none_of(signals, [&](const Step* s) { return s->By(who); }) &&
-               CanReach(warp, path, signals);
+               !blocks(*path.at) && CanReach(warp, path, signals, blocks);
       };
       if (!signals.First(kArrive) || !Any(awaits) || AnyPath(could_signal)) continue;
       return signals.Sum(kArrive) < signals[0]->count ? WrongCount(signals, key.first)
@@ -414,18 +415,34 @@ class PostMortem {
     const Step* fresh = Any([&](const Step& s) {
       return arrival && s.kind == kPassed && s.phase == 0 && s.By(arrival->who());
     });
-    if (fresh && wait->phase == 1 && (!filled || LeadsToCopy(*wait->inst)))
+    if (fresh && wait->phase == 1 && (!filled || LeadsTo(*wait, AsyncKind::kMBarrier)))
       return At(*fresh, "cause/fresh-wait");
     return At(*wait, "cause/unseen-phase", {{"phase", wait->phase - 1}});
   }
 
-  // Whether the code after `wait` starts a copy before it waits again.
-  bool LeadsToCopy(const Inst& wait) const {
-    const Kernel& kernel = *errors_.cluster->launch.kernel;
-    for (const Inst* inst = &wait; inst != kernel.code.data() + kernel.code.size(); ++inst) {
-      if (inst->traits.async != AsyncKind::kNone) return inst->traits.async == AsyncKind::kMBarrier;
-    }
-    return false;
+  // Whether the warp of `wait` can go on to the asynchronous work of `kind`, with no other before
+  // it.
+  bool LeadsTo(const Step& wait, AsyncKind kind, const InstTest& blocks = Never) const {
+    Warp& warp = *wait.owner->warps[wait.warp];
+    const auto starts = [&](const Inst& inst) { return inst.traits.async == kind; };
+    return Reaches(warp, wait.lanes, warp.PcOf(*wait.inst), starts, [&](const Inst& inst) {
+      return inst.traits.async != AsyncKind::kNone || JoinsWholeCta(warp, inst) || blocks(inst);
+    });
+  }
+
+  // Whether `wait` is the first of two before an MMA, and so for the accumulator, while operands
+  // have come that nothing has waited for.
+  bool AwaitsAccumulator(const Step& wait) const {
+    const auto is_unawaited = [&](const Step& s) {
+      return s.kind == kBytes &&
+             !Any([&](const Step& other) { return other.waits() && other.barrier == s.barrier; });
+    };
+    const auto waits_again = [&](const Inst& inst) {
+      return inst.traits.role == Role::kMBarrier && inst.traits.polls &&
+             !SameSourceLine(inst, *wait.inst);
+    };
+    return Any(is_unawaited) && LeadsTo(wait, AsyncKind::kTensor) &&
+           !LeadsTo(wait, AsyncKind::kTensor, waits_again);
   }
 
   // Nothing has ever signalled an awaited barrier.
@@ -438,9 +455,12 @@ class PostMortem {
     for (const Step& step : steps_) {
       const auto signals = [&](const Step& s) { return !s.waits() && s.barrier == step.barrier; };
       if (!IsStuck(step) || Any(signals) || !waits.insert(step.inst).second) continue;
-      if (!begun && LeadsToCopy(*step.inst)) return At(step, "cause/first-wait");
-      if (first && step.address != first->address)
-        others += Str(others.empty() ? "" : " or ", DescribeShared(*step.owner, step.address));
+      if (begun ? AwaitsAccumulator(step) : LeadsTo(step, AsyncKind::kMBarrier))
+        return At(step, "cause/first-wait");
+      if (first && step.address != first->address) {
+        others += Str(others.empty() ? "" : " or ", DescribeShared(*step.owner, step.address),
+                      " (awaited at ", Where(*step.inst), ")");
+      }
       if (!first) first = &step;
     }
     if (!first || !begun) return {};
