@@ -81,9 +81,9 @@ bool Conflicts::AcquiresMultimemObserver(const Location& location,
   if (!acquired || writes_so_far.data() != location.writes.data() ||
       writes_so_far.back().head > write.version)
     return false;
-  for (const StrongAccess& update : std::views::reverse(writes_so_far)) {
-    if (update.version <= write.version) break;
-    const Record& record = world_.records[update.record];
+  for (auto update = writes_so_far.rbegin(); update != writes_so_far.rend(); ++update) {
+    if (update->version <= write.version) break;
+    const Record& record = world_.records[update->record];
     if (record.order.proxy == Proxy::kAlias && Releases(record.order.sem) &&
         ScopesMeet(record, open_.now.record))
       return true;
@@ -217,7 +217,7 @@ void Conflicts::CheckOldAccesses(const Cell& cell, uint32_t at) {
     return world_.records[entry.record].is_copy_write();
   };
   for (const List* list : {&cell.writes, &cell.old_reads}) {
-    for (const Entry& entry : std::views::reverse(world_.lists.Entries(*list))) {
+    for (const Entry& entry : world_.lists.Entries(*list)) {
       if (is_copy(entry) && Unsafe(entry) != entry.lanes) return;
     }
   }
