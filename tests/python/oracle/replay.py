@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from .events import Event, Graph, Trace
-from .model import Execution, morally_strong, overlap
+from .model import Execution, morally_strong
 from .program import MEMORY_BYTES, MULTICAST, Program, Thread
 
 
@@ -20,7 +20,7 @@ def replay(
 ) -> Execution:
     """The execution in which each thread reads its ``log``, and its reductions what they ``found``.
 
-    Weak reads are left out of reads-from: they observe no other thread's write.
+    Weak reads and those of the initial value are left out of reads-from: they observe no write.
     """
     traces = []
     for thread in program.positions:
@@ -31,15 +31,9 @@ def replay(
     for event in sorted(graph.events, key=lambda event: event.position):
         if event.location and not event.issue:
             places[event.location].append(event)
-    # The values that these write are not followed, so a zero there need not be the initial one.
-    opaque = [
-        event for event in graph.events if event.writes and event.kind in ("copy", "mbarrier")
-    ]
     reads_from: dict[Event, Event | None] = {}
     for events in places.values():
         writers = {event.stored: event for event in events if event.writes}
-        if not any(overlap(events[0], write) for write in opaque):
-            writers.setdefault(0, None)
         reads = [event for event in events if event.reads and event.scope >= 0]
         reads_from |= {read: writers[read.loaded] for read in reads if read.loaded in writers}
     return Execution(graph, reads_from)
@@ -57,27 +51,19 @@ def with_forced_fence_order(execution: Execution) -> Execution:
     """Add each edge of Fence-SC order whose reverse would break the causality axiom (8.10.6).
 
     No other is added, so that a pair races if some Fence-SC order leaves it unordered.
+    Reading: only a write that is read forces an edge, and not one that replaces what was read. The
+    writer has then seen nothing from after the other fence, so it may as well have passed its own
+    first, and the program races.
     """
     fences = [event for event in execution.events if event.sem == "sc"]
     if len({fence.thread for fence in fences}) < 2:
         return execution
     everyone, before = sum(1 << fence.index for fence in fences), execution.before
-    # For each event, the fences before whatever precedes it in communication order.
+    # For each event, the fences before the writes that it reads or observes.
     visible: dict[Event, int] = defaultdict(int)
-    readers: dict[tuple, int] = defaultdict(int)
     for read, source in execution.reads_from.items():
-        readers[read.location, source] |= before[read.index] & everyone
         if source:
             visible[read] |= before[source.index] & everyone
-    for (location, source), earlier in readers.items():
-        for write in execution.events if earlier else ():
-            if write.writes and write.location == location and write is not source:
-                if (
-                    source is None
-                    or source in execution.observed_by(write)
-                    or execution.causes(source, write)
-                ):
-                    visible[write] |= earlier
     for read, writes in execution.observed.items():  # Through atomics and barriers too.
         for write in writes:
             visible[read] |= before[write.index] & everyone

@@ -163,6 +163,21 @@ def test_a_relaxed_signal_does_not_order_two_stores_to_a_flag(sem, can_hang):
     assert can_miss_its_value(Program((Launch(ctas=2, warps=2),), code), [4]) == can_hang
 
 
+def test_fences_are_not_ordered_by_which_of_two_writes_came_first():
+    flag = Address(FLAGS)
+    code = (
+        Instruction("st", A, Address(0), value=1),
+        Instruction("fence", A, sem="sc", scope="gpu"),
+        Instruction("red.add", A, flag, "relaxed", "gpu", 1),
+        Instruction("st", B, flag, "relaxed", "gpu", 2),
+        Instruction("fence", B, sem="sc", scope="gpu"),
+        Instruction("st", B, Address(0), value=2),
+    )
+    for seed in range(8):
+        verdict = compare(Program((Launch(ctas=2),), code), seed)
+        assert verdict.races and not verdict.mismatch, verdict
+
+
 def test_a_thread_may_be_rounds_ahead_with_its_reductions():
     flag, looped = Address(FLAGS), {"rounds": 3}
     program = Program(
