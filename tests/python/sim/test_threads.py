@@ -195,7 +195,7 @@ def test_a_deadlock_waits_for_a_timer_that_wakes_a_peer_and_for_no_other(kind):
 
 
 @pytest.mark.parametrize("way", ["join", "future"])
-@pytest.mark.parametrize("timeout, expected", [(0.3, []), (60, ["deadlock"])])
+@pytest.mark.parametrize("timeout, expected", [(0.3, []), (4.1, []), (5, ["deadlock"])])
 def test_a_short_time_out_expires_and_a_long_one_is_a_safety_net(way, timeout, expected):
     machine, count, found = sim.Machine(2), ints(1), []
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import multiprocessing
 import queue
 import threading
@@ -68,7 +67,7 @@ def awaited_in_threading(frame: FrameType) -> list[object] | None:
 
 
 def _is_safety_net(timeout: float) -> bool:
-    return math.ceil(timeout) >= _SAFETY_NET_SECONDS  # A barrier passes on the time that is left.
+    return timeout > _SAFETY_NET_SECONDS - 0.1  # `as_completed` passes on the time that is left.
 
 
 def _awaits_threads(frame: FrameType) -> bool:
