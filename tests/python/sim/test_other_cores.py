@@ -13,7 +13,13 @@ pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs 
 SCRIPT = Path(__file__).parents[1] / "support/other_cores.py"
 ARCHS = "sm_90a", "sm_100a"
 IDLE = 1e-3  # CPU seconds of other threads. The arithmetic takes over 20 times as long.
-UPSETS = ["in_a_child sm_90a", "after_a_fault sm_100a", "threads_in_a_signal_handler sm_90a"]
+UPSETS = [
+    "in_a_child sm_90a",
+    "after_a_fault sm_100a",
+    "threads_in_a_signal_handler sm_90a",
+    "after_ctrl_c sm_90a",
+]
+STARVED = "with_no_new_threads sm_100a"
 
 
 def run(*scenarios, threads):
@@ -26,9 +32,9 @@ def run(*scenarios, threads):
 
 def test_workers_give_the_result_of_one_core_and_outlive_no_run():
     plain = [f"{name} {arch}" for name in ("on_one_core", "multiply") for arch in ARCHS]
-    results = run(*plain, *UPSETS, "small sm_100a", "two_at_once sm_90a", threads=4)
+    results = run(*plain, *UPSETS, "small sm_100a", "two_at_once sm_90a", STARVED, threads=4)
     alone = {arch: results[f"on_one_core {arch}"] for arch in ARCHS}
-    for result in *alone.values(), results["small sm_100a"]:
+    for result in *alone.values(), results["small sm_100a"], results[STARVED]:
         assert result["error"] < 0.01 and result["run"][2] == []
         assert result["on other threads"] < IDLE
     for scenario in *plain[2:], *UPSETS:
@@ -37,6 +43,7 @@ def test_workers_give_the_result_of_one_core_and_outlive_no_run():
         assert result["on other threads"] > IDLE, scenario
         assert result["threads left"] <= 0, scenario
     assert results["two_at_once sm_90a"] == [alone["sm_90a"]["run"]] * 2
+    assert results[STARVED]["run"] == alone["sm_100a"]["run"]
 
 
 def test_omp_num_threads_caps_the_workers():

@@ -1,6 +1,7 @@
 """Large GEMMs on one core and on all, in a process of their own: the simulator reads
 OMP_NUM_THREADS when it is loaded. Prints what each scenario that is named returned, as JSON."""
 
+import ctypes
 import functools
 import hashlib
 import json
@@ -97,11 +98,37 @@ def after_a_fault(arch):
     raise AssertionError("the run did not stop")
 
 
+def after_ctrl_c(arch):
+    def interrupt():
+        while len(threads() - before) < 2:  # This one and a worker.
+            time.sleep(0.001)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    before = threads()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        threading.Thread(target=interrupt, daemon=True).start()
+        multiply(arch, depth=8 * DEPTH)
+    except KeyboardInterrupt:
+        return multiply(arch) | {"threads left": new_threads(before)}
+    raise AssertionError("the run did not stop")
+
+
+def with_no_new_threads(arch):
+    """No thread can start once the default stack is too large to map. This must come last."""
+    libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    libc.pthread_attr_init(attributes)
+    libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
+    assert libc.pthread_setattr_default_np(attributes) == 0
+    return multiply(arch)
+
+
 def two_at_once(arch):
-    ready = threading.Barrier(2)
+    ready, before = threading.Barrier(2), threads()
     with ThreadPoolExecutor(2) as pool:
         runs = [pool.submit(multiply, arch, ready=ready) for _ in range(2)]
-        return [run.result()["run"] for run in runs]
+    assert not new_threads(before)  # Their ends take CPU time, which the next scenario would count.
+    return [run.result()["run"] for run in runs]
 
 
 def threads_in_a_signal_handler(arch):
