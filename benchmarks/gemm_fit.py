@@ -15,7 +15,7 @@ import torch
 from gemm import TUNED, gemm_of_this_gpu, microseconds, operands
 
 from tirx_sync import kernels
-from tirx_sync.kernels.gemm import plans
+from tirx_sync.kernels.gemm import api, plans
 from tirx_sync.kernels.gemm.tiling import BLACKWELL, HOPPER
 
 Times = dict[plans.Product, dict[plans.Plan, float]]  # In nanoseconds.
@@ -27,8 +27,9 @@ SHARED_ERROR = 0.8  # How much is forgiven of an error that all of a shape's pla
 
 def time_plans(gemm: Callable, product: plans.Product, count: int) -> dict[plans.Plan, float]:
     family = HOPPER if gemm is kernels.gemm_sm90 else BLACKWELL
-    candidates = plans.candidates(family, product, plans.Options())
     A, weights = operands(*product[:3], torch.bfloat16)
+    options = plans.Options(sm_count=api.sm_count_of(A.device, family))
+    candidates = plans.candidates(family, product, options)
     times = {}
     for plan in sorted(candidates, key=lambda plan: plans.estimate(product, plan))[:count]:
         with mock.patch.object(plans, "choose", return_value=plans.with_slots(product, plan)):
