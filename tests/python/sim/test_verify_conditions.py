@@ -133,11 +133,12 @@ def test_threads_that_store_one_value_would_store_two_with_other_tickets(threads
 @pytest.mark.parametrize(
     "look", [POLL.replace("relaxed", "acquire"), POLL + "ld.acquire.sys.u32 %r0, [%memory];"]
 )
-def test_a_read_of_two_equal_stores_races_only_if_they_are_in_order(look):
+@pytest.mark.parametrize("reads_last", [False, True])
+def test_a_read_of_two_equal_stores_races_only_if_they_are_in_order(look, reads_last):
     """Block 1's store follows block 0's only if it has seen the second signal."""
     done = "st.relaxed.sys.u32 [%memory+8], 1;"
     first = "st.relaxed.sys.u32 [%memory], 1;" + DATA + "red.release.sys.add.u32 [%memory], 1;"
-    first += POLL.replace("[%memory]", "[%memory+8]") + READ
+    first += POLL.replace("[%memory]", "[%memory+8]") * reads_last + READ
     body = only("eq %block, 0", first) + only("eq %block, 1", look + DATA + done)
     assert rules(verify(body, grid=2)) == RACE
 

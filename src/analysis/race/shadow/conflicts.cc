@@ -78,8 +78,7 @@ bool Conflicts::StoresSameReduction(const Record& earlier, uint32_t begin, uint3
 // that, since such a release holds only on the GPU whose part is read.
 bool Conflicts::AcquiresMultimemObserver(const Location& location,
                                          const StrongAccess& write) const {
-  if (!acquired || writes_so_far.data() != location.writes.data() ||
-      writes_so_far.back().head > write.version)
+  if (writes_so_far.data() != location.writes.data() || writes_so_far.back().head > write.version)
     return false;
   for (auto update = writes_so_far.rbegin(); update != writes_so_far.rend(); ++update) {
     if (update->version <= write.version) break;
@@ -94,8 +93,10 @@ bool Conflicts::AcquiresMultimemObserver(const Location& location,
 // `hazard`, or the lesser one that the observers of `write` leave.
 Hazard Conflicts::ApplyObservers(Hazard hazard, const Location& location, const StrongAccess& write,
                                  Mask lanes, const Current& now, uint32_t at) {
+  const bool has_acquired = &now != &open_.now;  // A search also asks for the verdict without it.
   auto classify = [&](bool any_order) {
-    if (!any_order && AcquiresMultimemObserver(location, write)) return Hazard::kNone;
+    if (!any_order && has_acquired && AcquiresMultimemObserver(location, write))
+      return Hazard::kNone;
     return std::min(
         hazard, ClassifyObservers(world_.records, location, write, lanes, now, lane_, any_order));
   };
@@ -188,6 +189,12 @@ Hazard Conflicts::Resolve(const Entry& entry, Mask unsafe, uint32_t begin, uint3
 bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
   const Record& later = open_.now.record;
   const std::span<const Entry> writes = world_.lists.Entries(cell.writes);
+  // Equal stores excuse a read that follows one of them, whether the others run before it or after.
+  auto excuse = [&](std::span<const Entry> others) {
+    Stepper* search = world_.machine.stepper;
+    if (search && std::ranges::any_of(others, [&](const Entry& other) { return Unsafe(other); }))
+      search->OnFollowsOneOfEqualStores();
+  };
   for (auto it = writes.rbegin(); it != writes.rend(); ++it) {
     const Entry& entry = *it;
     const Mask unsafe = Unsafe(entry);
@@ -197,15 +204,15 @@ bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
         std::any_of(writes.rbegin(), writes.rend(), [&](const Entry& other) {
           return IsPlainStore(world_.records[other.record]) && Unsafe(other) != other.lanes;
         })) {
-      Stepper* search = world_.machine.stepper;
-      if (search && std::ranges::any_of(writes, [&](const Entry& other) { return Unsafe(other); }))
-        search->OnFollowsOneOfEqualStores();
+      excuse(writes);
       break;
     }
     const Hazard hazard = unsafe ? Resolve(entry, unsafe, begin, end) : Hazard::kNone;
     if (!NeedsOldAccesses(hazard, world_.records[entry.record])) continue;
     CheckOldAccesses(cell, begin);
-    if (StoresOneValue(hazard)) return true;
+    if (!StoresOneValue(hazard)) continue;
+    excuse(world_.lists.Entries(cell.reads));
+    return true;
   }
   if (later.writes() && !cell.reads.empty()) CheckList(cell.reads, begin);
   return false;
