@@ -54,7 +54,10 @@ enum Reduction : uint32_t {
 
 class Tree {
  public:
-  explicit Tree(bool reduces) : withdrawn_(reduces ? 0 : ~0u), learning_(reduces) {}
+  // Unlike the other reductions, `kWarpsLoadAsOne` leaves out outcomes, and a proof says so.
+  Tree(bool reduces, bool warps_load_as_one)
+      : withdrawn_((reduces ? 0u : ~kWarpsLoadAsOne) | (warps_load_as_one ? 0u : +kWarpsLoadAsOne)),
+        learning_(reduces) {}
   // A tree that repeats one execution, from `Recording`.
   explicit Tree(std::span<const uint8_t> recording);
 

@@ -13,7 +13,9 @@ void Attach(TreeHandle tree, void* machine) {
   search::Attach(std::move(tree), system.machine, system.scheduler);
 }
 
-void* NewSearch(bool reduces) { return new TreeHandle(std::make_shared<search::Tree>(reduces)); }
+void* NewSearch(bool reduces, bool warps_load_as_one) {
+  return new TreeHandle(std::make_shared<search::Tree>(reduces, warps_load_as_one));
+}
 
 void FreeSearch(void* search) { delete &AsTree(search); }
 

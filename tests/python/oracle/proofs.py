@@ -34,6 +34,7 @@ KINDS = {
 }
 _REMARKS = "the result depends on the schedule", "findings of lost-signal were ignored"
 _OPTIONS = {"progress": False, "ignore": ["lost-signal"]}  # That rule is no part of the model.
+_LOADS_AS_ONE = "converged lanes that load one address do so together"
 _SAMPLES = 4
 
 
@@ -148,14 +149,14 @@ FAMILIES: dict[str, Callable[[int], Case]] = {
 }
 
 
-def search(case: Case, *, reduces: bool) -> Result:
+def search(case: Case, *, reduces: bool, loads_as_one: bool = False) -> Result:
     """The search alone, with no random schedules beside it."""
-    found = set()
-    with mock.patch.multiple(verification, _SAMPLES=0, _REDUCES=reduces):
+    found, as_one = set(), reduces or loads_as_one
+    with mock.patch.multiple(verification, _SAMPLES=0, _REDUCES=reduces, _WARPS_LOAD_AS_ONE=as_one):
         report = sim.verify(
             lambda machine: found.add(case.scenario(machine)),
             max_seconds=math.inf,
-            schedules=case.searched if reduces else case.enumerated,
+            schedules=case.searched if as_one else case.enumerated,
             **case.options | _OPTIONS,
         )
     notes = [note for note in report.notes if not getattr(note, "survives_proof", False)]
@@ -163,6 +164,19 @@ def search(case: Case, *, reduces: bool) -> Result:
     if report.verdict == "inconclusive" and all("may take effect before" in gap for gap in gaps):
         return Result("overtaken", found, report)
     return Result(report.verdict, found, report)
+
+
+def enumerate_for(case: Case, ours: Result) -> Result:
+    """Plain enumeration, in which each lane loads by itself. Any fault that it finds counts.
+
+    A proof that assumes that a warp's lanes load together claims only the outcomes in which they
+    do. So if there are others, a longer enumeration under that assumption judges the outcomes.
+    """
+    plain = search(case, reduces=False)
+    assumed = any(_LOADS_AS_ONE in note for note in ours.report.notes)
+    if assumed and plain.verdict != "faulty" and plain.outcomes - ours.outcomes:
+        return search(case, reduces=False, loads_as_one=True)
+    return plain
 
 
 def sample(case: Case, seed: int) -> Result:
@@ -197,7 +211,7 @@ def compare_search(case: Case, seed: int) -> tuple[str, Mismatch | None]:
     if hangs := case.can_hang:
         judges["reference"] = lambda: Result("faulty" if hangs() else "at most", ours.outcomes)
     elif ours.verdict != "faulty" or not case.small:  # The reference confirms a fault faster.
-        judges["enumeration"] = lambda: search(case, reduces=False)
+        judges["enumeration"] = lambda: enumerate_for(case, ours)
     if twin := case.twin:
         judges["twin"] = lambda: search(twin, reduces=True)
     if ours.verdict != "faulty":
@@ -236,8 +250,23 @@ def _contradiction(ours: Result, theirs: Result) -> tuple[str, str] | None:
     if ours.verdict == "proved" and theirs.verdict == "faulty":
         return "false proof", str(theirs.report)
     if theirs.verdict in ("proved", "at most") and (extra := ours.outcomes - theirs.outcomes):
-        return "false outcome", repr(extra.pop())
+        return "false outcome", _describe(extra.pop(), theirs.outcomes)
     if ours.verdict == "proved" and theirs.verdict != "at most":
         if missed := theirs.outcomes - ours.outcomes:
-            return "missed outcome", repr(missed.pop())
+            return "missed outcome", _describe(missed.pop(), ours.outcomes)
     return None
+
+
+def _describe(outcome: Hashable, others: set) -> str:
+    """An image of memory is shown by the bytes in which it differs from the nearest other."""
+    if not isinstance(outcome, bytes) or not others:
+        return repr(outcome)
+    differences = (
+        [
+            f"byte {at} is {ours:#x}, not {theirs:#x}"
+            for at, (ours, theirs) in enumerate(zip(outcome, other, strict=True))
+            if ours != theirs
+        ]
+        for other in others
+    )
+    return "\n".join(min(differences, key=len))

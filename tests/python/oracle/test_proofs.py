@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from oracle import proofs
 from oracle.program import (
     GRID_WAIT,
     MULTICAST,
@@ -45,6 +46,29 @@ def test_the_search_takes_generated_broadcasts_for_waits_and_their_twins_for_loo
 def test_updates_of_different_scopes_do_not_commute():
     """Five reductions signal one poll, which races only if one of CTA scope comes last."""
     assert compare_search(FAMILIES["chains"](6059), 6059) == ("faulty", None)
+
+
+def test_a_proof_that_takes_a_warps_load_as_one_is_held_to_every_outcome_of_that_kind(monkeypatch):
+    """A warp loads a word while two reductions change it. Lane by lane, it has more outcomes."""
+    case = FAMILIES["chains"](68655)
+    ours = search(case, reduces=True)
+    assert search(case, reduces=False).outcomes - ours.outcomes
+    assert compare_search(case, 68655) == ("proved", None)
+
+    for lost in search(case, reduces=False, loads_as_one=True).outcomes:
+        fewer = ours._replace(outcomes=ours.outcomes - {lost})
+        monkeypatch.setattr(
+            proofs,
+            "search",
+            lambda case, fewer=fewer, **how: fewer if how["reduces"] else search(case, **how),
+        )
+        kind, judge, detail = compare_search(case, 68655)[1]
+        assert (kind, judge) == ("missed outcome", "enumeration")
+        assert 0 < len(detail.splitlines()) <= 64
+
+
+def test_a_narrow_poll_races_until_it_acquires_from_a_multimem_release_that_saw_the_write():
+    assert compare_search(FAMILIES["chains"](22599), 22599) == ("faulty", None)
 
 
 def thread(launch, warp=0, gpu=0, cta=0):

@@ -26,7 +26,7 @@ _UNDECIDED = (*LIMITS, "unsupported")
 _SAMPLES = 100  # Random schedules. Where the search is long, they reach its far corners first.
 _EXECUTIONS_PER_SAMPLE = 8
 _FUTILE_SHARE = 20  # With no proof in reach, the search looks for faults for max_seconds over this.
-_REDUCES = True  # Tests turn it off, to compare the search with plain enumeration.
+_REDUCES = _WARPS_LOAD_AS_ONE = True  # Tests turn them off, to compare with plain enumeration.
 
 _ASSUMPTIONS = (
     "these inputs, these launches with their grids, and this PTX for {arch}",
@@ -125,7 +125,7 @@ class _Search:
         self._summary = Summary(scenario.ignore)
         self._gaps: dict[str, None] = {}
         self._varying: dict[str, None] = {}
-        self._handle = core().new_search(_REDUCES)
+        self._handle = core().new_search(_REDUCES, _WARPS_LOAD_AS_ONE)
         weakref.finalize(self, core().free_search, self._handle)
 
     def add_gap(self, reason: str) -> None:
