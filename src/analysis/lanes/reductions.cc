@@ -133,6 +133,14 @@ class Symmetry {
     return forward[0] == backward[0];
   }
 
+  // The bits across which it takes the difference of a step's two inputs.
+  uint8_t DifferenceBits(const Inst& inst) {
+    if (inst.ops.size() != 3 || !IsFloat(inst.type) || inst.traits.role != Role::kOther) return 0;
+    const Dependence a = Of(inst.ops[1]), b = Of(inst.ops[2]);
+    const uint8_t combined = (a.own ^ a.partner) & (b.own ^ b.partner) & (a.own ^ b.own);
+    return combined && !Commutes(inst) ? combined : 0;
+  }
+
   // The operand of which `op` is a copy, perhaps in a register of another width.
   const Operand& Original(const Operand& op) const {
     const Operand* at = &op;
@@ -157,6 +165,17 @@ class Symmetry {
     return inst && ButterflyBit(*inst) ? &Original(inst->ops[kShuffled]) : nullptr;
   }
 
+  // Its result with one number for each factor that is no constant, and zero for an addend.
+  uint64_t SampleProduct(const Inst& inst) {
+    uint64_t values[4] = {};
+    for (int factor : {1, 2}) {
+      const auto row = constants_.ValueOf(inst.ops[factor]);
+      values[factor] = row ? (*row)[0] : 0x4200420042004200;
+    }
+    warp_.Compute(kernel_, inst, values);
+    return values[0];
+  }
+
   // Whether it is `x + shfl(x)`, or `fma(a, b, shfl(a * b))`.
   bool IsPlainStep(const Inst& inst) {
     if (inst.traits.role != Role::kOther || !IsFloat(inst.type)) return false;
@@ -172,7 +191,8 @@ class Symmetry {
     const auto has_factors = [&](int a, int b) {
       return AreEqual(product->ops[a], ops[1]) && AreEqual(product->ops[b], ops[2]);
     };
-    return has_factors(1, 2) || has_factors(2, 1);
+    return (has_factors(1, 2) || has_factors(2, 1)) && OnlyComputes(kernel_, *product) &&
+           (product->type != inst.type || SampleProduct(*product) == SampleProduct(inst));
   }
 
   Dependence ResultOf(const Inst& inst) {
@@ -200,11 +220,11 @@ class Symmetry {
     }
     if (loads) return {uint8_t(kLaneBits & ~result.symmetric())};
     // A difference of the two inputs is no reduction until it is added to one, as in Welford's
-    // mean.
-    if (inst.ops.size() == 3 && IsFloat(inst.type)) {
-      const Dependence a = Of(inst.ops[1]), b = Of(inst.ops[2]);
-      const uint8_t combined = (a.own ^ a.partner) & (b.own ^ b.partner) & (a.own ^ b.own);
-      if (combined && inst.traits.role == Role::kOther && !Commutes(inst)) result.own &= ~combined;
+    // mean, or squared, as in his variance.
+    result.own &= ~DifferenceBits(inst);
+    if (inst.ops.size() >= 3 && IsRegister(inst.ops[2]) && inst.ops[1].reg == inst.ops[2].reg) {
+      const Inst* factor = constants_.DefinitionOf(inst.ops[1]);
+      if (factor && OnlyComputes(kernel_, *factor)) result.own |= DifferenceBits(*factor);
     }
     result.rounded |=
         result.own & result.partner && inst.traits.role == Role::kOther && IsFloat(inst.type);
@@ -236,7 +256,8 @@ class Symmetry {
 };
 
 // Whether the elements at bit `shift` of two registers may be roundings of one number. A mean whose
-// terms cancel has no relative precision, so all numbers near zero count as close.
+// terms cancel has no relative precision, so all numbers near zero count as close. An infinite term
+// becomes NaN in some lanes only, so NaN is close to everything.
 bool AreClose(Type element, uint64_t a, uint64_t b, int shift) {
   const unsigned bits = Bits(element);
   const auto number = [&](uint64_t all) -> double {
@@ -245,7 +266,7 @@ bool AreClose(Type element, uint64_t a, uint64_t b, int shift) {
     return IsSigned(element) ? double(SignExtend(one, bits)) : double(one);
   };
   const double x = number(a), y = number(b), distance = std::abs(x - y);
-  if (!std::isfinite(distance)) return std::isnan(x) && std::isnan(y);
+  if (!std::isfinite(distance)) return std::isnan(x) || std::isnan(y);
   const double tolerance = bits > 16 ? 1. / 128 : bits > 8 ? 1. / 16 : 1. / 3;
   return distance <= (IsFloat(element) ? tolerance * tolerance : 1) ||
          (IsFloat(element) && distance <= tolerance * std::max(std::abs(x), std::abs(y)));

@@ -135,6 +135,10 @@ KERNELS = {
         float x = 1e9f / (3 + data[TID]), y = (TID & 1 ? -1.f : 1.f) / (7 + data[TID]), product;
         asm("mul.rn.f32 %0, %1, %2;" : "=f"(product) : "f"(x), "f"(y));
         ((float*)out)[TID / 2] = fmaf(BROKEN ? product : x, BROKEN ? 2 : y, __shfl_xor_sync(~0u, product, 1));"""),
+    "two lanes store a sum of products, and not a product beside a sum": ({"block": 32}, r"""
+        float x = 1.f / (TID + 3 + data[TID]), y = TID + 7 + data[TID + 32], given;
+        if (BROKEN) given = x + y; else asm("mul.rn.f32 %0, %1, %2;" : "=f"(given) : "f"(x), "f"(y));
+        ((float*)out)[TID / 2] = fmaf(x, y, __shfl_xor_sync(~0u, given, 1));"""),
     "warps repeat a copy that they know of through an mbarrier": ({"block": 96}, r"""
         __shared__ int word; __shared__ long bar;
         if (TID == 0) { ON("mbarrier.init.shared.b64 [%0], 1", &bar); data[0] = 7; }
