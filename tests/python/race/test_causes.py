@@ -211,3 +211,14 @@ def test_a_folded_effect_is_still_listed_and_a_race_in_global_memory_is_none():
     cause, other = report.findings
     assert cause.effects and all(f"leads to: {e.rule} at " in str(cause) for e in cause.effects)
     assert other.location.line == body.count("\n") + 2 and not other.effects
+
+
+def test_both_directions_of_a_race_of_two_lines_are_one_error():
+    body = r"""_Pragma("unroll 1") for (int i = 0; i < 4; ++i) {
+    PUT("st", data + TID, i + 1); __nanosleep(999);
+    out[TID] += GET("ld", data + (TID ^ 32)); __nanosleep(999); }
+    PUT("st", flag, TID);"""
+    for report in reports(body, seeds=2):
+        race, other = sorted(errors(report), key=lambda finding: finding.location.line)
+        assert sorted(each.location.line for each in (race, *race.effects)) == [2, 3]
+        assert other.location.line == 4 and not other.effects

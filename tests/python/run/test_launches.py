@@ -401,6 +401,29 @@ def test_a_kernel_that_waits_for_no_launch_is_a_deadlock_where_the_host_waits(re
             later.item()
 
 
+@T.prim_func
+def one_arrival_short(A: T.Buffer((N,), "float32")):
+    T.device_entry()
+    T.cta_id([1])
+    tx = T.thread_id([N])
+    bars = T.alloc_buffer((2,), "uint64", scope="shared")
+    if tx < 2:
+        T.ptx.mbarrier.init(bars.ptr_to([tx]), N + tx)
+    T.cuda.cta_sync()
+    for i in range(2):
+        T.ptx.mbarrier.arrive(bars.ptr_to([i]))
+        T.ptx.mbarrier.try_wait(bars.ptr_to([i]), 0)
+    A[tx] = 0
+
+
+def test_a_hang_keeps_its_cause_after_a_query_that_did_not_block(reports):
+    kernel, x = tvm.compile(one_arrival_short, target="cuda", tir_pipeline="tirx"), ones()
+    with reports("deadlock") as found:
+        kernel(x)
+        assert not torch.cuda.current_stream().query()
+    assert f"has a count of {N + 1}, but {N} arrive" in found[0].message
+
+
 def test_a_deadlock_waits_for_a_thread_that_uses_torch_and_for_no_other(simulated, reports):
     flag = torch.zeros(1, dtype=torch.int32, device="cuda")
 

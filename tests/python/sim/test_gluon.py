@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia import blackwell
 from triton.experimental.gluon.language.nvidia.blackwell import mbarrier
 from triton.experimental.gluon.language.nvidia.hopper import cluster
 
+from tirx_sync import SyncError
 from tirx_sync.sim.triton_driver import simulate
 
 pytestmark = pytest.mark.filterwarnings("error::tirx_sync.SyncWarning")
@@ -89,3 +90,34 @@ def test_a_pair_multiplies(m, n):
         kernel = _multiply_on_a_pair[1, 1](*map(gpu.place, (a, b, c)), M=m, N=n, num_ctas=2)
     assert "tcgen05.mma.cta_group::2" in kernel.asm["ptx"]
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
+@gluon.jit
+def _fill(full, empty):
+    for lap in range(3):
+        mbarrier.wait(empty, lap & 1 ^ 1)
+        mbarrier.arrive(full)
+
+
+@gluon.jit
+def _drain(full, empty):
+    for lap in range(3):
+        mbarrier.wait(full, lap & 1)
+        mbarrier.arrive(empty)
+
+
+@gluon.jit
+def _pipeline(FULL: gl.constexpr, EMPTY: gl.constexpr):
+    full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(full, count=FULL)
+    mbarrier.init(empty, count=EMPTY)
+    gl.warp_specialize([(_drain, (full, empty)), (_fill, (full, empty))], [1], [40])
+
+
+@pytest.mark.parametrize("counts", [(2, 1), (1, 2)])
+def test_a_hang_of_specialized_warps_names_its_cause(counts):
+    with simulate():
+        _pipeline[(1,)](1, 1)
+    with pytest.raises(SyncError, match=r"since .* has a count of 2, but 1 arrive"), simulate():
+        _pipeline[(1,)](*counts)
