@@ -378,7 +378,8 @@ CAUSES = {
         "deadlock",
         "the first wait of the producer, at {line}, is for parity 0 of {place}, on which nothing "
         "can have arrived",
-        "Start a producer with parity 1, which a new mbarrier passes at once."),
+        "Start a producer with parity 1, which a new mbarrier passes at once. If this wait is for "
+        "data, keep its parity, and add the copy or the arrival that it lacks."),
     "cause/no-signal": Cause(
         "deadlock",
         "nothing has ever arrived on {place} (awaited at {line})[ or {others}]",
