@@ -8,9 +8,13 @@ Each program makes its own comparison with torch, at sizes that are chosen here.
 timing sweeps are left out, and their autotuners keep every sixth configuration and the last,
 unless TIRX_SYNC_EXHAUSTIVE is set.
 
-With Triton 3.8's tutorials and Triton 3.9, all pass but the persistent matmul in fp8 on sm_90a.
-Its kernels agree with each other but not with the stand-in for cuBLAS. That sums in float32,
-whereas an fp8 wgmma keeps 13 bits, and the tutorial's tolerance is below one step of fp8.
+On sm_100a, with Triton 3.8's tutorials and Triton 3.9, 20 of the 22 tests pass. The two of
+fp16_bf16_gemm get ``exited-cta`` errors, which are faults by the ISA: nothing waits for the last
+arrivals of the odd CTA's loader and scheduler on the even CTA. Its closing handshake joins only the
+epilogue warps, and a pair's ``tcgen05.dealloc`` need not block.
+
+On sm_90a, an fp8 matmul may differ from the stand-in for cuBLAS. That sums in float32, whereas an
+fp8 wgmma keeps 13 bits, and the persistent matmul's tolerance is below one step of fp8.
 tirx-kernels' fastcu_nvfp4_gemm_gb300 cannot run: it compares with a library that nvcc builds.
 """
 

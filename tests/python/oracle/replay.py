@@ -53,7 +53,9 @@ def with_forced_fence_order(execution: Execution) -> Execution:
     No other is added, so that a pair races if some Fence-SC order leaves it unordered.
     Reading: only a write that is read forces an edge, and not one that replaces what was read. The
     writer has then seen nothing from after the other fence, so it may as well have passed its own
-    first, and the program races.
+    first, and the program races. This is stricter than the ISA for a thread that learns of the
+    order afterwards, by a relaxed message, and makes its access only then. The detector shares the
+    reading, so the comparison cannot show that false error.
     """
     fences = [event for event in execution.events if event.sem == "sc"]
     if len({fence.thread for fence in fences}) < 2:
