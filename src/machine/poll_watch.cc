@@ -11,12 +11,13 @@ namespace {
 
 constexpr size_t kMaxPolls = 4096;
 
-// Null unless the agent's instruction is the only poll of a loop.
+// Null unless the agent's instruction is the only poll of a loop. A loop with effects has none:
+// what it does with each value that it reads could race, or be awaited by another thread.
 std::shared_ptr<const PollTest> TestOf(const Agent& agent) {
   const Kernel& kernel = *agent.warp.cta.launch.kernel;
   const Broadcast* broadcast = FindBroadcast(kernel, agent.inst);
   const Await* await = broadcast ? &broadcast->await : FindAwait(kernel, agent.inst);
-  if (!await || await->polls.size() != 1) return nullptr;
+  if (!await || await->polls.size() != 1 || await->has_effects) return nullptr;
   return PollTest::First(*await, agent.warp, agent.lane);
 }
 

@@ -68,6 +68,11 @@ class AwaitFinder {
       std::set<uint32_t> seen;
       CollectEntries(term, seen, await.entries);
       await.one_value = AwaitsOneValue(await);
+      await.has_effects =
+          std::ranges::none_of(walker_.Walk(pc, walker_.StateBefore(pc, LiveBefore(pc))).paths,
+                               [&](const Attempt::Path& pure) {
+                                 return pure.end == path.end && pure.tests == path.tests;
+                               });
       return await;
     }
     return {};

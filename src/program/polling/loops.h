@@ -26,6 +26,7 @@ struct Await {
   bool exact = false;             // An attempt that meets every condition succeeds.
   bool blocks = false;     // Failed attempts change nothing, so the loop acts as one blocking wait.
   bool one_value = false;  // It is one load, and only one value ends it.
+  bool has_effects = false;  // A failed attempt does more than poll, compute and sleep.
 };
 
 // A polling loop of a whole CTA, as Triton emits. One thread polls and stores what it has read to
