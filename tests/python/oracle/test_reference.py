@@ -72,7 +72,8 @@ def test_a_reduction_forms_no_acquire_pattern():
 
 def racing_lines(*code):
     program = Program((Launch(warps=2),), code)
-    races = replay(program, simulate(program, 0).launcher.log).races()
+    run = simulate(program, 0)
+    races = replay(program, run.launcher.log, run.found).races()
     return {(race.first.line, race.second.line, race.lacks_proxy_fence) for race in races}
 
 
@@ -120,7 +121,7 @@ def test_a_chain_that_is_not_weakened_has_no_race():
         run = simulate(program, seed)
         assert run.finished, f"{program}\n{run.findings[0]}"
         assert {finding.rule for finding in run.findings} <= {"poison-read"}, str(program)
-        assert not replay(program, run.launcher.log).races(), str(program)
+        assert not replay(program, run.launcher.log, run.found).races(), str(program)
 
 
 def test_the_simulator_gives_only_outcomes_that_the_model_allows():
@@ -132,7 +133,10 @@ def test_the_simulator_gives_only_outcomes_that_the_model_allows():
 
 
 def test_a_log_gives_the_races_of_the_executions_that_could_have_written_it():
-    """Replay derives the forced part of Fence-SC order. Enumeration tries every such order."""
+    """Replay derives part of Fence-SC order, and enumeration tries every such order.
+
+    A race that replay adds must be one that the program has in another execution.
+    """
 
     def lines(execution):
         return {frozenset((race.first.line, race.second.line)) for race in execution.races()}
@@ -150,8 +154,9 @@ def test_a_log_gives_the_races_of_the_executions_that_could_have_written_it():
             strong = tuple(e.loaded for trace in traces for e in trace.events if e.scope >= 0)
             logs = {trace.thread: trace.log for trace in traces}
             possible.setdefault(strong, (logs, set()))[1].update(lines(execution))
+        in_any = set().union(*(races for _, races in possible.values()))
         for logs, expected in possible.values():
-            execution = with_forced_fence_order(replay(program, logs.__getitem__))
-            assert lines(execution) == expected, f"{seed}\n{program}\n{logs}"
+            execution = with_forced_fence_order(replay(program, logs.__getitem__, {}))
+            assert expected <= lines(execution) <= in_any, f"{seed}\n{program}\n{logs}"
             forced += bool(execution.fence_sc)
     assert forced

@@ -79,7 +79,7 @@ def test_the_gpu_option_keeps_the_snapshots_of_the_other_tests(pytester, monkeyp
     options = "-psyrupy", "-ptirx_sync.testing.plugin", "--snapshot-update"
     pytester.runpytest(*options).assert_outcomes(passed=2)
     pytester.runpytest(*options, "--tirx-gpu").assert_outcomes(passed=1, deselected=1)
-    assert "test_plain" in next(pytester.path.glob("__snapshots__/*")).read_text()
+    assert "test_plain" in next(pytester.path.glob("__snapshots__/*.ambr")).read_text()
 
 
 def test_the_gpu_option_fails_with_no_gpu(run):
