@@ -105,19 +105,18 @@ std::string DescribeNamedBarrier(const Warp& warp, const Wait& wait) {
 }
 
 void CheckArrival(const Agent& agent, const NamedBarrier& barrier, uint32_t id, uint32_t count) {
-  const Cta& cta = agent.warp.cta;
-  const uint32_t all = cta.warps.size() * kWarpSize;
   if (count % kWarpSize || (count == 0 && FormOf(agent.inst) == kArrive)) {
     Fail(
         agent, "named-barrier-count",
         Str("the thread count of barrier ", id, " must be a positive multiple of 32, got ", count));
   }
-  if (barrier.arrived && (count ? count : all) != (barrier.expected ? barrier.expected : all)) {
-    Fail(
-        agent, "named-barrier-count/shared-id",
-        Str("barrier ", id, " is given ", count ? count : all, " threads here, but ",
-            barrier.Needed(cta), " by warps ", LaneList(barrier.warps), ", which are already there",
-            barrier.waiting.empty() ? "" : Str(", at ", Where(*barrier.waiting[0].second.inst))));
+  // No count differs even from the count of the whole CTA: a GPU faults if the two meet.
+  if (barrier.arrived && count != barrier.expected) {
+    const auto words = [](uint32_t n) { return n ? Str(n, " threads") : Str("no thread count"); };
+    Fail(agent, "named-barrier-count/shared-id",
+         Str("barrier ", id, " is given ", words(count), " here, but ", words(barrier.expected),
+             " by warps ", LaneList(barrier.warps), ", which are already there",
+             barrier.waiting.empty() ? "" : Str(", at ", Where(*barrier.waiting[0].second.inst))));
   }
 }
 
@@ -140,8 +139,7 @@ void CtaBarrier(Warp& warp, const Inst& inst, Mask lanes) {
   NamedBarriers& state = warp.cta.state.Get<NamedBarriers>();
   NamedBarrier& barrier = state.barriers[id];
   CheckArrival(agent, barrier, id, count);
-  // If only some warps give the count, it holds in whichever order they arrive.
-  barrier.expected = barrier.arrived ? std::max(barrier.expected, count) : count;
+  barrier.expected = count;
   barrier.arrived += kWarpSize;
   barrier.warps |= Bit(warp.index);
   for (const Party& party : parties) {

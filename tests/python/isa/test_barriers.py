@@ -1,5 +1,9 @@
 """The barriers of a warp, a CTA and a cluster, and the pool of registers."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -98,6 +102,40 @@ def test_a_cluster_barrier_does_not_wait_for_threads_that_have_exited(run_sound)
 )  # fmt: skip
 def test_a_misused_barrier_is_reported(rule, body, text):
     assert text in fault(rule, body, block=64).message
+
+
+# Two warps meet at one barrier, each with its own spelling.
+SPELLINGS = {
+    "both count": ("bar.sync 1, 64;", "bar.sync 1, 64;", True),
+    "the first counts": ("bar.sync 1, 64;", "bar.sync 1;", False),
+    "the second counts": ("bar.sync 1;", "bar.sync 1, 64;", False),
+}
+
+
+@pytest.mark.parametrize("first, second, meets", SPELLINGS.values(), ids=SPELLINGS)
+def test_all_warps_give_a_barrier_its_count_or_none_does(first, second, meets):
+    body = only("eq %warp, 0", first) + only("eq %warp, 1", second) + "mov.u32 %result, 1;"
+    if meets:
+        assert run(body, block=64).all()
+    else:
+        assert "no thread count" in fault("named-barrier-count", body, block=64).message
+
+
+@pytest.mark.requires_gpu("sm_90")
+@pytest.mark.parametrize("first, second, meets", SPELLINGS.values(), ids=SPELLINGS)
+def test_a_gpu_traps_unless_all_warps_give_the_count_or_none_does(first, second, meets):
+    """In a process of its own, since the fault ends the CUDA context."""
+    ptx = f""".version 8.0\n.target sm_90\n.address_size 64
+    .visible .entry k(.param .u32 unused) {{ .reg .b32 r; .reg .pred p;
+    mov.u32 r, %tid.x; setp.ge.u32 p, r, 32; @p bra second;
+    {first} exit; second: {second} exit; }}"""
+    script = "import sys; from support.cuda_driver import run_ptx; "
+    script += "run_ptx(sys.argv[1], bytes(4), grid=1, block=64)"
+    tests = Path(__file__).parents[1]
+    done = subprocess.run(
+        [sys.executable, "-c", script, ptx], cwd=tests, capture_output=True, text=True, timeout=30
+    )
+    assert done.returncode == 0 if meets else "ILLEGAL_INSTRUCTION" in done.stderr, done.stderr
 
 
 def test_the_cta_form_of_an_access_cannot_take_a_remote_address():

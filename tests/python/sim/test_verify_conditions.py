@@ -164,13 +164,6 @@ def test_some_of_too_many_bytes_can_complete_a_phase(first, second):
     assert verify(body, block=64).verdict == "faulty"
 
 
-@pytest.mark.parametrize("counting", [0, 1])
-def test_a_count_that_one_warp_gives_holds_whichever_arrives_last(counting):
-    body = only(f"eq %warp, {counting}", "bar.sync 1, 96;")
-    body += only(f"eq %warp, {1 - counting}", "bar.sync 1;")
-    assert rules(verify(body, block=96)) == ("faulty", ["deadlock"])
-
-
 # Gaps
 
 

@@ -219,7 +219,8 @@ FINDINGS = {
         "{access} arrives on barrier {id} in no order with {other} in the round before: a warp can "
         "be counted twice in one round, in place of another"),
     "named-barrier-count/shared-id": Words(
-        USUAL, "Give barriers that are in use at the same time different ids."),
+        USUAL, "Give barriers that are in use at the same time different ids. The warps of one "
+        "barrier must all give the same count, or all give none."),
     "mbarrier-init-race": Words(
         "{access} uses {place}, which {other} initializes: no barrier lies between them",
         "Put {cta_barrier} between mbarrier.init and the first use, or {cluster_barrier} if other "
