@@ -155,8 +155,8 @@ _GROUPS = {
             "Move the barrier out of the condition, or use a named barrier with these threads' "
             "count."),
         _error("named-barrier-count",
-            "A count that is not whole warps, or that the threads cannot meet. A warning if they "
-            "meet it in several arbitrary groups.",
+            "A count that is not whole warps, that the warps disagree on, or that the threads "
+            "cannot meet. A warning if they meet it in several arbitrary groups.",
             "Count every thread that syncs or arrives there, in whole warps."),
         _error("named-barrier-id",
             "An id outside 0 to 15.",

@@ -25,6 +25,8 @@ class Stepper : public StepObserver {
   virtual void OnEqualStores() = 0;
   // A read follows one of several plain stores of one value, and races with another.
   virtual void OnFollowsOneOfEqualStores() = 0;
+  // The running store follows one of several stores of its value, and races with another.
+  virtual void OnEqualStoresPartlyInOrder() = 0;
   // Whether the running atomic, which changes no value, is to enter the history as a load.
   virtual bool AtomicRunsAsLoad() const = 0;
   // Whether `op` completes only when the search says so. A wait for its group blocks until then.

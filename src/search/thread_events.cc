@@ -138,6 +138,22 @@ void Threads::OnAcquireOrdersItself() {
 void Threads::OnFollowsOneOfEqualStores() {
   elections_.TryAllLanes();
   tree_.Withdraw(kLessOrderRacesMore);
+  read_is_excused_ = true;
+  CheckEqualStores();
+}
+
+void Threads::OnEqualStoresPartlyInOrder() {
+  partly_ordered_store_ = tree_.running;
+  CheckEqualStores();
+}
+
+// Had such a store run before the one with which it races, it would have replaced the one that it
+// follows, and a read would have lost its excuse. Plain stores are not searched in both orders.
+void Threads::CheckEqualStores() {
+  if (!read_is_excused_ || !partly_ordered_store_) return;
+  AddGap(
+      *partly_ordered_store_,
+      "is one of several stores of one value beside a racing read, whose orders are not searched");
 }
 
 void Threads::OnOrderedByCommutingWrite(const Ref& ref) {

@@ -132,6 +132,7 @@ class Threads : public Stepper {
   void OnOrderedByCommutingWrite(const Ref& ref) override;
   void OnEqualStores() override { tickets_.OnEqualStores(); }
   void OnFollowsOneOfEqualStores() override;
+  void OnEqualStoresPartlyInOrder() override;
   bool AtomicRunsAsLoad() const override { return locations_.as_load(); }
   void OnStep(const Warp& warp, Mask lanes, uint32_t pc) override;
   void OnLoop(const Warp&, Mask, uint32_t) override {}
@@ -196,10 +197,13 @@ class Threads : public Stepper {
   void OnWeakAccess(const AccessEvent& event);
   void OnLocalAccess(const AccessEvent& event);
   void AddGap(const Inst& inst, std::string_view why);
+  void CheckEqualStores();
 
   Machine& machine_;
   Tree& tree_;
   Trace& trace_;
+  bool read_is_excused_ = false;  // By a store of the value with which it races.
+  const Inst* partly_ordered_store_ = nullptr;
   Grids& grids_;
   Tickets tickets_{tree_};
   Locations locations_{tree_, trace_, tickets_};

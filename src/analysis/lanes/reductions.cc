@@ -257,7 +257,7 @@ class Symmetry {
 
 // Whether the elements at bit `shift` of two registers may be roundings of one number. A mean whose
 // terms cancel has no relative precision, so all numbers near zero count as close. An infinite term
-// becomes NaN in some lanes only, so NaN is close to everything.
+// becomes NaN in some lanes only, so NaN is close to an infinity.
 bool AreClose(Type element, uint64_t a, uint64_t b, int shift) {
   const unsigned bits = Bits(element);
   const auto number = [&](uint64_t all) -> double {
@@ -266,7 +266,8 @@ bool AreClose(Type element, uint64_t a, uint64_t b, int shift) {
     return IsSigned(element) ? double(SignExtend(one, bits)) : double(one);
   };
   const double x = number(a), y = number(b), distance = std::abs(x - y);
-  if (!std::isfinite(distance)) return std::isnan(x) || std::isnan(y);
+  if (!std::isfinite(distance))
+    return !std::isfinite(x) && !std::isfinite(y) && (std::isnan(x) || std::isnan(y));
   const double tolerance = bits > 16 ? 1. / 128 : bits > 8 ? 1. / 16 : 1. / 3;
   return distance <= (IsFloat(element) ? tolerance * tolerance : 1) ||
          (IsFloat(element) && distance <= tolerance * std::max(std::abs(x), std::abs(y)));

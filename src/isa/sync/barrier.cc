@@ -135,6 +135,13 @@ void CtaBarrier(Warp& warp, const Inst& inst, Mask lanes) {
   }
   Parties parties;
   if (!GatherWarp(warp, inst, lanes, kCtaBarrier + id, parties)) return;
+  for (const Party& party : parties) {
+    const Operand& op = party.inst->ops[1 + (FormOf(*party.inst) >= kPopc)];
+    if (party.inst == &inst || warp.U32(op)[FirstLane(party.lanes)] == count) continue;
+    Fail(agent, "named-barrier-count/shared-id",
+         Str("barrier ", id, " is given another thread count by lanes ", LaneList(party.lanes),
+             " of the same warp, at ", Where(*party.inst)));
+  }
 
   NamedBarriers& state = warp.cta.state.Get<NamedBarriers>();
   NamedBarrier& barrier = state.barriers[id];

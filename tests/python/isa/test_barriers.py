@@ -121,6 +121,13 @@ def test_all_warps_give_a_barrier_its_count_or_none_does(first, second, meets):
         assert "no thread count" in fault("named-barrier-count", body, block=64).message
 
 
+@pytest.mark.parametrize("odd", ["lt", "ge"])
+def test_the_lanes_of_a_warp_give_a_barrier_one_count(odd):
+    body = f"""setp.{odd}.u32 %p0, %lane, 16; setp.eq.and.u32 %p0, %warp, 0, %p0; @%p0 bra odd;
+    barrier.sync 1, 64; bra done; odd: barrier.sync 1; done:"""
+    assert "of the same warp" in fault("named-barrier-count", body, block=64).message
+
+
 @pytest.mark.requires_gpu("sm_90")
 @pytest.mark.parametrize("first, second, meets", SPELLINGS.values(), ids=SPELLINGS)
 def test_a_gpu_traps_unless_all_warps_give_the_count_or_none_does(first, second, meets):

@@ -139,6 +139,10 @@ KERNELS = {
         float x = 1.f / (TID + 3 + data[TID]), y = TID + 7 + data[TID + 32], given;
         if (BROKEN) given = x + y; else asm("mul.rn.f32 %0, %1, %2;" : "=f"(given) : "f"(x), "f"(y));
         ((float*)out)[TID / 2] = fmaf(x, y, __shfl_xor_sync(~0u, given, 1));"""),
+    "two lanes store a product, and not a NaN beside a number": ({"block": 32}, r"""
+        float x = (TID & 1 ? 9.f : -4.f) + data[TID], other = __shfl_xor_sync(~0u, x, 1);
+        if (BROKEN) asm("sqrt.rn.f32 %0, %0;" : "+f"(other));
+        ((float*)out)[TID / 2] = x * other;"""),
     "warps repeat a copy that they know of through an mbarrier": ({"block": 96}, r"""
         __shared__ int word; __shared__ long bar;
         if (TID == 0) { ON("mbarrier.init.shared.b64 [%0], 1", &bar); data[0] = 7; }

@@ -1,5 +1,7 @@
 """Programs that break the condition on which a reduction of the search rests."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -141,6 +143,17 @@ def test_a_read_of_two_equal_stores_races_only_if_they_are_in_order(look, reads_
     first += POLL.replace("[%memory]", "[%memory+8]") * reads_last + READ
     body = only("eq %block, 0", first) + only("eq %block, 1", look + DATA + done)
     assert rules(verify(body, grid=2)) == RACE
+
+
+@pytest.mark.parametrize("roles", list(itertools.permutations(range(3))), ids=str)
+def test_a_third_equal_store_does_not_excuse_a_read_in_every_order(roles):
+    bodies = (
+        DATA + "st.release.sys.u32 [%memory], 1;" + READ,
+        "spin: ld.acquire.sys.u32 %r0, [%memory]; setp.eq.u32 %p0, %r0, 0; @%p0 bra spin;" + DATA,
+        DATA,
+    )
+    body = "".join(only(f"eq %block, {block}", bodies[role]) for block, role in enumerate(roles))
+    assert verify(body, grid=3).verdict != "proved"
 
 
 def test_a_narrow_poll_races_until_it_acquires_from_a_thread_that_saw_the_write():

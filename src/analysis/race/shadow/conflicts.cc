@@ -212,6 +212,9 @@ bool Conflicts::CheckCell(const Cell& cell, uint32_t begin, uint32_t end) {
     CheckOldAccesses(cell, begin);
     if (!StoresOneValue(hazard)) continue;
     excuse(world_.lists.Entries(cell.reads));
+    const auto precedes = [&](const Entry& other) { return Unsafe(other) != other.lanes; };
+    if (Stepper* search = world_.machine.stepper; search && std::ranges::any_of(writes, precedes))
+      search->OnEqualStoresPartlyInOrder();
     return true;
   }
   if (later.writes() && !cell.reads.empty()) CheckList(cell.reads, begin);
